@@ -1,0 +1,73 @@
+# Adds libllama, libmtmd and ggml with loadable backends. Sets core_libraries and core_backends.
+
+if(LLAMAVISION_BACKEND STREQUAL "auto")
+  if(APPLE AND CMAKE_SYSTEM_PROCESSOR STREQUAL "arm64")
+    set(LLAMAVISION_BACKEND metal)
+  else()
+    set(LLAMAVISION_BACKEND cpu)
+  endif()
+endif()
+
+if(LLAMAVISION_BACKEND STREQUAL "cuda")
+  set(GGML_CUDA ON)
+elseif(LLAMAVISION_BACKEND STREQUAL "metal")
+  if(NOT APPLE)
+    message(FATAL_ERROR "LLAMAVISION_BACKEND=metal needs macOS")
+  endif()
+  set(GGML_METAL ON)
+elseif(NOT LLAMAVISION_BACKEND STREQUAL "cpu")
+  message(FATAL_ERROR "LLAMAVISION_BACKEND is '${LLAMAVISION_BACKEND}'; use cpu, cuda or metal")
+endif()
+
+# Upstream's options give way to the plain variables set here.
+set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+set(CMAKE_POLICY_DEFAULT_CMP0126 NEW)
+set(BUILD_SHARED_LIBS ON)
+set(GGML_BACKEND_DL ON)
+set(LLAMA_BUILD_MTMD ON)
+set(LLAMA_BUILD_COMMIT ${core_commit})
+set(LLAMA_BUILD_NUMBER 0)
+set(MTMD_VIDEO OFF)
+
+# Defaults that CMAKE_ARGS may change.
+option(GGML_METAL "" OFF)
+option(GGML_BLAS "" OFF)
+option(GGML_CUDA_NCCL "" OFF)
+option(GGML_OPENMP "ggml's own thread pool needs no libgomp, and cannot clash with another copy" OFF)
+
+if(LLAMAVISION_PORTABLE)
+  set(GGML_NATIVE OFF)
+  set(GGML_CPU_ALL_VARIANTS ON)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  # On x86 ggml refuses GGML_NATIVE for a loadable backend, so the features are chosen here.
+  set(GGML_NATIVE OFF)
+  if(MSVC)
+    include("${core_dir}/ggml/src/ggml-cpu/cmake/FindSIMD.cmake")
+  else()
+    foreach(feature SSE42 AVX AVX2 BMI2 FMA F16C)
+      set(GGML_${feature} OFF)
+    endforeach()
+    set(cpu_flags -march=native)
+  endif()
+endif()
+
+add_subdirectory("${core_dir}" core EXCLUDE_FROM_ALL)
+
+if(cpu_flags)
+  target_compile_options(ggml-cpu PRIVATE ${cpu_flags})
+endif()
+
+set(core_libraries mtmd llama ggml ggml-base)
+# ggml's own list outlives a change of backend in a reused build folder.
+get_target_property(core_backends ggml MANUALLY_ADDED_DEPENDENCIES)
+
+# Private names, so that another ggml package in the process cannot supply these.
+foreach(library IN LISTS core_libraries)
+  set_target_properties(${library} PROPERTIES OUTPUT_NAME llamavision-${library})
+endforeach()
+
+# A wheel needs no headers, and would store each version's symlink as a full copy.
+set_property(TARGET ${core_libraries} ${core_backends} PROPERTY VERSION)
+set_property(TARGET ${core_libraries} ${core_backends} PROPERTY SOVERSION)
+set_property(TARGET ${core_libraries} PROPERTY PUBLIC_HEADER)
+set_property(TARGET ${core_libraries} PROPERTY PRIVATE_HEADER)

@@ -1,0 +1,45 @@
+"""The errors that llamavision raises. Each also derives from the built-in that a caller would expect."""
+
+
+class Error(Exception):
+    """The root of llamavision's errors."""
+
+
+class ModelError(Error, RuntimeError):
+    """A model could not be found, converted, loaded or run, or is closed."""
+
+
+class ImageError(Error, ValueError):
+    """An image, a video or a saved encoding could not be read or used."""
+
+
+class PromptError(Error, ValueError):
+    """A prompt, an option or a constraint is not valid."""
+
+
+class ContextOverflowError(PromptError):
+    """The context cannot hold the request: it needs `needed` tokens, and `available` can be had."""
+
+    def __init__(self, message: str, needed: int, available: int) -> None:
+        super().__init__(message, needed, available)
+        self.needed = needed
+        self.available = available
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class DeviceError(Error, RuntimeError):
+    """A device that was asked for cannot be used."""
+
+
+class BusyError(Error, RuntimeError):
+    """No more work can be taken now; try again later."""
+
+
+class DeadlineError(Error, TimeoutError):
+    """The request's `timeout` passed before it finished."""
+
+
+class IncompleteError(Error, ValueError):
+    """A reply was cut short, so it holds no whole value to parse."""
