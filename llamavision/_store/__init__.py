@@ -1,0 +1,18 @@
+"""Finds, downloads, converts and checks model files."""
+
+from llamavision._store.aliases import ALIASES, DEFAULT_MODEL
+from llamavision._store.checks import check_files
+from llamavision._store.files import ModelFiles
+from llamavision._store.header import GgufHeader, read_header
+from llamavision._store.resolve import convert, download
+
+__all__ = [
+    "ALIASES",
+    "DEFAULT_MODEL",
+    "GgufHeader",
+    "ModelFiles",
+    "check_files",
+    "convert",
+    "download",
+    "read_header",
+]

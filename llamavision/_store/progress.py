@@ -1,0 +1,26 @@
+"""Progress bars, on stderr."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+class Bar(tqdm):  # type: ignore[type-arg]
+    """Counts bytes. In a log file it writes seldom, as each update stays there."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.pop("name", None)  # Older hub clients pass this, and tqdm refuses it.
+        on_terminal = sys.stderr is not None and sys.stderr.isatty()
+        options |= {"unit": "B", "unit_scale": True, "mininterval": 0.1 if on_terminal else 10}
+        super().__init__(*args, **options | {"disable": self.hidden or sys.stderr is None})
+
+    hidden = False
+
+
+class HiddenBar(Bar):
+    hidden = True
+
+
+def bar_class(progress: bool) -> type[Bar]:
+    return Bar if progress else HiddenBar
