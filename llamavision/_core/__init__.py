@@ -1,0 +1,20 @@
+"""The only code that touches cffi."""
+
+from llamavision._core.backends import Device, choose_device, core_commit, cpu_features, devices
+from llamavision._core.context import Context, Floats, Integers, InvalidBatch, Run
+from llamavision._core.encoder import Chunk, Encoder, Geometry
+from llamavision._core.logs import logger
+from llamavision._core.native import LIBRARY_DIR
+from llamavision._core.placement import Placement, Stop, Stopped
+from llamavision._core.rope import read_rope
+from llamavision._core.samplers import Chain, Grammar
+from llamavision._core.threads import MAX_THREADS, default_threads
+from llamavision._core.vocab import Vocab, encode_text
+from llamavision._core.weights import Weights, quant_names, quantize
+
+__all__ = [
+    "LIBRARY_DIR", "MAX_THREADS", "Chain", "Chunk", "Context", "Device", "Encoder", "Floats", "Geometry",
+    "Grammar", "Integers", "InvalidBatch", "Placement", "Run", "Stop", "Stopped", "Vocab", "Weights",
+    "choose_device", "core_commit", "cpu_features", "default_threads", "devices", "encode_text", "logger",
+    "quant_names", "quantize", "read_rope",
+]  # fmt: skip

@@ -1,0 +1,63 @@
+"""The compiled module, and ownership of the pointers it hands out."""
+
+import importlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from llamavision.errors import ModelError
+
+Pointer: TypeAlias = Any
+
+# ggml reads this as it loads. Otherwise it takes over the process's terminate handler, and forks gdb.
+os.environ.setdefault("GGML_NO_BACKTRACE", "1")
+
+try:
+    _module = importlib.import_module("llamavision._native")
+except ImportError as error:
+    raise ImportError(
+        f"llamavision's compiled part could not be loaded ({error}). "
+        "In a checkout, build and install it with: pip install ."
+    ) from error
+
+ffi: Any = _module.ffi
+lib: Any = _module.lib
+
+LIBRARY_DIR = Path(str(_module.__file__)).with_name("lib")
+
+
+def text(string: Pointer) -> str:
+    return str(ffi.string(string).decode(errors="replace"))
+
+
+def path_bytes(path: Path) -> bytes:
+    """The core takes UTF-8 on Windows, and the file system's own bytes elsewhere."""
+    return os.fsencode(path)
+
+
+class Handle:
+    """Owns a pointer. It is freed once closed and out of use, and before the parents it depends on.
+
+    Whoever reads `pointer` holds a reference, so closing never frees it under a call in another thread.
+    """
+
+    def __init__(self, pointer: Pointer, free: Callable[[Pointer], None], *parents: Pointer) -> None:
+        owner, getpid, held = os.getpid(), os.getpid, list(parents)
+
+        def release(pointer: Pointer) -> None:
+            # In a forked child the threads that freeing would join do not exist.
+            if getpid() == owner:
+                free(pointer)
+                held.clear()
+
+        self._pointer = ffi.gc(pointer, release)
+
+    @property
+    def pointer(self) -> Pointer:
+        if (pointer := self._pointer) is None:
+            raise ModelError("The model is closed.")
+        return pointer
+
+    def close(self) -> None:
+        self._pointer = None

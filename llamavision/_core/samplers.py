@@ -1,0 +1,73 @@
+"""The core's samplers. Each is for one thread at a time."""
+
+import numpy as np
+
+from llamavision._core.context import Floats
+from llamavision._core.logs import core_call, reason
+from llamavision._core.native import Handle, ffi, lib
+from llamavision._core.vocab import Vocab, encode_text
+from llamavision.errors import ModelError, PromptError
+
+
+class _Sampler(Handle):
+    def accept(self, token: int) -> None:
+        if not lib.lv_sampler_accept(self.pointer, token):
+            raise ModelError(f"The sampler refused token {token}: {reason()}")
+
+
+class Chain(_Sampler):
+    """Steps that reshape the logits, in the order added. The last must be `greedy` or `draw`."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params()), lib.llama_sampler_free
+        )
+
+    def penalize(
+        self, vocab_size: int, window: int, repeat: float, frequency: float, presence: float
+    ) -> None:
+        self._add(lib.llama_sampler_init_penalties(vocab_size, window, repeat, frequency, presence))
+
+    def greedy(self) -> None:
+        self._add(lib.llama_sampler_init_greedy())
+
+    def draw(self, temperature: float, top_k: int, top_p: float, min_p: float, seed: int) -> None:
+        self._add(lib.llama_sampler_init_temp(temperature))
+        self._add(lib.llama_sampler_init_top_k(top_k))
+        self._add(lib.llama_sampler_init_top_p(top_p, 1))
+        self._add(lib.llama_sampler_init_min_p(min_p, 1))
+        # The largest 32-bit seed would ask the core for a random one.
+        self._add(lib.llama_sampler_init_dist(seed % (2**32 - 1)))
+
+    def pick(self, logits: Floats) -> int:
+        token: int = lib.lv_sampler_pick(self.pointer, ffi.from_buffer("float[]", logits), len(logits))
+        if token < 0:
+            raise ModelError(f"The sampler chose no token: {reason()}")
+        return token
+
+    def _add(self, step: object) -> None:
+        lib.llama_sampler_chain_add(self.pointer, step)
+
+
+class Grammar(_Sampler):
+    """A GBNF grammar. Accepting a token that it does not allow can abort the process."""
+
+    def __init__(self, vocab: Vocab, source: str) -> None:
+        if not source.strip() or "\0" in source:
+            raise PromptError("The grammar is empty, or holds a NUL character.")
+        model, pointer = vocab.pointers()
+        with core_call():
+            if not (grammar := lib.lv_grammar_new(pointer, encode_text(source))):
+                raise PromptError(f"The grammar is not valid GBNF: {reason()}")
+        super().__init__(grammar, lib.llama_sampler_free, model)
+
+    def allows(self, token: int) -> bool:
+        logit = np.zeros(1, np.float32)
+        self.mask(logit, token)
+        return bool(logit[0] == 0)
+
+    def mask(self, logits: Floats, first_token: int = 0) -> None:
+        if not lib.lv_sampler_mask(
+            self.pointer, ffi.from_buffer("float[]", logits), len(logits), first_token
+        ):
+            raise PromptError(f"The grammar cannot be followed: {reason()}")

@@ -1,0 +1,81 @@
+"""Text to tokens and back."""
+
+import numpy as np
+
+from llamavision._core.logs import core_call, reason
+from llamavision._core.native import Pointer, ffi, lib
+from llamavision._core.weights import Weights
+from llamavision.errors import ModelError, PromptError
+
+_MAX_TEXT_BYTES = 1 << 28
+_SPECIAL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+class Vocab:
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        _model, vocab = self.pointers()
+        self.size: int = lib.llama_vocab_n_tokens(vocab)
+        if lib.llama_vocab_type(vocab) == lib.LLAMA_VOCAB_TYPE_NONE or not self.size:
+            raise ModelError("The model has no tokenizer.")
+        tokens = range(self.size)
+        self.bos: int | None = bos if (bos := lib.llama_vocab_bos(vocab)) in tokens else None
+        self.eos: int | None = eos if (eos := lib.llama_vocab_eos(vocab)) in tokens else None
+        self.adds_bos: bool = self.bos is not None and lib.llama_vocab_get_add_bos(vocab)
+        self.end_tokens = frozenset(token for token in tokens if lib.llama_vocab_is_eog(vocab, token))
+        self.control_tokens = frozenset(t for t in tokens if lib.llama_vocab_get_attr(vocab, t) & _SPECIAL)
+        count = ffi.new("int32_t *")
+        suppressed = lib.llama_vocab_get_suppress_tokens(vocab, count)
+        self.suppressed_tokens = [suppressed[i] for i in range(count[0]) if suppressed[i] in tokens]
+
+    def pointers(self) -> tuple[Pointer, Pointer]:
+        """The model and its vocabulary; hold the first while using the second."""
+        model = self.weights.pointer
+        return model, lib.llama_model_get_vocab(model)
+
+    def tokenize(self, text: str, *, special: bool = False) -> list[int]:
+        data = encode_text(text)
+        _model, vocab = self.pointers()
+        count, tokens = len(data) + 4, np.empty(0, np.int32)
+        with core_call():
+            while count > len(tokens):
+                tokens = np.empty(count, np.int32)
+                count = lib.lv_tokenize(
+                    vocab, data, len(data), special, ffi.from_buffer("int32_t[]", tokens), count
+                )
+            if count < 0:
+                raise PromptError(f"The model's tokenizer cannot read this text: {reason()}")
+        return list(tokens[:count].tolist())
+
+    def tokenize_continuation(self, text: str) -> list[int]:
+        """Like `tokenize`, without the space that SentencePiece puts before a text."""
+        lead, tokens = self.tokenize("\n"), self.tokenize("\n" + text)
+        return tokens[len(lead) :] if tokens[: len(lead)] == lead else self.tokenize(text)
+
+    def piece(self, token: int) -> bytes:
+        _model, vocab = self.pointers()
+        size, room = 64, 0
+        while size > room:
+            buffer = ffi.new("char[]", room := size)
+            size = lib.lv_token_piece(vocab, token, buffer, room)
+        if size < 0:
+            raise ModelError(f"The model's vocabulary has no text for token {token}: {reason()}")
+        return bytes(ffi.unpack(buffer, size))
+
+    def checked(self, token: object) -> int:
+        """A caller's token id, which the core would not check."""
+        if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < self.size:
+            raise PromptError(f"A token id is an integer from 0 to {self.size - 1}, not {token!r:.60}.")
+        return int(token)
+
+
+def encode_text(text: str) -> bytes:
+    try:
+        data = text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(
+            f"The text is not valid Unicode: a lone surrogate at index {error.start}."
+        ) from None
+    if len(data) > _MAX_TEXT_BYTES:
+        raise PromptError(f"The text has {len(data):,} bytes; the limit is {_MAX_TEXT_BYTES:,}.")
+    return data

@@ -1,0 +1,21 @@
+# The extension module: cffi writes the glue from ffi/, and CMake compiles it with our own C++.
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+
+set(ffi "${CMAKE_CURRENT_SOURCE_DIR}/ffi")
+set(glue "${CMAKE_CURRENT_BINARY_DIR}/_native.c")
+set(own_headers "${CMAKE_CURRENT_SOURCE_DIR}/bridge.h")
+add_custom_command(OUTPUT "${glue}" VERBATIM
+  COMMAND Python::Interpreter "${ffi}/generate.py" "${glue}" "${ffi}/core.h" ${own_headers}
+  DEPENDS "${ffi}/generate.py" "${ffi}/core.h" ${own_headers})
+
+# Free-threaded Python has no stable ABI before 3.15.
+if(SKBUILD_SABI_VERSION)
+  set(stable_abi USE_SABI ${SKBUILD_SABI_VERSION})
+endif()
+python_add_library(_native MODULE WITH_SOABI ${stable_abi} "${glue}" bridge.cpp logs.cpp)
+target_include_directories(_native PRIVATE .)
+target_compile_features(_native PRIVATE cxx_std_17)
+target_compile_definitions(_native PRIVATE LV_CORE_COMMIT="${core_commit}")
+target_link_libraries(_native PRIVATE ${core_libraries})
+set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden)

@@ -1,0 +1,199 @@
+#include "bridge.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <stdexcept>
+#include <vector>
+
+#include "guard.h"
+
+using lv::guarded;
+
+namespace {
+
+template <typename Function>
+Function * backend_function(ggml_backend_reg_t backend, const char * name) {
+    return reinterpret_cast<Function *>(ggml_backend_reg_get_proc_address(backend, name));
+}
+
+ggml_backend_reg_t cpu_backend() {
+    return ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
+}
+
+void add_run(llama_batch_ext * batch, const lv_run & run, size_t width) {
+    for (int32_t row = 0; row < run.n_rows; row++) {
+        const llama_pos position = run.position + row;
+        const int32_t index = run.tokens
+            ? llama_batch_ext_add_token(batch, run.sequence, run.tokens[row])
+            : llama_batch_ext_add_embd(batch, run.sequence, {run.embeddings + row * width, 1, width});
+        if (index < 0) throw std::invalid_argument("the batch refused a row");
+        llama_batch_ext_set_pos(batch, index, run.tokens ? &position : run.positions + 4 * row);
+        llama_batch_ext_set_output_logits(batch, index, row >= run.n_rows - run.n_logits);
+    }
+}
+
+llama_token_data_array apply(llama_sampler * sampler, const float * logits, int32_t n_logits, int32_t first) {
+    thread_local std::vector<llama_token_data> candidates;
+    candidates.resize(n_logits);
+    for (int32_t i = 0; i < n_logits; i++) candidates[i] = {first + i, logits[i], 0};
+    llama_token_data_array array = {candidates.data(), candidates.size(), -1, false};
+    llama_sampler_apply(sampler, &array);
+    return array;
+}
+
+}  // namespace
+
+const char * lv_core_commit(void) { return LV_CORE_COMMIT; }
+
+ggml_backend_reg_t lv_load_backend(const char * path) {
+    return guarded<ggml_backend_reg_t>(nullptr, [&] { return ggml_backend_load(path); });
+}
+
+bool lv_load_best_backends(const char * folder) {
+    return guarded(false, [&] {
+        ggml_backend_load_all_from_path(folder);
+        return true;
+    });
+}
+
+ggml_backend_feature * lv_backend_features(ggml_backend_reg_t backend) {
+    auto list = backend_function<ggml_backend_feature *(ggml_backend_reg_t)>(backend, "ggml_backend_get_features");
+    return list ? list(backend) : nullptr;
+}
+
+ggml_threadpool * lv_threadpool_new(int n_threads) {
+    ggml_threadpool_params params = ggml_threadpool_params_default(n_threads);
+    // Spin for the moment between two tokens. The default would spin through a tile's encoding.
+    params.poll = 1;
+    return backend_function<decltype(ggml_threadpool_new)>(cpu_backend(), "ggml_threadpool_new")(&params);
+}
+
+void lv_threadpool_free(ggml_threadpool * pool) {
+    backend_function<decltype(ggml_threadpool_free)>(cpu_backend(), "ggml_threadpool_free")(pool);
+}
+
+bool lv_should_stop(void * stop) { return static_cast<volatile lv_stop *>(stop)->requested; }
+
+bool lv_encoder_checkpoint(ggml_tensor * node, bool asking, void * stop) {
+    if (asking) return node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_FLASH_ATTN_EXT;
+    return !lv_should_stop(stop);
+}
+
+bool lv_ignore_progress(float, void *) { return true; }
+
+llama_model * lv_load_model(const char * path, llama_model_params params) {
+    return guarded<llama_model *>(nullptr, [&] { return llama_model_load_from_file(path, params); });
+}
+
+llama_context * lv_context_new(llama_model * model, llama_context_params params) {
+    return guarded<llama_context *>(nullptr, [&] { return llama_init_from_model(model, params); });
+}
+
+llama_batch_ext * lv_batch_new(llama_context * context) {
+    return guarded<llama_batch_ext *>(nullptr, [&] { return llama_batch_ext_init(context); });
+}
+
+bool lv_quantize(const char * source, const char * target, llama_ftype type, int n_threads) {
+    llama_model_quantize_params params = llama_model_quantize_default_params();
+    params.ftype = type;
+    params.nthread = n_threads;
+    params.allow_requantize = true;
+    return guarded(false, [&] { return llama_model_quantize(source, target, &params) == 0; });
+}
+
+int32_t lv_tokenize(const llama_vocab * vocab, const char * text, int32_t size, bool special,
+                    int32_t * tokens, int32_t room) {
+    return guarded(-1, [&] { return std::abs(llama_tokenize(vocab, text, size, tokens, room, false, special)); });
+}
+
+int32_t lv_token_piece(const llama_vocab * vocab, int32_t token, char * piece, int32_t room) {
+    return guarded(-1, [&] { return std::abs(llama_token_to_piece(vocab, token, piece, room, 0, true)); });
+}
+
+int32_t lv_decode(llama_context * context, llama_batch_ext * batch, const lv_run * runs, int32_t n_runs,
+                  bool causal) {
+    return guarded(-3, [&] {
+        const llama_model * model = llama_get_model(context);
+        const size_t n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(model));
+
+        llama_batch_ext_clear(batch);
+        for (int32_t i = 0; i < n_runs; i++) add_run(batch, runs[i], llama_model_n_embd_inp(model));
+        llama_set_causal_attn(context, causal);
+        if (const int32_t code = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch)) return code;
+
+        for (int32_t i = 0, end = 0; i < n_runs; i++) {
+            end += runs[i].n_rows;
+            for (int32_t row = 0; row < runs[i].n_logits; row++) {
+                const float * logits = llama_get_logits_ith(context, end - runs[i].n_logits + row);
+                if (!logits) throw std::runtime_error("the model gave no logits");
+                std::copy_n(logits, n_vocab, runs[i].logits + row * n_vocab);
+            }
+        }
+        return 0;
+    });
+}
+
+mtmd_input_chunks * lv_split(const mtmd_context * encoder, const unsigned char * frames, int32_t n_frames,
+                             uint32_t width, uint32_t height, bool video) {
+    return guarded<mtmd_input_chunks *>(nullptr, [&] {
+        std::vector<mtmd::bitmap_ptr> bitmaps(n_frames);
+        std::vector<mtmd_input_part> parts(n_frames);
+        std::vector<const mtmd_input_part *> pointers(n_frames);
+        for (int32_t i = 0; i < n_frames; i++) {
+            bitmaps[i].reset(mtmd_bitmap_init(width, height, frames ? frames + size_t(3) * width * height * i : nullptr));
+            mtmd_bitmap_set_mergeable(bitmaps[i].get(), video);
+            mtmd_bitmap_set_is_video(bitmaps[i].get(), video);
+            parts[i] = {nullptr, bitmaps[i].get()};
+            pointers[i] = &parts[i];
+        }
+        mtmd::input_chunks_ptr chunks(mtmd_input_chunks_init());
+        const bool failed = mtmd_tokenize_from_parts(encoder, chunks.get(), pointers.data(), n_frames, false);
+        return failed ? nullptr : chunks.release();
+    });
+}
+
+void lv_chunk_positions(const mtmd_input_chunk * chunk, int32_t start, int32_t * positions) {
+    const mtmd_image_tokens * image = mtmd_input_chunk_get_tokens_image(chunk);
+    const size_t n_rows = mtmd_input_chunk_get_n_tokens(chunk);
+    for (size_t row = 0; row < n_rows; row++) {
+        const mtmd_decoder_pos at = mtmd_image_tokens_get_decoder_pos(image, start, row);
+        for (const uint32_t position : {at.t, at.y, at.x, at.z}) *positions++ = int32_t(position);
+    }
+}
+
+bool lv_encode(mtmd_context * encoder, const mtmd_input_chunk * chunk, float * embeddings, size_t n_floats) {
+    return guarded(false, [&] {
+        std::unique_ptr<mtmd_batch, decltype(&mtmd_batch_free)> batch(mtmd_batch_init(encoder), mtmd_batch_free);
+        if (mtmd_batch_add_chunk(batch.get(), chunk) || mtmd_batch_encode(batch.get())) return false;
+        const float * output = mtmd_batch_get_output_embd(batch.get(), chunk);
+        if (output) std::copy_n(output, n_floats, embeddings);
+        return output != nullptr;
+    });
+}
+
+llama_sampler * lv_grammar_new(const llama_vocab * vocab, const char * grammar) {
+    return guarded<llama_sampler *>(nullptr, [&] { return llama_sampler_init_grammar(vocab, grammar, "root"); });
+}
+
+int32_t lv_sampler_pick(llama_sampler * chain, const float * logits, int32_t n_logits) {
+    return guarded(-1, [&] {
+        const llama_token_data_array array = apply(chain, logits, n_logits, 0);
+        return size_t(array.selected) < array.size ? array.data[array.selected].id : -1;
+    });
+}
+
+bool lv_sampler_mask(llama_sampler * sampler, float * logits, int32_t n_logits, int32_t first) {
+    return guarded(false, [&] {
+        const llama_token_data_array array = apply(sampler, logits, n_logits, first);
+        for (size_t i = 0; i < array.size; i++) logits[array.data[i].id - first] = array.data[i].logit;
+        return true;
+    });
+}
+
+bool lv_sampler_accept(llama_sampler * sampler, int32_t token) {
+    return guarded(false, [&] {
+        llama_sampler_accept(sampler, token);
+        return true;
+    });
+}

@@ -1,0 +1,74 @@
+// Queues the core's log for Python, and keeps each thread's errors: the log is their only source.
+
+#include <deque>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "bridge.h"
+#include "guard.h"
+#include "mtmd-helper.h"
+
+namespace {
+
+constexpr size_t max_queued_lines = 4096;
+constexpr size_t max_error_size = 4096;
+
+struct Line {
+    ggml_log_level level = GGML_LOG_LEVEL_INFO;
+    std::string text;
+};
+
+struct Queue {
+    std::mutex mutex;
+    std::deque<Line> lines;
+};
+
+// Never destroyed, as other threads may still log while the process exits.
+Queue & queue = *new Queue;
+
+thread_local Line unfinished;
+thread_local std::string errors;
+thread_local std::string taken;
+
+void on_log(ggml_log_level level, const char * text, void *) {
+    lv::guarded(false, [&] {
+        if (level != GGML_LOG_LEVEL_CONT) unfinished.level = level;
+        unfinished.text += text;
+        if (unfinished.text.empty() || unfinished.text.back() != '\n') return true;
+        unfinished.text.pop_back();
+        if (unfinished.level == GGML_LOG_LEVEL_ERROR) lv::record_error(unfinished.text.c_str());
+
+        std::lock_guard lock(queue.mutex);
+        if (queue.lines.size() == max_queued_lines) queue.lines.pop_front();
+        queue.lines.push_back({unfinished.level, std::exchange(unfinished.text, {})});
+        return true;
+    });
+}
+
+}  // namespace
+
+void lv::record_error(const char * reason) noexcept try {
+    if (errors.size() < max_error_size) errors.append(reason).push_back('\n');
+} catch (const std::bad_alloc &) {
+    // The call still fails, only without its reason.
+}
+
+void lv_capture_logs(void) {
+    llama_log_set(on_log, nullptr);
+    mtmd_helper_log_set(on_log, nullptr);
+}
+
+const char * lv_take_log(ggml_log_level * level) {
+    std::lock_guard lock(queue.mutex);
+    if (queue.lines.empty()) return nullptr;
+    *level = queue.lines.front().level;
+    taken = std::move(queue.lines.front().text);
+    queue.lines.pop_front();
+    return taken.c_str();
+}
+
+const char * lv_take_error(void) {
+    taken = std::exchange(errors, {});
+    return taken.c_str();
+}
