@@ -37,6 +37,8 @@ class Gguf:
         for key, value in metadata.items():
             if isinstance(value, list):
                 writer.add_array(key, value)
+            elif isinstance(value, np.generic):  # a number that must be stored as this very type
+                writer.add_key_value(key, value.item(), gguf.GGUFValueType[value.dtype.name.upper()])
             elif type(value) is int and value >= 0:
                 writer.add_uint32(key, value)
             else:

@@ -98,7 +98,7 @@ def ldp2(file, output):
 
 def resampler(file, output, *, version, queries):
     _siglip(file, "resampler", output, 448, 14, positions=70 * 70)
-    file.set("clip", {"has_minicpmv_projector": True, "minicpmv_version": version})
+    file.set("clip", {"has_minicpmv_projector": True, "minicpmv_version": np.int32(version)})
     file.noise("resampler.pos_embed_k", 70, output)  # required, and unused
     file.noise("resampler.query", queries, output)
     file.linear("resampler.kv", output, WIDTH)
