@@ -44,6 +44,11 @@ class TensorInfo:
     """From the start of the file."""
     n_bytes: int
 
+    @property
+    def holds_weights(self) -> bool:
+        """Whether the core can multiply by it."""
+        return self.type not in ("I8", "I16", "I32", "I64", "F64")
+
 
 @dataclass(frozen=True)
 class GgufHeader:
@@ -128,7 +133,7 @@ class _Cursor:
             end = start + length_at(data, end)[0]
             if end > size:
                 raise struct.error
-            strings.append(data[start:end].decode("utf-8", "replace"))
+            strings.append(data[start:end].decode("utf-8", "backslashreplace"))
         self.position = end
         return strings
 

@@ -9,13 +9,14 @@ from tqdm import tqdm
 class Bar(tqdm):  # type: ignore[type-arg]
     """Counts bytes. In a log file it writes seldom, as each update stays there."""
 
+    hidden = False
+
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)  # Older hub clients pass this, and tqdm refuses it.
         on_terminal = sys.stderr is not None and sys.stderr.isatty()
         options |= {"unit": "B", "unit_scale": True, "mininterval": 0.1 if on_terminal else 10}
-        super().__init__(*args, **options | {"disable": self.hidden or sys.stderr is None})
-
-    hidden = False
+        options["disable"] = self.hidden or sys.stderr is None
+        super().__init__(*args, **options)
 
 
 class HiddenBar(Bar):

@@ -59,7 +59,7 @@ def download(
     projector = _parse_projector(mmproj)
     if isinstance(source, ModelFiles):
         if projector is None:
-            projector = False if source.mmproj is None else absolute(_text("mmproj", source.mmproj))
+            projector = False if source.mmproj is None else _parse_projector(source.mmproj)
         source = absolute(_text("source", source.model))
     if source is None:
         source = os.environ.get("LLAMAVISION_MODEL") or DEFAULT_MODEL

@@ -1,7 +1,8 @@
-"""Converts SmolVLM and SmolLM checkpoints with numpy alone, to the keys and layout of llama.cpp's converter."""
+"""Converts SmolVLM and SmolLM checkpoints with numpy alone, as llama.cpp's converter would."""
 
 import math
 import re
+import struct
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -88,7 +89,7 @@ def _write(
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         try:
             _write_tensors(writer, describe(writer, folder), quant, progress)
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
             raise ModelError(f"The checkpoint in {folder} is incomplete or malformed: {error!r}.") from error
 
 

@@ -155,9 +155,9 @@ def _explain(error: Exception) -> str:
     from huggingface_hub import errors
 
     reasons: dict[type[Exception], str] = {
-        errors.GatedRepoError: "the repository is gated: accept its terms on the hub, then run `hf auth login`",
+        errors.GatedRepoError: "it is gated: accept its terms on the hub, then run `hf auth login`",
         errors.RevisionNotFoundError: "the hub has no such revision of it",
-        errors.RepositoryNotFoundError: "the hub has no such repository (if it is private, run `hf auth login`)",
+        errors.RepositoryNotFoundError: "the hub has no such repository (if private, run `hf auth login`)",
         errors.OfflineModeIsEnabled: "HF_HUB_OFFLINE forbids downloads",
     }
     first_line = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
