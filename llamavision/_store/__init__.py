@@ -4,7 +4,7 @@ from llamavision._store.aliases import ALIASES, DEFAULT_MODEL
 from llamavision._store.checks import check_files
 from llamavision._store.files import ModelFiles
 from llamavision._store.header import GgufHeader, read_header
-from llamavision._store.resolve import convert, download
+from llamavision._store.resolve import convert, download, quantize
 
 __all__ = [
     "ALIASES",
@@ -14,5 +14,6 @@ __all__ = [
     "check_files",
     "convert",
     "download",
+    "quantize",
     "read_header",
 ]

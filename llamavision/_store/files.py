@@ -65,10 +65,15 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
-    """Yields a path to write. It becomes `target` once the block has ended well and the data is on disk."""
+    """Yields a path to write. It becomes `target` once the block has ended well."""
     with scratch_folder(target.parent) as scratch:
         partial = scratch / target.name
         yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(target)
+        move_into_place(partial, target)
+
+
+def move_into_place(finished: Path, target: Path) -> None:
+    """Flushes first, or a power cut could leave the name without the data."""
+    with finished.open("rb+") as file:
+        os.fsync(file.fileno())
+    finished.replace(target)

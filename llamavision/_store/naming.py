@@ -15,6 +15,8 @@ _QUANT = re.compile(
     re.IGNORECASE,
 )
 _PROJECTOR = re.compile("mmproj|projector", re.IGNORECASE)
+# Small models for speculative decoding, which are published beside the real one.
+_DRAFT = re.compile(r"(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
 _FILLER_WORDS = {"ggml", "gguf", "model", "text", "vision"}
 
 
@@ -46,7 +48,9 @@ def models_in(names: Iterable[str]) -> list[str]:
     return [
         name
         for name in _ggufs(names)
-        if not _PROJECTOR.search(_stem(name)) and (quant_of(name) or "imatrix" not in name.lower())
+        if not _PROJECTOR.search(_stem(name))
+        and not _DRAFT.match(_stem(name))
+        and (quant_of(name) or "imatrix" not in name.lower())
     ]
 
 

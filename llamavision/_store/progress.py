@@ -25,3 +25,9 @@ class HiddenBar(Bar):
 
 def bar_class(progress: bool) -> type[Bar]:
     return Bar if progress else HiddenBar
+
+
+def announce(step: str, progress: bool) -> None:
+    """For a step that cannot say how far it has come."""
+    if progress and sys.stderr is not None:
+        print(f"{step}...", file=sys.stderr, flush=True)

@@ -12,7 +12,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from llamavision._store.checkpoint import Weight, read_json, read_weights
+from llamavision._store.checkpoint import Checkpoint, Weight, read_json, read_weights
 from llamavision._store.progress import bar_class
 from llamavision.errors import ModelError
 
@@ -72,23 +72,22 @@ class _Tensor:
 _Describe = Callable[[gguf.GGUFWriter, Path], Mapping[str, _Tensor]]
 
 
-def write_model(folder: Path, target: Path, name: str, quant: str, progress: bool) -> None:
-    _write(folder, gguf.GGUFWriter(target, "llama"), _describe_model, name, quant, progress)
+def write_model(checkpoint: Checkpoint, quant: str, target: Path) -> None:
+    _write(checkpoint, gguf.GGUFWriter(target, "llama"), _describe_model, quant)
 
 
-def write_projector(folder: Path, target: Path, name: str, quant: str, progress: bool) -> None:
-    _write(folder, gguf.GGUFWriter(target, "clip"), _describe_projector, name, quant, progress)
+def write_projector(checkpoint: Checkpoint, quant: str, target: Path) -> None:
+    _write(checkpoint, gguf.GGUFWriter(target, "clip"), _describe_projector, quant)
 
 
-def _write(
-    folder: Path, writer: gguf.GGUFWriter, describe: _Describe, name: str, quant: str, progress: bool
-) -> None:
+def _write(checkpoint: Checkpoint, writer: gguf.GGUFWriter, describe: _Describe, quant: str) -> None:
+    folder = checkpoint.fetch()
     with closing(writer):
-        writer.add_name(name)
+        writer.add_name(checkpoint.name)
         writer.add_file_type(_FILE_TYPES[quant])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         try:
-            _write_tensors(writer, describe(writer, folder), quant, progress)
+            _write_tensors(writer, describe(writer, folder), quant, checkpoint.progress)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
             raise ModelError(f"The checkpoint in {folder} is incomplete or malformed: {error!r}.") from error
 

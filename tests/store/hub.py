@@ -1,0 +1,68 @@
+"""A model hub on the loopback interface, with as much of the protocol as huggingface_hub's client needs."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+_INFO = re.compile(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?")
+_FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.revisions = {}
+        self.gated = set()
+        self.requests = []
+        self.is_down = False
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def publish(self, repo, files, revision="main"):
+        """`files` maps names to bytes. Returns the new commit."""
+        commit = hashlib.sha1(repr((repo, sorted(files.items()))).encode()).hexdigest()
+        self.revisions.setdefault(repo, {}).update({revision: (commit, files), commit: (commit, files)})
+        return commit
+
+    @property
+    def downloads(self):
+        paths = (_FILE.fullmatch(path) for method, path in self.requests if method == "GET")
+        return sorted(match[3] for match in paths if match)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append((self.command, path))
+        if hub.is_down:
+            return None
+        match = _INFO.fullmatch(path) or _FILE.fullmatch(path)
+        if match is None or match[1] not in hub.revisions:
+            return self._send(404, X_Error_Code="RepoNotFound")
+        repo, revision = match[1], match[2] or "main"
+        if revision not in hub.revisions[repo]:
+            return self._send(404, X_Error_Code="RevisionNotFound")
+        commit, files = hub.revisions[repo][revision]
+        if match.re is _INFO:
+            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self._send(200, json.dumps(info).encode())
+        if repo in hub.gated:
+            return self._send(403, X_Error_Code="GatedRepo")
+        content = files[match[3]]
+        return self._send(200, content, X_Repo_Commit=commit, ETag=f'"{hashlib.sha256(content).hexdigest()}"')
+
+    do_HEAD = do_GET
+
+    def _send(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in {"Content_Length": len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
