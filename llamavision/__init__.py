@@ -4,3 +4,60 @@ import pkgutil
 
 # Python started in a checkout imports this folder, which holds no compiled part. Find the installed one.
 __path__ = pkgutil.extend_path(__path__, __name__)
+
+from llamavision._core import Device, devices
+from llamavision._engine.conversation import Conversation
+from llamavision._engine.options import Options
+from llamavision._engine.reply import Reply, Stats, Timings, TokenLogprob, Usage
+from llamavision._engine.sequence import Sequence
+from llamavision._engine.stream import Stream
+from llamavision._inputs.content import Prompt
+from llamavision._inputs.encoded import EncodedImage
+from llamavision._inputs.images import read_image
+from llamavision._loading import load
+from llamavision._store import ModelFiles, convert, download
+from llamavision.errors import (
+    BusyError,
+    ContextOverflowError,
+    DeadlineError,
+    DeviceError,
+    Error,
+    ImageError,
+    IncompleteError,
+    ModelError,
+    PromptError,
+)
+from llamavision.model import Model
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BusyError",
+    "ContextOverflowError",
+    "Conversation",
+    "DeadlineError",
+    "Device",
+    "DeviceError",
+    "EncodedImage",
+    "Error",
+    "ImageError",
+    "IncompleteError",
+    "Model",
+    "ModelError",
+    "ModelFiles",
+    "Options",
+    "Prompt",
+    "PromptError",
+    "Reply",
+    "Sequence",
+    "Stats",
+    "Stream",
+    "Timings",
+    "TokenLogprob",
+    "Usage",
+    "convert",
+    "devices",
+    "download",
+    "load",
+    "read_image",
+]

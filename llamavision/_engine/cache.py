@@ -1,0 +1,34 @@
+"""The encoder's output, kept by content."""
+
+from collections import OrderedDict
+
+from llamavision._core import Floats
+
+
+class EmbeddingCache:
+    """Drops the least recently used. One thread changes it; any may ask what it holds."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._tiles: OrderedDict[bytes, Floats] = OrderedDict()
+        self.n_bytes = 0
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._tiles
+
+    def get(self, key: bytes) -> Floats | None:
+        if key in self._tiles:
+            self._tiles.move_to_end(key)
+        return self._tiles.get(key)
+
+    def put(self, key: bytes, embeddings: Floats) -> None:
+        if embeddings.nbytes > self._max_bytes or key in self._tiles:
+            return
+        self._tiles[key] = embeddings
+        self.n_bytes += embeddings.nbytes
+        while self.n_bytes > self._max_bytes:
+            self.n_bytes -= self._tiles.popitem(last=False)[1].nbytes
+
+    def clear(self) -> None:
+        self._tiles.clear()
+        self.n_bytes = 0

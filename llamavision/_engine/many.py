@@ -1,0 +1,67 @@
+"""Answers a batch of requests, with only some of them in memory at a time."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+from llamavision._engine.generation import Generation
+from llamavision._engine.options import Settings
+from llamavision._engine.reply import Reply
+from llamavision._engine.requests import Requests
+from llamavision._inputs.content import Prompt
+from llamavision._inputs.messages import Images, PromptLike
+from llamavision.errors import BusyError, Error, PromptError
+
+Request: TypeAlias = PromptLike | tuple[PromptLike, Images]
+
+_IN_FLIGHT = 16
+
+
+def answer_all(
+    requests: Requests, batch: Iterable[Request], settings: Settings, *, return_exceptions: bool
+) -> list[Reply | Error]:
+    requests.engine.check_usable()
+    if isinstance(batch, str | bytes | Mapping) or not isinstance(batch, Iterable):
+        raise PromptError(f"generate_batch takes a list of requests, not {type(batch).__name__}.")
+    results: list[Reply | Error] = []
+    running: deque[Generation | Error] = deque()
+
+    def start(request: Request) -> Generation | Error:
+        try:
+            return requests.generate(requests.reader(*_split(request), settings.detail), settings)
+        except Error as error:
+            # Our own earlier requests may be what fills the queue.
+            if isinstance(error, BusyError) and running:
+                collect()
+                return start(request)
+            if not return_exceptions:
+                raise
+            return error
+
+    def collect() -> None:
+        oldest = running.popleft()
+        try:
+            results.append(oldest if isinstance(oldest, Error) else oldest.job.result())
+        except Error as error:
+            if not return_exceptions:
+                raise
+            results.append(error)
+
+    try:
+        for request in batch:
+            running.append(start(request))
+            if len(running) >= _IN_FLIGHT:
+                collect()
+        while running:
+            collect()
+    finally:
+        for generation in running:
+            if isinstance(generation, Generation):
+                generation.cancel()
+    return results
+
+
+def _split(request: Request) -> tuple[object, Images]:
+    if isinstance(request, tuple) and len(request) == 2 and isinstance(request[0], str | list | Prompt):
+        return request  # type: ignore[return-value]
+    return request, ()

@@ -1,0 +1,90 @@
+"""What a request gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from llamavision.errors import IncompleteError
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Exact token counts. `prompt_tokens` includes the image rows, and those that were cached."""
+
+    prompt_tokens: int
+    image_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds. `first_token` and `total` run from the call, so they include any wait for other requests."""
+
+    preprocess: float
+    encode: float
+    prefill: float
+    generate: float
+    first_token: float
+    total: float
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The model's own log-probability of a token, before any sampling option or constraint."""
+
+    token: int
+    piece: bytes
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.piece.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Reply:
+    """An answer. It prints as its text."""
+
+    text: str
+    tokens: tuple[int, ...]
+    finish_reason: FinishReason
+    usage: Usage
+    timings: Timings
+    logprobs: tuple[TokenLogprob, ...] | None = None
+    _parse: Callable[[str], Any] | None = field(default=None, repr=False, compare=False)
+    _whole: bool = field(default=True, repr=False, compare=False)
+
+    @property
+    def parsed(self) -> Any:
+        """The value that `schema=` asked for; None if there was no schema."""
+        if self._parse is None:
+            return None
+        if not self._whole:
+            cause = {
+                "stop": "a stop string",
+                "length": "max_tokens or the context's end",
+                "cancelled": "close()",
+            }
+            raise IncompleteError(
+                f"The reply was cut short by {cause[self.finish_reason]}: {self.text!r:.200}"
+            )
+        return self._parse(self.text)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a model is doing now, and has done since it was loaded."""
+
+    pending: int  # requests accepted and not finished
+    sequences: int  # in use, by requests and by the caller
+    context_used: int  # tokens that those hold; prefixes kept for reuse are not counted
+    cache_bytes: int
+    tiles_encoded: int
+    tokens_decoded: int  # prompt and answer rows that the language model computed

@@ -1,0 +1,109 @@
+"""The one path from a caller's prompt to a running job."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from llamavision._core import Vocab
+from llamavision._engine import choosing
+from llamavision._engine.constraints import Constraints
+from llamavision._engine.engine import Engine
+from llamavision._engine.generation import Generation
+from llamavision._engine.job import Job, Steps
+from llamavision._engine.options import Settings
+from llamavision._engine.reply import Reply
+from llamavision._engine.steps import Work
+from llamavision._inputs.content import Content, Prompt, tiles_of
+from llamavision._inputs.encoded import EncodedImage
+from llamavision._inputs.images import read_image
+from llamavision._inputs.messages import ImageLike, Images, detach, list_images, read_prompt
+from llamavision._inputs.preparer import Preparer
+from llamavision._inputs.tiling import Detail
+from llamavision.errors import ContextOverflowError, PromptError
+
+
+class Requests:
+    def __init__(self, engine: Engine, preparer: Preparer, vocab: Vocab) -> None:
+        self.engine = engine
+        self.preparer = preparer
+        self._vocab = vocab
+        self._constraints = Constraints(vocab)
+
+    def reader(
+        self, prompt: object, images: Images, detail: object, *, raw: bool = False, later: bool = False
+    ) -> Callable[[], Prompt]:
+        """Checks the prompt's shape now, and gives the slow rest. If that runs `later`, buffers are copied."""
+        self.engine.check_usable()
+        if isinstance(prompt, Prompt):
+            if list_images(images):
+                raise PromptError("A Prompt already holds its images. Give them to prepare.")
+            self.preparer.content(prompt)
+            return lambda: prompt
+        messages = read_prompt(prompt, images, detail)
+        return partial(self.preparer.prepare, list(map(detach, messages)) if later else messages, raw=raw)
+
+    def generate(
+        self, read: Callable[[], Prompt], settings: Settings, *, in_background: bool = False
+    ) -> Generation:
+        generation = Generation(self.engine.accept(Job[Reply](settings.timeout)), settings, self._vocab)
+
+        def plan(work: Work) -> Steps[Reply]:
+            constraint, parse = self._constraints.compile(settings)
+            return generation.begin(
+                work, self._content(read(), 1), constraint, parse, self.preparer.stop_words
+            )
+
+        self.engine.start(generation.job, plan, in_background=in_background)
+        return generation
+
+    def choose(
+        self, read: Callable[[], Prompt], options: Iterable[str], timeout: float | None
+    ) -> dict[str, float]:
+        def plan(work: Work) -> Steps[dict[str, float]]:
+            spellings = choosing.spell_options(self._vocab, options)
+            return choosing.choose(
+                work, self._content(read(), choosing.longest_spelling(spellings)), spellings
+            )
+
+        return self.engine.run(plan, timeout=timeout)
+
+    def encode(self, image: ImageLike, detail: Detail, timeout: float | None) -> EncodedImage:
+        self.engine.check_usable()
+        vision = self.preparer.vision
+        if isinstance(image, EncodedImage):
+            vision.lay_out_encoded(image)
+            return image
+
+        def plan(work: Work) -> Steps[EncodedImage]:
+            pixels = read_image(image)
+            size = vision.fit(pixels, detail)
+            tiles = tiles_of(vision.lay_out(pixels, size))
+            self.engine.warm(tiles)
+
+            def steps() -> Steps[EncodedImage]:
+                return vision.gather((yield from work.embed(tiles)), size)
+
+            return steps()
+
+        return self.engine.run(plan, timeout=timeout)
+
+    def _content(self, prompt: Prompt, answer_rows: int) -> Content:
+        size = self.engine.context_size
+        if prompt.n_tokens + answer_rows > size:
+            raise ContextOverflowError(
+                f"The prompt has {prompt.n_tokens:,} tokens ({prompt.image_tokens:,} from images), which leaves no "
+                f"room to answer in a context of {size:,}. Shorten it, lower detail, or raise context_size.",
+                prompt.n_tokens,
+                size,
+            )
+        content = self.preparer.content(prompt)
+        self.engine.warm(content)
+        return content
+
+
+def in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,52 @@
+"""What `schema=` accepts, as a JSON Schema and a way to read the answer."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llamavision.errors import PromptError
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Callable on a reply's text. It holds no closure, so that replies can be pickled."""
+
+    kind: Any = None  # a class or type; None for plain JSON
+
+    def __call__(self, text: str) -> Any:
+        import msgspec
+
+        try:
+            if self.kind is None:
+                return json.loads(text)
+            if hasattr(self.kind, "model_validate_json"):
+                return self.kind.model_validate_json(text)
+            return msgspec.json.decode(text, type=self.kind)
+        except (ValueError, msgspec.MsgspecError) as error:
+            raise PromptError(
+                f"The reply fits the JSON Schema, but not the type's own checks: {error}"
+            ) from error
+
+
+def read_schema(schema: Any) -> tuple[dict[str, Any], Callable[[str], Any]]:
+    if isinstance(schema, Mapping):
+        return dict(schema), Schema()
+    import msgspec
+
+    expected = "schema= takes a JSON Schema as a dict, a dataclass or a pydantic model"
+    if not isinstance(schema, type) and not hasattr(schema, "__origin__"):
+        raise PromptError(f"{expected}, not {schema!r:.60}.")
+    try:
+        described = (
+            schema.model_json_schema()
+            if hasattr(schema, "model_json_schema")
+            else msgspec.json.schema(schema)
+        )
+    except Exception as error:
+        raise PromptError(f"{expected}; {schema!r:.60} has no JSON Schema: {error}") from error
+    # A class has no place for other keys, and small models would make them up.
+    for part in [described, *described.get("$defs", {}).values()]:
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return described, Schema(schema)

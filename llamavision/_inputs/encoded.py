@@ -1,0 +1,125 @@
+"""An image after the vision encoder, and its file format."""
+
+import hashlib
+import json
+import os
+import uuid
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from llamavision._core import Floats
+from llamavision.errors import ImageError
+
+_FORMAT = "llamavision.encoded-image"
+_VERSION = 1
+_MAX_SIDE = 1 << 16
+_MAX_MAGNITUDE = 65504  # what the language model's 16-bit arithmetic can hold
+
+
+class EncodedImage:
+    """The embeddings of one image. Any model with the same projector accepts it in place of the image."""
+
+    def __init__(self, embeddings: Floats, *, _size: tuple[int, int], _n_tiles: int, _projector: str) -> None:
+        """Use `Model.encode_image` or `EncodedImage.load`."""
+        embeddings.flags.writeable = False
+        self._embeddings = embeddings
+        self._size = _size  # as tiled: the model rebuilds the framing and positions from it
+        self._n_tiles = _n_tiles
+        self._projector = _projector
+
+    @property
+    def embeddings(self) -> Floats:
+        """Read-only float32, rows by width, in prompt order."""
+        view = self._embeddings.view()
+        view.flags.writeable = False
+        return view
+
+    @property
+    def n_tokens(self) -> int:
+        """The number of rows. In a prompt, the model's framing tokens come on top."""
+        return len(self._embeddings)
+
+    @property
+    def n_tiles(self) -> int:
+        """The number of encoder passes that made it."""
+        return self._n_tiles
+
+    def with_embeddings(self, embeddings: ArrayLike) -> "EncodedImage":
+        """The same layout with a copy of other embeddings, which must have the same shape."""
+        copy = _checked(embeddings)
+        if copy.shape != self._embeddings.shape:
+            raise ImageError(f"The embeddings must have shape {self._embeddings.shape}, not {copy.shape}.")
+        return EncodedImage(copy, _size=self._size, _n_tiles=self._n_tiles, _projector=self._projector)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file, whole or not at all."""
+        from safetensors.numpy import save
+
+        layout = json.dumps({"size": self._size, "n_tiles": self._n_tiles, "projector": self._projector})
+        metadata = {
+            "format": _FORMAT,
+            "version": str(_VERSION),
+            "layout": layout,
+            "sha256": self._digest.hex(),
+        }
+        partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            partial.write_bytes(save({"embeddings": self._embeddings}, metadata))
+            partial.replace(path)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise ImageError(f"Could not save the encoded image to {path}: {error.strerror}.") from error
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "EncodedImage":
+        """Read what `save` wrote. A cut or altered file raises ImageError."""
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            with safe_open(os.fspath(path), "numpy") as file:
+                metadata = file.metadata() or {}
+                if metadata.get("format") != _FORMAT:
+                    raise ValueError("it is another kind of file")
+                if (version := int(metadata["version"])) != _VERSION:
+                    raise ValueError(f"it has format version {version}; upgrade llamavision")
+                embeddings = _checked(file.get_tensor("embeddings"))
+            layout = json.loads(metadata["layout"])
+            width, height = map(int, layout["size"])
+            image = cls(
+                embeddings,
+                _size=(width, height),
+                _n_tiles=int(layout["n_tiles"]),
+                _projector=layout["projector"],
+            )
+            if (
+                image._digest.hex() != metadata["sha256"]
+                or not 0 < min(image._size) <= max(image._size) <= _MAX_SIDE
+            ):
+                raise ValueError("it is damaged")
+        except (OSError, SafetensorError, ArithmeticError, KeyError, TypeError, ValueError) as error:
+            raise ImageError(f"Could not load an encoded image from {path}: {error}") from error
+        return image
+
+    @cached_property
+    def _digest(self) -> bytes:
+        digest = hashlib.sha256(repr((self._size, self._n_tiles, self._projector)).encode())
+        digest.update(self._embeddings.data)
+        return digest.digest()
+
+    def __repr__(self) -> str:
+        return f"<EncodedImage of {self.n_tokens} rows in {self.n_tiles} tiles>"
+
+
+def _checked(embeddings: ArrayLike) -> Floats:
+    try:
+        array = np.asarray(embeddings)
+    except (TypeError, ValueError) as error:
+        raise ImageError(f"The embeddings are not an array: {error}") from error
+    if array.dtype.kind not in "fiu" or array.ndim != 2 or not array.size:
+        raise ImageError(f"Embeddings are rows of real numbers, not {array.dtype} of shape {array.shape}.")
+    if not (np.abs(array) <= _MAX_MAGNITUDE).all():
+        raise ImageError(f"Embeddings must be finite, and within ±{_MAX_MAGNITUDE}.")
+    return np.array(array, np.float32, order="C")

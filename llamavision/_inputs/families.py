@@ -1,0 +1,45 @@
+"""What differs between model families, by the projector's type. Others take the general path."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Family:
+    # The most image tokens at each detail. A cap below the model's floor means the floor.
+    low_tokens: int = 256
+    auto_tokens: int | None = 1024
+    # Text that the model's own processor puts around an image.
+    before_image: str = ""
+    after_image: str = ""
+    # The named format for a GGUF that has no chat template.
+    template: str | None = None
+    # Images are laid out one by one, so a model that numbers them can be shown only one.
+    numbers_images: bool = False
+    unsupported: str | None = None
+
+
+_TILED = Family(low_tokens=1, auto_tokens=None)
+_LLAVA = replace(_TILED, after_image="\n", template="vicuna")
+
+FAMILIES = {
+    "mlp": _LLAVA,
+    "ldp": _LLAVA,
+    "ldpv2": _LLAVA,
+    "resampler": replace(_TILED, after_image="\n"),
+    "gemma3": replace(_TILED, before_image="\n\n", after_image="\n\n"),
+    "hunyuanvl": Family(numbers_images=True),
+    "minicpmv4_6": replace(_TILED, numbers_images=True),
+    "minicpmv4_7": replace(_TILED, numbers_images=True),
+    "minicpm_ocr_1_0": replace(_TILED, numbers_images=True),
+    "deepseek4v": Family(unsupported="its image embeddings depend on their place in the prompt"),
+}
+
+
+def projector_type(metadata: Mapping[str, Any]) -> str:
+    return str(metadata.get("clip.projector_type") or metadata.get("clip.vision.projector_type", ""))
+
+
+def find_family(projector_metadata: Mapping[str, Any]) -> Family:
+    return FAMILIES.get(projector_type(projector_metadata), Family())

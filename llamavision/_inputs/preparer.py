@@ -1,0 +1,96 @@
+"""Messages to a Prompt: pixels, tiles, template and exact token count, with no model run."""
+
+from collections.abc import Sequence
+
+from llamavision._core import Vocab, encode_text
+from llamavision._inputs.content import Content, Item, Prompt
+from llamavision._inputs.encoded import EncodedImage
+from llamavision._inputs.families import Family
+from llamavision._inputs.images import read_image
+from llamavision._inputs.literal import LiteralText
+from llamavision._inputs.messages import Message, Picture
+from llamavision._inputs.template import IMAGE_MARK, NAMED_FORMATS, ChatTemplate
+from llamavision._inputs.vision import Vision
+from llamavision.errors import ImageError, PromptError
+
+
+class Preparer:
+    """Safe to share between threads."""
+
+    def __init__(self, vocab: Vocab, vision: Vision | None, template: str | None) -> None:
+        self._vocab = vocab
+        self._vision = vision
+        self._family = vision.family if vision else Family()
+        bos, eos = (
+            "" if token is None else vocab.piece(token).decode(errors="replace")
+            for token in (vocab.bos, vocab.eos)
+        )
+        template = template or self._family.template
+        self._template = ChatTemplate(template, bos, eos) if template else None
+        self._literal = LiteralText(vocab, self._template.placeholder if self._template else "")
+        self.stop_words = self._template.stop if self._template else ()
+
+    @property
+    def vision(self) -> Vision:
+        if self._vision is None:
+            raise ImageError(
+                "This model reads only text: it was loaded with no projector. Pass mmproj= to load."
+            )
+        return self._vision
+
+    def prepare(self, messages: Sequence[Message], *, raw: bool = False) -> Prompt:
+        pictures = [picture for message in messages for picture in message.pictures]
+        if self._family.numbers_images and len(pictures) > 1:
+            raise PromptError("llamavision can show this model only one image in a prompt.")
+        layouts = [self.lay_out(picture) for picture in pictures]
+
+        text = _join(messages) if raw else self._render(messages)
+        if not raw:
+            text = text.replace(IMAGE_MARK, self._family.before_image + IMAGE_MARK + self._family.after_image)
+        content: list[Item] = []
+        for piece, layout in zip(text.split(IMAGE_MARK), [*layouts, []], strict=True):
+            content += [*self._literal.tokenize(piece), *layout]
+        if self._vocab.bos is not None and self._vocab.adds_bos and content[:1] != [self._vocab.bos]:
+            content.insert(0, self._vocab.bos)
+        if not content:
+            raise PromptError("The prompt is empty.")
+        return Prompt(content, self)
+
+    def lay_out(self, picture: Picture) -> list[Item]:
+        vision = self.vision
+        if isinstance(picture.image, EncodedImage):
+            return vision.lay_out_encoded(picture.image)
+        pixels = read_image(picture.image)
+        return vision.lay_out(pixels, vision.fit(pixels, picture.detail))
+
+    def content(self, prompt: Prompt, *, at_start: bool = True) -> Content:
+        if prompt._owner is not self:
+            raise PromptError("This Prompt was prepared by another model. Prepare it again with this one.")
+        # Some formats open every turn with the BOS token; there it stays.
+        only_first = self._vocab.adds_bos or (self._template is not None and self._template.opens_with_bos)
+        if not at_start and only_first and prompt._content[0] == self._vocab.bos:
+            return prompt._content[1:]
+        return prompt._content
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        if self._template is None:
+            raise PromptError(
+                "This model has no chat template. Load it with chat_template= set to Jinja source or to one of "
+                f"{', '.join(NAMED_FORMATS)}; or write the whole prompt yourself, with prepare(raw=True)."
+            )
+        guard = self._literal.guard
+        guarded = [
+            Message(
+                message.role, tuple(guard(part) if isinstance(part, str) else part for part in message.parts)
+            )
+            for message in messages
+        ]
+        return self._template.render(guarded)
+
+
+def _join(messages: Sequence[Message]) -> str:
+    if len(messages) > 1:
+        raise PromptError("A raw prompt is a string, or a list of strings and images; not messages.")
+    return "".join(
+        encode_text(part).decode() if isinstance(part, str) else IMAGE_MARK for part in messages[0].parts
+    )

@@ -1,0 +1,44 @@
+from functools import cache
+
+import pytest
+
+import llamavision as lv
+from tests.pictures import SMOLVLM
+from tests.tiny import write_family
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    """The real 256M model. A tile takes a good part of a second, so use a tiny model where one will do."""
+    with lv.load(SMOLVLM, progress=False) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def tiny_files(tmp_path_factory):
+    """`tiny_files(family, dtype)` gives the files of a random model with that family's geometry."""
+
+    @cache
+    def files(family="smolvlm-fast", dtype="F32"):
+        return lv.ModelFiles(*write_family(family, tmp_path_factory.mktemp("tiny"), dtype=dtype))
+
+    return files
+
+
+@pytest.fixture
+def load_tiny(tiny_files):
+    """`load_tiny(family, dtype=..., **options)` gives a model that is closed after the test."""
+    models = []
+
+    def load(family="smolvlm-fast", *, dtype="F32", **options):
+        models.append(lv.load(tiny_files(family, dtype), **{"threads": 1} | options))
+        return models[-1]
+
+    yield load
+    for model in models:
+        model.close()
+
+
+@pytest.fixture
+def tiny(load_tiny):
+    return load_tiny()

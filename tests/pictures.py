@@ -1,0 +1,26 @@
+"""Pictures for tests, and the model that can read them."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+PHOTOS = Path(__file__).parents[1] / "examples" / "photos"
+CAT, COFFEE, ROCKET = PHOTOS / "cat.png", PHOTOS / "coffee.png", PHOTOS / "rocket.jpg"
+
+
+def noise(seed, width=32, height=32):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
+
+
+def plain(colour, size=(256, 256)):
+    return Image.new("RGB", size, colour)
+
+
+def written(word, size=(384, 256)):
+    image = plain("white", size)
+    centre = size[0] / 2, size[1] / 2
+    ImageDraw.Draw(image).text(centre, word, "black", ImageFont.load_default(72), anchor="mm")
+    return image
