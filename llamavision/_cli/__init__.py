@@ -1,0 +1,68 @@
+"""The `llamavision` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import llamavision as lv
+
+COMMANDS = {
+    "ask": "answer a question about pictures",
+    "chat": "hold a conversation about pictures",
+    "pull": "download a model, and convert it if need be",
+    "doctor": "show what this install can run on",
+}
+
+_FAILED, _BAD_USAGE, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_BAD_USAGE, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    warnings.formatwarning = lambda message, *_, **__: f"llamavision: warning: {message}\n"
+    try:
+        arguments = _parse(sys.argv[1:] if argv is None else argv)
+        if arguments.verbose:
+            logging.basicConfig(format="%(message)s")
+            logging.getLogger("llamavision").setLevel(logging.DEBUG)
+        return arguments.run(arguments) or 0
+    except BrokenPipeError:
+        # Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (lv.Error, OSError) as error:
+        print(f"llamavision: {' '.join(str(error).split())}", file=sys.stderr)
+        return _FAILED
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return _INTERRUPTED
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="llamavision", description=lv.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"llamavision {lv.__version__}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    commands = {
+        name: subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for name, summary in COMMANDS.items()
+    }
+    if not argv or argv[0] not in commands:
+        parser.parse_args(argv)
+        parser.error("the command comes first")
+    # Only the chosen command is imported, as some are slow to.
+    module, command = importlib.import_module(f"{__name__}.{argv[0]}"), commands[argv[0]]
+    module.add_arguments(command)
+    command.add_argument("-v", "--verbose", action="store_true", help="show the core's log")
+    command.set_defaults(run=module.run)
+    return command.parse_intermixed_args(argv[1:])

@@ -1,0 +1,63 @@
+"""`llamavision chat [PICTURE...]`"""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import llamavision as lv
+from llamavision._cli import shared
+
+_HELP = "Ask a question. /image FILE adds a picture to the next one, /clear starts again, /quit leaves."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("pictures", nargs="*", metavar="PICTURE", help="files or URLs for the first question")
+    parser.add_argument("--system", help="a system message")
+    shared.add_model_arguments(parser)
+    shared.add_answer_arguments(parser)
+
+
+def run(arguments: Namespace) -> None:
+    images = [lv.read_image(name) for name in arguments.pictures]
+    options = shared.answer_options(arguments)
+    with shared.load_model(arguments) as model:
+        chat = model.chat(arguments.system, overflow="drop")
+        print(_HELP, file=sys.stderr)
+        for line in _lines():
+            command, _, rest = line.partition(" ")
+            try:
+                if command in ("/quit", "/exit"):
+                    return
+                if command == "/image":
+                    images.append(lv.read_image(_source(rest)))
+                elif command == "/clear":
+                    chat, images = model.chat(arguments.system, overflow="drop"), []
+                elif command.startswith("/"):
+                    print(_HELP, file=sys.stderr)
+                else:
+                    with chat.stream(line, images, **options) as stream:
+                        shared.print_stream(stream)
+                    images = []
+            except lv.Error as error:
+                print(f"llamavision: {error}", file=sys.stderr)
+            except KeyboardInterrupt:
+                print("\n(cancelled)", file=sys.stderr)
+
+
+def _lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` editing and history)
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if interactive else "").strip():
+                yield line
+
+
+def _source(typed: str) -> str:
+    """A file dropped on a terminal arrives quoted, or with its spaces escaped."""
+    name = typed.strip().strip("'\"").replace("\\ ", " ")
+    return str(Path.home() / name[2:]) if name.startswith("~/") else name

@@ -1,0 +1,24 @@
+"""`llamavision pull [MODEL]`"""
+
+from argparse import ArgumentParser, Namespace
+
+import llamavision as lv
+from llamavision._cli import shared
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m")
+    parser.add_argument("--json", action="store_true", help="print the files' paths as JSON")
+    shared.add_source_arguments(parser)
+
+
+def run(arguments: Namespace) -> None:
+    if arguments.source and arguments.model:
+        raise lv.ModelError("Name the model once: with -m, or without.")
+    files = lv.download(
+        arguments.source or arguments.model, mmproj=arguments.mmproj, revision=arguments.revision
+    )
+    if arguments.json:
+        shared.print_json({"model": str(files.model), "mmproj": files.mmproj and str(files.mmproj)})
+    else:
+        print(*filter(None, [files.model, files.mmproj]), sep="\n")
