@@ -16,6 +16,9 @@ COMMANDS = {
     "ask": "answer a question about pictures",
     "chat": "hold a conversation about pictures",
     "pull": "download a model, and convert it if need be",
+    "convert": "turn a checkpoint into a model and its projector",
+    "quantize": "make a smaller copy of a model",
+    "compare": "show what a smaller copy costs on your pictures",
     "doctor": "show what this install can run on",
 }
 

@@ -1,0 +1,24 @@
+"""`llamavision convert CHECKPOINT FOLDER`"""
+
+from argparse import ArgumentParser, Namespace
+
+import llamavision as lv
+from llamavision._cli import shared
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="CHECKPOINT", help="a folder or a hub repo")
+    parser.add_argument("out_dir", metavar="FOLDER", help="where the model and its projector go")
+    parser.add_argument("-q", "--quant", default="Q8_0", help="F16, Q4_K_M and the like (default: Q8_0)")
+    parser.add_argument("--json", action="store_true", help="print the files' paths as JSON")
+
+
+def run(arguments: Namespace) -> None:
+    print_files(lv.convert(arguments.source, arguments.out_dir, quant=arguments.quant), arguments.json)
+
+
+def print_files(files: lv.ModelFiles, as_json: bool) -> None:
+    if as_json:
+        shared.print_json({"model": str(files.model), "mmproj": files.mmproj and str(files.mmproj)})
+    else:
+        print(*filter(None, [files.model, files.mmproj]), sep="\n")

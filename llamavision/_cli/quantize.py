@@ -1,0 +1,21 @@
+"""`llamavision quantize MODEL FOLDER`"""
+
+from argparse import ArgumentParser, Namespace
+
+from llamavision import _store
+from llamavision._cli.convert import print_files
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="MODEL", help="a .gguf file, a folder, an alias or a hub repo")
+    parser.add_argument("out_dir", metavar="FOLDER", help="where the model and a copy of its projector go")
+    parser.add_argument("-q", "--quant", default="Q4_K_M", help="Q8_0, Q6_K and the like (default: Q4_K_M)")
+    parser.add_argument("--mmproj", help="the vision projector, if it is not found beside the model")
+    parser.add_argument("--json", action="store_true", help="print the files' paths as JSON")
+
+
+def run(arguments: Namespace) -> None:
+    files = _store.quantize(
+        arguments.source, arguments.out_dir, quant=arguments.quant, mmproj=arguments.mmproj
+    )
+    print_files(files, arguments.json)
