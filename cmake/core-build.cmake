@@ -16,7 +16,12 @@ elseif(LLAMAVISION_BACKEND STREQUAL "metal")
   endif()
   set(GGML_METAL ON)
 elseif(NOT LLAMAVISION_BACKEND STREQUAL "cpu")
-  message(FATAL_ERROR "LLAMAVISION_BACKEND is '${LLAMAVISION_BACKEND}'; use cpu, cuda or metal")
+  message(FATAL_ERROR "LLAMAVISION_BACKEND is '${LLAMAVISION_BACKEND}'; use cpu, cuda or metal. "
+    "For ggml's other backends pass its own flag, as in CMAKE_ARGS=-DGGML_VULKAN=ON.")
+endif()
+
+if(GGML_CUDA)
+  include("${CMAKE_CURRENT_LIST_DIR}/cuda.cmake")
 endif()
 
 # Upstream's options give way to the plain variables set here.
@@ -57,6 +62,10 @@ if(cpu_flags)
   target_compile_options(ggml-cpu PRIVATE ${cpu_flags})
 endif()
 
+if(GGML_CUDA)
+  set_property(TARGET ggml-cuda PROPERTY JOB_POOL_COMPILE cuda)
+endif()
+
 set(core_libraries mtmd llama ggml ggml-base)
 # ggml's own list outlives a change of backend in a reused build folder.
 get_target_property(core_backends ggml MANUALLY_ADDED_DEPENDENCIES)
@@ -65,6 +74,11 @@ get_target_property(core_backends ggml MANUALLY_ADDED_DEPENDENCIES)
 foreach(library IN LISTS core_libraries)
   set_target_properties(${library} PROPERTIES OUTPUT_NAME llamavision-${library})
 endforeach()
+if(LINUX)
+  set(exports "${CMAKE_CURRENT_LIST_DIR}/exports.map")
+  set_property(TARGET llama mtmd APPEND PROPERTY LINK_OPTIONS "LINKER:--version-script=${exports}")
+  set_property(TARGET llama mtmd APPEND PROPERTY LINK_DEPENDS "${exports}")
+endif()
 
 # A wheel needs no headers, and would store each version's symlink as a full copy.
 set_property(TARGET ${core_libraries} ${core_backends} PROPERTY VERSION)

@@ -1,4 +1,4 @@
-# Sets core_dir, the llama.cpp tree to build, and core_commit, which names it.
+# Sets core_dir, the llama.cpp tree to build; core_commit, which names it; and build_id, which a companion must share.
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 
@@ -16,3 +16,6 @@ else()
     COMMAND_ERROR_IS_FATAL ANY)
   file(REAL_PATH "${core_dir}/upstream" core_dir)
 endif()
+
+file(STRINGS "${PROJECT_SOURCE_DIR}/pyproject.toml" version REGEX "^version = " LIMIT_COUNT 1)
+string(REGEX REPLACE ".*\"(.*)\".*" "\\1+${core_commit}" build_id "${version}")

@@ -15,6 +15,25 @@ install(TARGETS ${core_libraries} ${core_backends}
   LIBRARY DESTINATION llamavision/lib COMPONENT python
   RUNTIME DESTINATION llamavision/lib COMPONENT python)
 
+file(CONFIGURE OUTPUT build.json CONTENT [[{"format": 1, "build": "${build_id}"}]])
+install(FILES "${CMAKE_BINARY_DIR}/build.json" DESTINATION llamavision/lib COMPONENT python)
+
+if(GGML_CUDA)
+  install_cuda_manifest(llamavision/lib)
+  # The toolkit need not be on the loader's path.
+  set_property(TARGET ggml-cuda PROPERTY INSTALL_RPATH_USE_LINK_PATH ON)
+endif()
+
+if(GGML_HEXAGON)
+  # The NPU's own programs, which ggml builds apart and looks for beside its backend.
+  set(hexagon "${core_dir}/ggml/src/ggml-hexagon")
+  get_directory_property(projects DIRECTORY "${hexagon}" DEFINITION HTP_PROJECTS)
+  get_directory_property(programs DIRECTORY "${hexagon}" DEFINITION HTP_SKELS)
+  get_directory_property(signatures DIRECTORY "${hexagon}" DEFINITION LIBGGML_HTP_CAT)
+  add_dependencies(llamavision ${projects})
+  install(FILES ${programs} ${signatures} DESTINATION llamavision/lib COMPONENT python)
+endif()
+
 set(converter llamavision/lib/converter)
 set(python_files COMPONENT python FILES_MATCHING PATTERN "*.py" PATTERN "__pycache__" EXCLUDE)
 install(FILES "${core_dir}/convert_hf_to_gguf.py" DESTINATION ${converter} COMPONENT python)
