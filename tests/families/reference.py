@@ -10,6 +10,9 @@ from llamavision._core.logs import reason
 from llamavision._core.native import LIBRARY_DIR, ffi, lib, path_bytes
 
 IMAGE = "<__media__>"
+# With F32 weights only the order of sums differs. One changed letter moves these logits by 0.07 or more.
+TOLERANCE = 2e-3
+
 _BATCH = 2048
 
 
@@ -82,3 +85,9 @@ def evaluate(files, text, images):
         assert lib.mtmd_helper_eval_chunks(encoder, context, chunks, 0, 0, rows, True, end) == 0, reason()
         size = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
         return tokens, np.array(ffi.unpack(lib.llama_get_logits_ith(context, -1), size), np.float32)
+
+
+def last_logits(model, items):
+    """Ours, to compare."""
+    with model.sequence() as sequence:
+        return model.decode_batch({sequence: items})[0]

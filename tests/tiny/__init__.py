@@ -30,11 +30,11 @@ FAMILIES = {
         templates.SMOLVLM,
         partial(vision.idefics3, size=384, patch=14, merge=3),
     ),
-    "llava-1.5": (partial(language.llama, context=4096), vocabulary.llama2, None, vision.llava),
-    "llava-1.6": (partial(language.llama, context=4096), vocabulary.llama2, None, vision.llava_next),
+    "llava-1.5": (partial(language.llama2, context=4096), vocabulary.llama2, None, vision.llava),
+    "llava-1.6": (partial(language.llama2, context=4096), vocabulary.llama2, None, vision.llava_next),
     "llava-1.6-mistral": (language.llama, vocabulary.llama2, templates.MISTRAL, vision.llava_next),
-    "mobilevlm": (partial(language.llama, context=2048), vocabulary.llama2, None, vision.ldp),
-    "mobilevlm-v2": (partial(language.llama, context=2048), vocabulary.llama2, None, vision.ldp2),
+    "mobilevlm": (partial(language.llama2, context=2048), vocabulary.llama2, None, vision.ldp),
+    "mobilevlm-v2": (partial(language.llama2, context=2048), vocabulary.llama2, None, vision.ldp2),
     "minicpm-v-2.5": (
         partial(language.llama, width=128),
         vocabulary.minicpm_llama3,
@@ -56,7 +56,7 @@ FAMILIES = {
     "hybrid": (language.qwen35, vocabulary.qwen, templates.QWEN_VL, partial(vision.qwen3, deepstack=False)),
     # Projectors that take the general path. LFM2 has hybrid memory too.
     "lfm2-vl": (language.lfm2, vocabulary.lfm2, templates.LFM2, vision.lfm2),
-    "pixtral": (language.llama, vocabulary.pixtral, templates.PIXTRAL, vision.pixtral),
+    "internvl": (language.qwen2, vocabulary.internvl, templates.CHATML, vision.internvl),
 }
 
 

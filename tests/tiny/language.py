@@ -40,12 +40,12 @@ def _trunk(model, architecture, settings=(), *, width=WIDTH, context=8192, embed
     model.tensors["output.weight"][np.isin(kinds, [TokenType.CONTROL, TokenType.UNKNOWN])] = 0
 
 
-def _attention(model, layers=LAYERS, *, bias=False, head_norm=None, gated=False):
+def _attention(model, layers=LAYERS, *, bias=False, head_norm=None, gated=False, key_width=HEAD):
     width = model.tensors["token_embd.weight"].shape[1]
     for layer in layers:
         model.linear(f"{layer}.attn_q", width * (2 if gated else 1), width, bias=bias, gain=1.5)
-        model.linear(f"{layer}.attn_k", HEAD, width, bias=bias)
-        model.linear(f"{layer}.attn_v", HEAD, width, bias=bias)
+        model.linear(f"{layer}.attn_k", key_width, width, bias=bias)
+        model.linear(f"{layer}.attn_v", key_width, width, bias=bias)
         model.linear(f"{layer}.attn_output", width, width, gain=2)
         if head_norm:
             model.norm(f"{layer}.attn_q_norm", HEAD, gain=head_norm)
@@ -55,6 +55,12 @@ def _attention(model, layers=LAYERS, *, bias=False, head_norm=None, gated=False)
 def llama(model, **sizes):
     _trunk(model, "llama", **sizes)
     _attention(model)
+
+
+def llama2(model, *, context):
+    """As Vicuna and MobileLLaMA, whose heads do not share keys."""
+    _trunk(model, "llama", {"attention.head_count_kv": WIDTH // HEAD}, context=context)
+    _attention(model, key_width=WIDTH)
 
 
 def minicpm(model, *, tied):

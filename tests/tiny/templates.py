@@ -80,10 +80,3 @@ GEMMA3 = (
 GEMMA4 = _chat(
     "<|turn>" + _MODEL_ROLE + _content("<|image|>") + "<turn|>{{ '\\n' }}", "<|turn>model\\n", start=_BOS
 )
-PIXTRAL = _chat(
-    "{{ '[INST]' if m.role != 'assistant' }}"
-    + _content("[IMG]")
-    + "{{ eos_token if m.role == 'assistant' else '[/INST]' }}",
-    "",
-    start=_BOS,
-)

@@ -174,8 +174,8 @@ def lfm2(file, output):
     _two_layers(file, "mm.1", "mm.2", 4 * WIDTH, output)
 
 
-def pixtral(file, output):
-    _encoder(file, "pixtral", output, 1024, 16, _CLIP_COLOURS, bias=False, gated=True)
-    file.norm("v.pre_ln", WIDTH)
-    _two_layers(file, "mm.1", "mm.2", WIDTH, output)
-    file.noise("v.token_embd.img_break", output)
+def internvl(file, output):
+    _siglip(file, "internvl", output, 448, 14, {"projector.scale_factor": 2}, positions=32 * 32 + 1)
+    file.noise("v.class_embd", WIDTH)
+    file.norm("mm.model.mlp.0", 4 * WIDTH, bias=True)
+    _two_layers(file, "mm.model.mlp.1", "mm.model.mlp.3", 4 * WIDTH, output)

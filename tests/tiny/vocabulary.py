@@ -80,9 +80,8 @@ def lfm2(model):
     _byte_pairs(model, "lfm2", _CHATML + tags, "<|startoftext|>", "<|im_end|>", add_bos=True)
 
 
-def pixtral(model):
-    tags = ["<s>", "</s>", "[INST]", "[/INST]", "[IMG]", "[IMG_BREAK]", "[IMG_END]"]
-    _byte_pairs(model, "tekken", tags, "<s>", "</s>", add_bos=True)
+def internvl(model):
+    _byte_pairs(model, "qwen2", [*_CHATML, "<img>", "</img>"], "<|endoftext|>", "<|im_end|>")
 
 
 def llama2(model):
