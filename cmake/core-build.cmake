@@ -33,6 +33,8 @@ set(LLAMA_BUILD_MTMD ON)
 set(LLAMA_BUILD_COMMIT ${core_commit})
 set(LLAMA_BUILD_NUMBER 0)
 set(MTMD_VIDEO OFF)
+# ggml would stamp itself with the commit of whichever repository it lies in.
+set(GIT_EXE OFF)
 
 # Defaults that CMAKE_ARGS may change.
 option(GGML_METAL "" OFF)
