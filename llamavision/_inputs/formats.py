@@ -61,9 +61,9 @@ def decoding(name: str) -> Iterator[None]:
         raise ImageError(f"Cannot decode {name}, which may be damaged or cut short: {error}") from error
 
 
-def decode(file: IO[bytes], name: str) -> NDArray[np.uint8]:
+def decode(file: IO[bytes], name: str, max_pixels: int | None = None) -> NDArray[np.uint8]:
     """The first picture in a seekable `file`. `name` is what errors call it."""
-    with decoding(name), closing(_open(file, name)) as picture:
+    with decoding(name), closing(_open(file, name, max_pixels)) as picture:
         return pixels.from_picture(picture)
 
 
@@ -87,11 +87,11 @@ def _reopen(picture: Image.Image) -> Image.Image | None:
     return copy
 
 
-def _open(file: IO[bytes], name: str) -> ImageFile.ImageFile:
+def _open(file: IO[bytes], name: str, max_pixels: int | None = None) -> ImageFile.ImageFile:
     head = file.read(_HEAD_SIZE)
     file.seek(0)
     picture = _reader(head, name)(file)
-    pixels.check_size(*picture.size)
+    pixels.check_size(*picture.size, max_pixels)
     if picture.format == "TIFF":
         # Given its memory, a TIFF does not apply Pillow's pixel limit as it loads.
         tags = picture.getexif()

@@ -28,28 +28,34 @@ MAX_BYTES = 1 << 30
 _READ_SIZE = 1 << 20
 
 
-def read_image(image: ImageSource, *, channels: Channels = "rgb") -> Pixels:
+def read_image(image: ImageSource, *, channels: Channels = "rgb", max_pixels: int | None = None) -> Pixels:
     """Return the picture as a model is shown it: a new, upright RGB `uint8` array of (height, width, 3).
 
     `image` is a path, bytes, a binary file, a data or http(s) URL, a PIL image or a numpy array.
     `channels` is the order of an array's colours: pass "bgr" for OpenCV's. Other sources know their own.
+    `max_pixels` refuses a larger picture before it is decoded, as a small file can hold a vast one.
     Anything that cannot be read raises `ImageError`.
     """
     if not isinstance(channels, str) or channels not in ("rgb", "bgr"):
         raise ImageError(f'channels must be "rgb" or "bgr", not {channels!r}.')
+    if max_pixels is not None and (type(max_pixels) is not int or max_pixels < 0):
+        raise ImageError(f"max_pixels must be a number of pixels, not {max_pixels!r:.60}.")
     try:
         if isinstance(image, np.ndarray):
+            height, width = pixels.channels_last(image).shape[:2]
+            pixels.check_size(width, height, max_pixels)
             return pixels.from_array(image, reverse=channels == "bgr")
         if isinstance(image, Image.Image):
+            pixels.check_size(*image.size, max_pixels)
             with formats.decoding("the PIL image"):
                 return pixels.from_picture(image)
         if isinstance(image, str) and is_data_url(image):
-            return _decode(urls.unpack(image, MAX_BYTES), "the data URL")
+            return _decode(urls.unpack(image, MAX_BYTES), "the data URL", max_pixels)
         if isinstance(image, str) and urls.is_remote(image):
-            return _decode(urls.fetch(image), urls.describe(image))
+            return _decode(urls.fetch(image), urls.describe(image), max_pixels)
         if isinstance(image, str | os.PathLike):
-            return _decode_path(image)
-        return _decode(_contents(image), "the image data")
+            return _decode_path(image, max_pixels)
+        return _decode(_contents(image), "the image data", max_pixels)
     except MemoryError as error:
         raise ImageError("There is not enough memory to read this image. Shrink it first.") from error
 
@@ -76,20 +82,20 @@ def snapshot(image: ImageSource) -> ImageSource:
     return _contents(image)
 
 
-def _decode(data: bytes, name: str) -> Pixels:
-    return formats.decode(io.BytesIO(data), name)
+def _decode(data: bytes, name: str, max_pixels: int | None) -> Pixels:
+    return formats.decode(io.BytesIO(data), name, max_pixels)
 
 
-def _decode_path(path: str | os.PathLike[str]) -> Pixels:
+def _decode_path(path: str | os.PathLike[str], max_pixels: int | None) -> Pixels:
     text = os.fsdecode(path)
     name = repr(text if len(text) <= 200 else text[:60] + "...")
     try:
         with Path(os.path.expanduser(text)).open("rb") as file:  # noqa: PTH111 - Path's raises for "~name.png"
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
-                return _decode(_read_to_end(file), name)
+                return _decode(_read_to_end(file), name, max_pixels)
             _check_bytes(status.st_size)
-            return formats.decode(file, name)
+            return formats.decode(file, name, max_pixels)
     except ImageError:
         raise
     except (OSError, ValueError) as error:

@@ -34,12 +34,13 @@ _UPRIGHT = {
 }
 
 
-def check_size(width: int, height: int) -> None:
+def check_size(width: int, height: int, max_pixels: int | None = None) -> None:
+    limit = MAX_PIXELS if max_pixels is None else min(max_pixels, MAX_PIXELS)
     if width < 1 or height < 1:
         raise ImageError(f"The image is empty: it is {width}x{height} pixels.")
-    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+    if width * height > limit or max(width, height) > MAX_SIDE:
         raise ImageError(
-            f"The image is {width}x{height}, over the limit of {MAX_PIXELS:,} pixels and {MAX_SIDE:,} a "
+            f"The image is {width}x{height}, over the limit of {limit:,} pixels and {MAX_SIDE:,} a "
             "side. Shrink it first."
         )
 
