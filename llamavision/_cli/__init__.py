@@ -15,6 +15,7 @@ import llamavision as lv
 COMMANDS = {
     "ask": "answer a question about pictures",
     "chat": "hold a conversation about pictures",
+    "serve": "run an OpenAI-compatible server, with a page to try it",
     "pull": "download a model, and convert it if need be",
     "convert": "turn a checkpoint into a model and its projector",
     "quantize": "make a smaller copy of a model",

@@ -1,0 +1,126 @@
+"""`llamavision serve`"""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+import llamavision as lv
+from llamavision._cli import shared
+
+# Container runtimes kill a process 10 s after they ask it to stop.
+_GRACE_SECONDS = 5
+
+_LISTS = {
+    "allowed_hosts": ("--allow-host", "NAME", "answer to this name too, besides localhost and addresses"),
+    "allowed_origins": ("--allow-origin", "ORIGIN", "let pages from this origin use the server"),
+    "image_hosts": ("--image-host", "HOST[:PORT]", "fetch images from this host"),
+}
+_LIMITS = {
+    "max_body_bytes": "the largest request, with any images that it has fetched (default: 32 MiB)",
+    "max_images": "in one request (default: 16)",
+    "max_pixels": "in one request's images together (default: 64 million)",
+    "max_pending": "unfinished requests; more get a 429 (default: 32)",
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    parser.add_argument("--port", type=_read_port, default=8000, help="0 takes a free one (default: 8000)")
+    parser.add_argument("--name", help="what clients see the model called")
+    shared.add_model_arguments(parser)
+    group = parser.add_argument_group("access")
+    group.add_argument(
+        "--api-key",
+        metavar="KEY",
+        default=os.environ.get("LLAMAVISION_API_KEY"),
+        help="require this key (default: $LLAMAVISION_API_KEY, which other users cannot see)",
+    )
+    for name, (flag, metavar, summary) in _LISTS.items():
+        group.add_argument(flag, dest=name, action="append", metavar=metavar, help=f"{summary}; repeatable")
+    group = parser.add_argument_group("limits")
+    for name, summary in _LIMITS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=summary)
+
+
+def run(arguments: Namespace) -> None:
+    try:
+        from llamavision.server import create_app
+    except ModuleNotFoundError as error:
+        raise lv.Error(str(error)) from error
+
+    options = {name: getattr(arguments, name) for name in [*_LISTS, *_LIMITS, "api_key"]}
+    options = {name: value for name, value in options.items() if value is not None}
+    if arguments.host and ":" not in arguments.host:
+        options["allowed_hosts"] = [*options.get("allowed_hosts", []), arguments.host]
+    # Before loading, so that a port in use does not wait for a download.
+    with _listen(arguments.host, arguments.port) as listener, shared.load_model(arguments) as model:
+        try:
+            app = create_app(model, name=arguments.name or _hub_name(arguments.model), **options)
+        except ValueError as error:
+            raise lv.Error(str(error)) from error
+        _serve(app, model, listener, keyed=arguments.api_key is not None)
+
+
+def _read_port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise ArgumentTypeError(f"a port is a number from 0 to 65535, not {text!r}")
+    return int(text)
+
+
+def _hub_name(source: str | None) -> str | None:
+    """A repo or an alias makes a good name. A path would tell clients about this machine."""
+    return None if source is None or os.path.exists(os.path.expanduser(source)) else source  # noqa: PTH110, PTH111 (never raise)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=2048)
+    except (OSError, TypeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise lv.Error(f"Cannot listen on {host}:{port}: {reason}. Try another --port or --host.") from error
+    # Connections inherit this. Without it, small pieces of an answer wait for the client's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _serve(app: Any, model: lv.Model, listener: socket.socket, *, keyed: bool) -> None:
+    import uvicorn
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
+            _announce(listener, keyed=keyed)
+
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            # Closing the model ends the requests that outstay the grace with a proper error.
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, threading.Thread(target=model.close).start)
+            await super().shutdown(sockets)
+
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("llamavision.server").setLevel(logging.INFO)
+    # uvicorn raises the signal again once it has stopped. That would end the process before the model closes.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # Its access log would show query strings.
+    config = uvicorn.Config(
+        app, ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=_GRACE_SECONDS + 2
+    )
+    Server(config).run([listener])
+
+
+def _announce(listener: socket.socket, *, keyed: bool) -> None:
+    host, port = listener.getsockname()[:2]
+    address = ipaddress.ip_address(host)
+    if not address.is_loopback and not keyed:
+        print(
+            "llamavision: warning: anyone who can reach this port may use it; set --api-key", file=sys.stderr
+        )
+    shown = "localhost" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
+    print(f"The page is at http://{shown}:{port}/ and the API at http://{shown}:{port}/v1", flush=True)

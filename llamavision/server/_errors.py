@@ -1,0 +1,80 @@
+"""Errors, in OpenAI's shape."""
+
+import json
+import logging
+import traceback
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+import llamavision as lv
+
+log = logging.getLogger("llamavision.server")
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class Refusal(Exception):
+    """`code` is for programs, `param` names the field at fault, and `details` join them in the body."""
+
+    def __init__(
+        self, status: int, code: str, message: str, param: str | None = None, **details: int
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = dict(_HEADERS.get(status, {}))
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code, **details}}
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status, self.headers)
+
+
+def invalid(param: str, problem: str, code: str = "invalid_value") -> Refusal:
+    return Refusal(400, code, f"{param}: {problem}", param)
+
+
+def unsupported(param: str, remedy: str = "Leave it out.") -> Refusal:
+    return invalid(param, f"This server cannot honour it. {remedy}", "unsupported_parameter")
+
+
+def check_open(model: lv.Model) -> None:
+    try:
+        model.tokenize("")
+    except lv.ModelError:
+        raise Refusal(503, "model_closed", "The model is closed; the server is stopping.") from None
+
+
+def to_refusal(error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case lv.ContextOverflowError(needed=needed, available=available):
+            code = "context_length_exceeded"
+            return Refusal(400, code, str(error), "messages", needed=needed, available=available)
+        case lv.PromptError():
+            return Refusal(400, "invalid_value", str(error))
+        case lv.ImageError():
+            return Refusal(400, "invalid_image", str(error), "messages")
+        case lv.BusyError():
+            return Refusal(429, "server_busy", str(error))
+        case HTTPException():
+            message = f"{error.detail}. Chat completions are at POST /v1/chat/completions."
+            refusal = Refusal(error.status_code, "unknown_route", message)
+            refusal.headers.update(error.headers or {})
+            return refusal
+    # An error's own text may quote the prompt, which stays out of the log.
+    log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    told = str(error) if isinstance(error, lv.Error) else "The server failed. Its log shows where."
+    return Refusal(500, "internal_error", told)
+
+
+def to_json(value: Any) -> bytes:
+    """ASCII, as a message may quote half a character, and some clients split lines at U+2028."""
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(value), status, headers, "application/json")
