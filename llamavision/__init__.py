@@ -11,11 +11,13 @@ from llamavision._engine.options import Options
 from llamavision._engine.reply import Reply, Stats, Timings, TokenLogprob, Usage
 from llamavision._engine.sequence import Sequence
 from llamavision._engine.stream import Stream
+from llamavision._inputs.clips import Clip
 from llamavision._inputs.content import Prompt
 from llamavision._inputs.encoded import EncodedImage
 from llamavision._inputs.images import read_image
 from llamavision._loading import load
 from llamavision._store import ModelFiles, convert, download
+from llamavision._video.watch import Observation
 from llamavision.errors import (
     BusyError,
     ContextOverflowError,
@@ -33,6 +35,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BusyError",
+    "Clip",
     "ContextOverflowError",
     "Conversation",
     "DeadlineError",
@@ -45,6 +48,7 @@ __all__ = [
     "Model",
     "ModelError",
     "ModelFiles",
+    "Observation",
     "Options",
     "Prompt",
     "PromptError",

@@ -1,7 +1,8 @@
 """Model: the front door."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
+from functools import partial
 from typing import Any, Literal, TypeAlias, overload
 
 import numpy as np
@@ -17,9 +18,13 @@ from llamavision._engine.sequence import Sequence, extend
 from llamavision._engine.stream import Stream
 from llamavision._inputs.content import Content, Item, Prompt
 from llamavision._inputs.encoded import EncodedImage
-from llamavision._inputs.messages import ImageLike, Images, PromptLike
+from llamavision._inputs.images import Channels
+from llamavision._inputs.messages import ImageLike, Images, PromptLike, read_prompt
 from llamavision._inputs.tiling import Detail
+from llamavision._question import Question
 from llamavision._store import ModelFiles
+from llamavision._video.sources import Watchable
+from llamavision._video.watch import Observation, watch
 from llamavision.errors import Error, PromptError
 
 Items: TypeAlias = Prompt | Iterable[int | EncodedImage]
@@ -125,6 +130,33 @@ class Model:
         """Start a conversation. With `overflow="drop"` it forgets its oldest turns to fit the context."""
         self._engine.check_usable()
         return Conversation(self._requests, self, system, overflow)
+
+    def watch(
+        self,
+        source: Watchable,
+        prompt: PromptLike,
+        *,
+        live: bool | None = None,
+        channels: Channels = "rgb",
+        every: float | None = None,
+        reuse: bool = True,
+        options: Iterable[str] | None = None,
+        **settings: Unpack[Options],
+    ) -> Generator[Observation, None, None]:
+        """Ask about frame after frame of a camera (its number or device), a stream, a file or an iterable.
+
+        live: drop frames to stay current. Cameras, streams and iterators do by default; files and lists do not.
+        channels: the order of the colours in an iterable's arrays; "bgr" for OpenCV's.
+        every: the seconds between frames. By default 1, or none at all on a live source.
+        reuse: while the scene is unchanged, give the last answer again and spare the model.
+        options: score these answers, as `choose` does. The other settings are those of `generate`.
+        """
+        settings["detail"] = "low" if settings.get("detail") is None else settings["detail"]
+        question, check = Question(self, options, settings), self._engine.check_usable
+        check()
+        read_prompt(prompt, (), settings["detail"])
+        ask = partial(question.ask, prompt)
+        return watch(source, ask, check, live=live, channels=channels, every=every, reuse=reuse)
 
     def prepare(
         self, prompt: PromptLike, images: Images = (), *, detail: Detail = "auto", raw: bool = False

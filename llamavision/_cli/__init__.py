@@ -16,6 +16,8 @@ COMMANDS = {
     "ask": "answer a question about pictures",
     "chat": "hold a conversation about pictures",
     "serve": "run an OpenAI-compatible server, with a page to try it",
+    "watch": "ask about a camera, a stream or a video, frame after frame",
+    "batch": "ask about every picture in a folder",
     "pull": "download a model, and convert it if need be",
     "convert": "turn a checkpoint into a model and its projector",
     "quantize": "make a smaller copy of a model",

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import llamavision as lv
 from llamavision._cli import shared
+from llamavision._inputs.messages import ImageLike
 
 _PICTURE_SUFFIXES = {".avif", ".bmp", ".gif", ".heic", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 
@@ -17,6 +18,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         nargs="+",
         metavar="PICTURE... QUESTION",
         help="files or URLs (- is stdin), then the question",
+    )
+    parser.add_argument(
+        "--video", action="append", default=[], metavar="FILE_OR_URL", help="a video to ask about; repeatable"
+    )
+    parser.add_argument(
+        "--max-frames", type=int, default=8, metavar="N", help="shown of each video (default: 8)"
     )
     parser.add_argument("--system", help="a system message")
     parser.add_argument(
@@ -30,7 +37,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     pictures, question = _split(arguments.words)
     # Before loading, so that a mistyped name does not wait for a download.
-    images = [lv.read_image(sys.stdin.buffer if name == "-" else name) for name in pictures]
+    images: list[ImageLike] = [lv.read_image(sys.stdin.buffer if name == "-" else name) for name in pictures]
+    for name in arguments.video:
+        images.append(lv.Clip(sys.stdin.buffer if name == "-" else name, max_frames=arguments.max_frames))
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
     messages.append({"role": "user", "content": question})
 

@@ -13,13 +13,14 @@ from llamavision._engine.job import Job, Steps
 from llamavision._engine.options import Settings
 from llamavision._engine.reply import Reply
 from llamavision._engine.steps import Work
+from llamavision._inputs.clips import Clip
 from llamavision._inputs.content import Content, Prompt, tiles_of
 from llamavision._inputs.encoded import EncodedImage
 from llamavision._inputs.images import read_image
 from llamavision._inputs.messages import ImageLike, Images, detach, list_images, read_prompt
 from llamavision._inputs.preparer import Preparer
 from llamavision._inputs.tiling import Detail
-from llamavision.errors import ContextOverflowError, PromptError
+from llamavision.errors import ContextOverflowError, ImageError, PromptError
 
 
 class Requests:
@@ -70,6 +71,8 @@ class Requests:
     def encode(self, image: ImageLike, detail: Detail, timeout: float | None) -> EncodedImage:
         self.engine.check_usable()
         vision = self.preparer.vision
+        if isinstance(image, Clip):
+            raise ImageError("A Clip is several images. Put it in a prompt, or encode each of its frames.")
         if isinstance(image, EncodedImage):
             vision.lay_out_encoded(image)
             return image

@@ -15,6 +15,8 @@ class Family:
     after_image: str = ""
     # The named format for a GGUF that has no chat template.
     template: str | None = None
+    # How a clip is written out; see clip_formats.
+    video: str = "labelled"
     # Images are laid out one by one, so a model that numbers them can be shown only one.
     numbers_images: bool = False
     unsupported: str | None = None
@@ -29,6 +31,10 @@ FAMILIES = {
     "ldpv2": _LLAVA,
     "resampler": replace(_TILED, after_image="\n"),
     "gemma3": replace(_TILED, before_image="\n\n", after_image="\n\n"),
+    "idefics3": Family(video="smolvlm"),
+    "qwen2vl_merger": Family(video="pairs"),
+    "qwen2.5vl_merger": Family(video="pairs"),
+    "qwen3vl_merger": Family(video="timed pairs"),
     "hunyuanvl": Family(numbers_images=True),
     "minicpmv4_6": replace(_TILED, numbers_images=True),
     "minicpmv4_7": replace(_TILED, numbers_images=True),

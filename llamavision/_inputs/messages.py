@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, TypeAlias
 
+from llamavision._inputs.clips import Clip
 from llamavision._inputs.content import Prompt
 from llamavision._inputs.encoded import EncodedImage
 from llamavision._inputs.images import ImageSource, is_image_source, snapshot
 from llamavision._inputs.tiling import Detail, check_detail
 from llamavision.errors import ImageError, PromptError
 
-ImageLike: TypeAlias = ImageSource | EncodedImage
+ImageLike: TypeAlias = ImageSource | EncodedImage | Clip
 Images: TypeAlias = ImageLike | Iterable[ImageLike] | None
 PromptLike: TypeAlias = str | Sequence[ImageLike] | Sequence[Mapping[str, Any]] | Prompt
 
@@ -89,7 +90,7 @@ def list_images(images: object) -> list[ImageLike]:
 
 def is_image(value: object) -> bool:
     """Strings are not counted, as they may be text."""
-    return isinstance(value, EncodedImage) or is_image_source(value)
+    return isinstance(value, EncodedImage | Clip) or is_image_source(value)
 
 
 def detach(message: Message) -> Message:

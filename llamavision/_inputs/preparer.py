@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from llamavision._core import Vocab, encode_text
+from llamavision._inputs.clip_formats import FramePair, lay_out_pair, spell_out_clips
+from llamavision._inputs.clips import Clip
 from llamavision._inputs.content import Content, Item, Prompt
 from llamavision._inputs.encoded import EncodedImage
 from llamavision._inputs.families import Family
@@ -39,6 +41,7 @@ class Preparer:
         return self._vision
 
     def prepare(self, messages: Sequence[Message], *, raw: bool = False) -> Prompt:
+        messages = [spell_out_clips(message, self._family.video) for message in messages]
         pictures = [picture for message in messages for picture in message.pictures]
         if self._family.numbers_images and len(pictures) > 1:
             raise PromptError("llamavision can show this model only one image in a prompt.")
@@ -60,6 +63,9 @@ class Preparer:
         vision = self.vision
         if isinstance(picture.image, EncodedImage):
             return vision.lay_out_encoded(picture.image)
+        if isinstance(picture, FramePair):
+            return lay_out_pair(vision, picture)
+        assert not isinstance(picture.image, Clip)
         pixels = read_image(picture.image)
         return vision.lay_out(pixels, vision.fit(pixels, picture.detail))
 

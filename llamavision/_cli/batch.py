@@ -1,0 +1,163 @@
+"""`llamavision batch FOLDER QUESTION -o RESULTS`"""
+
+import hashlib
+import json
+import os
+import sqlite3
+import sys
+import warnings
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+import llamavision as lv
+from llamavision._cli import shared
+from llamavision._cli.results import Results, Task
+from llamavision._question import Answer, Question, answer_each
+from llamavision._store.header import read_header
+
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif"),
+    *(".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"),
+)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, help="its pictures are read, and those of its subfolders")
+    parser.add_argument("question", help="asked about each picture")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, help="a JSON Lines file; if it exists, the run goes on"
+    )
+    parser.add_argument("--system", help="a system message")
+    parser.add_argument(
+        "--option", action="append", dest="options", help="score this answer; repeat for each"
+    )
+    parser.add_argument(
+        "--jobs", type=int, default=8, metavar="N", help="pictures under way at once (default: 8)"
+    )
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    shared.add_model_arguments(parser)
+    shared.add_answer_arguments(parser)
+
+
+def run(arguments: Namespace) -> None:
+    folder, output = arguments.folder, arguments.output
+    if not folder.is_dir():
+        raise lv.ImageError(f"There is no folder {folder}. For one picture, use llamavision ask.")
+    if not 1 <= arguments.jobs <= 256:
+        raise lv.PromptError("--jobs is a number from 1 to 256.")
+    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    messages.append({"role": "user", "content": arguments.question})
+
+    with closing(_Pending(_pictures(folder))) as pending:
+        if not (total := len(pending)):
+            raise lv.ImageError(f"There are no pictures in {folder}: no name ends in {', '.join(_SUFFIXES)}.")
+        # No picture comes twice, so a cache of encoded ones would only fill up.
+        with shared.load_model(arguments, cache_bytes=0, progress=not arguments.quiet) as model:
+            question = Question(model, arguments.options, shared.answer_options(arguments))
+            with Results(output, _task(arguments, model.files)) as results:
+                pending.discard(results.resume())
+                earlier, failed = total - len(pending), 0
+                answers = answer_each(
+                    lambda name: question.ask(messages, folder / name), pending, arguments.jobs
+                )
+                with closing(answers), _bar(total, earlier, arguments.quiet) as bar:
+                    for name, outcome in answers:
+                        fields = _fields(outcome)
+                        results.append(name, fields)
+                        failed += "error" in fields
+                        bar.update()
+    if failed or not arguments.quiet:
+        done = total - earlier - failed
+        print(f"{output}: {done:,} answered, {failed:,} failed, {earlier:,} done before", file=sys.stderr)
+
+
+class _Pending:
+    """The names still to do, in order. They lie in a temporary file, so a huge folder costs no more memory."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._db = sqlite3.connect("")
+        self._db.execute("CREATE TABLE pending (name BLOB PRIMARY KEY) WITHOUT ROWID")
+        self._db.executemany("INSERT OR IGNORE INTO pending VALUES (?)", map(self._row, names))
+
+    def discard(self, names: Iterable[str]) -> None:
+        self._db.executemany("DELETE FROM pending WHERE name = ?", map(self._row, names))
+
+    def close(self) -> None:
+        self._db.close()
+
+    def __len__(self) -> int:
+        return int(self._db.execute("SELECT count(*) FROM pending").fetchone()[0])
+
+    def __iter__(self) -> Iterator[str]:
+        for (name,) in self._db.execute("SELECT name FROM pending ORDER BY name"):
+            yield name.decode(errors="surrogatepass")
+
+    @staticmethod
+    def _row(name: str) -> tuple[bytes]:
+        return (name.encode(errors="surrogatepass"),)  # a file's name need not be valid text
+
+
+def _pictures(folder: Path, prefix: str = "") -> Iterator[str]:
+    """Leaves out hidden files and folders, and links to folders, which may lead in circles."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith("."):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                try:
+                    yield from _pictures(Path(entry), f"{prefix}{entry.name}/")
+                except OSError as error:
+                    warnings.warn(f"Leaving out {entry.path}: {error.strerror}.", stacklevel=1)
+            elif entry.name.lower().endswith(_SUFFIXES) and _is_file_or_broken(entry):
+                yield prefix + entry.name
+
+
+def _is_file_or_broken(entry: os.DirEntry[str]) -> bool:
+    """A broken link deserves its error line; a pipe would hang the run."""
+    return entry.is_file(follow_symlinks=False) or os.path.isfile(entry) or not os.path.exists(entry)  # noqa: PTH110, PTH113
+
+
+def _task(arguments: Namespace, files: lv.ModelFiles) -> Task:
+    """What decides the answers, as opposed to how soon they come."""
+    settings = shared.answer_options(arguments)
+    settings.pop("timeout", None)
+    named = {"system": arguments.system, "options": arguments.options, "template": arguments.chat_template}
+    weights = [read_header(path).fingerprint() for path in (files.model, files.mmproj) if path]
+    folder = arguments.folder.resolve()
+    if folder.drive == (home := arguments.output.resolve().parent).drive:
+        folder = Path(os.path.relpath(folder, home))  # so that the two can be moved together
+    return Task(
+        folder=folder.as_posix(),
+        prompt=arguments.question,
+        model=_digest(weights),
+        settings=_digest(dict(settings) | {name: value for name, value in named.items() if value}),
+    )
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _fields(outcome: Answer | lv.Error) -> dict[str, Any]:
+    if isinstance(outcome, lv.Error):
+        return {"error": str(outcome)}
+    if not isinstance(outcome, lv.Reply):
+        return {"scores": outcome}
+    fields = shared.reply_json(outcome)
+    del fields["timings"]  # they include waiting for the other pictures
+    try:
+        _ = outcome.parsed
+    except lv.IncompleteError as error:
+        fields["error"] = str(error)
+    return fields
+
+
+def _bar(total: int, done: int, quiet: bool) -> "tqdm[Any]":
+    # In a log file it writes seldom, as each update stays there.
+    interval = 0.1 if sys.stderr.isatty() else 10
+    return tqdm(total=total, initial=done, unit=" pictures", mininterval=interval, disable=quiet)

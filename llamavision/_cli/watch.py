@@ -1,0 +1,108 @@
+"""`llamavision watch SOURCE QUESTION`"""
+
+import sys
+import time
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections import deque
+from contextlib import closing
+from itertools import islice
+
+import llamavision as lv
+from llamavision._cli import shared
+from llamavision._video.sources import check_source
+
+_RATE_WINDOW = 20  # answers
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", help="a camera's number or device, a stream's URL, or a video file")
+    parser.add_argument("question", help="asked about each frame")
+    parser.add_argument("--system", help="a system message")
+    parser.add_argument(
+        "--option", action="append", dest="options", help="score this answer; repeat for each"
+    )
+    parser.add_argument(
+        "--every", type=float, metavar="SECONDS", help="between frames (default: 1 in a file, 0 when live)"
+    )
+    parser.add_argument(
+        "--live", action=BooleanOptionalAction, help="drop frames to stay current (default: all but files)"
+    )
+    parser.add_argument(
+        "--no-reuse", action="store_false", dest="reuse", help="ask even when the scene has not changed"
+    )
+    parser.add_argument("--count", type=int, metavar="N", help="stop after this many frames")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each frame")
+    shared.add_model_arguments(parser)
+    shared.add_answer_arguments(parser, detail="low")
+
+
+def run(arguments: Namespace) -> None:
+    if arguments.count is not None and arguments.count < 1:
+        raise lv.PromptError("--count must be at least 1.")
+    source = int(arguments.source) if arguments.source.isdecimal() else arguments.source
+    # Before loading, so that a mistyped name does not wait for a download.
+    check_source(source)
+    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    messages.append({"role": "user", "content": arguments.question})
+
+    # No frame comes twice, so a cache of encoded images would only fill up.
+    with shared.load_model(arguments, cache_bytes=0) as model:
+        watching = model.watch(
+            source,
+            messages,
+            live=arguments.live,
+            every=arguments.every,
+            reuse=arguments.reuse,
+            options=arguments.options,
+            **shared.answer_options(arguments),
+        )
+        tally, was_reused = _Tally(), False
+        try:
+            with closing(watching):
+                for seen in islice(watching, arguments.count):
+                    tally.add(seen)
+                    if arguments.json:
+                        shared.print_json(_as_json(seen, tally.rate))
+                    elif not (seen.reused and was_reused):
+                        print(f"{seen.time:8.1f} s {tally.rate:5.1f}/s  {_as_text(seen)}", flush=True)
+                    was_reused = seen.reused
+        finally:
+            if tally.frames:
+                print(tally, file=sys.stderr)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.frames = self._asked = 0
+        self._started = time.perf_counter()
+        self._recent = deque([self._started], _RATE_WINDOW + 1)
+
+    def add(self, seen: lv.Observation) -> None:
+        self.frames += 1
+        self._asked += not seen.reused
+        self._recent.append(time.perf_counter())
+
+    @property
+    def rate(self) -> float:
+        """Frames answered a second, of late."""
+        return (len(self._recent) - 1) / (self._recent[-1] - self._recent[0])
+
+    def __str__(self) -> str:
+        seconds = self._recent[-1] - self._started
+        return (
+            f"{self.frames:,} frames in {seconds:.1f} s ({self.frames / seconds:.1f} a second); "
+            f"{self.frames - self._asked:,} unchanged"
+        )
+
+
+def _as_text(seen: lv.Observation) -> str:
+    if seen.reused:
+        return "(unchanged)"
+    if seen.scores:
+        return ", ".join(f"{option} {score:.3f}" for option, score in seen.scores.items())
+    return " ".join(str(seen).split())
+
+
+def _as_json(seen: lv.Observation, rate: float) -> dict[str, object]:
+    answer = shared.reply_json(seen.reply) if seen.reply else {"scores": seen.scores}
+    return {"time": seen.time, "reused": seen.reused, "latency": seen.latency, "rate": rate, **answer}

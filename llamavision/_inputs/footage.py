@@ -1,0 +1,236 @@
+"""Video from a file, a stream or a camera, decoded by PyAV into timed, upright frames."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, cast
+
+import numpy as np
+
+from llamavision._inputs.images import Pixels
+from llamavision._inputs.pixels import check_size
+from llamavision.errors import ImageError
+
+if TYPE_CHECKING:
+    import av
+
+logger = logging.getLogger("llamavision")
+
+# Frame times are rounded to the container's clock, which may tick only every millisecond.
+TIME_SLACK = 1e-3
+
+_USUAL_RATE = 25
+_UNTURNED = (1, 0, 0, 1)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Most frames are dropped, so their pixels are only converted on demand."""
+
+    time: float
+    read: Callable[[], Pixels]
+    arrived: float = field(default_factory=time.perf_counter)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a video comes from. `name` is what messages call it: unlike `target`, it holds no password."""
+
+    target: str | BinaryIO = field(repr=False)
+    name: str
+    remedy: str = "Check that it is a whole video, in a format that FFmpeg reads."
+    # A playlist posing as a video must not lead to other files, or to the network.
+    options: dict[str, str] = field(default_factory=lambda: {"protocol_whitelist": "none"})
+    driver: str | None = None  # a camera's
+    patience: float | None = None  # seconds of silence that mean a live source is lost
+
+
+@dataclass(frozen=True)
+class Index:
+    """When each frame is shown, and those from which decoding can start."""
+
+    times: list[float]
+    keyframes: list[float]
+
+
+def import_av() -> None:
+    try:
+        import av  # noqa: F401
+    except ImportError as error:
+        raise ImageError('Reading video needs PyAV: pip install "llamavision[video]"') from error
+
+
+@contextmanager
+def video_file(path: str | os.PathLike[str]) -> Iterator[Origin]:
+    """Python opens the file, as FFmpeg would read a protocol or a pattern into some names."""
+    text = os.fsdecode(path)
+    name = repr(re.sub(r"(?<=..):.*@", ":***@", text)[:200])  # a mistyped URL may hold a password
+    try:
+        file = Path(os.path.expanduser(text)).open("rb")  # noqa: PTH111, SIM115
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ImageError(f"Cannot open the video {name}: {reason}.") from None
+    with file:
+        yield Origin(file, f"the video {name}")
+
+
+class Footage:
+    """An open video, which can be gone through once."""
+
+    def __init__(self, origin: Origin) -> None:
+        import_av()
+        import av
+
+        self._origin = origin
+        with self._reading("open"):
+            if not isinstance(origin.target, str) and origin.target.seekable():
+                origin.target.seek(0)
+            self._container = av.open(
+                origin.target,
+                "r",
+                origin.driver,
+                container_options=origin.options,
+                metadata_errors="replace",
+                timeout=origin.patience,
+            )
+        stream = self._container.streams.best("video")
+        # FFmpeg would play a text file as a terminal's screen.
+        if stream is None or stream.codec_context is None or self._container.format.name == "tty":
+            self.close()
+            raise self._no_frames()
+        self._stream = cast("av.VideoStream", stream)
+        # Decoding several frames at once is faster, but holds each one back.
+        self._stream.thread_type = "SLICE" if origin.patience else "AUTO"
+        self.frame_seconds = float(1 / (self._stream.guessed_rate or _USUAL_RATE))
+        self.has_end = bool(self._container.duration) and not origin.driver
+
+    def close(self) -> None:
+        self._container.close()
+
+    def index(self) -> Index | None:
+        """Decodes nothing. None if the timestamps are missing, or start again part way."""
+        times, keyframes = [], []
+        with self._reading("read"):
+            for packet in self._packets():
+                if not packet.size:
+                    continue
+                if packet.pts is None:
+                    return None
+                shown = float(packet.pts * packet.time_base)
+                times += [] if packet.is_discard else [shown]
+                keyframes += [shown] if packet.is_keyframe else []
+        if not times or len(set(times)) < len(times) or keyframes != sorted(keyframes):
+            return None
+        return Index(sorted(times), keyframes)
+
+    def frames(self) -> Iterator[Frame]:
+        """Every frame. Their times start at 0 and always rise, whatever the timestamps do."""
+        now, stamp = -self.frame_seconds, None
+        for frame, read in self._decode(self._packets()):
+            step = frame.time - stamp if frame.time is not None and stamp is not None else 0
+            now, stamp = now + (step if step > 0 else self.frame_seconds), frame.time
+            yield Frame(now, read)
+
+    def frames_at(self, wanted: list[float], index: Index) -> Iterator[Frame]:
+        """The frames at some of the index's times. What lies between keyframes is decoded only if need be."""
+        left = wanted[::-1]
+
+        def needed() -> Iterator[av.Packet]:
+            skipping = False
+            for packet in self._packets():
+                if packet.is_keyframe and packet.pts is not None:
+                    later = bisect_right(index.keyframes, float(packet.pts * packet.time_base))
+                    if skipping:
+                        self._stream.codec_context.flush_buffers()
+                    skipping = later < len(index.keyframes) and index.keyframes[later] <= left[-1]
+                if not skipping:
+                    yield packet
+
+        for frame, read in self._decode(needed()):
+            if frame.time is not None and frame.time >= left[-1] - TIME_SLACK:
+                yield Frame(left.pop() - index.times[0], read)
+                if not left:
+                    return
+
+    def _packets(self) -> Iterator[av.Packet]:
+        while True:
+            try:
+                packets = self._container.demux(self._stream)
+                yield from map(_copied, packets) if self._origin.driver else packets
+                return
+            except BlockingIOError:  # some drivers do not wait for the next frame
+                time.sleep(0.005)
+
+    def _decode(self, packets: Iterator[av.Packet]) -> Iterator[tuple[av.VideoFrame, Callable[[], Pixels]]]:
+        """Goes on past damage, as players do."""
+        import av
+
+        turn, damaged = None, False
+        aspect = float(self._stream.sample_aspect_ratio or 1)
+        with self._reading("read"):
+            for packet in packets:
+                try:
+                    frames = self._stream.decode(packet)
+                except av.InvalidDataError:
+                    if turn and not damaged:
+                        logger.warning("Skipping damaged frames of %s.", self._origin.name)
+                        damaged = True
+                    continue
+                for frame in frames:
+                    turn = turn or _turn(frame)
+                    yield frame, partial(self._upright, frame, aspect, turn)
+        if turn is None:
+            raise self._no_frames()
+
+    def _upright(self, frame: av.VideoFrame, aspect: float, turn: tuple[int, ...]) -> Pixels:
+        width = round(frame.width * aspect)
+        check_size(width, frame.height)
+        with self._reading("read"):
+            pixels = frame.to_ndarray(width=width, height=frame.height, format="rgb24")
+        a, b, c, d = turn
+        if a and d:
+            return np.array(pixels[::d, ::a], np.uint8, order="C")
+        return np.array(pixels.transpose(1, 0, 2)[:: b or 1, :: c or 1], np.uint8, order="C")
+
+    def _no_frames(self) -> ImageError:
+        return ImageError(f"Cannot find any frames in {self._origin.name}. {self._origin.remedy}")
+
+    @contextmanager
+    def _reading(self, verb: str) -> Iterator[None]:
+        import av
+
+        try:
+            yield
+        except (av.FFmpegError, OSError) as error:
+            # PyAV's own message quotes the whole URL.
+            reason = "it does not answer" if isinstance(error, av.ExitError) else error.strerror
+            raise ImageError(f"Cannot {verb} {self._origin.name}: {reason}. {self._origin.remedy}") from None
+
+
+def _copied(packet: av.Packet) -> av.Packet:
+    """A camera's packets lie in the driver's own buffers, which a frame must not outlive."""
+    import av
+
+    copy = av.Packet(packet.size) if packet.size else av.Packet()
+    if packet.size:
+        copy.update(bytes(packet))
+    copy.pts, copy.time_base = packet.pts, packet.time_base
+    return copy
+
+
+def _turn(frame: av.VideoFrame) -> tuple[int, ...]:
+    """The display matrix, to the nearest quarter turn. It may also mirror, as a phone's front camera does."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return _UNTURNED
+    entries = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(float)
+    return tuple(int(entry) for entry in np.sign(entries) * (abs(entries) >= 0.7 * abs(entries).max()))
