@@ -15,19 +15,37 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    devices = lv.devices()
+    devices, backends = lv.devices(), _core.installed_backends()
     report = {
         "llamavision": lv.__version__,
         "core": f"llama.cpp {_core.core_commit()}",
         "python": platform.python_version(),
         "system": platform.platform(),
+        "jetpack": _core.jetpack(),
+        "cpu_variant": backends[-1].variant,
         "cpu_features": " ".join(_core.cpu_features()),
         "threads": _core.default_threads(),
         "converted_models": str(cache_folder()),
+        "advice": _core.unused_hardware(),
     }
     if arguments.json:
-        return shared.print_json(report | {"devices": [asdict(device) for device in devices]})
+        loaded = [
+            {"name": one.name, "variant": one.variant, "library": str(one.library), "problem": one.problem}
+            for one in backends
+        ]
+        shared.print_json(report | {"backends": loaded, "devices": list(map(asdict, devices))})
+        return
     for name, value in report.items():
-        print(f"{name.replace('_', ' '):<18}{value}")
+        if value is not None:
+            _show(name.replace("_", " "), value)
+    for backend in backends:
+        state = "loaded" if backend.devices else "not usable"
+        _show("backend", f"{backend.title}: {state}, {backend.library}")
+        if backend.problem:
+            _show("", backend.problem)
     for device in devices:
-        print(f"{'device':<18}{device.name}: {device.description}, {device.total_memory / 2**30:.1f} GiB")
+        _show("device", f"{device.name}: {device.description}, {device.total_memory / 2**30:.1f} GiB")
+
+
+def _show(label: str, value: object) -> None:
+    print(f"{label:<18}{value}")

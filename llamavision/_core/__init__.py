@@ -1,8 +1,17 @@
 """The only code that touches cffi."""
 
-from llamavision._core.backends import Device, choose_device, core_commit, cpu_features, devices
+from llamavision._core.backends import (
+    Device,
+    choose_device,
+    core_commit,
+    cpu_features,
+    devices,
+    installed_backends,
+    unused_hardware,
+)
 from llamavision._core.context import Context, Floats, Integers, InvalidBatch, Run
 from llamavision._core.encoder import Chunk, Encoder, Geometry
+from llamavision._core.jetson import jetpack
 from llamavision._core.logs import logger
 from llamavision._core.native import LIBRARY_DIR
 from llamavision._core.placement import Placement, Stop, Stopped
@@ -15,6 +24,7 @@ from llamavision._core.weights import Weights, quant_names, quantize
 __all__ = [
     "LIBRARY_DIR", "MAX_THREADS", "Chain", "Chunk", "Context", "Device", "Encoder", "Floats", "Geometry",
     "Grammar", "Integers", "InvalidBatch", "Placement", "Run", "Stop", "Stopped", "Vocab", "Weights",
-    "choose_device", "core_commit", "cpu_features", "default_threads", "devices", "encode_text", "logger",
-    "quant_names", "quantize", "read_rope",
+    "choose_device", "core_commit", "cpu_features", "default_threads", "devices", "encode_text",
+    "installed_backends", "jetpack", "logger",
+    "quant_names", "quantize", "read_rope", "unused_hardware",
 ]  # fmt: skip

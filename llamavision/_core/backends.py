@@ -1,23 +1,25 @@
-"""Loads ggml's backends, once, and finds the devices they offer."""
+"""The devices that ggml's backends offer, and the choice among them."""
 
-import os
 import threading
-from collections import Counter
+import warnings
 from dataclasses import dataclass
+from functools import cache
 
-from llamavision._core.logs import core_call, reason
-from llamavision._core.native import LIBRARY_DIR, Pointer, ffi, lib, path_bytes, text
+from llamavision._core import cuda
+from llamavision._core.loader import Backend, load_backends
+from llamavision._core.native import Pointer, ffi, lib, text
 from llamavision.errors import DeviceError
 
-_GPU_TYPES = {lib.GGML_BACKEND_DEVICE_TYPE_GPU, lib.GGML_BACKEND_DEVICE_TYPE_IGPU}
-_BACKEND_NAMES = {"mtl": "metal"}
-_REMEDIES = {
-    "cuda": "Build with CUDA: LLAMAVISION_BACKEND=cuda pip install --force-reinstall .",
-    "metal": "Metal needs a Mac with Apple silicon.",
-}
+# Best first. A Jetson's GPU counts as integrated.
+_DEVICE_TYPES = [
+    lib.GGML_BACKEND_DEVICE_TYPE_GPU,
+    lib.GGML_BACKEND_DEVICE_TYPE_IGPU,
+    lib.GGML_BACKEND_DEVICE_TYPE_CPU,
+]
+_BUILT_BY_FLAG = ("hexagon", "hip", "opencl", "sycl", "vulkan")
 
 _lock = threading.Lock()
-_found: dict[str, Pointer] = {}
+_load_once = cache(load_backends)
 
 
 @dataclass(frozen=True)
@@ -35,24 +37,53 @@ def devices() -> list[Device]:
     return [_describe(name, pointer) for name, pointer in device_pointers().items()]
 
 
-def device_pointers() -> dict[str, Pointer]:
+def installed_backends() -> list[Backend]:
     with _lock:
-        if not _found:
-            _found.update(_load_backends())
-    return _found
+        return _load_once()
+
+
+@cache
+def device_pointers() -> dict[str, Pointer]:
+    named = {
+        "cpu" if backend.name == "cpu" else f"{backend.name}:{index}": pointer
+        for backend in installed_backends()
+        for index, pointer in backend.devices.items()
+    }
+    return {
+        name: pointer
+        for kind in _DEVICE_TYPES
+        for name, pointer in named.items()
+        if lib.ggml_backend_dev_type(pointer) == kind
+    }
 
 
 def choose_device(wanted: object) -> str:
     """The full name of the device that `wanted` means: "auto", "cpu", "gpu", "cuda", "cuda:1"..."""
-    names = list(device_pointers())
     if not isinstance(wanted, str):
-        raise DeviceError(f"A device is a name such as 'auto', 'cpu' or 'cuda:0', not {wanted!r}.")
-    wanted = wanted.lower()
+        raise DeviceError(f"A device is a name such as 'auto', 'cpu' or 'cuda:0', not {wanted!r:.60}.")
+    wanted, names = wanted.lower(), list(device_pointers())
+    if wanted == "auto" and names == ["cpu"] and (problems := _problems("gpu")):
+        # Past `load`, to its caller.
+        warnings.warn(f"Running on the CPU. {problems}", RuntimeWarning, stacklevel=3)
     for name in names:
         if wanted in ("auto", name, name.partition(":")[0]) or (wanted == "gpu" and name != "cpu"):
             return name
-    remedy = _REMEDIES.get(wanted.partition(":")[0], "Run `llamavision doctor` to see why.")
-    raise DeviceError(f"There is no device {wanted!r}; this install has {', '.join(names)}. {remedy}")
+    kind = wanted.partition(":")[0]
+    why = _problems(kind) or _remedy(kind)
+    raise DeviceError(
+        f"There is no device {wanted!r:.60}; this install has {', '.join(names)}. {why}".strip()
+    )
+
+
+def unused_hardware() -> str | None:
+    """Advice, if there is an NVIDIA GPU and no backend for it is installed."""
+    if any(backend.name == "cuda" for backend in installed_backends()):
+        return None
+    try:
+        gpus = cuda.find_driver().gpus
+    except DeviceError:
+        return None
+    return f"{gpus[0].name} has no CUDA backend to run it. {cuda.how_to_install()}" if gpus else None
 
 
 def cpu_features() -> list[str]:
@@ -69,32 +100,27 @@ def core_commit() -> str:
     return text(lib.lv_core_commit())
 
 
-def _load_backends() -> dict[str, Pointer]:
-    lib.lv_capture_logs()
-    with core_call():
-        lib.lv_load_best_backends(path_bytes(LIBRARY_DIR))
-        found = _name_devices()
-        # With no backend, llama_backend_init would load libraries from the current directory.
-        if "cpu" not in found:
-            raise DeviceError(
-                f"No CPU backend in {os.fspath(LIBRARY_DIR)} could be loaded ({reason()}). Reinstall llamavision."
-            )
-        lib.llama_backend_init()
-    return found
+def _problems(kind: str) -> str:
+    return " ".join(
+        f"The backend {backend.title} cannot be used. {backend.problem}"
+        for backend in installed_backends()
+        if backend.problem and kind in ("gpu", backend.name)
+    )
 
 
-def _name_devices() -> dict[str, Pointer]:
-    gpus, cpus = {}, {}
-    seen = Counter[str]()
-    for pointer in map(lib.ggml_backend_dev_get, range(lib.ggml_backend_dev_count())):
-        kind = lib.ggml_backend_dev_type(pointer)
-        if kind == lib.GGML_BACKEND_DEVICE_TYPE_CPU:
-            cpus["cpu"] = pointer
-        elif kind in _GPU_TYPES:
-            backend = text(lib.ggml_backend_reg_name(lib.ggml_backend_dev_backend_reg(pointer))).lower()
-            gpus[f"{_BACKEND_NAMES.get(backend, backend)}:{seen[backend]}"] = pointer
-            seen[backend] += 1
-    return gpus | cpus
+def _remedy(kind: str) -> str:
+    """How to get a kind of backend, unless it is here already."""
+    if any(backend.name == kind for backend in installed_backends()):
+        return ""
+    if kind == "cuda":
+        return cuda.how_to_install()
+    if kind == "metal":
+        return "Metal needs a Mac with Apple silicon, and an arm64 Python."
+    if kind in _BUILT_BY_FLAG:
+        return f"Build from a checkout with `CMAKE_ARGS=-DGGML_{kind.upper()}=ON pip install .`"
+    if kind == "gpu":
+        return f"No GPU backend is installed. {unused_hardware() or 'See `llamavision doctor`.'}"
+    return "The other choices are 'auto' and 'gpu'."
 
 
 def _describe(name: str, pointer: Pointer) -> Device:

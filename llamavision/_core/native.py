@@ -1,11 +1,14 @@
 """The compiled module, and ownership of the pointers it hands out."""
 
 import importlib
+import importlib.util
 import os
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeAlias
 
+from llamavision._core.libraries import open_library
 from llamavision.errors import ModelError
 
 Pointer: TypeAlias = Any
@@ -13,9 +16,20 @@ Pointer: TypeAlias = Any
 # ggml reads this as it loads. Otherwise it takes over the process's terminate handler, and forks gdb.
 os.environ.setdefault("GGML_NO_BACKTRACE", "1")
 
+
+def _import_module(name: str) -> ModuleType:
+    if (spec := importlib.util.find_spec(name)) and spec.origin:
+        # Each after those it needs, so that the loader searches for none of them.
+        for part in ("ggml-base", "ggml", "llama", "mtmd"):
+            for path in Path(spec.origin).with_name("lib").glob(f"*llamavision-{part}.*"):
+                open_library(path)
+        open_library(Path(spec.origin))
+    return importlib.import_module(name)
+
+
 try:
-    _module = importlib.import_module("llamavision._native")
-except ImportError as error:
+    _module = _import_module("llamavision._native")
+except (ImportError, OSError) as error:
     raise ImportError(
         f"llamavision's compiled part could not be loaded ({error}). "
         "In a checkout, build and install it with: pip install ."
