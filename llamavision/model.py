@@ -145,7 +145,7 @@ class Model:
     ) -> Generator[Observation, None, None]:
         """Ask about frame after frame of a camera (its number or device), a stream, a file or an iterable.
 
-        live: drop frames to stay current. Cameras, streams and iterators do by default; files and lists do not.
+        live: drop frames to stay current. This is the default for all but files and lists.
         channels: the order of the colours in an iterable's arrays; "bgr" for OpenCV's.
         every: the seconds between frames. By default 1, or none at all on a live source.
         reuse: while the scene is unchanged, give the last answer again and spare the model.
