@@ -32,6 +32,7 @@ def load(
     cache_bytes: int = 256 << 20,
     reuse_prefix: bool = True,
     max_pending: int | None = None,
+    accelerate: bool = True,
     progress: bool = True,
 ) -> Model:
     """Load a model from a hub repo, an alias, a folder or a .gguf file; with no source, the default one.
@@ -46,6 +47,7 @@ def load(
     cache_bytes: the memory for encoded images; 0 turns that cache off.
     reuse_prefix: whether a request may start from what an earlier one computed.
     max_pending: how many unfinished requests to accept before raising BusyError; no limit by default.
+    accelerate: whether work on the CPU uses llamavision's own kernels, where it has any.
     """
     _check_count("gpu_layers", gpu_layers, 0, 1 << 16)
     _check_count("context_size", context_size, 2, _MAX_CONTEXT)
@@ -68,10 +70,10 @@ def load(
 
     files = download(source, mmproj=mmproj, revision=revision, progress=progress)
     header, projector = check_files(files)
-    stop, n_threads = _core.Stop(), threads or _core.default_threads()
+    workers = _core.Workers(threads or _core.default_threads(), accelerate=accelerate)
 
     def place(name: str, half: GgufHeader) -> _core.Placement:
-        return _core.Placement(name, n_threads, stop, exact=_all_f32(half))
+        return _core.Placement(name, workers, exact=_all_f32(half))
 
     weights = _core.Weights(files.model, place(text_device, header), gpu_layers)
     vocab = _core.Vocab(weights)

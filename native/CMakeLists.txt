@@ -2,9 +2,11 @@
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 
+add_subdirectory(accelerator)
+
 set(ffi "${CMAKE_CURRENT_SOURCE_DIR}/ffi")
 set(glue "${CMAKE_CURRENT_BINARY_DIR}/_native.c")
-set(own_headers "${CMAKE_CURRENT_SOURCE_DIR}/bridge.h")
+set(own_headers "${CMAKE_CURRENT_SOURCE_DIR}/bridge.h" "${CMAKE_CURRENT_SOURCE_DIR}/accelerator/accelerator.h")
 add_custom_command(OUTPUT "${glue}" VERBATIM
   COMMAND Python::Interpreter "${ffi}/generate.py" "${glue}" "${ffi}/core.h" ${own_headers}
   DEPENDS "${ffi}/generate.py" "${ffi}/core.h" ${own_headers})
@@ -17,5 +19,5 @@ python_add_library(_native MODULE WITH_SOABI ${stable_abi} "${glue}" bridge.cpp 
 target_include_directories(_native PRIVATE .)
 target_compile_features(_native PRIVATE cxx_std_17)
 target_compile_definitions(_native PRIVATE LV_CORE_COMMIT="${core_commit}")
-target_link_libraries(_native PRIVATE ${core_libraries})
+target_link_libraries(_native PRIVATE accelerator ${core_libraries})
 set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden)

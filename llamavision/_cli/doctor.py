@@ -24,6 +24,7 @@ def run(arguments: Namespace) -> None:
         "jetpack": _core.jetpack(),
         "cpu_variant": backends[-1].variant,
         "cpu_features": " ".join(_core.cpu_features()),
+        "kernels": _core.kernel_name() or "none for this processor; the stock ones are used",
         "threads": _core.default_threads(),
         "converted_models": str(cache_folder()),
         "advice": _core.unused_hardware(),

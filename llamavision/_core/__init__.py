@@ -1,5 +1,6 @@
 """The only code that touches cffi."""
 
+from llamavision._core.accelerator import kernel_name, kernel_names
 from llamavision._core.backends import (
     Device,
     choose_device,
@@ -14,7 +15,7 @@ from llamavision._core.encoder import Chunk, Encoder, Geometry
 from llamavision._core.jetson import jetpack
 from llamavision._core.logs import logger
 from llamavision._core.native import LIBRARY_DIR
-from llamavision._core.placement import Placement, Stop, Stopped
+from llamavision._core.placement import Placement, Stopped, Workers
 from llamavision._core.rope import read_rope
 from llamavision._core.samplers import Chain, Grammar
 from llamavision._core.threads import MAX_THREADS, default_threads
@@ -22,9 +23,37 @@ from llamavision._core.vocab import Vocab, encode_text
 from llamavision._core.weights import Weights, quant_names, quantize
 
 __all__ = [
-    "LIBRARY_DIR", "MAX_THREADS", "Chain", "Chunk", "Context", "Device", "Encoder", "Floats", "Geometry",
-    "Grammar", "Integers", "InvalidBatch", "Placement", "Run", "Stop", "Stopped", "Vocab", "Weights",
-    "choose_device", "core_commit", "cpu_features", "default_threads", "devices", "encode_text",
-    "installed_backends", "jetpack", "logger",
-    "quant_names", "quantize", "read_rope", "unused_hardware",
+    "LIBRARY_DIR",
+    "MAX_THREADS",
+    "Chain",
+    "Chunk",
+    "Context",
+    "Device",
+    "Encoder",
+    "Floats",
+    "Geometry",
+    "Grammar",
+    "Integers",
+    "InvalidBatch",
+    "Placement",
+    "Run",
+    "Stopped",
+    "Vocab",
+    "Weights",
+    "Workers",
+    "choose_device",
+    "core_commit",
+    "cpu_features",
+    "default_threads",
+    "devices",
+    "encode_text",
+    "installed_backends",
+    "jetpack",
+    "kernel_name",
+    "kernel_names",
+    "logger",
+    "quant_names",
+    "quantize",
+    "read_rope",
+    "unused_hardware",
 ]  # fmt: skip

@@ -47,31 +47,30 @@ class Context(Handle):
         self.weights = weights
         self.size = size
         self.n_sequences = _RECURRENT_SEQUENCES if weights.recurrent else _SEQUENCES
-        placement = weights.placement
+        placement, workers = weights.placement, weights.placement.workers
 
         params = lib.llama_context_default_params()
         params.n_ctx = max(size, 256)
         params.n_batch = params.n_ubatch = max(_BATCH_ROWS, whole_rows)
         params.n_seq_max = self.n_sequences
-        params.n_threads = params.n_threads_batch = placement.threads
+        params.n_threads = params.n_threads_batch = workers.threads
         params.kv_unified = params.swa_full = True
         params.flash_attn_type = placement.flash_attention
         params.type_k = params.type_v = lib.GGML_TYPE_F32 if placement.exact else lib.GGML_TYPE_F16
         params.abort_callback = ffi.addressof(lib, "lv_should_stop")
-        params.abort_callback_data = placement.stop.pointer
+        params.abort_callback_data = workers.stop.pointer
         if rope:
             rope.apply(params)
 
-        pool = Handle(lib.lv_threadpool_new(placement.threads), lib.lv_threadpool_free).pointer
         with core_call():
             if not (context := lib.lv_context_new(weights.pointer, params)):
                 raise ModelError(f"Could not make a context of {size:,} tokens: {reason()}")
-            super().__init__(context, lib.llama_free, weights.pointer, pool, placement.stop)
+            super().__init__(context, lib.llama_free, weights.pointer)
             if not lib.llama_get_memory(context):
                 raise ModelError("The model keeps no context, so it cannot generate text.")
             if not (batch := lib.lv_batch_new(context)):
                 raise ModelError(f"Could not make a batch: {reason()}")
-        lib.llama_attach_threadpool(context, pool, pool)
+        lib.llama_attach_threadpool(context, workers.pool.pointer, workers.pool.pointer)
         self._batch = Handle(batch, lib.llama_batch_ext_free, self.pointer)
         self.batch_rows: int = lib.llama_n_ubatch(context)
 

@@ -46,7 +46,8 @@ class Encoder(Handle):
         params = lib.mtmd_context_params_default()
         params.device = placement.offload_to
         params.use_gpu = bool(params.device)
-        params.n_threads = placement.threads
+        # These are the threads of mtmd's own pool, which the accelerator does not use.
+        params.n_threads = 1 if placement.accelerator else placement.workers.threads
         params.flash_attn_type = placement.flash_attention
         params.print_timings = False
         # Warming up reserves memory for the largest image. Only a GPU needs it, to test flash attention.
@@ -55,11 +56,11 @@ class Encoder(Handle):
             params.image_max_tokens = max_tokens
         if not params.device:
             params.cb_eval = ffi.addressof(lib, "lv_encoder_checkpoint")
-            params.cb_eval_user_data = placement.stop.pointer
+            params.cb_eval_user_data = placement.workers.stop.pointer
         with core_call():
             if not (encoder := lib.mtmd_init_from_file(path_bytes(path), weights.pointer, params)):
                 raise ModelError(f"Could not load the projector {path}: {reason()}")
-        super().__init__(encoder, lib.mtmd_free, weights.pointer, placement.stop)
+        super().__init__(encoder, lib.mtmd_free, weights.pointer)
         if not lib.mtmd_support_vision(encoder):
             raise ModelError(f"The projector {path} has no vision encoder.")
 
@@ -82,7 +83,7 @@ class Encoder(Handle):
                 self.pointer, chunk.pointer, ffi.from_buffer("float[]", embeddings), embeddings.size
             )
             # A stopped encoder may report success.
-            if self.placement.stop.requested:
+            if self.placement.workers.stop.requested:
                 raise Stopped
             if not done:
                 raise ModelError(f"The vision encoder failed: {reason()}")

@@ -16,12 +16,13 @@ class Weights(Handle):
         self.placement = placement
         params = lib.llama_model_default_params()
         params.devices = devices = ffi.new("ggml_backend_dev_t[]", [placement.offload_to, ffi.NULL])
-        params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
+        # The accelerator takes the CPU's work where the weights lie: mapped from the file, or repacked.
+        params.n_gpu_layers = 0 if placement.on_cpu else gpu_layers or -1
         params.progress_callback = ffi.addressof(lib, "lv_ignore_progress")
         with core_call():
             if not (model := lib.lv_load_model(path_bytes(path), params)):
                 raise ModelError(f"Could not load {path}: {reason()}")
-        super().__init__(model, lib.llama_model_free, devices)
+        super().__init__(model, lib.llama_model_free, devices, *placement.workers.pointers())
 
         if lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model):
             raise ModelError(f"{path} is not a decoder-only language model, which llamavision needs.")

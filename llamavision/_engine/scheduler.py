@@ -27,7 +27,7 @@ class Scheduler:
         self._encoder = encoder
         self._memory = memory
         self._cache = cache
-        self._stop = context.weights.placement.stop
+        self._stop = context.weights.placement.workers.stop
         # Finalizers post to it, and only SimpleQueue is safe for them.
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._jobs: list[Job[Any]] = []
@@ -76,8 +76,10 @@ class Scheduler:
             job.fail(failure)
         self._drop_done()
         self._cache.clear()
-        for handle in filter(None, [self._context, self._encoder, self._context.weights]):
+        weights = self._context.weights
+        for handle in filter(None, [self._context, self._encoder, weights]):
             handle.close()
+        weights.placement.workers.close()
 
     def _turn(self) -> None:
         self._read_inbox()

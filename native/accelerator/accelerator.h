@@ -1,0 +1,24 @@
+// A ggml device that runs the stock CPU backend, with our own kernels in place of its slowest operations.
+// cffi reads this file too, so it keeps to plain C.
+#pragma once
+
+#include "ggml-backend.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// The kernel sets that this processor can run, best first, then NULL.
+const char * lv_kernel_name(int index);
+
+// The device is not registered, so it serves only the models that are handed it. Its backends compute on
+// `pool`, one at a time, and end early once `should_stop(stop)` is true. NULL if there are no such kernels.
+ggml_backend_dev_t lv_accelerator_new(const char * kernels, struct ggml_threadpool * pool, int n_threads,
+                                      bool (*should_stop)(void *), void * stop);
+void lv_accelerator_free(ggml_backend_dev_t accelerator);
+// How many of ggml's operations our kernels have computed.
+uint64_t lv_accelerator_operations(ggml_backend_dev_t accelerator);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif

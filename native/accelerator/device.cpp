@@ -1,0 +1,87 @@
+// The accelerator as ggml sees it. Its backend is the stock CPU backend with one change: each graph is
+// rewritten first. So it takes whole graphs, needs no copies, and has no threads of its own.
+
+#include <cstring>
+#include <new>
+
+#include "accelerator.h"
+#include "ggml-backend-impl.h"
+#include "ggml-cpu.h"
+#include "plan.h"
+
+namespace {
+
+ggml_backend_dev_t cpu() { return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU); }
+
+struct Accelerator : ggml_backend_device {
+    ggml_threadpool * pool;
+    int n_threads;
+    lv::Stop stop;
+    lv::Plan plan;
+};
+
+// The core compares a backend's device with each layer's, so this one goes on naming the CPU.
+struct Backend : ggml_backend {
+    ggml_backend_t stock;
+    Accelerator & accelerator;
+};
+
+ggml_status compute(ggml_backend_t base, ggml_cgraph * graph) try {
+    auto & backend = *static_cast<Backend *>(base);
+    ggml_cgraph rewritten = backend.accelerator.plan.rewrite(*graph);
+    const ggml_status status = backend.stock->iface.graph_compute(backend.stock, &rewritten);
+    return backend.accelerator.stop.requested() ? GGML_STATUS_ABORTED : status;
+} catch (const std::bad_alloc &) {
+    return GGML_STATUS_ALLOC_FAILED;
+}
+
+void free_backend(ggml_backend_t base) {
+    auto * backend = static_cast<Backend *>(base);
+    ggml_backend_free(backend->stock);
+    delete backend;
+}
+
+template <typename... Arguments>
+void configure(const char * setter, Arguments... arguments) {
+    reinterpret_cast<void (*)(Arguments...)>(ggml_backend_reg_get_proc_address(cpu()->reg, setter))(arguments...);
+}
+
+ggml_backend_t new_backend(ggml_backend_dev_t device, const char *) {
+    auto & accelerator = *static_cast<Accelerator *>(device);
+    ggml_backend_t stock = ggml_backend_dev_init(cpu(), nullptr);
+    if (!stock) return nullptr;
+    configure("ggml_backend_set_n_threads", stock, accelerator.n_threads);
+    configure("ggml_backend_cpu_set_threadpool", stock, accelerator.pool);
+    configure("ggml_backend_set_abort_callback", stock, accelerator.stop.ask, accelerator.stop.data);
+
+    auto * backend = new Backend{*stock, stock, accelerator};
+    backend->iface.get_name = [](ggml_backend_t) { return "llamavision"; };
+    backend->iface.graph_compute = compute;
+    backend->iface.free = free_backend;
+    return backend;
+}
+
+}  // namespace
+
+const char * lv_kernel_name(int index) {
+    const lv::Kernels * kernels = lv::usable_kernels(index);
+    return kernels ? kernels->name : nullptr;
+}
+
+ggml_backend_dev_t lv_accelerator_new(const char * name, ggml_threadpool * pool, int n_threads,
+                                      bool (*should_stop)(void *), void * stop_data) {
+    for (int index = 0; const lv::Kernels * kernels = lv::usable_kernels(index); index++) {
+        if (std::strcmp(kernels->name, name) != 0) continue;
+        const lv::Stop stop = {should_stop, stop_data};
+        auto * accelerator = new (std::nothrow) Accelerator{*cpu(), pool, n_threads, stop, {*kernels, n_threads, stop}};
+        if (accelerator) accelerator->iface.init_backend = new_backend;
+        return accelerator;
+    }
+    return nullptr;
+}
+
+void lv_accelerator_free(ggml_backend_dev_t accelerator) { delete static_cast<Accelerator *>(accelerator); }
+
+uint64_t lv_accelerator_operations(ggml_backend_dev_t accelerator) {
+    return static_cast<Accelerator *>(accelerator)->plan.n_operations();
+}

@@ -1,0 +1,83 @@
+#include "plan.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "match.h"
+
+namespace lv {
+
+ggml_cgraph Plan::rewrite(const ggml_cgraph & graph) {
+    nodes.clear();
+    n_steps = shared_lines = own_lines = 0;
+    // What shared scratch holds: queries, keys and values are all made from one input.
+    const ggml_tensor * copied_input = nullptr;
+    decltype(Stage::run) copied_by = nullptr;
+
+    for (int index = 0; index < graph.n_nodes;) {
+        Match found = match(kernels, graph, index);
+        ggml_tensor * node = graph.nodes[index];
+        index += found.n_nodes;
+        if (!found.schedule) {
+            if (!ggml_op_is_empty(node->op)) nodes.push_back(node);
+            // A node that works in place may change that input.
+            if (!ggml_op_is_empty(node->op) && node->view_src) copied_input = nullptr;
+            continue;
+        }
+        Operation & operation = found.operation;
+        operation.node = node;
+        operation.n_threads = n_threads;
+        const Schedule schedule = found.schedule(operation);
+        const auto & [first, second] = schedule.stages;
+        if (!copied_input || copied_input != operation.matmul.input || copied_by != first.run) add(operation, first);
+        add(operation, second);
+        copied_input = operation.matmul.input;
+        copied_by = first.run;
+
+        shared_lines = std::max(shared_lines, schedule.shared_bytes / sizeof(CacheLine) + 1);
+        own_lines = std::max(own_lines, schedule.own_bytes / sizeof(CacheLine) + 1);
+        n_computed += found.n_nodes;
+    }
+
+    if (const size_t needed = shared_lines + n_threads * own_lines; needed > scratch_lines) {
+        scratch.reset();
+        scratch_lines = 0;
+        scratch.reset(new CacheLine[needed]);
+        scratch_lines = needed;
+    }
+    ggml_cgraph rewritten = graph;
+    rewritten.nodes = nodes.data();
+    rewritten.n_nodes = int(nodes.size());
+    return rewritten;
+}
+
+void Plan::add(const Operation & operation, const Stage & stage) {
+    if (!stage.n_items) return;
+    if (n_steps == steps.size()) steps.emplace_back();
+    Step & step = steps[n_steps++];
+    step.plan = this;
+    step.operation = operation;
+    step.stage = stage;
+    step.next_item.store(0, std::memory_order_relaxed);
+
+    step.node.op = GGML_OP_CUSTOM;
+    step.node.flags = GGML_TENSOR_FLAG_COMPUTE;
+    std::fill_n(step.node.ne, GGML_MAX_DIMS, 1);
+    const ggml_custom_op_params call = {run, GGML_N_TASKS_MAX, &step};
+    std::memcpy(step.node.op_params, &call, sizeof call);
+    nodes.push_back(&step.node);
+}
+
+void Plan::run(ggml_tensor *, int thread, int, void * data) {
+    Step & step = *static_cast<Step *>(data);
+    const Plan & plan = *step.plan;
+    const Scratch scratch = {plan.scratch[0].bytes, plan.scratch[plan.shared_lines + thread * plan.own_lines].bytes};
+    // ggml only stops between nodes, and attention over a large image is a long one.
+    const bool long_running = step.operation.node->op == GGML_OP_FLASH_ATTN_EXT;
+    for (int64_t item; (item = step.next_item.fetch_add(1, std::memory_order_relaxed)) < step.stage.n_items;) {
+        if (long_running && plan.stop.requested()) return;
+        step.stage.run(step.operation, scratch, item);
+    }
+}
+
+}  // namespace lv

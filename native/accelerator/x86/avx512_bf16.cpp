@@ -1,0 +1,7 @@
+#include "avx512.h"
+#include "bf16_words.h"
+#include "../kernels/all.h"
+
+namespace lv {
+extern constexpr Kernels avx512_bf16_kernels = make_kernels("avx512-bf16");
+}
