@@ -1,0 +1,89 @@
+"""What can only be seen from outside: exits, forks and the process's memory."""
+
+import json
+import os
+
+import pytest
+
+from tests.engine.tools import run_python
+from tests.pictures import CAT, SMOLVLM
+
+OPENING = """
+import asyncio, os, sys, threading
+import numpy as np
+import llamavision as lv
+
+model = lv.load(sys.argv[1], threads=2)
+picture = np.zeros((128, 128, 3), np.uint8)
+"""
+
+LEAVING_MIDWAY = """
+def ask():
+    while True:
+        try:
+            model.generate("What?", picture, max_tokens=7000, temperature=1, grammar="root ::= [a-z]{500}")
+        except lv.ModelError:
+            return
+
+async def abandon():
+    global abandoned
+    abandoned = model.stream("What?", picture + 1, max_tokens=100)
+
+sequence, stream = model.sequence(), model.stream("What?", max_tokens=3000)
+next(stream)
+threading.Thread(target=ask, daemon=True).start()
+asyncio.run(abandon())
+sys.exit(7)
+"""
+
+FORKING = """
+import warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+sequence, chat, stream = model.sequence(), model.chat(), model.stream("What?", max_tokens=300)
+if not os.fork():
+    uses = [lambda: model.generate("a"), lambda: chat.ask("a"), sequence.fork, lambda: list(stream)]
+    for use in uses:
+        try:
+            use()
+        except lv.ModelError as error:
+            print("spawn" in str(error))
+    stream.close(), sequence.close(), model.close()
+    print(len(lv.load(sys.argv[1]).generate("What?", picture, max_tokens=3).tokens))
+    sys.exit()
+print(os.wait()[1], len(stream.reply.tokens))
+"""
+
+ROUNDS = """
+import json, sys
+import psutil
+import llamavision as lv
+
+process, kept, rounds = psutil.Process(), [], []
+for _ in range(20):
+    # Closing must be enough: the model and its reply stay referenced.
+    with lv.load(sys.argv[1]) as model:
+        kept += [model, model.generate("What is this?", sys.argv[2], max_tokens=8)]
+    rounds.append([process.memory_info().rss, process.num_threads()])
+print(json.dumps(rounds))
+"""
+
+
+def test_leaving_the_interpreter_mid_generation_is_quiet(tiny_files):
+    result = run_python(OPENING + LEAVING_MIDWAY, tiny_files().model)
+    assert (result.returncode, result.stdout, result.stderr) == (7, "", "")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_child_is_told_to_load_its_own_model(tiny_files):
+    result = run_python(OPENING + FORKING, tiny_files().model)
+    assert (result.stdout.split(), result.stderr) == (["True"] * 4 + ["3", "0", "300"], "")
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)], ids=["tiny", "real"])
+def test_twenty_rounds_of_load_answer_and_close_leak_nothing(tiny_files, real):
+    result = run_python(ROUNDS, SMOLVLM if real else tiny_files().model, CAT)
+    assert result.returncode == 0, result.stderr
+    _, (memory, threads), *_, (last_memory, last_threads) = json.loads(result.stdout)
+    print(f"{memory:,} bytes after the second round, {last_memory:,} after the last")
+    assert last_memory <= 1.05 * memory
+    assert last_threads <= threads

@@ -1,0 +1,70 @@
+"""Ways to order events without timing them, and the fresh computation that all others must match."""
+
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from contextlib import contextmanager
+
+import numpy as np
+
+# Cached, forked and co-batched logits must be this close to fresh ones, with F32 weights.
+TOLERANCE = 1e-3
+
+# One family for each kind of memory: plain, M-RoPE, sliding window with two-way images, and two recurrent.
+MEMORY_KINDS = ["smolvlm-fast", "qwen2-vl", "gemma3", "hybrid", "lfm2-vl"]
+RECURRENT = {"hybrid", "lfm2-vl"}
+
+# Tiny models never end an answer, so this many tokens keep one running for seconds.
+ENDLESS = 7000
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.001)
+
+
+@contextmanager
+def paused(model):
+    """Holds the scheduler between two computations, so that what is submitted meanwhile arrives together."""
+    held, released = threading.Event(), threading.Event()
+    model._engine._scheduler.post(lambda: (held.set(), released.wait()))
+    try:
+        assert held.wait(120)
+        yield
+    finally:
+        released.set()
+
+
+def assert_idle(model):
+    """Nothing is left running or held. Cancelled work is freed a moment after its caller is told."""
+    wait_until(lambda: not (model.stats.pending or model.stats.sequences))
+    with paused(model):
+        assert model.stats.context_used == 0
+
+
+def fresh_logits(model, *parts):
+    """Every row's logits, computed alone in a new sequence."""
+    with model.sequence() as sequence:
+        return model.decode_batch({sequence: parts}, all_logits=True)[0]
+
+
+def log_softmax(logits):
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+
+
+def assert_fresh(model, prompt, reply):
+    """The reply, which must have logprobs, is what a fresh computation of its prompt gives."""
+    expected = log_softmax(fresh_logits(model, prompt, *reply.tokens)[prompt.n_tokens - 1 :])
+    assert len(reply.logprobs) == len(reply.tokens)
+    for row, chosen in zip(expected, reply.logprobs, strict=False):
+        for entry in (chosen, *chosen.top):
+            assert abs(entry.logprob - row[entry.token]) < TOLERANCE
+
+
+def run_python(source, *arguments):
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
