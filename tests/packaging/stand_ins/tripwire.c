@@ -1,0 +1,4 @@
+// Ends the process that loads it.
+#include <unistd.h>
+
+__attribute__((constructor)) static void trip(void) { _exit(86); }

@@ -1,0 +1,86 @@
+"""Which GPUs a CUDA build runs on, which JetPack this is, and what a device's name means."""
+
+import pytest
+
+import llamavision as lv
+from llamavision._core import choose_device, jetson
+from llamavision._core.cuda import Driver, Gpu, unfit_gpus
+
+
+@pytest.mark.parametrize(
+    ("architectures", "gpu", "driver", "refusal"),
+    [
+        ("90-real", (9, 0), (12, 0), None),
+        ("80-real", (8, 9), (12, 8), None),
+        ("86-real", (8, 0), (12, 8), "built for 86-real"),
+        ("89-real", (9, 0), (12, 8), "built for 89-real"),
+        ("90", (9, 0), (12, 0), None),
+        ("90", (10, 0), (12, 8), None),
+        ("90", (10, 0), (12, 6), "must compile the kernels"),
+        ("75-virtual", (7, 5), (12, 4), "must compile the kernels"),
+        ("75-virtual", (7, 0), (13, 0), "built for"),
+        ("80-virtual 80-real", (8, 0), (12, 0), None),
+        ("120a-real", (12, 0), (13, 0), None),
+        ("120a", (12, 1), (13, 0), "built for"),
+        ("120f-virtual", (12, 1), (13, 0), None),
+        ("100f", (12, 0), (13, 0), "built for"),
+        # The driver could compile the PTX, but ggml would launch it as if it were 12.0's.
+        ("90 120a-real", (12, 1), (13, 0), "built for"),
+        ("native", (8, 7), (12, 6), None),
+        ("native", (8, 7), (11, 4), "Update the driver to 525"),
+    ],
+)
+def test_which_gpus_a_cuda_12_8_build_runs_on(architectures, gpu, driver, refusal):
+    arguments = (12, 8), architectures.split(), Driver(driver, [Gpu("A GPU", gpu)])
+    if refusal:
+        with pytest.raises(lv.DeviceError, match=refusal):
+            unfit_gpus(*arguments)
+    else:
+        assert unfit_gpus(*arguments) == {}
+
+
+@pytest.mark.parametrize(
+    ("release", "override", "expected"),
+    [
+        (
+            "# R36 (release), REVISION: 4.3, GCID: 1, BOARD: generic, EABI: aarch64\n# KERNEL_VARIANT: oot\n",
+            "",
+            6,
+        ),
+        ("# R35 (release), REVISION: 6.0", "", 5),
+        ("# R32 (release), REVISION: 7.1", "", 4),
+        ("# R38 (release), REVISION: 2.0", "", 7),
+        ("# R39 (release), REVISION: 0.0", "", 7),
+        ("", "", None),
+        (None, "", None),
+        (None, "6.2", 6),
+        ("# R36 (release), REVISION: 4.3", " 7 ", 7),
+    ],
+)
+def test_jetpack_is_read_from_the_release_file(tmp_path, monkeypatch, release, override, expected):
+    monkeypatch.setattr(jetson, "RELEASE_FILE", tmp_path / "nv_tegra_release")
+    monkeypatch.setenv("LLAMAVISION_JETPACK", override)
+    if release is not None:
+        jetson.RELEASE_FILE.write_text(release)
+    assert jetson.jetpack() == expected
+
+
+def test_a_wrong_jetpack_override_is_an_error(monkeypatch):
+    monkeypatch.setenv("LLAMAVISION_JETPACK", "R36")
+    with pytest.raises(lv.DeviceError, match="a version such as 6"):
+        jetson.jetpack()
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [
+        ("sycl", "-DGGML_SYCL=ON"),
+        ("tpu", "'auto' and 'gpu'"),
+        ("", "'auto'"),
+        ("cpu:1", "has .*cpu"),
+        (0, "a name"),
+    ],
+)
+def test_a_missing_device_names_the_remedy(name, remedy):
+    with pytest.raises(lv.DeviceError, match=remedy):
+        choose_device(name)

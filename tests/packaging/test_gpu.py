@@ -1,0 +1,66 @@
+"""On each GPU that this install offers: the halves go where they are told, and agree with the CPU."""
+
+import logging
+import re
+
+import numpy as np
+import pytest
+
+import llamavision as lv
+from tests.pictures import CAT, SMOLVLM, noise
+
+GPUS = [device.name for device in lv.devices() if device.name != "cpu"]
+
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("gpu", GPUS)]
+
+
+def logits(model, image):
+    with model.sequence() as sequence:
+        return model.decode_batch({sequence: model.prepare("What is this?", image)})[0]
+
+
+def error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "layers", "vision_on_gpu"),
+    [
+        ({}, 3, True),
+        ({"vision_device": "cpu"}, 3, False),
+        ({"gpu_layers": 2}, 2, True),
+        ({"gpu_layers": 0}, 0, True),
+    ],
+)
+def test_the_core_places_each_half_as_reported(load_tiny, caplog, gpu, options, layers, vision_on_gpu):
+    with caplog.at_level(logging.DEBUG, "llamavision"):
+        model = load_tiny(device=gpu, **options)
+
+    assert model.device == (gpu if layers else "cpu")
+    assert model.vision_device == (gpu if vision_on_gpu else "cpu")
+    # The core counts the output as a layer.
+    homes = dict(re.findall(r"layer +(\d+) assigned to device (\w+)", caplog.text))
+    assert len(homes) == 3
+    assert sum(home != "CPU" for home in homes.values()) == layers
+    [encoder] = set(re.findall(r"mtmd_backends: using (\S+) backend", caplog.text))
+    assert (encoder != "CPU") == vision_on_gpu
+
+
+def test_auto_prefers_a_gpu(load_tiny, gpu):
+    assert load_tiny().device == load_tiny(device="gpu").device == GPUS[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"vision_device": "cpu"}, {"gpu_layers": 2}], ids=str)
+@pytest.mark.parametrize("family", ["smolvlm-fast", "qwen2.5-vl"])
+def test_logits_agree_with_the_cpu(load_tiny, gpu, family, options):
+    reference = load_tiny(family, dtype="F16", device="cpu")
+    expected = logits(reference, noise(0))
+    # A GPU may sum in 16 bits. Another picture shows that the bound still tells right from wrong.
+    assert error(logits(load_tiny(family, dtype="F16", device=gpu, **options), noise(0)), expected) < 0.03
+    assert error(logits(reference, noise(1)), expected) > 0.03
+
+
+def test_a_real_model_agrees_with_the_cpu(gpu):
+    with lv.load(SMOLVLM, device=gpu, progress=False) as model, lv.load(SMOLVLM, device="cpu") as reference:
+        assert error(logits(model, CAT), logits(reference, CAT)) < 0.05
+        assert "cat" in model.generate("What animal is this?", CAT, max_tokens=16).text.lower()
