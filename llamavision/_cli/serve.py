@@ -14,6 +14,8 @@ from typing import Any
 import llamavision as lv
 from llamavision._cli import shared
 
+log = logging.getLogger("llamavision.server")
+
 # Container runtimes kill a process 10 s after they ask it to stop.
 _GRACE_SECONDS = 5
 
@@ -100,12 +102,13 @@ def _serve(app: Any, model: lv.Model, listener: socket.socket, *, keyed: bool) -
             _announce(listener, keyed=keyed)
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            log.info("Stopping. Requests have %d s to finish.", _GRACE_SECONDS)
             # Closing the model ends the requests that outstay the grace with a proper error.
             asyncio.get_running_loop().call_later(_GRACE_SECONDS, threading.Thread(target=model.close).start)
             await super().shutdown(sockets)
 
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("llamavision.server").setLevel(logging.INFO)
+    log.setLevel(logging.INFO)
     # uvicorn raises the signal again once it has stopped. That would end the process before the model closes.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # Its access log would show query strings.

@@ -1,0 +1,121 @@
+"""No request gets a 500. For a long run: LLAMAVISION_EXAMPLES=20000 pytest tests/server/test_malformed.py"""
+
+import copy
+import json
+import os
+
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+
+from tests.pictures import noise
+from tests.server.running import CHAT, COUNT, about, data_url, png, refusal
+
+PICTURE = png(noise(0, 8, 8))
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "pattern": "a+"}}, "required": ["a"]}
+VALID = {
+    "model": "any",
+    "messages": [
+        {"role": "system", "content": "Be brief.", "name": "a"},
+        *about(data_url(PICTURE), detail="low"),
+        {"role": "assistant", "content": [{"type": "text", "text": "A cat."}], "tool_calls": []},
+        {"role": "user", "content": "Why?"},
+    ],
+    "max_tokens": 3,
+    "max_completion_tokens": 3,
+    "stream": False,
+    "stream_options": {"include_usage": True},
+    "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}},
+    "logit_bias": {"5": 1},
+    "logprobs": True,
+    "stop": ["\n"],
+    **dict.fromkeys(["n", "seed", "temperature", "top_k", "top_p", "min_p", "top_logprobs"], 1),
+    **dict.fromkeys(["repeat_penalty", "frequency_penalty", "presence_penalty"], 1),
+}
+
+WORDS = [
+    "type",
+    "text",
+    "image_url",
+    "url",
+    "role",
+    "user",
+    "content",
+    "$ref",
+    "#",
+    "enum",
+    "data:",
+    "data:,",
+]
+ODD_TEXT = ["\ud800", "\udc01", "\0", "<image>", "<end_of_utterance>", "{{ x }}", "http:", "//[", "²", "`"]
+ODD_NUMBERS = [0, -1, 2**31, 2**63, -(2**64), 10**400, 1e308, 1e-320]
+
+texts = st.sampled_from(WORDS + ODD_TEXT) | st.text(max_size=8)
+damaged_pictures = st.builds(
+    lambda at, cut, extra: data_url(PICTURE[:at] + extra + PICTURE[at + cut :]),
+    st.integers(0, len(PICTURE)),
+    st.integers(0, 300),
+    st.binary(max_size=4),
+)
+numbers = st.sampled_from(ODD_NUMBERS) | st.integers(-3, 30) | st.floats()
+values = st.recursive(
+    st.none() | st.booleans() | numbers | texts | damaged_pictures,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
+    max_leaves=4,
+)
+
+
+def places(value):
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+@st.composite
+def bodies(draw):
+    """A valid request with a few values changed, dropped or added, and now and then some bytes too."""
+    request = copy.deepcopy(VALID) | {"stream": draw(st.booleans())}
+    for _ in range(draw(st.integers(1, 2))):
+        holder, key = draw(st.sampled_from(list(places(request))))
+        change = draw(st.sampled_from(["alike", "alike", "any", "drop", "add"]))
+        if change == "drop":
+            del holder[key]
+        elif change == "alike" and isinstance(old := holder[key], str | int):
+            alike = (
+                damaged_pictures
+                if str(old).startswith("data:")
+                else texts
+                if isinstance(old, str)
+                else numbers
+            )
+            holder[key] = draw(alike)
+        else:
+            holder[draw(texts) if change == "add" and isinstance(holder, dict) else key] = draw(values)
+    body = json.dumps(request).encode()
+    if draw(st.integers(0, 9)) == 9:
+        at = draw(st.integers(0, len(body)))
+        body = body[:at] + draw(st.binary(max_size=3)) + body[at + draw(st.integers(0, 3)) :]
+    return body
+
+
+def test_no_malformed_request_gets_a_500(server):
+    statuses = set()
+
+    @seed(8)
+    @settings(
+        max_examples=int(os.environ.get("LLAMAVISION_EXAMPLES", 400)),
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.sampled_from([CHAT, CHAT, CHAT, COUNT]), bodies())
+    def post(route, body):
+        response = server.http.post(route, content=body, headers={"content-type": "application/json"})
+        statuses.add(response.status_code)
+        assert '"server_error"' not in response.text
+        if response.status_code != 200:
+            refusal(response, 400)
+
+    post()
+    assert statuses == {200, 400}
+    assert server.http.post(CHAT, json=VALID).status_code == 200

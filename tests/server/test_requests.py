@@ -1,0 +1,144 @@
+"""What a request may hold, and what it is told if it may not."""
+
+import json
+from typing import get_type_hints
+
+import numpy as np
+import pytest
+from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
+
+from tests.server.running import CHAT, COUNT, HELLO, about, data_url, picture, png, refusal
+
+JSON = {"content-type": "application/json"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"n": 2}, "n"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"temprature": 1}, "temprature"),
+        ({"temperature": 3}, "temperature"),
+        ({"temperature": "1"}, "temperature"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logit_bias": {"cat": 1}}, "logit_bias"),
+        ({"logit_bias": {"999999": 1}}, "logit_bias"),
+        ({"stop": ["a"] * 65}, "stop"),
+        ({"stream_options": {"usage": True}}, "stream_options.usage"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"messages": None}, "messages"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "tool", "content": "4"}]}, "messages[0].role"),
+        ({"messages": [HELLO[0] | {"images": ["AAAA"]}]}, "messages[0].images"),
+        ({"messages": [HELLO[0] | {"tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages[0].content[0].type"),
+        ({"messages": about(picture(0), detail="best")}, "messages[0].content[0].image_url.detail"),
+        ({"messages": HELLO + about(picture(0), data_url(b"text"))}, "messages[1].content[1].image_url"),
+    ],
+)
+def test_a_field_that_cannot_be_honoured_is_named(server, fields, param):
+    error = refusal(server.ask(**fields), 400)
+    assert (error.param, error.type) == (param, "invalid_request_error")
+    assert error.message.startswith(param)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_schema_that_cannot_be_enforced_is_a_400(server, stream):
+    wanted = {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}
+    assert "schema" in refusal(server.ask(response_format=wanted, stream=stream), 400).message
+
+
+def test_fields_that_ask_for_nothing_change_nothing(server):
+    nulls = {name: None for name in get_type_hints(CompletionCreateParamsStreaming) if name != "messages"}
+    neutral = {
+        "n": 1,
+        "tools": [],
+        "tool_choice": "auto",
+        "user": "a",
+        "store": False,
+        "metadata": {"a": "b"},
+    }
+    neutral |= {"stop": [], "logit_bias": {}, "response_format": {"type": "text"}, "model": "gpt-4o"}
+    answers = [server.ask(**fields | {"max_tokens": 9}).json()["choices"] for fields in ({}, nulls, neutral)]
+    assert answers[0] == answers[1] == answers[2]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_body_as_windows_tools_save_it(server, twin, encoding):
+    messages = [{"role": "user", "content": "Qu'est-ce que ça ? 猫"}]
+    body = json.dumps({"messages": messages}, ensure_ascii=False, indent=2).replace("\n", "\r\n")
+    response = server.http.post(COUNT, content=body.encode(encoding), headers=JSON)
+    assert response.json()["input_tokens"] == twin.prepare(messages).n_tokens
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff", b'{"seed": NaN}', b"[" * 100_000], ids=lambda body: repr(body[:16])
+)
+def test_a_body_that_is_no_json_object(server, body):
+    assert refusal(server.http.post(CHAT, content=body, headers=JSON), 400).code == "invalid_json"
+
+
+def test_unknown_routes_and_methods_have_the_same_shape(server):
+    assert CHAT in refusal(server.http.post("/chat/completions", json={}), 404).message
+    response = server.http.get(CHAT)
+    assert (refusal(response, 405).code, response.headers["allow"]) == ("unknown_route", "POST")
+
+
+def test_counting_runs_no_model(serve, tiny):
+    counts = serve(tiny).http.post(COUNT, json={"messages": about(picture(0))}).json()
+    assert (counts["image_tokens"], counts["context_size"]) == (4, tiny.context_size)
+    assert (tiny.stats.tiles_encoded, tiny.stats.tokens_decoded) == (0, 0)
+
+
+def test_a_text_only_model_refuses_pictures(serve, load_tiny):
+    server = serve(load_tiny("text"))
+    assert server.ask().status_code == 200
+    assert "only text" in refusal(server.ask(about(picture(0))), 400).message
+
+
+def test_the_limit_on_images(serve):
+    server = serve(max_images=2)
+    assert server.ask(about(picture(0), picture(1))).status_code == 200
+    assert refusal(server.ask(about(picture(0)) * 3), 400).code == "too_many_images"
+
+
+def test_the_limit_on_pixels_is_for_a_requests_images_together(serve):
+    server = serve(max_pixels=2 * 32 * 32)
+    assert server.ask(about(picture(0), picture(1))).status_code == 200
+    error = refusal(server.ask(about(picture(0), picture(1, 33, 32))), 400)
+    assert (error.param, error.code) == ("messages[0].content[1].image_url", "invalid_image")
+
+
+def test_a_small_file_of_a_vast_picture_is_refused_by_default(server):
+    blank = png(np.zeros((8001, 8000), bool))
+    assert len(blank) < 100_000
+    assert "64,000,000 pixels" in refusal(server.ask(about(data_url(blank))), 400).message
+
+
+def test_the_limit_on_bytes_needs_no_content_length(serve):
+    body = json.dumps({"messages": HELLO}).encode()
+    server = serve(max_body_bytes=len(body))
+    assert server.http.post(COUNT, content=iter([body]), headers=JSON).status_code == 200
+    refusal(server.http.post(COUNT, content=iter([body, b" "]), headers=JSON), 413)
+
+
+def test_a_declared_length_is_refused_before_the_body_comes(server):
+    with server.send_raw(b"", length=1 << 30) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_client_that_closes_after_each_request_still_gets_its_refusal(serve):
+    with serve(max_body_bytes=1000).send_raw(bytes(20 << 20), "Connection: close") as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_bodies_that_are_costly_for_their_size(server):
+    assert "characters" in refusal(server.ask(about(text="x" * 1_000_001)), 413).message
+    assert "values" in refusal(server.ask(metadata=[[]] * 300_000), 413).message
