@@ -1,0 +1,106 @@
+name: Release
+
+# A run by hand builds everything. A version tag also publishes it.
+on:
+  workflow_dispatch:
+  push:
+    tags: ["v*"]
+
+permissions:
+  contents: read
+
+env:
+  BUILDER: cibuildwheel>=4.4,<5
+
+jobs:
+  sdist:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v6
+      - name: Check the tag against the version
+        if: github.ref_type == 'tag'
+        run: grep --fixed-strings --line-regexp "version = \"${GITHUB_REF_NAME#v}\"" pyproject.toml
+      - run: pipx run build --sdist
+      - uses: actions/upload-artifact@v7
+        with:
+          name: base-sdist
+          path: dist/*.tar.gz
+
+  base:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, macos-15-intel, windows-2025]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v6
+      - run: pipx run --spec "$BUILDER" cibuildwheel
+        shell: bash
+      - uses: actions/upload-artifact@v7
+        with:
+          name: base-${{ matrix.os }}
+          path: wheelhouse/*.whl
+
+  check:
+    needs: base
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/download-artifact@v8
+        with:
+          name: base-ubuntu-24.04
+          path: wheelhouse
+      - run: sudo apt-get update && sudo apt-get install -y qemu-user-static
+      - run: for tool in abi3audit auditwheel uv; do pipx install "$tool"; done
+      - run: python3 -m pip wheel --no-deps --wheel-dir peer llama-cpp-python
+      - run: python3 wheels/check.py wheelhouse/*.whl --python 3.10 3.14 --peer peer/*.whl
+
+  cuda:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm]
+        companion: [cuda12, cuda13]
+        include:
+          - { companion: cuda12, toolkit: "12.8" }
+          - { companion: cuda13, toolkit: "13.0" }
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v6
+      - run: pipx run --spec "$BUILDER" cibuildwheel --config-file wheels/companion.toml wheels/${{ matrix.companion }}
+        env:
+          CUDA_VERSION: ${{ matrix.toolkit }}
+      - uses: actions/upload-artifact@v7
+        with:
+          name: companion-${{ matrix.companion }}-${{ matrix.os }}
+          path: wheelhouse/*.whl
+
+  jetpack6:
+    runs-on: ubuntu-24.04-arm
+    steps:
+      - uses: actions/checkout@v6
+      - run: >-
+          docker run --rm --volume "$PWD:/project" nvcr.io/nvidia/l4t-jetpack:r36.4.0
+          sh -c 'apt-get update && apt-get install -y python3-venv && /project/wheels/jetpack6/build.sh'
+      - uses: actions/upload-artifact@v7
+        with:
+          name: companion-jetpack6
+          path: wheelhouse/*.whl
+
+  publish:
+    if: github.ref_type == 'tag'
+    needs: [sdist, check, cuda, jetpack6]
+    runs-on: ubuntu-24.04
+    environment: pypi
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v8
+        with: { pattern: companion-*, path: companions, merge-multiple: true }
+      - uses: actions/download-artifact@v8
+        with: { pattern: base-*, path: base, merge-multiple: true }
+      # The companions go first, so that no extra ever pins a version that is not there.
+      - uses: pypa/gh-action-pypi-publish@release/v1
+        with: { packages-dir: companions }
+      - uses: pypa/gh-action-pypi-publish@release/v1
+        with: { packages-dir: base }
