@@ -10,7 +10,6 @@ namespace {
 
 // With fewer rows, packing the weights costs more than it saves.
 constexpr int64_t min_float_rows = 12;
-constexpr int64_t min_q8_rows = 2;
 
 // The stock backend may have repacked a tensor into a layout of its own.
 bool plain_rows(const ggml_tensor * tensor, std::initializer_list<ggml_type> types) {
@@ -98,7 +97,7 @@ Match match_matmul(const Kernels & kernels, Chain chain) {
     if (plain_rows(weights, {GGML_TYPE_F16, GGML_TYPE_BF16}) && plain_rows(input, {GGML_TYPE_F32, weights->type})) {
         if (ggml_nrows(input) >= min_float_rows) found.schedule = kernels.float_matmul;
     } else if (plain_rows(weights, {GGML_TYPE_Q8_0}) && plain_rows(input, {GGML_TYPE_F32})) {
-        if (ggml_nrows(input) >= min_q8_rows) found.schedule = kernels.q8_matmul;
+        found.schedule = kernels.q8_matmul;
     }
     if (!found.schedule) return {};
     found.operation.matmul = {weights, input, node};
@@ -112,7 +111,7 @@ Match match_norm(const Kernels & kernels, Chain chain) {
     if (!plain_rows(node->src[0], {GGML_TYPE_F32}) || !dense_floats(node)) return {};
 
     Match found = {kernels.norm};
-    const Norm alone = {node->src[0], node, ggml_get_op_params_f32(node, 0)};
+    const Norm alone = {node->src[0], node, ggml_get_op_params_f32(node, 0), node->op == GGML_OP_NORM};
     Norm & norm = found.operation.norm = alone;
     norm.scale = chain.take_row(GGML_OP_MUL);
     norm.shift = chain.take_row(GGML_OP_ADD);
@@ -144,7 +143,8 @@ Match match(const Kernels & kernels, const ggml_cgraph & graph, int index) {
     if (!(node->flags & GGML_TENSOR_FLAG_COMPUTE) || ggml_is_empty(node)) return {};
     switch (node->op) {
         case GGML_OP_MUL_MAT: return match_matmul(kernels, {graph, index});
-        case GGML_OP_NORM: return match_norm(kernels, {graph, index});
+        case GGML_OP_NORM:
+        case GGML_OP_RMS_NORM: return match_norm(kernels, {graph, index});
         case GGML_OP_FLASH_ATTN_EXT: return {is_plain_attention(node) ? kernels.attention : nullptr};
         case GGML_OP_CPY: return {is_cast_to_half(node) ? kernels.cast : nullptr};
         default: return {};

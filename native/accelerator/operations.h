@@ -25,6 +25,7 @@ struct Norm {
     const ggml_tensor * input;
     const ggml_tensor * out;
     float epsilon;
+    bool centred;  // layer norm takes out the mean; RMS norm does not
     const float * scale = nullptr;
     const float * shift = nullptr;
 };

@@ -15,7 +15,8 @@ constexpr int64_t min_tiled_queries = 4;
 
 Schedule schedule_attention(const Operation & operation) {
     const Attention op(operation.node);
-    return op.n_queries < min_tiled_queries ? row_attention::schedule(op) : tiled_attention::schedule(op);
+    if (op.n_queries < min_tiled_queries) return row_attention::schedule(op, operation.n_threads);
+    return tiled_attention::schedule(op);
 }
 
 constexpr Kernels make_kernels(const char * name) {

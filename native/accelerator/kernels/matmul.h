@@ -6,7 +6,7 @@
 namespace lv {
 namespace {
 
-constexpr int64_t rows_per_copy = 24;
+constexpr int64_t rows_per_copy = 12;
 
 struct Block {
     int64_t row, end_row, column, end_column;

@@ -50,11 +50,14 @@ void quantize(const float * values, InputGroup & out) {
     out.correction = total != total ? 0 : -q8_weight_offset * int32_t(total);
 }
 
-void copy_input(const Operation & operation, Scratch scratch, int64_t row) {
+void copy_input(const Operation & operation, Scratch scratch, int64_t item) {
     const Matmul & op = operation.matmul;
-    const float * values = row_at<float>(op.input, row);
-    auto * groups = reinterpret_cast<InputGroup *>(scratch.shared) + row * n_groups(op);
-    for (int64_t g = 0; g < n_groups(op); g++) quantize(values + g * group, groups[g]);
+    const int64_t count = n_groups(op), end = least((item + 1) * rows_per_copy, ggml_nrows(op.input));
+    for (int64_t row = item * rows_per_copy; row < end; row++) {
+        const float * values = row_at<float>(op.input, row);
+        auto * groups = reinterpret_cast<InputGroup *>(scratch.shared) + row * count;
+        for (int64_t g = 0; g < count; g++) quantize(values + g * group, groups[g]);
+    }
 }
 
 void pack_panel(const ggml_tensor * weights, int64_t column, int64_t count, PanelGroup * panel) {
@@ -123,7 +126,7 @@ void multiply(const Operation & operation, Scratch scratch, int64_t item) {
 
 Schedule schedule(const Operation & operation) {
     const int64_t n_rows = ggml_nrows(operation.matmul.input), count = n_groups(operation.matmul);
-    return {{{copy_input, n_rows}, {multiply, blocks(operation).count()}},
+    return {{{copy_input, divide_up(n_rows, rows_per_copy)}, {multiply, blocks(operation).count()}},
             n_rows * count * sizeof(InputGroup),
             count * sizeof(PanelGroup)};
 }

@@ -9,16 +9,23 @@ namespace row_attention {
 
 constexpr int most_vectors = 8;
 
+// A head's cells lie too far apart for the processor to fetch them ahead by itself.
+template <int n_vectors>
+LV_INLINE void prefetch_cell(const char * first, size_t stride, const int32_t * cells, int64_t i, int64_t count) {
+    const char * cell = first + cells[least(i + 24, count - 1)] * stride;
+    LV_UNROLL for (size_t at = 0; at < n_vectors * lanes * sizeof(Half); at += cache_line) __builtin_prefetch(cell + at);
+}
+
 struct Rows {
     int32_t * cells;
-    float *scores, *query;
+    float *biases, *scores, *query;
 
     Rows(const Attention & op, Carver & own)
-        : cells(own.take<int32_t>(op.n_keys)), scores(own.take<float>(op.n_keys + lanes)),
-          query(own.take<float>(op.key_size + lanes)) {}
+        : cells(own.take<int32_t>(op.n_keys)), biases(own.take<float>(op.n_keys)),
+          scores(own.take<float>(op.n_keys + lanes)), query(own.take<float>(op.key_size + lanes)) {}
 };
 
-// Lists the visible cells, starts each one's score at its mask, and gives their number.
+// Lists the visible cells, with what the mask adds to each, and gives their number.
 int64_t list_visible(const Attention & op, int64_t query, int64_t slice, const Rows & rows) {
     const Half * mask = op.mask ? op.mask_row(query, slice) : nullptr;
     const int32_t * cells = op.cells ? row_at<int32_t>(op.cells, slice, 0, 0) : nullptr;
@@ -30,7 +37,7 @@ int64_t list_visible(const Attention & op, int64_t query, int64_t slice, const R
         for (unsigned bits = differs(bias, all(-INFINITY)) & lane_bits(op.n_keys - first); bits; bits &= bits - 1) {
             const int lane = __builtin_ctz(bits);
             rows.cells[count] = cells ? cells[first + lane] : int32_t(first + lane);
-            rows.scores[count] = biases[lane];
+            rows.biases[count] = biases[lane];
             count += rows.cells[count] >= 0;
         }
     }
@@ -44,6 +51,7 @@ void add_scores(const float * query, const char * keys, size_t stride, int64_t n
     Vec parts[n_vectors];
     LV_UNROLL for (int v = 0; v < n_vectors; v++) parts[v] = load(query + v * lanes);
     for (int64_t i = 0; i < count; i++) {
+        prefetch_cell<n_vectors>(keys, stride, rows.cells, i, count);
         const auto * key = reinterpret_cast<const Half *>(keys + rows.cells[i] * stride);
         Vec sum = {};
         LV_UNROLL for (int v = 0; v < n_vectors; v++) {
@@ -58,6 +66,7 @@ void mix_values(const char * values, size_t stride, int64_t n, const Rows & rows
     const int64_t tail = n - (n_vectors - 1) * lanes;
     Vec sums[n_vectors] = {};
     for (int64_t i = 0; i < count; i++) {
+        prefetch_cell<n_vectors>(values, stride, rows.cells, i, count);
         const auto * value = reinterpret_cast<const Half *>(values + rows.cells[i] * stride);
         LV_UNROLL for (int v = 0; v < n_vectors; v++) {
             sums[v] = multiply_add(all(rows.scores[i]), load(value + v * lanes, v + 1 < n_vectors ? lanes : tail), sums[v]);
@@ -79,14 +88,8 @@ float soften(float * scores, int64_t count) {
     return count ? 1 / sum_of(sum) : 0;
 }
 
-void attend(const Operation & operation, Scratch scratch, int64_t item) {
-    const Attention op(operation.node);
-    const int64_t head = item % op.n_heads, query = item / op.n_heads % op.n_queries;
-    const int64_t slice = item / op.n_heads / op.n_queries;
-    Carver own = {scratch.own};
-    const Rows rows(op, own);
-    const int64_t count = list_visible(op, query, slice, rows);
-
+void attend_head(const Attention & op, int64_t query, int64_t head, int64_t slice, const Rows & rows, int64_t count) {
+    std::memcpy(rows.scores, rows.biases, count * sizeof(float));
     const float * q = row_at<float>(op.q, query, head, slice);
     for (int64_t at = 0; at < op.key_size; at += lanes) store(rows.query + at, load(q + at, op.key_size - at) * op.scale);
     for (int64_t at = 0; at < op.key_size; at += most_vectors * lanes) {
@@ -105,10 +108,25 @@ void attend(const Operation & operation, Scratch scratch, int64_t item) {
     }
 }
 
-Schedule schedule(const Attention & op) {
+// Neighbouring heads share keys and cache lines, so a query is divided only as far as the threads need.
+int64_t heads_per_item(const Attention & op, int n_threads) {
+    return divide_up(op.n_heads, divide_up(n_threads, op.n_slices * op.n_queries));
+}
+
+void attend(const Operation & operation, Scratch scratch, int64_t item) {
+    const Attention op(operation.node);
+    const int64_t step = heads_per_item(op, operation.n_threads), parts = divide_up(op.n_heads, step);
+    const int64_t first = item % parts * step, query = item / parts % op.n_queries, slice = item / parts / op.n_queries;
+    Carver own = {scratch.own};
+    const Rows rows(op, own);
+    const int64_t count = list_visible(op, query, slice, rows);
+    for (int64_t head = first; head < least(first + step, op.n_heads); head++) attend_head(op, query, head, slice, rows, count);
+}
+
+Schedule schedule(const Attention & op, int n_threads) {
     Carver own;
     Rows(op, own);
-    return {{{attend, op.n_slices * op.n_queries * op.n_heads}}, 0, own.size};
+    return {{{attend, op.n_slices * op.n_queries * divide_up(op.n_heads, heads_per_item(op, n_threads))}}, 0, own.size};
 }
 
 }  // namespace row_attention

@@ -1,4 +1,4 @@
-// Operations on each row alone: layer norm with its scale and shift, and the cast to F16.
+// Operations on each row alone: norms with their scale and shift, and the cast to F16.
 #pragma once
 
 namespace lv {
@@ -25,7 +25,7 @@ void norm(const Operation & operation, int64_t row) {
     const int64_t n = op.input->ne[0], whole = n - n % lanes;
 
     Vec sum = {}, squares = {};
-    for (int64_t at = 0; at < n; at += lanes) sum += load(input + at, n - at);
+    for (int64_t at = 0; op.centred && at < n; at += lanes) sum += load(input + at, n - at);
     const float mean = sum_of(sum) / n;
     for (int64_t at = 0; at < whole; at += lanes) squares += (load(input + at) - mean) * (load(input + at) - mean);
     float spread = sum_of(squares);
