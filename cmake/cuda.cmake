@@ -50,6 +50,8 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   endif()
 endif()
 
+set(GGML_CUDA_FA_QUANTS f16-f16 CACHE STRING "The attention cache is never quantised, so those kernels are left out")
+
 # One nvcc can take 2 GB, and an Orin Nano has more cores than it has memory for.
 cmake_host_system_information(RESULT megabytes QUERY TOTAL_PHYSICAL_MEMORY)
 math(EXPR cuda_jobs "${megabytes} / 3000 + 1")

@@ -23,7 +23,7 @@ ARM_PROCESSOR = "cortex-a76"
 PROBE = "from wheels import probe; probe.main()"
 PEER_IMPORTS = {
     "as it loads itself": "import llama_cpp.mtmd_cpp",
-    "made global": "import ctypes, llama_cpp.mtmd_cpp as m; ctypes.CDLL(m._libmtmd._name, ctypes.RTLD_GLOBAL)",
+    "made global": "import ctypes as c, llama_cpp.mtmd_cpp as m; c.CDLL(m._libmtmd._name, c.RTLD_GLOBAL)",
 }
 
 
