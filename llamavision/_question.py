@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -13,8 +13,6 @@ from llamavision._inputs.messages import Images, PromptLike
 from llamavision.errors import DeadlineError, Error, ImageError, PromptError
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from llamavision.model import Model
 
 Answer: TypeAlias = Reply | dict[str, float]
@@ -49,8 +47,8 @@ def answer_each(
     keys: Iterable[Key],
     at_once: int,
     tolerated: tuple[type[Error], ...] = (ImageError, DeadlineError),
-) -> Iterator[tuple[Key, Answer | Error]]:
-    """Answers and tolerated errors as they come. Some pictures are decoded while others are with the model."""
+) -> Generator[tuple[Key, Answer | Error], None, None]:
+    """Answers and tolerated errors as they come. Pictures are decoded while others are with the model."""
     waiting = iter(keys)
     running: dict[Future[Answer], Key] = {}
     pool = ThreadPoolExecutor(at_once, thread_name_prefix="llamavision-ask")

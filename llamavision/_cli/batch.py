@@ -77,7 +77,7 @@ def run(arguments: Namespace) -> None:
 
 
 class _Pending:
-    """The names still to do, in order. They lie in a temporary file, so a huge folder costs no more memory."""
+    """The names still to do, in order. They lie in a temporary file, so a huge folder costs no memory."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._db = sqlite3.connect("")

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import re
-import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, cast
+from time import perf_counter, sleep
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Frame:
 
     time: float
     read: Callable[[], Pixels]
-    arrived: float = field(default_factory=time.perf_counter)
+    arrived: float = field(default_factory=perf_counter)
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,8 @@ class Footage:
         self._stream.thread_type = "SLICE" if origin.patience else "AUTO"
         self.frame_seconds = float(1 / (self._stream.guessed_rate or _USUAL_RATE))
         self.has_end = bool(self._container.duration) and not origin.driver
+        # AVI has no timestamps, and those that FFmpeg makes up are in the order of decoding.
+        self._stamped = self._container.format.name != "avi" or not self._stream.codec_context.has_b_frames
 
     def close(self) -> None:
         self._container.close()
@@ -123,7 +126,7 @@ class Footage:
             for packet in self._packets():
                 if not packet.size:
                     continue
-                if packet.pts is None:
+                if packet.pts is None or not self._stamped:
                     return None
                 shown = float(packet.pts * packet.time_base)
                 times += [] if packet.is_discard else [shown]
@@ -134,17 +137,18 @@ class Footage:
 
     def frames(self) -> Iterator[Frame]:
         """Every frame. Their times start at 0 and always rise, whatever the timestamps do."""
-        now, stamp = -self.frame_seconds, None
+        now, last = -self.frame_seconds, math.nan
         for frame, read in self._decode(self._packets()):
-            step = frame.time - stamp if frame.time is not None and stamp is not None else 0
-            now, stamp = now + (step if step > 0 else self.frame_seconds), frame.time
+            stamp = frame.time if self._stamped and frame.time is not None else math.nan
+            now += stamp - last if stamp > last else self.frame_seconds
+            last = stamp
             yield Frame(now, read)
 
     def frames_at(self, wanted: list[float], index: Index) -> Iterator[Frame]:
         """The frames at some of the index's times. What lies between keyframes is decoded only if need be."""
         left = wanted[::-1]
 
-        def needed() -> Iterator[av.Packet]:
+        def needed() -> Iterator[av.Packet[Any]]:
             skipping = False
             for packet in self._packets():
                 if packet.is_keyframe and packet.pts is not None:
@@ -161,16 +165,20 @@ class Footage:
                 if not left:
                     return
 
-    def _packets(self) -> Iterator[av.Packet]:
+    def _packets(self) -> Iterator[av.Packet[Any]]:
         while True:
             try:
                 packets = self._container.demux(self._stream)
                 yield from map(_copied, packets) if self._origin.driver else packets
                 return
             except BlockingIOError:  # some drivers do not wait for the next frame
-                time.sleep(0.005)
+                sleep(0.005)
+            except IndexError:  # PyAV's, at the very end, if damage looked like a new stream
+                return
 
-    def _decode(self, packets: Iterator[av.Packet]) -> Iterator[tuple[av.VideoFrame, Callable[[], Pixels]]]:
+    def _decode(
+        self, packets: Iterator[av.Packet[Any]]
+    ) -> Iterator[tuple[av.VideoFrame, Callable[[], Pixels]]]:
         """Goes on past damage, as players do."""
         import av
 
@@ -216,11 +224,11 @@ class Footage:
             raise ImageError(f"Cannot {verb} {self._origin.name}: {reason}. {self._origin.remedy}") from None
 
 
-def _copied(packet: av.Packet) -> av.Packet:
+def _copied(packet: av.Packet[Any]) -> av.Packet[Any]:
     """A camera's packets lie in the driver's own buffers, which a frame must not outlive."""
     import av
 
-    copy = av.Packet(packet.size) if packet.size else av.Packet()
+    copy: av.Packet[Any] = av.Packet(packet.size)
     if packet.size:
         copy.update(bytes(packet))
     copy.pts, copy.time_base = packet.pts, packet.time_base
