@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from llamavision._core.logs import core_call, reason
+from llamavision._core.logs import core_call, forward_logs, reason
 from llamavision._core.native import Handle, Pointer, ffi, lib
 from llamavision._core.placement import Stopped
 from llamavision._core.rope import Rope
@@ -83,6 +83,7 @@ class Context(Handle):
         with core_call():
             code = lib.lv_decode(self.pointer, self._batch.pointer, fields, len(runs), causal)
             if code == _STOPPED:
+                forward_logs(expected=True)
                 raise Stopped
             if code:
                 kind = InvalidBatch if code == _INVALID else ModelError

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamavision._core.context import Floats, Integers
-from llamavision._core.logs import core_call, reason
+from llamavision._core.logs import core_call, forward_logs, reason
 from llamavision._core.native import Handle, Pointer, ffi, lib, path_bytes
 from llamavision._core.placement import Placement, Stopped
 from llamavision._core.weights import Weights
@@ -84,6 +84,7 @@ class Encoder(Handle):
             )
             # A stopped encoder may report success.
             if self.placement.workers.stop.requested:
+                forward_logs(expected=True)
                 raise Stopped
             if not done:
                 raise ModelError(f"The vision encoder failed: {reason()}")

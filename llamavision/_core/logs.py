@@ -15,10 +15,11 @@ _LEVELS = {lib.GGML_LOG_LEVEL_ERROR: logging.ERROR, lib.GGML_LOG_LEVEL_WARN: log
 _FUNCTION_NAME = re.compile(r"^(\w+_\w+: )+")
 
 
-def forward_logs() -> None:
+def forward_logs(*, expected: bool = False) -> None:
+    """The core logs a computation that we stopped as an error; `expected` makes that a detail."""
     level = ffi.new("enum ggml_log_level *")
     while line := lib.lv_take_log(level):
-        logger.log(_LEVELS.get(level[0], logging.DEBUG), "%s", text(line))
+        logger.log(logging.DEBUG if expected else _LEVELS.get(level[0], logging.DEBUG), "%s", text(line))
 
 
 @contextmanager

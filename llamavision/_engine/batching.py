@@ -1,6 +1,6 @@
 """Packs what many jobs want computed into one batch for the language model."""
 
-from llamavision._core import Context, Floats, Run
+from llamavision._core import Context, Floats, InvalidBatch, Run
 from llamavision._engine.job import Feed
 from llamavision._engine.memory import Memory, Slot
 from llamavision._inputs.content import Tile
@@ -25,6 +25,11 @@ class Batch:
         """Whether it has both tokens and image rows, which a few architectures refuse."""
         return len(self._kinds) > 1
 
+    @property
+    def may_stop(self) -> bool:
+        """Whether stopping it midway would cost no one else their state; see `decode`."""
+        return not self._context.weights.recurrent or len(self._settled_before) == len(self._memory.active)
+
     def add(self, feed: Feed, embeddings: dict[bytes, Floats]) -> bool:
         """Takes as much of the feed as fits, and says whether that was anything."""
         slot, before = feed.slot, self.n_rows
@@ -45,7 +50,13 @@ class Batch:
         return self.n_rows > before
 
     def decode(self) -> None:
-        self._context.decode(self._runs, causal=self._causal)
+        try:
+            self._context.decode(self._runs, causal=self._causal)
+        except Exception as failure:
+            # Recurrent memory moves the states of sequences outside the batch too, as part of computing it.
+            if self._context.weights.recurrent and not isinstance(failure, InvalidBatch):
+                self._memory.forget_all()
+            raise
 
     def undo(self) -> None:
         for slot, n_items in self._settled_before.items():

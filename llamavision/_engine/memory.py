@@ -161,6 +161,13 @@ class Memory:
         self._count_active(slot.entries[n_items:], -1)
         self._drop(slot, n_items)
 
+    def forget_all(self) -> None:
+        """Every slot loses its state. The active ones are computed again when they are next fed."""
+        while self._idle:
+            self._evict()
+        for slot in self.active:
+            self.rewind(slot, 0)
+
     def _can_rewind(self, slot: Slot, n_items: int) -> bool:
         weights = self._context.weights
         if n_items in (0, len(slot.entries)):

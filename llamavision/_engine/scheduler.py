@@ -126,11 +126,13 @@ class Scheduler:
         except Exception as failure:
             job.fail(_typed(failure))
 
-    def _compute(self, jobs: list[Job[Any]], work: Callable[[], object]) -> tuple[float, Exception | None]:
+    def _compute(
+        self, jobs: list[Job[Any]], work: Callable[[], object], *, may_stop: bool = True
+    ) -> tuple[float, Exception | None]:
         """How long the work took, and how it failed."""
         started, failure = time.perf_counter(), None
         self._stop.requested = False
-        self._serving = jobs
+        self._serving = jobs if may_stop else []
         try:
             if self._closing or all(job.done for job in jobs):
                 raise Stopped
@@ -169,18 +171,21 @@ class Scheduler:
     def _decode(self, jobs: list[Job[Any]]) -> float:
         """One batch."""
         batch = Batch(self._context, self._memory, may_mix=self._may_mix)
-        jobs = [job for job in jobs if job.alone][:1] or jobs
         members = []
-        for job in sorted(jobs, key=_batch_order):
+        for job in [job for job in jobs if job.alone][:1] or sorted(jobs, key=_batch_order):
             assert isinstance(job.need, Decode)
             took_part = sum(batch.add(feed, job.embeddings) for feed in job.need.feeds)
             job.passed_over = not took_part
             if took_part:
                 members.append(job)
 
-        seconds, failure = self._compute(members, batch.decode)
+        seconds, failure = self._compute(members, batch.decode, may_stop=batch.may_stop)
         if failure:
             batch.undo()
+            # These may have lost their state too, and need their images again.
+            for job in jobs:
+                if job not in members:
+                    self._resume(job)
         else:
             self.tokens_decoded += batch.n_rows
         if isinstance(failure, InvalidBatch) and batch.mixed:

@@ -72,22 +72,34 @@ class Work:
             )
 
     def embed(self, tiles: list[Tile]) -> Steps[list[Floats]]:
+        if not self._gather(tiles):
+            yield Encode(tiles)
+        return [self._job.embeddings[tile.key] for tile in tiles]
+
+    def feed(self, *feeds: Feed) -> Steps[None]:
+        """A slot may lose its state to a failed batch; it is then simply computed again."""
+        while unfinished := [feed for feed in feeds if not feed.done]:
+            if self.memory.room < 0:
+                raise ContextOverflowError(
+                    "An interrupted batch undid the prefix that this shared with other sequences, and the "
+                    "context cannot hold a copy for each. Try again, or raise context_size.",
+                    self.memory.size - self.memory.room,
+                    self.memory.size,
+                )
+            tiles = []
+            for feed in unfinished:
+                rest = feed.content[feed.slot.n_settled :]
+                feed.n_rows = feed.slot.rows(feed.slot.n_settled) + count_rows(rest)
+                tiles += tiles_of(rest)
+            yield Decode(unfinished) if self._gather(tiles) else Encode(tiles)
+        for feed in feeds:
+            feed.slot.plan = []
+
+    def _gather(self, tiles: list[Tile]) -> bool:
+        """Gives the job the embeddings that need no encoding, and says whether that is all of them."""
         known = self._job.embeddings
         for tile in tiles:
             embeddings = self._cache.get(tile.key) if callable(tile.source) else tile.source
             if embeddings is not None:
                 known.setdefault(tile.key, embeddings)
-        if any(tile.key not in known for tile in tiles):
-            yield Encode(tiles)
-        return [known[tile.key] for tile in tiles]
-
-    def feed(self, *feeds: Feed) -> Steps[None]:
-        """A slot may lose its state to a failed batch; it is then simply computed again."""
-        while unfinished := [feed for feed in feeds if not feed.done]:
-            for feed in unfinished:
-                rest = feed.content[feed.slot.n_settled :]
-                feed.n_rows = feed.slot.rows(feed.slot.n_settled) + count_rows(rest)
-                yield from self.embed(tiles_of(rest))
-            yield Decode(unfinished)
-        for feed in feeds:
-            feed.slot.plan = []
+        return all(tile.key in known for tile in tiles)
