@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TypeAlias
 
 from llamavision._engine.generation import Generation
@@ -28,12 +29,14 @@ def answer_all(
 
     def start(request: Request) -> Generation | Error:
         try:
-            return requests.generate(requests.reader(*_split(request), settings.detail), settings)
-        except Error as error:
+            read = requests.reader(*_split(request), settings.detail)
             # Our own earlier requests may be what fills the queue.
-            if isinstance(error, BusyError) and running:
+            while running:
+                with suppress(BusyError):
+                    return requests.generate(read, settings)
                 collect()
-                return start(request)
+            return requests.generate(read, settings)
+        except Error as error:
             if not return_exceptions:
                 raise
             return error
