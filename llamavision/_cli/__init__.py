@@ -22,6 +22,7 @@ COMMANDS = {
     "convert": "turn a checkpoint into a model and its projector",
     "quantize": "make a smaller copy of a model",
     "compare": "show what a smaller copy costs on your pictures",
+    "bench": "measure how fast a model runs here",
     "doctor": "show what this install can run on",
 }
 

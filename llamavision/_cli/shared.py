@@ -9,7 +9,16 @@ from typing import Any
 import llamavision as lv
 from llamavision._inputs.tiling import Detail
 
-_LOAD_FLAGS = ("mmproj", "revision", "device", "vision_device", "gpu_layers", "context_size", "threads")
+_LOAD_FLAGS = (
+    "mmproj",
+    "revision",
+    "device",
+    "vision_device",
+    "gpu_layers",
+    "context_size",
+    "threads",
+    "accelerate",
+)
 _ANSWER_FLAGS: dict[str, tuple[Any, str]] = {
     "max_tokens": (int, "the longest answer (default: 512)"),
     "temperature": (float, "0, the default, always takes the likeliest token"),
@@ -38,6 +47,9 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--gpu-layers", type=int, metavar="N", help="put only this many layers on the GPU")
     group.add_argument("--context-size", type=int, metavar="N", help="in tokens (default: up to 8192)")
     group.add_argument("--threads", type=int, metavar="N", help="default: the cores this process may use")
+    group.add_argument(
+        "--no-accelerate", dest="accelerate", action="store_false", help="use only the stock CPU kernels"
+    )
     group.add_argument("--chat-template", metavar="NAME_OR_FILE", help="a format's name, or a Jinja file")
 
 

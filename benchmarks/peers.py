@@ -1,0 +1,87 @@
+"""Runs one peer library in a process of its own, as they all bring a ggml or a thread pool.
+
+Usage: peers.py NAME REPO MODEL MMPROJ THREADS. Each line in is a JSON list of messages; each line out has the
+seconds that the answer took, and the prompt's length.
+"""
+
+import base64
+import io
+import json
+import os
+import sys
+import time
+from functools import partial
+
+MAX_TOKENS = 16
+
+
+def llama_cpp_python(repo, model, mmproj, threads):
+    from llama_cpp import Llama
+    from llama_cpp.llama_chat_format import MTMDChatHandler
+
+    handler = MTMDChatHandler(mmproj, verbose=False)
+    options = {"n_ctx": 8192, "n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
+    llama = Llama(model, chat_handler=handler, verbose=False, **options)
+    complete = partial(llama.create_chat_completion, max_tokens=MAX_TOKENS, temperature=0)
+    return lambda messages: complete(messages)["usage"]["prompt_tokens"]
+
+
+def xllamacpp(repo, model, mmproj, threads):
+    import xllamacpp
+
+    params = xllamacpp.CommonParams()
+    params.model.path, params.mmproj.path, params.n_ctx = model, mmproj, 8192
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
+    params.flash_attn_type = xllamacpp.llama_flash_attn_type.LLAMA_FLASH_ATTN_TYPE_ENABLED
+    complete = xllamacpp.Server(params).handle_chat_completions
+    options = {"max_tokens": MAX_TOKENS, "temperature": 0}
+    return lambda messages: complete({"messages": messages, **options})["usage"]["prompt_tokens"]
+
+
+def transformers(repo, model, mmproj, threads, split=True):
+    import torch
+    from PIL import Image
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    torch.set_num_threads(threads)
+    processor = AutoProcessor.from_pretrained(repo, do_image_splitting=split)
+    network = AutoModelForImageTextToText.from_pretrained(
+        repo, dtype=torch.bfloat16, attn_implementation="sdpa"
+    )
+
+    def answer(messages):
+        picture, text = messages[0]["content"]
+        image = Image.open(io.BytesIO(base64.b64decode(picture["image_url"]["url"].partition(",")[2])))
+        turn = [{"role": "user", "content": [{"type": "image"}, text]}]
+        prompt = processor.apply_chat_template(turn, add_generation_prompt=True)
+        inputs = processor(text=prompt, images=[image], return_tensors="pt").to(torch.bfloat16)
+        with torch.inference_mode():
+            network.generate(**inputs, max_new_tokens=MAX_TOKENS, do_sample=False)
+        return inputs["input_ids"].shape[1]
+
+    return answer
+
+
+PEERS = {
+    "llama-cpp-python": llama_cpp_python,
+    "xllamacpp": xllamacpp,
+    "transformers": transformers,
+    "transformers-unsplit": partial(transformers, split=False),
+}
+
+
+def main():
+    name, repo, model, mmproj, threads = sys.argv[1:]
+    # The peers print; only the results may reach the pipe.
+    results = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    answer = PEERS[name](repo, model, mmproj, int(threads))
+    print("ready", file=results, flush=True)
+    for line in sys.stdin:
+        started = time.perf_counter()
+        prompt_tokens = answer(json.loads(line))
+        print(json.dumps([time.perf_counter() - started, prompt_tokens]), file=results, flush=True)
+
+
+if __name__ == "__main__":
+    main()
