@@ -1,4 +1,4 @@
-"""M-RoPE, non-causal images, sliding windows and recurrent state, when requests share batches and prefixes."""
+"""M-RoPE, non-causal images, sliding windows and recurrent state, under shared batches and prefixes."""
 
 import numpy as np
 import pytest
