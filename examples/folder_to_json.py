@@ -1,0 +1,34 @@
+"""Prints a JSON catalogue of a folder's pictures. For a large folder, `llamavision batch` can stop and go on.
+
+python folder_to_json.py photos > catalogue.json
+"""
+
+import json
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+import llamavision as lv
+
+
+@dataclass
+class Entry:
+    subject: Literal["animal", "drink", "food", "person", "vehicle", "other"]
+    outdoors: bool
+
+
+PROMPT = "What is the subject of this picture, and is it outdoors? Answer in JSON."
+
+paths = sorted(
+    path for path in Path(sys.argv[1]).iterdir() if path.suffix.lower() in (".jpg", ".jpeg", ".png")
+)
+with lv.load() as model:
+    requests = [(PROMPT, path) for path in paths]
+    replies = model.generate_batch(requests, schema=Entry, detail="low", return_exceptions=True)
+
+catalogue = {
+    path.name: {"error": str(reply)} if isinstance(reply, lv.Error) else asdict(reply.parsed)
+    for path, reply in zip(paths, replies, strict=True)
+}
+print(json.dumps(catalogue, indent=2))
