@@ -78,9 +78,8 @@ def main():
         flush=True,
     )
     right, stock = marks(ours), marks(lv.load(arguments.model, accelerate=False))
-    print(
-        f"Right of {len(right)}: ours {right.sum()}, stock {stock.sum()}; they differ on {(right != stock).sum()}"
-    )
+    differ = (right != stock).sum()
+    print(f"Right of {len(right)}: ours {right.sum()}, stock {stock.sum()}; they differ on {differ}")
 
 
 if __name__ == "__main__":

@@ -19,8 +19,10 @@ import llamavision as lv
 from llamavision import _core
 from llamavision._cli.bench import generation_rate, prefill_rate, tile_seconds
 
-PHOTO = lv.read_image(Path(__file__).parents[1] / "examples" / "photos" / "cat.png")
+HERE = Path(__file__).parent
+PHOTO = lv.read_image(HERE.parent / "examples" / "photos" / "cat.png")
 PROMPT_TOKENS = 875
+TILE_GFLOP = 215  # the encoder of the 256M and 500M models: 176 in matmuls, 39 in attention
 
 
 def load(source, **options):
@@ -36,11 +38,12 @@ def compare(work, contestants, rounds, warm_up=1):
 
 
 def tiles(models, rounds):
-    compare(
-        "One tile, seconds",
-        {name: partial(tile_seconds, model, PHOTO, "low") for name, model in models.items()},
-        rounds,
-    )
+    contestants = {name: partial(tile_seconds, model, PHOTO, "low") for name, model in models.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["cc", "-O2", "-pthread", HERE / "peak.c", "-o", f"{folder}/peak"], check=True)
+        peak = [f"{folder}/peak", _core.kernel_name(), str(_core.default_threads())]
+        contestants["the processor's peak"] = lambda: TILE_GFLOP / float(subprocess.check_output(peak))
+        compare("One tile, seconds", contestants, rounds)
 
 
 def peak_memory(repo, accelerate):
