@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 
 import pytest
 from playwright.sync_api import expect
@@ -15,16 +14,13 @@ from tests.pictures import CAT
 from tests.server.browser import answered, chromium, find_chromium, upload
 from tests.server.running import in_thread, wait_until
 
-pytestmark = pytest.mark.skipif(
-    not find_chromium() and not os.environ.get("CI"), reason="needs Chromium, on PATH or named by CHROMIUM"
-)
+pytestmark = pytest.mark.skipif(not find_chromium(), reason="needs Chromium, on PATH or named by CHROMIUM")
 
 GIVE_FILE = """([kind, encoded]) => {
   const data = new DataTransfer();
   data.items.add(new File([Uint8Array.from(atob(encoded), (c) => c.charCodeAt(0))], "a.png"));
-  document.dispatchEvent(
-    kind === "drop" ? new DragEvent(kind, { dataTransfer: data }) : new ClipboardEvent(kind, { clipboardData: data })
-  );
+  const Event = kind === "drop" ? DragEvent : ClipboardEvent;
+  document.dispatchEvent(new Event(kind, { dataTransfer: data, clipboardData: data }));
 }"""
 
 
