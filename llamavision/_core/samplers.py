@@ -3,6 +3,7 @@
 import numpy as np
 
 from llamavision._core.context import Floats
+from llamavision._core.gbnf import check_gbnf
 from llamavision._core.logs import core_call, reason
 from llamavision._core.native import Handle, ffi, lib
 from llamavision._core.vocab import Vocab, encode_text
@@ -55,6 +56,7 @@ class Grammar(_Sampler):
     def __init__(self, vocab: Vocab, source: str) -> None:
         if not source.strip() or "\0" in source:
             raise PromptError("The grammar is empty, or holds a NUL character.")
+        check_gbnf(source)
         model, pointer = vocab.pointers()
         with core_call():
             if not (grammar := lib.lv_grammar_new(pointer, encode_text(source))):

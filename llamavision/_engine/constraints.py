@@ -65,7 +65,9 @@ class Constraints:
             )
         except (TypeError, ValueError, RecursionError) as error:
             raise PromptError(f"The schema is not JSON: {error}") from error
-        return self._matcher("schema", source), parse
+        matcher = self._matcher("schema", source)
+        json.loads(source, object_hook=_refuse_loopholes)
+        return matcher, parse
 
     def _matcher(self, what: str, source: str) -> Constraint:
         from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -80,7 +82,22 @@ class Constraints:
         # A refusal does not raise, and a warning means that some part would be ignored.
         if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
             raise PromptError(f"The {what} cannot be enforced: {' '.join(' '.join(problems).split()):.500}")
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise PromptError(f"The {what} cannot be enforced: nothing matches it, or it is too complex.")
         return _Matcher(matcher, self._vocab)
+
+
+def _refuse_loopholes(part: dict[str, Any]) -> None:
+    """What llguidance accepts in a part of a schema, and then does not hold to."""
+    least, required = part.get("minProperties"), part.get("required")
+    if isinstance(least, int) and least > max(1, len(required) if isinstance(required, list) else 0):
+        raise PromptError("The schema cannot be enforced: a repeated key would count towards minProperties.")
+    choices = part["enum"] if isinstance(part.get("enum"), list) else [part.get("const")]
+    if any(isinstance(choice, int) and abs(choice) > 2**53 for choice in choices):
+        raise PromptError(
+            "The schema cannot be enforced: integers beyond 2**53 would be rounded. Use strings."
+        )
 
 
 class _Spelling:

@@ -11,6 +11,7 @@ from llamavision._engine.job import Feed, Job, Steps
 from llamavision._engine.options import Settings
 from llamavision._engine.reply import FinishReason, Reply, Timings, TokenLogprob, Usage
 from llamavision._engine.sampling import Sampler, describe
+from llamavision._engine.schemas import Schema
 from llamavision._engine.steps import Work
 from llamavision._engine.text import TextDecoder
 from llamavision._inputs.content import Content, count_rows, tiles_of
@@ -30,7 +31,8 @@ class Generation:
         self._lock = threading.RLock()  # a finalizer may cancel on a thread that holds it
         self._tokens: list[int] = []
         self._text = TextDecoder(())
-        self._parse: Callable[[str], Any] | None = None
+        # Until `begin`, only so that a reply cancelled by then knows that it owes a value.
+        self._parse: Callable[[str], Any] | None = None if settings.schema is None else Schema()
         self._prompt_tokens = self._image_tokens = self._cached_tokens = 0
         self._preprocess = self._prefill = self._first_token = 0.0
         job.on_done(self._notify)

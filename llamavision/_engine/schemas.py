@@ -7,6 +7,9 @@ from typing import Any
 
 from llamavision.errors import PromptError
 
+# Unknown keys mean nothing in a JSON Schema, so a dict with none of these would allow any JSON at all.
+_SHAPING_KEYS = {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "properties", "items"}
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -31,6 +34,11 @@ class Schema:
 
 def read_schema(schema: Any) -> tuple[dict[str, Any], Callable[[str], Any]]:
     if isinstance(schema, Mapping):
+        if schema and _SHAPING_KEYS.isdisjoint(schema):
+            raise PromptError(
+                f"The schema cannot be enforced: {schema!r:.60} has no type. A JSON Schema looks like "
+                "{'type': 'object', 'properties': {'name': {'type': 'string'}}}."
+            )
         return dict(schema), Schema()
     import msgspec
 

@@ -66,7 +66,7 @@ class Work:
         if rows > available:
             raise ContextOverflowError(
                 f"This needs {rows:,} tokens, but open sequences leave only {available:,} of the context's "
-                f"{self.memory.size:,}. Close or truncate them, or load the model with a larger context_size.",
+                f"{self.memory.size:,}. Close or truncate them, or raise context_size.",
                 rows,
                 available,
             )
