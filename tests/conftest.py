@@ -33,10 +33,10 @@ def tiny_files(tmp_path_factory):
     """`tiny_files(family, dtype)` gives the files of a random model with that family's geometry."""
 
     @cache
-    def files(family="smolvlm-fast", dtype="F32"):
+    def files(family, dtype):
         return lv.ModelFiles(*write_family(family, tmp_path_factory.mktemp("tiny"), dtype=dtype))
 
-    return files
+    return lambda family="smolvlm-fast", dtype="F32": files(family, dtype)
 
 
 @pytest.fixture

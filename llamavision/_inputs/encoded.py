@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import uuid
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -65,13 +66,16 @@ class EncodedImage:
             "layout": layout,
             "sha256": self._digest.hex(),
         }
-        partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
+        partial = Path(path).parent / f".{uuid.uuid4().hex}.partial"
         try:
             partial.write_bytes(save({"embeddings": self._embeddings}, metadata))
             partial.replace(path)
-        except OSError as error:
-            partial.unlink(missing_ok=True)
-            raise ImageError(f"Could not save the encoded image to {path}: {error.strerror}.") from error
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise ImageError(f"Could not save the encoded image to {path}: {reason}.") from error
+        finally:
+            with suppress(OSError, ValueError):
+                partial.unlink()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "EncodedImage":
