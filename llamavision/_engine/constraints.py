@@ -9,6 +9,7 @@ import numpy as np
 
 from llamavision._core import Floats, Grammar, Vocab, encode_text
 from llamavision._engine.options import Settings
+from llamavision._engine.references import check_references
 from llamavision._engine.schemas import read_schema
 from llamavision.errors import PromptError
 
@@ -65,6 +66,7 @@ class Constraints:
             )
         except (TypeError, ValueError, RecursionError) as error:
             raise PromptError(f"The schema is not JSON: {error}") from error
+        check_references(json.loads(source))
         matcher = self._matcher("schema", source)
         json.loads(source, object_hook=_refuse_loopholes)
         return matcher, parse

@@ -94,7 +94,7 @@ async function start() {
   let state = "";
   try {
     const reason = await (camera ? askLive(mine.signal) : ask(picture, mine.signal));
-    if (reason === "length") state = "Cut short at the limit on tokens";
+    if (reason === "length") state = "Cut short at the token limit";
   } catch (error) {
     if (!mine.signal.aborted) showProblem(error);
   }
