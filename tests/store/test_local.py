@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from llamavision._store import ModelFiles, download
+from llamavision._store import ALIASES, ModelFiles, download
 from llamavision.errors import ModelError
 
 
@@ -103,3 +103,8 @@ def test_a_bad_source_is_refused_without_asking_the_hub(hub, source):
 def test_only_repositories_have_revisions(tmp_path):
     with pytest.raises(ModelError, match="revisions"):
         download(tmp_path, revision="v1")
+
+
+def test_the_manual_lists_every_alias():
+    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    assert all(f"| `{alias}` | `{source}` |" in manual for alias, source in ALIASES.items())

@@ -112,6 +112,7 @@ def qwen2_vl(folder):
     tags = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]}
     text = TEXT | {"vocab_size": _sentencepiece(folder, tags), "rope_parameters": rope}
+    text["rms_norm_eps"] = 1e-12  # The core does not read this architecture's, and uses 0.
     vision = {"depth": 3, "embed_dim": VISION_WIDTH, "hidden_size": WIDTH, "num_heads": 2}
     config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision)
     model = transformers.Qwen2VLForConditionalGeneration(config)
