@@ -14,11 +14,11 @@ import llamavision as lv
 
 @dataclass
 class Entry:
-    subject: Literal["animal", "drink", "food", "person", "vehicle", "other"]
-    outdoors: bool
+    subject: str
+    colour: Literal["black", "white", "grey", "brown", "red", "orange", "yellow", "green", "blue"]
 
 
-PROMPT = "What is the subject of this picture, and is it outdoors? Answer in JSON."
+PROMPT = "What is the main subject of this picture, and its colour? Answer in JSON."
 
 paths = sorted(
     path for path in Path(sys.argv[1]).iterdir() if path.suffix.lower() in (".jpg", ".jpeg", ".png")
@@ -27,8 +27,10 @@ with lv.load() as model:
     requests = [(PROMPT, path) for path in paths]
     replies = model.generate_batch(requests, schema=Entry, detail="low", return_exceptions=True)
 
-catalogue = {
-    path.name: {"error": str(reply)} if isinstance(reply, lv.Error) else asdict(reply.parsed)
-    for path, reply in zip(paths, replies, strict=True)
-}
+catalogue = {}
+for path, reply in zip(paths, replies, strict=True):
+    try:
+        catalogue[path.name] = {"error": str(reply)} if isinstance(reply, lv.Error) else asdict(reply.parsed)
+    except lv.IncompleteError as error:
+        catalogue[path.name] = {"error": str(error)}
 print(json.dumps(catalogue, indent=2))

@@ -29,6 +29,7 @@ logger = logging.getLogger("llamavision")
 # Frame times are rounded to the container's clock, which may tick only every millisecond.
 TIME_SLACK = 1e-3
 
+_REAL_WAIT, _LONGEST_LAG = 0.02, 0.5  # seconds
 _USUAL_RATE = 25
 _UNTURNED = (1, 0, 0, 1)
 
@@ -135,10 +136,10 @@ class Footage:
             return None
         return Index(sorted(times), keyframes)
 
-    def frames(self) -> Iterator[Frame]:
-        """Every frame. Their times start at 0 and always rise, whatever the timestamps do."""
+    def frames(self, *, keep_up: bool = False) -> Iterator[Frame]:
+        """Every frame, unless it must `keep_up`. Times start at 0 and rise, whatever the timestamps do."""
         now, last = -self.frame_seconds, math.nan
-        for frame, read in self._decode(self._packets()):
+        for frame, read in self._decode(_keeping_up(self._packets()) if keep_up else self._packets()):
             stamp = frame.time if self._stamped and frame.time is not None else math.nan
             now += stamp - last if stamp > last else self.frame_seconds
             last = stamp
@@ -224,6 +225,21 @@ class Footage:
             raise ImageError(f"Cannot {verb} {self._origin.name}: {reason}. {self._origin.remedy}") from None
 
 
+def _keeping_up(packets: Iterator[av.Packet[Any]]) -> Iterator[av.Packet[Any]]:
+    """A decoder that never has to wait is slower than its source. It skips the backlog, up to a keyframe."""
+    waited, skipping = 0.0, False
+    asked = caught_up = perf_counter()
+    for packet in packets:
+        now = perf_counter()
+        waited += now - asked
+        if waited > _REAL_WAIT:
+            waited, caught_up = 0, now
+        skipping = now - caught_up > _LONGEST_LAG or (skipping and not packet.is_keyframe)
+        if not skipping:
+            yield packet
+        asked = perf_counter()
+
+
 def _copied(packet: av.Packet[Any]) -> av.Packet[Any]:
     """A camera's packets lie in the driver's own buffers, which a frame must not outlive."""
     import av
@@ -231,7 +247,7 @@ def _copied(packet: av.Packet[Any]) -> av.Packet[Any]:
     copy: av.Packet[Any] = av.Packet(packet.size)
     if packet.size:
         copy.update(bytes(packet))
-    copy.pts, copy.time_base = packet.pts, packet.time_base
+    copy.pts, copy.time_base, copy.is_keyframe = packet.pts, packet.time_base, packet.is_keyframe
     return copy
 
 

@@ -109,9 +109,9 @@ def _from_origin(origin: Origin, pace: Pace) -> Frames:
         yield from pace.keep_up(partial(_reconnecting, origin, footage))
 
 
-def _play(footage: Footage) -> Frames:
+def _play(footage: Footage, *, keep_up: bool = False) -> Frames:
     with closing(footage):
-        yield from footage.frames()
+        yield from footage.frames(keep_up=keep_up)
 
 
 def _in_real_time(frames: Frames, stop: threading.Event) -> Frames:
@@ -128,7 +128,7 @@ def _reconnecting(origin: Origin, footage: Footage | None, stop: threading.Event
     delay, lost = _FIRST_RETRY, False
     while True:
         try:
-            with closing(_play(footage or Footage(origin))) as frames:
+            with closing(_play(footage or Footage(origin), keep_up=True)) as frames:
                 for frame in frames:
                     if lost:
                         logger.warning("Frames are coming from %s again.", origin.name)

@@ -37,7 +37,7 @@ def test_folder_to_json(run, tmp_path, capsys):
     (tmp_path / "empty.jpg").touch()
     run("folder_to_json.py", tmp_path)
     catalogue = json.loads(capsys.readouterr().out)
-    assert catalogue["cat.png"]["subject"] == "animal"
+    assert "cat" in catalogue["cat.png"]["subject"].lower()
     assert "It is empty" in catalogue["empty.jpg"]["error"]
 
 

@@ -23,6 +23,7 @@ class Camera:
 
     def __init__(self, password=None):
         self.showing, self.viewers, self.visits, self.port = 0, 0, 0, 0
+        self.frozen = False
         self._login = password and base64.b64encode(f"admin:{password}".encode()).decode()
 
     def __enter__(self):
@@ -57,7 +58,7 @@ class Camera:
                 self.viewers += 1
                 try:
                     for data in self._pictures():
-                        connection.sendall(data)
+                        connection.sendall(b"" if self.frozen else data)
                         if self._off.wait(1 / _RATE):
                             return
                 finally:

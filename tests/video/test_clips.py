@@ -32,7 +32,7 @@ def numbers(clip):
         ("a.avi", {}),
         ("a.avi", {"codec": "mpeg4"}),
         ("a.avi", {"codec": "mjpeg"}),
-        ("a.webm", {"codec": "libvpx"}),
+        ("a.webm", {"codec": "libvpx", "options": {"g": "12", "deadline": "realtime", "threads": "1"}}),
         ("a 100%d:é.mp4" if sys.platform != "win32" else "a 100%d é.mp4", {}),
     ],
 )

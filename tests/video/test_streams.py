@@ -15,6 +15,7 @@ import pytest
 
 import llamavision as lv
 from llamavision._inputs.footage import Footage, Origin
+from llamavision._video.origins import live_origin
 from tests.video.cameras import HttpCamera, RtspCamera
 from tests.video.films import counting_video, number_of, numbered
 
@@ -77,6 +78,25 @@ def test_no_backlog_forms_behind_a_slow_reader(tiny, kind):
         camera.showing = 77
         time.sleep(0.7)
         assert number_of(next(watching).frame) == 77
+
+
+def test_no_backlog_forms_behind_a_slow_decoder():
+    with RtspCamera() as camera, closing(Footage(live_origin(camera.url()))) as footage:
+        frames = footage.frames(keep_up=True)
+        for _ in islice(frames, 12):
+            time.sleep(0.2)  # ten frames' time, so that a hundred would pile up
+        camera.showing = 77
+        assert 77 in (number_of(frame.read()) for frame in islice(frames, 50))
+
+
+def test_a_stream_that_falls_silent_is_reopened(tiny, monkeypatch):
+    monkeypatch.setattr("llamavision._video.origins._PATIENCE", 1.0)
+    with HttpCamera() as camera, closing(tiny.watch(camera.url(), "?", max_tokens=1)) as watching:
+        next(watching)
+        camera.frozen = True
+        until(lambda: camera.visits > 1)
+        camera.showing, camera.frozen = 77, False
+        assert not first_showing(watching, 77).reused
 
 
 def test_closing_the_model_ends_the_wait_for_a_lost_stream(tiny):
