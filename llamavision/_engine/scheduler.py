@@ -92,7 +92,7 @@ class Scheduler:
             self._decode_credit -= self._decode(decoding)
         elif encoding:
             self._decode_credit = _DECODE_SHARE * self._encode(encoding)
-        else:
+        elif not self._closing:  # whose wake-up this turn may have read already
             with suppress(Empty):
                 self._inbox.get(timeout=patience)()
 

@@ -152,6 +152,14 @@ def test_closing_the_model_fails_running_and_waiting_requests(tiny):
                 future.result()
 
 
+def test_closing_while_the_scheduler_reads_its_inbox_does_not_hang(tiny):
+    scheduler, closer = tiny._engine._scheduler, threading.Thread(target=tiny.close, daemon=True)
+    with paused(tiny):
+        scheduler.post(lambda: (closer.start(), wait_until(lambda: not scheduler._inbox.empty())))
+    scheduler._thread.join(60)
+    assert not scheduler._thread.is_alive()
+
+
 @every_call
 def test_a_closed_model_refuses_requests(tiny, call):
     tiny.close()
