@@ -58,10 +58,13 @@ def all_stages(repo, rounds):
     compare("Peak memory, MiB", {name: partial(peak_memory, repo, on) for name, on in sides.items()}, 1, 0)
 
     ours, stock = load(repo), load(repo, accelerate=False)
-    tiles(
-        {"llamavision": ours, "stock F16": stock, "stock BF16": load(f"{repo}:BF16", accelerate=False)},
-        rounds,
-    )
+    encoders = {
+        "llamavision": ours,
+        "llamavision, one thread": load(repo, threads=1),
+        "stock F16": stock,
+        "stock BF16": load(f"{repo}:BF16", accelerate=False),
+    }
+    tiles(encoders, rounds)
     prefills = {"stock": stock, "llamavision": ours}
     compare(
         f"Prefill of {PROMPT_TOKENS}, tokens/s",
