@@ -1,4 +1,4 @@
-"""llguidance follows a schema's references by recursion, and a long chain of them would overflow the stack."""
+"""llguidance follows a schema's references by recursion, and a long chain would overflow the stack."""
 
 from collections.abc import Iterator
 from typing import Any

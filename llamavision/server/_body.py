@@ -140,7 +140,7 @@ class Chat(Struct):
 
 
 def read_chat(body: bytes | bytearray) -> Chat:
-    fields = {name: value for name, value in _parse(body).items() if value is not None}
+    fields = {name: _whole(value) for name, value in _parse(body).items() if value is not None}
     for name, value in fields.items():
         if name not in Chat.__struct_fields__ and name not in _IGNORED:
             neutral = _NEUTRAL.get(name, [])
@@ -197,6 +197,11 @@ def _parse(body: bytes | bytearray) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise Refusal(400, "invalid_json", 'The body is a JSON object, such as {"messages": [...]}.')
     return fields
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and some clients write 100 as 100.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _explain(complaint: str) -> Refusal:

@@ -27,8 +27,8 @@ class ChatRoutes:
         self._limits = limits
         self._prompts = prompts
         self._metrics = metrics
-        self._pending = 0
-        metrics.pending.set_function(lambda: self._pending)
+        self._pending: set[object] = set()
+        metrics.pending.set_function(lambda: len(self._pending))
 
     async def complete(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def answer(chat: Chat, body_bytes: int) -> None:
@@ -69,20 +69,26 @@ class ChatRoutes:
 
     async def _admit(self, request: Request, answer: Callable[[Chat, int], Awaitable[None]]) -> None:
         """A request takes its place before its body is read, so that a crowd costs no memory."""
-        if self._pending >= self._limits.max_pending:
-            message = f"The server already has {self._pending} requests. Try again later."
+        if len(self._pending) >= self._limits.max_pending:
+            message = f"The server already has {len(self._pending)} requests. Try again later."
             raise Refusal(429, "server_busy", message)
-        self._pending += 1
+
+        async def work() -> None:
+            await answer(chat, body_bytes)
+            # At once: the client has its answer, and its next request must find the place free.
+            self._pending.discard(place)
+
+        self._pending.add(place := object())
         try:
             body = await read_body(request, self._limits.max_body_bytes)
             chat, body_bytes = read_chat(body), len(body)
             del body
-            await while_connected(request.receive, lambda: answer(chat, body_bytes))
+            await while_connected(request.receive, work)
         except lv.ModelError:
             check_open(self._model)
             raise
         finally:
-            self._pending -= 1
+            self._pending.discard(place)
 
 
 async def _send_pieces(stream: lv.Stream, completion: Completion, send: Send) -> None:

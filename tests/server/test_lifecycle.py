@@ -1,5 +1,6 @@
 """Load, leaving clients, stopping, mounting, and what the operator sees."""
 
+import asyncio
 import gc
 import json
 import signal
@@ -8,6 +9,7 @@ import sys
 import weakref
 from contextlib import ExitStack
 
+import httpx2
 import openai
 import psutil
 import pytest
@@ -82,6 +84,26 @@ def test_overload_gets_429s_and_takes_no_memory(tiny_files):
             assert server.http.get("/health").json() == {"status": "ok"}
             assert memory().rss - before < 50 * len(body) / 5
         wait_until(lambda: server.ask().status_code == 200)
+
+
+def test_a_place_is_free_by_the_time_that_its_answer_is_sent(twin):
+    app, seen = create_app(twin, max_pending=1), []
+
+    async def watched(scope, receive, send):
+        async def noting(message):
+            await send(message)
+            if message.get("body"):  # the soonest that the client's next request could come
+                seen.append(asyncio.ensure_future(client.get("/metrics")))
+
+        await app(scope, receive, noting)
+
+    async def ask():
+        asking = httpx2.AsyncClient(transport=httpx2.ASGITransport(watched), base_url="http://localhost")
+        await asking.post(CHAT, json={"messages": HELLO, "max_tokens": 1})
+        return await seen[0]
+
+    client = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://localhost")
+    assert "llamavision_pending_requests 0.0" in asyncio.run(ask()).text
 
 
 def test_the_models_own_limit_is_a_429_too(serve, load_tiny):

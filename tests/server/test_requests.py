@@ -70,6 +70,11 @@ def test_fields_that_ask_for_nothing_change_nothing(server):
     assert answers[0] == answers[1] == answers[2]
 
 
+def test_a_whole_number_may_have_a_point(server):
+    assert server.ask(max_tokens=3.0, seed=1.0).json()["usage"]["completion_tokens"] == 3
+    assert refusal(server.ask(max_tokens=3.5), 400).param == "max_tokens"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_body_as_windows_tools_save_it(server, twin, encoding):
     messages = [{"role": "user", "content": "Qu'est-ce que ça ? 猫"}]
