@@ -36,6 +36,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     pictures, question = _split(arguments.words)
+    options = shared.answer_options(arguments)
+    if arguments.options and (unused := sorted(options.keys() - {"detail", "timeout"})):
+        raise lv.PromptError(
+            f"--option scores answers, so --{unused[0].replace('_', '-')} cannot go with it."
+        )
     # Before loading, so that a mistyped name does not wait for a download.
     images: list[ImageLike] = [lv.read_image(sys.stdin.buffer if name == "-" else name) for name in pictures]
     for name in arguments.video:
@@ -55,7 +60,7 @@ def run(arguments: Namespace) -> None:
             if arguments.json:
                 return shared.print_json({"scores": scores})
             return print("\n".join(f"{score:.3f}  {option}" for option, score in scores.items()))
-        stream = model.stream(messages, images, **shared.answer_options(arguments))
+        stream = model.stream(messages, images, **options)
         if arguments.json:
             shared.print_json(shared.reply_json(stream.reply))
         elif shared.print_stream(stream).finish_reason == "length":

@@ -1,5 +1,6 @@
 """`llamavision chat [PICTURE...]`"""
 
+import io
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -47,6 +48,8 @@ def run(arguments: Namespace) -> None:
 
 
 def _lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):

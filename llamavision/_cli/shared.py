@@ -1,12 +1,15 @@
 """The flags that several commands take, and what they mean."""
 
 import json
+import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import llamavision as lv
+from llamavision._engine.options import Settings
+from llamavision._inputs.template import NAMED_FORMATS
 from llamavision._inputs.tiling import Detail
 
 _LOAD_FLAGS = (
@@ -18,6 +21,7 @@ _LOAD_FLAGS = (
     "context_size",
     "threads",
     "accelerate",
+    "chat_template",
 )
 _ANSWER_FLAGS: dict[str, tuple[Any, str]] = {
     "max_tokens": (int, "the longest answer (default: 512)"),
@@ -50,15 +54,17 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     group.add_argument(
         "--no-accelerate", dest="accelerate", action="store_false", help="use only the stock CPU kernels"
     )
-    group.add_argument("--chat-template", metavar="NAME_OR_FILE", help="a format's name, or a Jinja file")
+    group.add_argument(
+        "--chat-template",
+        type=_read_template,
+        metavar="NAME_OR_FILE",
+        help="a format's name, or a Jinja file",
+    )
 
 
 def load_model(arguments: Namespace, **options: Any) -> lv.Model:
-    template = arguments.chat_template
-    if template and not template.isalnum():
-        template = read_text(template)
     flags = {name: getattr(arguments, name) for name in _LOAD_FLAGS}
-    return lv.load(arguments.model, chat_template=template, **flags | options)
+    return lv.load(arguments.model, **flags | options)
 
 
 def add_answer_arguments(parser: ArgumentParser, *, detail: Detail = "auto") -> None:
@@ -77,14 +83,15 @@ def add_answer_arguments(parser: ArgumentParser, *, detail: Detail = "auto") -> 
     group.add_argument(
         "--schema", type=_read_schema, metavar="JSON_OR_FILE", help="a JSON Schema for the answer"
     )
-    group.add_argument("--grammar", type=read_text, metavar="FILE", help="a GBNF grammar for the answer")
+    group.add_argument("--grammar", type=_read_text, metavar="FILE", help="a GBNF grammar for the answer")
 
 
 def answer_options(arguments: Namespace) -> lv.Options:
-    """Only the options that were given."""
+    """Only the options that were given. A bad one raises here, so call this before loading a model."""
     values = {
         name: getattr(arguments, name) for name in [*_ANSWER_FLAGS, "detail", "stop", "schema", "grammar"]
     }
+    Settings.read(values)
     return {name: value for name, value in values.items() if value is not None}  # type: ignore[return-value]
 
 
@@ -94,22 +101,46 @@ def read_detail(text: str) -> Detail:
     return int(text) if text.isdecimal() else text  # type: ignore[return-value]
 
 
-def read_text(path: str) -> str:
+def _read_text(path: str) -> str:
     """A file as editors save it: UTF-8, or UTF-16 with its mark."""
     try:
         data = Path(path).read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace(
-            "\r\n", "\n"
-        )
-    except (OSError, UnicodeError) as error:
-        raise lv.PromptError(f"Could not read {path}: {getattr(error, 'strerror', error)}") from error
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise ArgumentTypeError(f"could not read {path}: {error.strerror}") from error
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise ArgumentTypeError(f"{path} is not UTF-8 text; save it as that")
+    if not text.strip():
+        raise ArgumentTypeError(f"{path} is empty")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_template(name: str) -> str:
+    if name in NAMED_FORMATS:
+        return name
+    if not os.path.exists(name):  # noqa: PTH110 (never raises)
+        raise ArgumentTypeError(f"{name} is neither a file nor one of {', '.join(NAMED_FORMATS)}")
+    text = _read_text(name)
+    # Hub repos keep theirs inside chat_template.json or tokenizer_config.json.
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    if not isinstance(config, dict) or not isinstance(template := config.get("chat_template"), str):
+        raise ArgumentTypeError(f"{name} is JSON, and has no chat_template string")
+    return template
 
 
 def _read_schema(text: str) -> Any:
     try:
-        return json.loads(text if text.lstrip().startswith("{") else read_text(text))
+        schema = json.loads(text if text.lstrip().startswith("{") else _read_text(text))
     except (ValueError, RecursionError) as error:
-        raise ArgumentTypeError(f"not a JSON Schema, or a file with one: {error}") from error
+        raise ArgumentTypeError(f"not valid JSON: {error}") from error
+    if not isinstance(schema, dict):
+        raise ArgumentTypeError("a JSON Schema is an object, in braces")
+    return schema
 
 
 def reply_json(reply: lv.Reply) -> dict[str, Any]:

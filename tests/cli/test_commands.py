@@ -1,0 +1,147 @@
+"""`ask`, `chat` and `pull`."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import llamavision as lv
+from tests.pictures import CAT, COFFEE, SMOLVLM
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"né": {"const": 1}},
+    "required": ["né"],
+    "additionalProperties": False,
+}
+TEMPLATE = "{% for m in messages %}\n[{{ m.content }}]\n{% endfor %}"
+
+
+def start(*arguments):
+    command = [sys.executable, "-m", "llamavision", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def test_ask_answers_about_a_photo_on_stdout(smolvlm):
+    with start("ask", CAT, "What animal is this?", "-m", SMOLVLM) as process:
+        out, err = process.communicate()
+    assert (process.returncode, err) == (0, b"")
+    assert b"cat" in out.lower()
+
+
+def test_json_has_the_answer_counts_and_timings(command, tiny):
+    outcome = command("ask", CAT, COFFEE, "What?", "--json", "--max-tokens", 9, "--system", "Be brief.")
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What?"}]
+    reply, printed = tiny.generate(messages, [CAT, COFFEE], max_tokens=9), json.loads(outcome.out)
+    assert (printed["text"], printed["finish_reason"]) == (reply.text.strip(), "length")
+    assert lv.Usage(**printed["usage"]) == reply.usage
+    assert lv.Timings(**printed["timings"]).total > 0
+
+
+def test_the_question_may_come_first_and_a_picture_from_stdin(command):
+    ways = [(CAT, "What?"), ("What?", CAT), ("-", "What?"), ("What?", "--seed", 1, "-")]
+    assert (
+        len({command("ask", *way, "--regex", "[a-z]{20}", stdin=CAT.read_bytes()).out for way in ways}) == 1
+    )
+
+
+def test_a_cut_answer_is_noted_and_cut_json_fails(command):
+    outcome = command("ask", "What?", "--max-tokens", 2)
+    assert (outcome.status, "--max-tokens" in outcome.err) == (0, True)
+    assert command("ask", "What?", "--max-tokens", 2, "--schema", json.dumps(SCHEMA)).status == 1
+
+
+def test_options_are_scored(command, tiny):
+    arguments = ("ask", CAT, "What?", "--option", "yes", "--option", "no")
+    scores = tiny.choose("What?", CAT, options=["yes", "no"])
+    assert json.loads(command(*arguments, "--json").out) == {"scores": pytest.approx(scores, abs=1e-3)}
+    assert command(*arguments).out.split()[1::2] == list(scores)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])
+def test_files_are_read_as_editors_save_them(command, tmp_path, encoding, newline):
+    def ask(flag, text):
+        (path := tmp_path / "file").write_text(text, encoding, newline=newline)
+        return json.loads(command("ask", "Hi", "--json", "--max-tokens", 40, flag, path).out)
+
+    assert ask("--schema", json.dumps(SCHEMA, indent=2, ensure_ascii=False))["parsed"] == {"né": 1}
+    assert ask("--grammar", '# Two rules\nroot ::= a "!"\na ::= "né"\n')["text"] == "né!"
+    for template in (TEMPLATE, json.dumps({"chat_template": TEMPLATE}, indent=2)):
+        assert ask("--chat-template", template)["usage"]["prompt_tokens"] == len("[Hi]\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "COMMAND"),
+        (["tell"], "tell"),
+        (["ask"], "QUESTION"),
+        (["ask", CAT], "no question"),
+        (["ask", "missing.png", "What?"], "missing.png"),
+        (["ask", __file__, "What?"], "image"),
+        (["ask", "What?", "-m", "missing.gguf"], "missing.gguf"),
+        (["ask", "What?", "-m", "missing.gguf", "--max-tokens", 0], "max_tokens"),
+        (["ask", "What?", "--device", "cuda:99"], "cuda:99"),
+        (["ask", "What?", "--detail", "some"], "low, auto, high"),
+        (["ask", "What?", "--context-size", 4], "context"),
+        (["ask", "What?", "--colour"], "--colour"),
+        (["ask", "What?", "--regex", "("], "regex"),
+        (["ask", "What?", "--option", "a", "--regex", "b"], "--regex"),
+        (["ask", "What?", "--schema", "{type: 1}"], "JSON"),
+        (["ask", "What?", "--schema", "null.json"], "object"),
+        (["ask", "What?", "--grammar", "missing.gbnf"], "could not read missing.gbnf"),
+        (["ask", "What?", "--grammar", "null.json"], "line 1"),
+        (["ask", "What?", "--grammar", CAT], "UTF-8"),
+        (["ask", "What?", "--chat-template", "llama9"], "chatml"),
+        (["ask", "What?", "--chat-template", "empty"], "empty"),
+        (["ask", "What?", "--chat-template", "null.json"], "chat_template"),
+        (["chat", "--temperature", -1], "temperature"),
+        (["pull", "one", "-m", "two"], "once"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_is_one_line_and_a_failure(command, tmp_path, monkeypatch, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "null.json").write_text("null")
+    (tmp_path / "empty").touch()
+    outcome = command(*arguments)
+    assert (outcome.status in (1, 2), outcome.out, outcome.err.count("\n")) == (True, "", 1)
+    assert words in outcome.err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX signals")
+@pytest.mark.parametrize(("how", "status"), [("ctrl-c", 130), ("closed pipe", 141)])
+def test_an_interrupted_answer_leaves_no_traceback(tiny_files, how, status):
+    with start("ask", "What?", "-m", tiny_files().model, "--max-tokens", 8000, "--threads", 1) as process:
+        assert process.stdout.read(1)
+        process.send_signal(signal.SIGINT) if how == "ctrl-c" else process.stdout.close()
+        assert (process.stderr.read().strip(), process.wait()) == (b"", status)
+
+
+def test_chat_keeps_its_history_and_survives_mistakes(command, tiny):
+    typed = f"One\n/image missing.png\n/image '{COFFEE}'\n\nTwo\n/what\n/clear\nThree\n/quit\nFour\n"
+    outcome = command("chat", CAT, "--regex", "[0-9]{12}", stdin=typed.encode())
+    chat, digits = tiny.chat(), {"regex": "[0-9]{12}"}
+    replies = [
+        chat.ask("One", CAT, **digits),
+        chat.ask("Two", COFFEE, **digits),
+        tiny.generate("Three", **digits),
+    ]
+    assert (outcome.status, outcome.out.split()) == (0, [reply.text for reply in replies])
+    assert "missing.png" in outcome.err
+
+
+def test_chat_takes_bytes_that_are_not_text(command):
+    assert command("chat", "--regex", "ok", stdin=b"caf\xe9\n").out == "ok\n"
+
+
+def test_pull_prints_the_files(command, tiny_files):
+    model, mmproj = str(tiny_files().model), str(tiny_files().mmproj)
+    assert command("pull", model).out.splitlines() == [model, mmproj]
+    assert json.loads(command("pull", "-m", model, "--json").out) == {"model": model, "mmproj": mmproj}
+
+
+def test_version(command):
+    assert command("--version").out == f"llamavision {lv.__version__}\n"
