@@ -20,6 +20,7 @@ class Stream:
     """
 
     def __init__(self, generation: Generation, owner: object, check_process: Callable[[], None]) -> None:
+        """Use `Model.stream`."""
         self._generation = generation
         self._owner = owner  # keeps the model open
         self._check_process = check_process

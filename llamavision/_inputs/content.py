@@ -42,6 +42,7 @@ class Prompt:
     """A prompt as the model will see it. `Model.prepare` makes one, for that model alone."""
 
     def __init__(self, content: Content, owner: object) -> None:
+        """Use `Model.prepare`."""
         self._content = tuple(content)
         self._owner = owner
         self._n_tokens = count_rows(content)

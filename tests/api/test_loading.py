@@ -47,7 +47,7 @@ def test_a_bad_option_raises_and_names_itself(load_tiny, name, value):
 
 
 def test_importing_loading_and_answering_print_nothing(tiny_files):
-    source = "import sys, llamavision as lv; lv.load(sys.argv[1]).generate('Hi', max_tokens=2)"
+    source = "import sys, llamavision as lv; lv.load(sys.argv[1], threads=1).generate('Hi', max_tokens=2)"
     result = run_python(source, tiny_files().model)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 

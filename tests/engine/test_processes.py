@@ -13,7 +13,7 @@ import asyncio, os, sys, threading
 import numpy as np
 import llamavision as lv
 
-model = lv.load(sys.argv[1], threads=2)
+model = lv.load(sys.argv[1], threads=int(sys.argv[2]))
 picture = np.zeros((128, 128, 3), np.uint8)
 """
 
@@ -39,7 +39,7 @@ sys.exit(7)
 FORKING = """
 import warnings
 warnings.simplefilter("ignore", DeprecationWarning)
-sequence, chat, stream = model.sequence(), model.chat(), model.stream("What?", max_tokens=300)
+sequence, chat, stream = model.sequence(), model.chat(), model.stream("What?", max_tokens=5)
 if not os.fork():
     uses = [lambda: model.generate("a"), lambda: chat.ask("a"), sequence.fork, lambda: list(stream)]
     for use in uses:
@@ -48,7 +48,7 @@ if not os.fork():
         except lv.ModelError as error:
             print("spawn" in str(error))
     stream.close(), sequence.close(), model.close()
-    print(len(lv.load(sys.argv[1]).generate("What?", picture, max_tokens=3).tokens))
+    print(len(lv.load(sys.argv[1], threads=1).generate("What?", picture, max_tokens=3).tokens))
     sys.exit()
 print(os.wait()[1], len(stream.reply.tokens))
 """
@@ -62,21 +62,21 @@ process, kept, rounds = psutil.Process(), [], []
 for _ in range(20):
     # Closing must be enough: the model and its reply stay referenced.
     with lv.load(sys.argv[1]) as model:
-        kept += [model, model.generate("What is this?", sys.argv[2], max_tokens=8)]
+        kept += [model, model.generate("What is this?", sys.argv[2], detail="low", max_tokens=2)]
     rounds.append([process.memory_info().rss, process.num_threads()])
 print(json.dumps(rounds))
 """
 
 
 def test_leaving_the_interpreter_mid_generation_is_quiet(tiny_files):
-    result = run_python(OPENING + LEAVING_MIDWAY, tiny_files().model)
+    result = run_python(OPENING + LEAVING_MIDWAY, tiny_files().model, 1)
     assert (result.returncode, result.stdout, result.stderr) == (7, "", "")
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 def test_a_forked_child_is_told_to_load_its_own_model(tiny_files):
-    result = run_python(OPENING + FORKING, tiny_files().model)
-    assert (result.stdout.split(), result.stderr) == (["True"] * 4 + ["3", "0", "300"], "")
+    result = run_python(OPENING + FORKING, tiny_files().model, 2)
+    assert (result.stdout.split(), result.stderr) == (["True"] * 4 + ["3", "0", "5"], "")
 
 
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)], ids=["tiny", "real"])
