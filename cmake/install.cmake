@@ -21,6 +21,8 @@ install(FILES "${CMAKE_BINARY_DIR}/build.json" DESTINATION llamavision/lib COMPO
 if(GGML_CUDA)
   install_cuda_manifest(llamavision/lib)
   # The toolkit need not be on the loader's path.
+  get_filename_component(toolkit_libraries "${CUDA_cudart_LIBRARY}" DIRECTORY)
+  set_property(TARGET ggml-cuda APPEND PROPERTY INSTALL_RPATH "${toolkit_libraries}")
   set_property(TARGET ggml-cuda PROPERTY INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
 
