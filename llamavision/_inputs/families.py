@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -10,16 +10,23 @@ class Family:
     # The most image tokens at each detail. A cap below the model's floor means the floor.
     low_tokens: int = 256
     auto_tokens: int | None = 1024
+    # Where the core would size a picture otherwise than the model's own processor does. "square": it is
+    # stretched, not padded. "area": one of up to a tile's area keeps its shape, and is a single pass.
+    sizing: Literal["core", "square", "area"] = "core"
     # Text that the model's own processor puts around an image.
     before_image: str = ""
     after_image: str = ""
-    # The named format for a GGUF that has no chat template.
+    # The named format for a GGUF that has no chat template, if its language model is of Llama 2's kind.
     template: str | None = None
     # How a clip is written out; see clip_formats.
     video: str = "labelled"
     # Images are laid out one by one, so a model that numbers them can be shown only one.
     numbers_images: bool = False
     unsupported: str | None = None
+
+    def default_template(self, bos: str, trained_context: int) -> str | None:
+        """LLaVA's projector also comes with Mistral, Yi, Phi and others, each with a format of its own."""
+        return self.template if bos == "<s>" and trained_context <= 4096 else None
 
 
 _TILED = Family(low_tokens=1, auto_tokens=None)
@@ -29,8 +36,8 @@ FAMILIES = {
     "mlp": _LLAVA,
     "ldp": _LLAVA,
     "ldpv2": _LLAVA,
-    "resampler": replace(_TILED, after_image="\n"),
-    "gemma3": replace(_TILED, before_image="\n\n", after_image="\n\n"),
+    "resampler": replace(_TILED, sizing="area", after_image="\n"),
+    "gemma3": replace(_TILED, sizing="square", before_image="\n\n", after_image="\n\n"),
     "idefics3": Family(video="smolvlm"),
     "qwen2vl_merger": Family(video="pairs"),
     "qwen2.5vl_merger": Family(video="pairs"),

@@ -27,7 +27,7 @@ class Preparer:
             "" if token is None else vocab.piece(token).decode(errors="replace")
             for token in (vocab.bos, vocab.eos)
         )
-        template = template or self._family.template
+        template = template or self._family.default_template(bos, vocab.weights.trained_context)
         self._template = ChatTemplate(template, bos, eos) if template else None
         self._literal = LiteralText(vocab, self._template.placeholder if self._template else "")
         self.stop_words = self._template.stop if self._template else ()

@@ -33,6 +33,9 @@ class Tiler(Protocol):
     def outline(self, size: Size) -> Outline:
         """The framing tokens and the tiles, with no work on pixels."""
 
+    def resize(self, pixels: Pixels, size: Size) -> Image.Image:
+        """The first step of `cut`, which may be given the result in place of `pixels`."""
+
     def cut(self, pixels: Pixels, size: Size) -> Cut:
         """For each tile of the outline, how to get the encoder's input."""
 
@@ -52,8 +55,11 @@ def outline_rows(outline: Outline) -> int:
 class CoreTiler:
     """Leaves the tiling to libmtmd, and meets a cap on tokens by shrinking the picture first."""
 
-    def __init__(self, encoder: Encoder, family: Family) -> None:
+    def __init__(self, encoder: Encoder, family: Family, metadata: Mapping[str, Any]) -> None:
         self._encoder = encoder
+        self._sizing = family.sizing
+        self._side: int = metadata["clip.vision.image_size"]
+        self._patch: int = metadata["clip.vision.patch_size"]
         self._caps = {"low": family.low_tokens, "auto": family.auto_tokens, "high": None}
 
     def fit(self, size: Size, detail: Detail) -> Size:
@@ -72,12 +78,34 @@ class CoreTiler:
         return _scaled(size, sides[bisect_right(sides, max(cap, floor), key=rows) - 1])
 
     def outline(self, size: Size) -> Outline:
-        return [item.geometry if isinstance(item, Chunk) else item for item in self._encoder.outline(*size)]
+        items = self._wanted(self._encoder.outline(*self._input_size(size)), size)
+        return [item.geometry if isinstance(item, Chunk) else item for item in items]
+
+    def resize(self, pixels: Pixels, size: Size) -> Image.Image:
+        method = Image.Resampling.BILINEAR if self._sizing == "square" else Image.Resampling.BICUBIC
+        return Image.fromarray(pixels).resize(self._input_size(size), method)
 
     def cut(self, pixels: Pixels, size: Size) -> Cut:
-        resized = np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
-        chunks = [item for item in self._encoder.split(resized[None]) if isinstance(item, Chunk)]
+        items = self._wanted(self._encoder.split(np.asarray(self.resize(pixels, size))[None]), size)
+        chunks = [item for item in items if isinstance(item, Chunk)]
         return [partial(chunks.__getitem__, index) for index in range(len(chunks))]
+
+    def _is_one_pass(self, size: Size) -> bool:
+        return self._sizing == "area" and math.prod(size) <= self._side**2
+
+    def _input_size(self, size: Size) -> Size:
+        if self._sizing == "square":
+            return self._side, self._side
+        if not self._is_one_pass(size):
+            return size
+        aspect = size[0] / size[1]
+        height = int(self._side / math.sqrt(aspect))
+        columns, rows = (max(1, round(side / self._patch)) for side in (int(height * aspect), height))
+        return columns * self._patch, rows * self._patch
+
+    def _wanted(self, items: list[int | Chunk], size: Size) -> list[int | Chunk]:
+        # The core slices whatever is longer than a tile. First comes the overview, between its two tags.
+        return items[:3] if self._is_one_pass(size) else items
 
 
 class GridTiler:
@@ -120,10 +148,13 @@ class GridTiler:
         outline += self._vocab.tokenize(text + "<fake_token_around_image><global-img>", special=True)
         return [*outline, self._tile, *self._vocab.tokenize("<fake_token_around_image>", special=True)]
 
+    def resize(self, pixels: Pixels, size: Size) -> Image.Image:
+        return Image.fromarray(pixels).resize(size, Image.Resampling.LANCZOS)
+
     def cut(self, pixels: Pixels, size: Size) -> Cut:
         side, lanczos = self._side, Image.Resampling.LANCZOS
         columns, rows = self._grid(size)
-        image = Image.fromarray(pixels).resize(size, lanczos)
+        image = self.resize(pixels, size)
         if rows:
             image = image.resize((columns * side, rows * side), lanczos)
         corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]

@@ -1,6 +1,7 @@
 """Turns pictures into content: framing tokens, and tiles named after their pixels."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from pathlib import Path
@@ -35,7 +36,9 @@ class Vision:
         )
         try:
             self.tiler: Tiler = (
-                GridTiler(self.encoder, vocab, metadata) if grid else CoreTiler(self.encoder, self.family)
+                GridTiler(self.encoder, vocab, metadata)
+                if grid
+                else CoreTiler(self.encoder, self.family, metadata)
             )
             probes = [
                 item for size in _PROBE_SIZES for item in self.tiler.outline(self.tiler.fit(size, "high"))
@@ -46,8 +49,9 @@ class Vision:
             raise ModelError(
                 f"The language model lacks the image tokens of {path}, so that is not its projector."
             )
-        # The largest tile that the language model must attend to in one piece.
-        self.whole_rows = max(map(_whole_rows, probes))
+        # The largest tile that the language model must attend to in one piece. It is rounded up, as other
+        # shapes than those probed may come closer to the model's cap.
+        self.whole_rows = math.ceil(max(map(_whole_rows, probes)) / 128) * 128
 
     def fit(self, pixels: Pixels, detail: Detail) -> Size:
         own = pixels.shape[1], pixels.shape[0]
