@@ -73,7 +73,8 @@ def main() -> None:
 
     for name, sample in rates.items():
         print(f"{name:13} {sample:.3f} requests a second; {counts[name][0]} tokens in and out")
-    if counts["llamavision"] != counts["llama-server"]:
+    # Their templates differ by a token around a picture; a tile more or less would be 64.
+    if np.abs(np.subtract(*counts.values())).max() > 1:
         sys.exit("The servers' token counts differ, so they did not do the same work.")
     ratio = rates["llamavision"].median / rates["llama-server"].median
     print(f"ratio {ratio:.2f} (target: 1 or more)")

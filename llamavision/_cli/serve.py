@@ -61,6 +61,8 @@ def run(arguments: Namespace) -> None:
     options = {name: value for name, value in options.items() if value is not None}
     if arguments.host and ":" not in arguments.host:
         options["allowed_hosts"] = [*options.get("allowed_hosts", []), arguments.host]
+    # uvicorn raises the signal again once it has stopped. That would end the process before the model closes.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # Before loading, so that a port in use does not wait for a download.
     with _listen(arguments.host, arguments.port) as listener, shared.load_model(arguments) as model:
         try:
@@ -109,9 +111,7 @@ def _serve(app: Any, model: lv.Model, listener: socket.socket, *, keyed: bool) -
 
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.INFO)
-    # uvicorn raises the signal again once it has stopped. That would end the process before the model closes.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    # Its access log would show query strings.
+    # uvicorn's access log would show query strings.
     config = uvicorn.Config(
         app, ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=_GRACE_SECONDS + 2
     )

@@ -25,7 +25,10 @@ class Stream:
         self._owner = owner  # keeps the model open
         self._check_process = check_process
         self._n_read = 0
-        weakref.finalize(self, generation.cancel).atexit = False
+        when_dropped = weakref.finalize(self, generation.cancel)
+        when_dropped.atexit = False
+        # An error's traceback leads from the job back here, and the finalizer would keep both for ever.
+        generation.job.on_done(when_dropped.detach)
 
     @property
     def reply(self) -> Reply:

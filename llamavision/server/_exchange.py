@@ -89,7 +89,10 @@ class Reporting:
             except ClientDisconnect:
                 raise
             except Exception as error:
-                await exchange.refuse(to_refusal(error))
+                refusal = to_refusal(error)
+                # A stream keeps its error, whose traceback keeps the stream, and so the request's pictures.
+                error.__traceback__ = None
+                await exchange.refuse(refusal)
         if scope["method"] == "POST":
             status = exchange.status if exchange.finished else _CLIENT_LEFT
             self._metrics.requests.labels(status).inc()

@@ -117,8 +117,9 @@ def test_pictures_are_freed_with_their_request(serve, tiny, monkeypatch):
     server, prepare, prompts = serve(tiny), tiny.prepare, []
 
     def watched(messages):
-        prompts.append(weakref.ref(messages[0]["content"][0]["image"]))
-        return prepare(messages)
+        prompt = prepare(messages)
+        prompts.append(weakref.ref(prompt))
+        return prompt
 
     monkeypatch.setattr(tiny, "prepare", watched)
     gc.disable()
@@ -126,7 +127,8 @@ def test_pictures_are_freed_with_their_request(serve, tiny, monkeypatch):
         assert server.ask(about(picture(0))).status_code == 200
         assert server.ask(about(picture(1)), stream=True).status_code == 200
         assert server.ask(about(picture(2), text="x" * 9000)).status_code == 400
-        wait_until(lambda: [prompt() is None for prompt in prompts] == [True] * 3)
+        assert server.ask().status_code == 200
+        wait_until(lambda: [prompt() for prompt in prompts[:3]] == [None] * 3)
     finally:
         gc.enable()
 
