@@ -62,9 +62,19 @@ class Context(Handle):
         if rope:
             rope.apply(params)
 
+        self._params = params
+        self._open()
+
+    def wipe(self) -> None:
+        """Start again with zeroed memory. Removing a sequence leaves its numbers in the cells."""
+        self.close()
+        self._open()
+
+    def _open(self) -> None:
+        weights, workers = self.weights, self.weights.placement.workers
         with core_call():
-            if not (context := lib.lv_context_new(weights.pointer, params)):
-                raise ModelError(f"Could not make a context of {size:,} tokens: {reason()}")
+            if not (context := lib.lv_context_new(weights.pointer, self._params)):
+                raise ModelError(f"Could not make a context of {self.size:,} tokens: {reason()}")
             super().__init__(context, lib.llama_free, weights.pointer)
             if not lib.llama_get_memory(context):
                 raise ModelError("The model keeps no context, so it cannot generate text.")

@@ -38,7 +38,7 @@ def read_rope(option: object, metadata: Mapping[str, Any], context_size: int) ->
     if not isinstance(option, Mapping) or not set(option) <= {"type", *_NUMBERS}:
         raise ModelError(f"rope= takes a dict with the keys type, {', '.join(_NUMBERS)}; got {option!r}.")
     kind = option.get("type")
-    if kind not in list(_TYPES):
+    if not isinstance(kind, str | None) or kind not in _TYPES:
         raise ModelError(f"The rope type is none, linear, yarn or dynamic, not {kind!r}.")
     for name in set(option) - {"type"}:
         if not isinstance(option[name], int | float) or not 1 <= option[name] < 2**31:

@@ -41,7 +41,7 @@ class Vocab:
             while count > len(tokens):
                 tokens = np.empty(count, np.int32)
                 count = lib.lv_tokenize(
-                    vocab, data, len(data), special, ffi.from_buffer("int32_t[]", tokens), count
+                    vocab, data, len(data), bool(special), ffi.from_buffer("int32_t[]", tokens), count
                 )
             if count < 0:
                 raise PromptError(f"The model's tokenizer cannot read this text: {reason()}")

@@ -1,8 +1,11 @@
 """Packs what many jobs want computed into one batch for the language model."""
 
+import numpy as np
+
 from llamavision._core import Context, Floats, InvalidBatch, Run
 from llamavision._engine.job import Feed
 from llamavision._engine.memory import Memory, Slot
+from llamavision._engine.sampling import NotFinite
 from llamavision._inputs.content import Tile
 
 
@@ -57,6 +60,11 @@ class Batch:
             if self._context.weights.recurrent and not isinstance(failure, InvalidBatch):
                 self._memory.forget_all()
             raise
+        # Attention carries a NaN out of any cell, even a masked or free one, to every sequence.
+        if any(run.logits is not None and np.isnan(run.logits[:, 0]).any() for run in self._runs):
+            self._memory.forget_all()
+            self._context.wipe()
+            raise NotFinite
 
     def undo(self) -> None:
         for slot, n_items in self._settled_before.items():

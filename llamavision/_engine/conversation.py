@@ -32,7 +32,7 @@ class Conversation:
 
     def __init__(self, requests: Requests, owner: object, system: str | None, overflow: Overflow) -> None:
         """Use `Model.chat`."""
-        if overflow not in ("raise", "drop"):
+        if not isinstance(overflow, str) or overflow not in ("raise", "drop"):
             raise PromptError(f"overflow is 'raise' or 'drop', not {overflow!r:.60}.")
         if not isinstance(system, str | None):
             raise PromptError(f"The system message is a string, not {type(system).__name__}.")

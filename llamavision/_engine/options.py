@@ -107,7 +107,8 @@ def _read_stop(stop: object) -> tuple[str, ...]:
 def _read_bias(bias: object) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise PromptError(f"logit_bias is a dict from token id to bias, not {type(bias).__name__}.")
-    return {token: check_number("A logit bias", value, Real, -math.inf, 1e6) for token, value in bias.items()}
+    read = {token: check_number("A logit bias", value, Real, -math.inf, 1e6) for token, value in bias.items()}
+    return read | {token: -math.inf for token, value in bias.items() if value == -math.inf}
 
 
 def _read_source(source: object) -> str:

@@ -13,6 +13,11 @@ from llamavision.errors import ModelError, PromptError
 _GREEDY_BELOW = 1e-5  # dividing by less overflows
 
 
+class NotFinite(ModelError):
+    def __str__(self) -> str:
+        return "The model gave logits that are not finite; its weights or the embeddings are bad."
+
+
 class Sampler:
     def __init__(self, vocab: Vocab, settings: Settings, constraint: Constraint | None, window: int) -> None:
         """Penalties count the last `window` tokens of the reply, and none of the prompt."""
@@ -63,7 +68,7 @@ class Sampler:
 
 def check_logits(logits: Floats) -> None:
     if not np.isfinite(logits.max()):
-        raise ModelError("The model gave logits that are not finite; its weights or the embeddings are bad.")
+        raise NotFinite
 
 
 def log_softmax(logits: Floats) -> Floats:

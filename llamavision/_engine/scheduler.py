@@ -12,6 +12,7 @@ from llamavision._engine.batching import Batch
 from llamavision._engine.cache import EmbeddingCache
 from llamavision._engine.job import Decode, Encode, Job, Steps, Wait
 from llamavision._engine.memory import Memory
+from llamavision._engine.sampling import NotFinite
 from llamavision.errors import Error, ModelError
 
 # After a tile, running answers get this share of the time it took. More would delay the other images,
@@ -192,9 +193,15 @@ class Scheduler:
             self._may_mix, failure = False, None
         for job in members:
             job.decode_seconds += seconds
-            # To find whose fault a failure was, each tries again alone.
-            job.alone = len(members) > 1 and failure is not None and not isinstance(failure, Stopped)
-            self._resume(job, None if job.alone or isinstance(failure, Stopped) else failure)
+            if failure is None or isinstance(failure, Stopped):
+                job.alone &= isinstance(job.need, Decode) and not all(feed.done for feed in job.need.feeds)
+                self._resume(job)
+            # To find whose fault a failure was, each tries again alone. A NaN may be an earlier batch's.
+            elif len(members) > 1 or (isinstance(failure, NotFinite) and not job.alone):
+                job.alone = True
+                self._resume(job)
+            else:
+                self._resume(job, failure)
         return seconds
 
 

@@ -59,6 +59,8 @@ class EncodedImage:
         """Write a safetensors file, whole or not at all."""
         from safetensors.numpy import save
 
+        if not isinstance(path, str | os.PathLike):
+            raise ImageError(f"An encoded image is saved to a path, not to {type(path).__name__}.")
         layout = json.dumps({"size": self._size, "n_tiles": self._n_tiles, "projector": self._projector})
         metadata = {
             "format": _FORMAT,

@@ -123,6 +123,11 @@ class Caller:
     def either(self, *good):
         return self.random.choice(JUNK if self.random.random() < 0.1 else good)
 
+    def flag(self):
+        """Anything with a truth value, as Python's own flags take."""
+        value = self.either(False, True)
+        return value.size > 0 if isinstance(value, np.ndarray) else value
+
     def some(self, make, most=3):
         return self.either([make() for _ in range(self.random.randint(0, most))])
 
@@ -179,7 +184,7 @@ class Caller:
         return stream.reply
 
     def call_generate_batch(self):
-        kept = self.either(True, False)
+        kept = self.flag()
         self.model.generate_batch(self.some(self.request), return_exceptions=kept, **self.options())
 
     def call_choose(self):
@@ -192,13 +197,23 @@ class Caller:
         self.chat.ask(*self.request(), **self.options())
 
     def call_prepare(self):
-        detail, raw = self.either("low", "auto", "high", 64), self.either(False, True)
+        detail, raw = self.either("low", "auto", "high", 64), self.flag()
         prompt = self.model.prepare(*self.request(), detail=detail, raw=raw)
         assert len(prompt.tokens) == prompt.n_tokens
         self.model.generate(prompt, max_tokens=1)
 
     def call_read_image(self):
-        lv.read_image(self.image(), channels=self.either("rgb", "bgr"))
+        lv.read_image(self.image(), channels=self.either("rgb", "bgr"), max_pixels=self.either(None, 100))
+
+    def call_clip(self):
+        frames = [self.image() for _ in range(self.random.randint(0, 3))]
+        clip = lv.Clip(frames, max_frames=self.either(1, 3), fps=self.either(None, 2))
+        self.model.generate(self.text(), clip, **self.options())
+
+    def call_watch(self):
+        frames = [self.image() for _ in range(self.random.randint(0, 2))]
+        settings = self.random.choice([self.options(), {"options": self.either(["yes", "no"])}])
+        list(self.model.watch(frames, self.text(), every=self.either(None, 0), **settings))
 
     def call_encode_image(self):
         self.encoded = self.model.encode_image(self.image(), detail=self.either("low", "auto", 100))
@@ -215,8 +230,8 @@ class Caller:
         self.encoded = lv.EncodedImage.load(self.either(path))
 
     def call_tokens(self):
-        self.model.detokenize(self.model.tokenize(self.text(), special=self.either(False, True)))
-        self.model.detokenize(self.some(self.token), as_bytes=self.either(False, True))
+        self.model.detokenize(self.model.tokenize(self.text(), special=self.flag()))
+        self.model.detokenize(self.some(self.token), as_bytes=self.flag())
 
     def call_decode_batch(self):
         def items():
@@ -225,7 +240,7 @@ class Caller:
         batch = {self.sequence(): items() for _ in range(self.random.randint(0, 3))}
         before = [sequence.n_tokens for sequence in batch]
         try:
-            self.model.decode_batch(self.either(batch), all_logits=self.either(False, True))
+            self.model.decode_batch(self.either(batch), all_logits=self.flag())
         except lv.Error:
             assert [sequence.n_tokens for sequence in batch] == before
             raise
@@ -247,12 +262,11 @@ class Caller:
             "chat_template": ["chatml", "{{ messages }}", "{% for", "{{ messages[0].content * 2 }}"],
             "rope": [rope, {"base": self.either(1, 1e9)}],
             "cache_bytes": [0, 100],
-            "reuse_prefix": [False],
             "max_pending": [1],
             "mmproj": [False],
-            "progress": [False],
         }
         options = {name: self.either(*choices[name]) for name in self.random.sample(list(choices), 2)}
+        options |= {"reuse_prefix": self.flag(), "accelerate": self.flag()}
         with lv.load(self.model.files, **{"threads": 1, "context_size": CONTEXT_SIZE} | options) as model:
             model.generate("Hi", max_tokens=2)
         model.generate("Hi")

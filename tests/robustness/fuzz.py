@@ -32,8 +32,8 @@ _HANG_SECONDS = 120
 
 
 def run(kind, cases, seed=0):
-    """Returns how often each outcome came, and the faults."""
-    outcomes, faults, first = Counter(), [], cases.start
+    """Prints each fault, and returns how often each outcome came."""
+    outcomes, first = Counter(), cases.start
     while first < cases.stop:
         command = ["--child", kind, f"--{kind}={cases.stop - first}", f"--first={first}", f"--seed={seed}"]
         child = subprocess.run(
@@ -51,13 +51,13 @@ def run(kind, cases, seed=0):
                 continue
             outcomes[word] += 1
             if word == "fault":
-                faults.append(f"{kind} {case}: {rest}")
+                print(f"{kind} {case}: {rest}", flush=True)
         if child.returncode:
             outcomes["fault"] += 1
-            faults.append(f"{kind} {case}: died with {child.returncode}: {child.stderr[-1500:]!a}")
+            print(f"{kind} {case}: died with {child.returncode}: {child.stderr[-1500:]!a}", flush=True)
         if case is None:
             break
-    return outcomes, faults
+    return outcomes
 
 
 def _attempt(number, description, action):
@@ -123,9 +123,9 @@ def main():
         return 0
     failed = False
     for kind in cases:
-        outcomes, faults = run(kind, cases[kind], options.seed)
-        print(*faults, f"{kind}: {dict(outcomes.most_common())}", sep="\n", flush=True)
-        failed |= bool(faults)
+        outcomes = run(kind, cases[kind], options.seed)
+        print(f"{kind}: {dict(outcomes.most_common())}", flush=True)
+        failed |= "fault" in outcomes
     return int(failed)
 
 
