@@ -58,8 +58,10 @@ def run(arguments: Namespace) -> None:
                 timeout=arguments.timeout,
             )
             if arguments.json:
-                return shared.print_json({"scores": scores})
-            return print("\n".join(f"{score:.3f}  {option}" for option, score in scores.items()))
+                shared.print_json({"scores": scores})
+            else:
+                print("\n".join(f"{score:.3f}  {option}" for option, score in scores.items()))
+            return
         stream = model.stream(messages, images, **options)
         if arguments.json:
             shared.print_json(shared.reply_json(stream.reply))

@@ -14,7 +14,7 @@ from llamavision._core.context import Context, Floats, Integers, InvalidBatch, R
 from llamavision._core.encoder import Chunk, Encoder, Geometry
 from llamavision._core.jetson import jetpack
 from llamavision._core.logs import logger
-from llamavision._core.native import LIBRARY_DIR
+from llamavision._core.native import LIBRARY_DIR, return_freed_memory
 from llamavision._core.placement import Placement, Stopped, Workers
 from llamavision._core.rope import read_rope
 from llamavision._core.samplers import Chain, Grammar
@@ -55,5 +55,6 @@ __all__ = [
     "quant_names",
     "quantize",
     "read_rope",
+    "return_freed_memory",
     "unused_hardware",
 ]  # fmt: skip

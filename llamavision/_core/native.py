@@ -1,8 +1,10 @@
 """The compiled module, and ownership of the pointers it hands out."""
 
+import ctypes
 import importlib
 import importlib.util
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -48,6 +50,12 @@ def text(string: Pointer) -> str:
 def path_bytes(path: Path) -> bytes:
     """The core takes UTF-8 on Windows, and the file system's own bytes elsewhere."""
     return os.fsencode(path)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps tens of megabytes of a closed model's buffers from the system, unless it is asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 class Handle:

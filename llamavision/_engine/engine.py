@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from llamavision._core import Context, Encoder
+from llamavision._core import Context, Encoder, return_freed_memory
 from llamavision._engine.cache import EmbeddingCache
 from llamavision._engine.job import Job, Steps
 from llamavision._engine.memory import Memory, Slot
@@ -124,6 +124,7 @@ class Engine:
             self._scheduler.close()
             for job in self._pending.copy():
                 job.fail(ModelError("The model was closed."))
+            return_freed_memory()
 
     def _count_pending(self) -> int:
         return sum(not job.done for job in self._pending.copy())
