@@ -85,7 +85,7 @@ class Conversation:
         turn.history.append(Message(question.role, tuple(map(_with_pixels, question.parts))))
         size = self._requests.engine.context_size
         while True:
-            prompt = self._requests.preparer.prepare([*self._system, *turn.history])
+            prompt = self._requests.preparer.prepare([*self._system, *turn.history], size)
             fits = prompt.n_tokens + min(max_tokens, size // 4) <= size
             if fits or self._overflow == "raise" or len(turn.history) == 1:
                 return prompt

@@ -41,7 +41,8 @@ class Requests:
             self.preparer.content(prompt)
             return lambda: prompt
         messages = read_prompt(prompt, images, detail)
-        return partial(self.preparer.prepare, list(map(detach, messages)) if later else messages, raw=raw)
+        messages = list(map(detach, messages)) if later else messages
+        return partial(self.preparer.prepare, messages, self.engine.context_size, raw=raw)
 
     def generate(
         self, read: Callable[[], Prompt], settings: Settings, *, in_background: bool = False

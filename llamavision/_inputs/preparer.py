@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from llamavision._core import Vocab, encode_text
 from llamavision._inputs.clip_formats import FramePair, lay_out_pair, spell_out_clips
 from llamavision._inputs.clips import Clip
-from llamavision._inputs.content import Content, Item, Prompt
+from llamavision._inputs.content import Content, Item, Prompt, count_rows
 from llamavision._inputs.encoded import EncodedImage
 from llamavision._inputs.families import Family
 from llamavision._inputs.images import read_image
@@ -13,7 +13,13 @@ from llamavision._inputs.literal import LiteralText
 from llamavision._inputs.messages import Message, Picture
 from llamavision._inputs.template import IMAGE_MARK, NAMED_FORMATS, ChatTemplate
 from llamavision._inputs.vision import Vision
-from llamavision.errors import ImageError, PromptError
+from llamavision.errors import ContextOverflowError, ImageError, PromptError
+
+# Resizing waits for the encoder, which a cache may spare. Past this much, memory matters more.
+_WHOLE_PICTURE_BYTES = 128 << 20
+# Tokenizing takes some hundred times a text's size, so one that has no hope of fitting is not counted.
+_ALWAYS_COUNTED_CHARACTERS = 1 << 20
+_MOST_CHARACTERS_PER_TOKEN = 64
 
 
 class Preparer:
@@ -40,12 +46,13 @@ class Preparer:
             )
         return self._vision
 
-    def prepare(self, messages: Sequence[Message], *, raw: bool = False) -> Prompt:
+    def prepare(self, messages: Sequence[Message], context_size: int, *, raw: bool = False) -> Prompt:
+        _check_length(messages, context_size)
         messages = [spell_out_clips(message, self._family.video) for message in messages]
         pictures = [picture for message in messages for picture in message.pictures]
         if self._family.numbers_images and len(pictures) > 1:
             raise PromptError("llamavision can show this model only one image in a prompt.")
-        layouts = [self.lay_out(picture) for picture in pictures]
+        layouts = self._lay_out(pictures, context_size)
 
         text = _join(messages) if raw else self._render(messages)
         if not raw:
@@ -59,15 +66,25 @@ class Preparer:
             raise PromptError("The prompt is empty.")
         return Prompt(content, self)
 
-    def lay_out(self, picture: Picture) -> list[Item]:
-        vision = self.vision
-        if isinstance(picture.image, EncodedImage):
-            return vision.lay_out_encoded(picture.image)
-        if isinstance(picture, FramePair):
-            return lay_out_pair(vision, picture)
-        assert not isinstance(picture.image, Clip)
-        pixels = read_image(picture.image)
-        return vision.lay_out(pixels, vision.fit(pixels, picture.detail))
+    def _lay_out(self, pictures: Sequence[Picture], context_size: int) -> list[list[Item]]:
+        layouts: list[list[Item]] = []
+        n_rows = n_bytes = 0
+        for picture in pictures:
+            vision = self.vision
+            if isinstance(picture.image, EncodedImage):
+                layouts.append(vision.lay_out_encoded(picture.image))
+            elif isinstance(picture, FramePair):
+                layouts.append(lay_out_pair(vision, picture))
+            else:
+                assert not isinstance(picture.image, Clip)
+                pixels = read_image(picture.image)
+                size = vision.fit(pixels, picture.detail)
+                if n_rows > context_size:  # this prompt can be counted but never run, so it needs no pixels
+                    pixels = pixels[:1, :1].copy()
+                n_bytes += pixels.nbytes
+                layouts.append(vision.lay_out(pixels, size, shrink_now=n_bytes > _WHOLE_PICTURE_BYTES))
+            n_rows += count_rows(layouts[-1])
+        return layouts
 
     def content(self, prompt: Prompt, *, at_start: bool = True) -> Content:
         if prompt._owner is not self:
@@ -92,6 +109,17 @@ class Preparer:
             for message in messages
         ]
         return self._template.render(guarded)
+
+
+def _check_length(messages: Sequence[Message], context_size: int) -> None:
+    length = sum(len(part) for message in messages for part in message.parts if isinstance(part, str))
+    if length > max(_ALWAYS_COUNTED_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN * context_size):
+        raise ContextOverflowError(
+            f"The prompt has {length:,} characters, far more than a context of {context_size:,} tokens "
+            "holds. Shorten it, or raise context_size.",
+            length // _MOST_CHARACTERS_PER_TOKEN + 1,
+            context_size,
+        )
 
 
 def _join(messages: Sequence[Message]) -> str:

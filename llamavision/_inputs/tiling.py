@@ -63,6 +63,8 @@ class CoreTiler:
         self._caps = {"low": family.low_tokens, "auto": family.auto_tokens, "high": None}
 
     def fit(self, size: Size, detail: Detail) -> Size:
+        if self._sizing == "square":
+            size = self._side, self._side
         scale = min(1, _MAX_SIDE / max(size), math.sqrt(_MAX_PIXELS / math.prod(size)))
         longest = round(max(size) * scale)
 

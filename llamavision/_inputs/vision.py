@@ -60,9 +60,11 @@ class Vision:
             return self.tiler.fit(own, self.whole_rows)
         return size
 
-    def lay_out(self, pixels: Pixels, size: Size) -> list[Item]:
+    def lay_out(self, pixels: Pixels, size: Size, *, shrink_now: bool = False) -> list[Item]:
         digest = hashlib.sha256(repr((pixels.shape, size)).encode())
         digest.update(pixels.data)
+        if shrink_now and pixels.size > 3 * math.prod(size):
+            pixels = np.asarray(self.tiler.resize(pixels, size))
         cut = cache(partial(self.tiler.cut, pixels, size))
         return fill(self.tiler.outline(size), digest.digest(), lambda index: partial(_chunk, cut, index), cut)
 

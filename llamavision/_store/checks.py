@@ -29,8 +29,13 @@ _RANGES = {
 _ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
 # These architectures assert that keys, values and rotary embeddings have one size.
 _ONE_HEAD_SIZE = ("llama", "minicpm", "qwen2", "qwen2vl", "qwen3", "qwen3vl")
+# In these the rotary embedding is no longer than a key.
+_ROTARY_WITHIN_HEAD = ("gemma3", "gemma4", "lfm2", "qwen35")
 
-_VECTOR = re.compile(r"(blk\.\d+\.)?((attn|ffn|output)_norm\.weight|attn_[qkv]\.bias)")
+_VECTOR = re.compile(
+    r"(blk\.\d+\.)?((attn|attn_[qk]|ffn|output|post_attention|post_ffw|ssm|token_embd)_norm\.weight"
+    r"|attn_[qkv]\.bias|ssm_a|ssm_dt\.bias|(ssm_conv1d|shortconv\.conv|rope_freqs)\.weight)"
+)
 _MATRIX = re.compile(r"(blk\.\d+\.)?(token_embd|output|attn_([qkv]|qkv|output)|ffn_(up|down|gate))\.weight")
 
 
@@ -87,6 +92,8 @@ def _check_model(model: GgufHeader) -> None:
     _check_numbers(model, f"{architecture}.")
     _check_hyperparameters(model, architecture)
     _check_vocabulary(model)
+    if model.types.get("tokenizer.chat_template", "string") != "string":
+        raise damaged(model.path, "its chat template is not text")
     for shard in _shards(model):
         for name, tensor in shard.tensors.items():
             if (_VECTOR.fullmatch(name) and tensor.type != "F32") or (
@@ -150,6 +157,11 @@ def _check_hyperparameters(model: GgufHeader, architecture: str) -> None:
     kv_heads = number("attention.head_count_kv", heads)
     if heads > 0 and kv_heads > 0:
         require(heads % kv_heads == 0, f"{heads} attention heads cannot share {kv_heads} key heads")
+    if architecture in _ROTARY_WITHIN_HEAD and heads != -1:
+        require(heads > 0, "it has no attention heads")
+        key_size = number("attention.key_length", number("embedding_length") // heads)
+        rotary_size = number("rope.dimension_count", key_size)
+        require(0 < rotary_size <= key_size and rotary_size % 2 == 0, "its head sizes disagree")
     if architecture in _ONE_HEAD_SIZE and heads != -1:
         require(heads > 0 and kv_heads > 0, "it has no attention heads")
         require(number("rope.freq_base", 1) >= 1, "its rope base is below 1")

@@ -173,6 +173,25 @@ _LAYOUTS = {
         attention=_merge(_SPLIT_ATTENTION, _norm("attn_q_norm", "head"), _norm("attn_k_norm", "head")),
         token="<|image>",
     ),
+    "internvl": _Layout(
+        _merge(
+            _CLIP,
+            {"v.class_embd": "width"},
+            _norm("mm.model.mlp.0", "merge*merge*width"),
+            _linear("mm.model.mlp.1", "merge*merge*width", "middle"),
+            _linear("mm.model.mlp.3", "middle", "output"),
+        ),
+        merge=1,
+    ),
+    "lfm2": _Layout(
+        _merge(
+            _CLIP,
+            _norm("mm.input_norm", "merge*merge*width"),
+            _linear("mm.1", "merge*merge*width", "middle"),
+            _linear("mm.2", "middle", "output"),
+        ),
+        merge=1,
+    ),
     "qwen2vl_merger": _QWEN2,
     "qwen2.5vl_merger": _QWEN2,
     "qwen3vl_merger": _Layout(
@@ -187,7 +206,7 @@ _DEEPSTACK = _merge(
     _norm("norm", "4*width"), _linear("fc1", "4*width", "deep", "?"), _linear("fc2", "deep", "output", "?")
 )
 # The graph adds these to F32 values as they are.
-_ADDED_POSITIONS = ("idefics3", "gemma3", "qwen3vl_merger")
+_ADDED_POSITIONS = ("idefics3", "gemma3", "qwen3vl_merger", "internvl", "lfm2")
 
 
 def check_projector(mmproj: GgufHeader) -> int | None:
@@ -273,6 +292,10 @@ def _check_layout(mmproj: GgufHeader, layout: _Layout) -> int | None:
     if kind in ("mlp", "ldp", "ldpv2", "resampler"):
         needed = layout.min_positions or grid * grid + ("v.class_embd" in mmproj.tensors)
         require(sizes["positions"] >= needed, "it has too few position embeddings for its image size")
+    if kind == "internvl":
+        require(sizes["positions"] == grid * grid + 1, "its position embeddings do not fit its image size")
+    if kind in ("lfm2", "qwen3vl_merger"):
+        require(math.sqrt(sizes["positions"]).is_integer(), "its position embeddings are not a square grid")
     if kind == "resampler":
         require(sizes["output"] % 128 == 0, "its resampler's width is not a multiple of 128")
     if layout.merge is not None:

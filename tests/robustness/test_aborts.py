@@ -314,3 +314,23 @@ def test_bad_settings_in_a_file(tmp_path, key, value, message):
 
 def test_llama_vision_is_refused_by_name():
     refuse("meta-llama/Llama-3.2-11B-Vision-Instruct", "Llama 3.2 Vision.*instead")
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "change"),
+    [
+        ("internvl", "v.blk.0.attn_k.weight", lambda values: values[:, 1:].copy()),
+        ("internvl", "v.position_embd.weight", lambda values: values[1:]),
+        ("lfm2-vl", "v.blk.0.ln1.weight", lambda values: values[1:]),
+        ("lfm2-vl", "v.position_embd.weight", lambda values: values[1:]),
+        ("gemma3", "blk.0.post_ffw_norm.weight", np.float16),
+        ("hybrid", "blk.0.ssm_conv1d.weight", np.float16),
+        ("hybrid", "qwen35.rope.dimension_count", lambda size: 2 * size),
+        ("qwen2-vl", "tokenizer.chat_template", lambda text: [text]),
+    ],
+)
+def test_files_that_disagree_with_themselves(tmp_path, family, name, change):
+    halves = build_family(family)
+    [table] = [table for half in halves for table in (half.metadata, half.tensors) if name in table]
+    table[name] = change(table[name])
+    refuse(written(tmp_path, *halves), "damaged")
