@@ -5,7 +5,8 @@ from typing import Literal
 
 import pytest
 
-from tests.pictures import CAT, plain, written
+import llamavision as lv
+from tests.pictures import CAT, SMOLVLM, plain, written
 
 COLOUR = "What colour is this picture?"
 WORD = "What word is written here?"
@@ -29,19 +30,16 @@ def test_answers_depend_on_the_picture(smolvlm, question, draw, answers):
 
 
 def test_a_callers_own_loop_reproduces_generate(smolvlm):
-    # With quantised weights the logits depend on how a prompt is split, so start both from nothing.
-    prompt = smolvlm.prepare([smolvlm.encode_image(CAT), "Describe this."])
-    reply = smolvlm.generate(prompt, max_tokens=16)
-    assert reply.usage.cached_tokens < 8
-
-    tokens = []
-    with smolvlm.sequence() as sequence:
-        logits = smolvlm.decode_batch({sequence: prompt})
-        while len(tokens) < 16 and (token := int(logits[0].argmax())) not in smolvlm.end_tokens:
-            tokens.append(token)
-            logits = smolvlm.decode_batch({sequence: [token]})
-    assert tuple(tokens) == reply.tokens
-    assert smolvlm.detokenize(tokens) == reply.text
+    encoded, tokens = smolvlm.encode_image(CAT), []
+    # With quantised weights the logits depend on how a prompt is split, so both must start from nothing.
+    with lv.load(SMOLVLM, reuse_prefix=False) as model:
+        reply = model.generate("Describe this.", encoded, max_tokens=16)
+        with model.sequence() as sequence:
+            logits = model.decode_batch({sequence: model.prepare("Describe this.", encoded)})
+            while len(tokens) < 16 and (token := int(logits[0].argmax())) not in model.end_tokens:
+                tokens.append(token)
+                logits = model.decode_batch({sequence: [token]})
+    assert (tuple(tokens), smolvlm.detokenize(tokens)) == (reply.tokens, reply.text)
 
 
 def test_choose_picks_what_is_there(smolvlm):

@@ -119,17 +119,25 @@ def test_cancelling_a_task_cancels_its_stream(tiny, how):
     assert_usable(tiny)
 
 
-def test_a_cancel_stops_the_encoder_inside_a_tile(smolvlm):
-    scheduler, before = smolvlm._engine._scheduler, smolvlm.stats
-    stream = smolvlm.stream("What?", noise(123), detail="low")
-    wait_until(lambda: scheduler._serving)
-    stream.close()
-    assert_idle(smolvlm)
-    # Half a tile is garbage, and must not be kept.
-    assert (smolvlm.stats.tiles_encoded, smolvlm.stats.cache_bytes) == (
-        before.tiles_encoded,
-        before.cache_bytes,
-    )
+@pytest.mark.parametrize("dtype", ["F32", "F16"])
+def test_a_cancel_stops_the_encoder_inside_a_tile(load_tiny, dtype, monkeypatch, caplog):
+    model = load_tiny(dtype=dtype)
+    encoder = model._engine._scheduler._encoder
+
+    def cancelled_as_it_starts(chunk):
+        monkeypatch.undo()
+        stream.close()
+        return encoder.encode(chunk)
+
+    monkeypatch.setattr(encoder, "encode", cancelled_as_it_starts)
+    with paused(model):
+        stream = model.stream("What?", noise(0))
+    assert_idle(model)
+    # Part of a tile is garbage, and must not be kept.
+    assert (model.stats.tiles_encoded, model.stats.cache_bytes) == (0, 0)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    expected = load_tiny(dtype=dtype).encode_image(noise(0)).embeddings
+    np.testing.assert_array_equal(model.encode_image(noise(0)).embeddings, expected)
 
 
 def test_a_cancel_spares_another_request_for_the_same_image(tiny):

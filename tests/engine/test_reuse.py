@@ -107,13 +107,17 @@ def test_a_second_question_matches_a_fresh_one(load_tiny, family):
 
 
 def test_a_prefix_that_left_the_sliding_window_is_computed_again(load_tiny):
-    model, opening = load_tiny("gemma3", context_size=512), " a" * 60
-    # Two long answers fill the context, so the core reuses the cells behind their windows.
-    model.generate(opening + "?", max_tokens=300)
-    for _ in range(3):
-        model.generate("Else", max_tokens=100, temperature=5)
+    model, opening = load_tiny("gemma3"), " a" * 60
+    with model.sequence() as other:
+        model.decode_batch({other: [300]})
+        model.generate(opening + "?", max_tokens=200)
+        # The core writes on from the cell that this frees, over those behind the answer's window.
+        other.truncate(0)
+        model.decode_batch({other: [300] * 50})
     prompt = model.prepare(opening + "!")
-    assert_fresh(model, prompt, model.generate(prompt, max_tokens=8, logprobs=5))
+    reply = model.generate(prompt, max_tokens=8, logprobs=5)
+    assert reply.usage.cached_tokens == 0
+    assert_fresh(model, prompt, reply)
 
 
 @pytest.mark.parametrize("family", MEMORY_KINDS)
