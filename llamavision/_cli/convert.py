@@ -14,11 +14,4 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    print_files(lv.convert(arguments.source, arguments.out_dir, quant=arguments.quant), arguments.json)
-
-
-def print_files(files: lv.ModelFiles, as_json: bool) -> None:
-    if as_json:
-        shared.print_json({"model": str(files.model), "mmproj": files.mmproj and str(files.mmproj)})
-    else:
-        print(*filter(None, [files.model, files.mmproj]), sep="\n")
+    shared.print_files(lv.convert(arguments.source, arguments.out_dir, quant=arguments.quant), arguments.json)

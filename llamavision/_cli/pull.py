@@ -18,7 +18,4 @@ def run(arguments: Namespace) -> None:
     files = lv.download(
         arguments.source or arguments.model, mmproj=arguments.mmproj, revision=arguments.revision
     )
-    if arguments.json:
-        shared.print_json({"model": str(files.model), "mmproj": files.mmproj and str(files.mmproj)})
-    else:
-        print(*filter(None, [files.model, files.mmproj]), sep="\n")
+    shared.print_files(files, arguments.json)

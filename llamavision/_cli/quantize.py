@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from llamavision import _store
-from llamavision._cli.convert import print_files
+from llamavision._cli import shared
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,4 +18,4 @@ def run(arguments: Namespace) -> None:
     files = _store.quantize(
         arguments.source, arguments.out_dir, quant=arguments.quant, mmproj=arguments.mmproj
     )
-    print_files(files, arguments.json)
+    shared.print_files(files, arguments.json)

@@ -156,6 +156,13 @@ def print_json(value: object) -> None:
     print(json.dumps(value), flush=True)
 
 
+def print_files(files: lv.ModelFiles, as_json: bool) -> None:
+    if as_json:
+        print_json({"model": str(files.model), "mmproj": files.mmproj and str(files.mmproj)})
+    else:
+        print(*filter(None, [files.model, files.mmproj]), sep="\n")
+
+
 def print_stream(stream: lv.Stream) -> lv.Reply:
     """Prints the answer as it comes, without the space that models put before it."""
     started = False
