@@ -36,7 +36,9 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+        # A file or pipe must get the whole answer, whatever the locale can spell.
+        own_encoding = sys.stdout.isatty() or "PYTHONIOENCODING" in os.environ
+        sys.stdout.reconfigure(encoding=None if own_encoding else "utf-8", errors="replace")
     warnings.formatwarning = lambda message, *_, **__: f"llamavision: warning: {message}\n"
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)

@@ -39,7 +39,9 @@ def read_schema(schema: Any) -> tuple[dict[str, Any], Callable[[str], Any]]:
                 f"The schema cannot be enforced: {schema!r:.60} has no type. A JSON Schema looks like "
                 "{'type': 'object', 'properties': {'name': {'type': 'string'}}}."
             )
-        return dict(schema), Schema()
+        # By the standard, properties with no type allow a number or a string too. No one means that.
+        implied = {"type": "object"} if _SHAPING_KEYS.intersection(schema) == {"properties"} else {}
+        return implied | dict(schema), Schema()
     import msgspec
 
     expected = "schema= takes a JSON Schema as a dict, a dataclass or a pydantic model"

@@ -57,6 +57,11 @@ def test_a_json_schema_gives_plain_data(tiny):
     assert list(map(type, reply.parsed)) == [bool, bool]
 
 
+def test_properties_imply_an_object(tiny):
+    schema = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    assert tiny.generate("?", schema=schema, logit_bias={ord("5"): 100}).parsed == {"a": 1}
+
+
 def test_a_dataclass_or_pydantic_model_gives_an_instance(tiny):
     parcel, count = (tiny.generate("?", schema=kind, temperature=1).parsed for kind in (Parcel, Count))
     assert (type(parcel), type(parcel.items[1]), type(parcel.items[0].size)) == (Parcel, Item, Size)

@@ -31,6 +31,14 @@ def test_ask_answers_about_a_photo_on_stdout(smolvlm):
     assert b"cat" in out.lower()
 
 
+def test_a_pipe_gets_utf8_whatever_the_locale(tiny_files, monkeypatch, tmp_path):
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    (grammar := tmp_path / "cat.gbnf").write_text('root ::= "猫"', "utf-8")
+    with start("ask", "What?", "-m", tiny_files().model, "--threads", 1, "--grammar", grammar) as process:
+        assert process.communicate()[0].decode().strip() == "猫"
+
+
 def test_json_has_the_answer_counts_and_timings(command, tiny):
     outcome = command("ask", CAT, COFFEE, "What?", "--json", "--max-tokens", 9, "--system", "Be brief.")
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What?"}]
