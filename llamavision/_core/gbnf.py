@@ -24,7 +24,8 @@ def check_gbnf(source: str) -> None:
         line, rest = source.count("\n", 0, token.start()) + 1, source[token.start() :].partition("\n")[0]
         raise PromptError(f"The grammar is not valid GBNF: {problem}, on line {line} at {rest[:40]!r}.")
 
-    defined, used, opened = set(), [], []
+    defined, used = set(), []
+    opened: list[re.Match[str]] = []
     between_rules, may_break = True, False
     for token in _TOKEN.finditer(source):
         if token["blank"] or token["newline"]:

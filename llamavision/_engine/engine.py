@@ -101,7 +101,12 @@ class Engine:
                 tile.warm()
 
     def release_later(self, slots: list[Slot]) -> None:
-        self._scheduler.post(lambda: [self._memory.release(slot) for slot in slots])
+        def release() -> None:
+            # Read only now, since an interrupted job may open its slot after its caller has gone.
+            for slot in slots:
+                self._memory.release(slot)
+
+        self._scheduler.post(release)
 
     def rewind_later(self, slot: Slot, n_items: int) -> None:
         self._scheduler.post(lambda: self._memory.rewind(slot, n_items))

@@ -49,7 +49,7 @@ class Decode:
 
 @dataclass(frozen=True)
 class Wait:
-    """The job resumes whenever something may have changed. If it waits for room, later jobs queue behind it."""
+    """The job resumes whenever something may have changed. If it waits for room, so do later jobs."""
 
     for_room: bool
 

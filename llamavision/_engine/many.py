@@ -66,5 +66,5 @@ def answer_all(
 
 def _split(request: Request) -> tuple[object, Images]:
     if isinstance(request, tuple) and len(request) == 2 and isinstance(request[0], str | list | Prompt):
-        return request  # type: ignore[return-value]
+        return request
     return request, ()

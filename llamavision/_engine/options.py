@@ -77,9 +77,8 @@ class Settings:
             if name == "logprobs" and isinstance(value, bool):
                 value = 0 if value else None
             if value is not None:
-                values[name] = (
-                    check_number(name, value, *known[name]) if known[name] else _READERS[name](value)
-                )
+                limits = known[name]
+                values[name] = check_number(name, value, *limits) if limits else _READERS[name](value)
         if len(constraints := [name for name in ("schema", "regex", "grammar") if name in values]) > 1:
             raise PromptError(f"Give only one of {' and '.join(constraints)}.")
         return cls(**values)

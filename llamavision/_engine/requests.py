@@ -33,7 +33,7 @@ class Requests:
     def reader(
         self, prompt: object, images: Images, detail: object, *, raw: bool = False, later: bool = False
     ) -> Callable[[], Prompt]:
-        """Checks the prompt's shape now, and gives the slow rest. If that runs `later`, buffers are copied."""
+        """Checks the prompt's shape now, and gives the slow rest. For `later`, buffers are copied."""
         self.engine.check_usable()
         if isinstance(prompt, Prompt):
             if list_images(images):
@@ -95,8 +95,9 @@ class Requests:
         size = self.engine.context_size
         if prompt.n_tokens + answer_rows > size:
             raise ContextOverflowError(
-                f"The prompt has {prompt.n_tokens:,} tokens ({prompt.image_tokens:,} from images), which leaves no "
-                f"room to answer in a context of {size:,}. Shorten it, lower detail, or raise context_size.",
+                f"The prompt has {prompt.n_tokens:,} tokens ({prompt.image_tokens:,} from images), which "
+                f"leaves no room to answer in a context of {size:,}. "
+                "Shorten it, lower detail, or raise context_size.",
                 prompt.n_tokens,
                 size,
             )

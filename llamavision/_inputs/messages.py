@@ -39,7 +39,8 @@ class Message:
         """Neighbouring texts become one, so that none can finish a control token that another began."""
         merged: list[Part] = []
         for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
-            merged += ["".join(map(str, run))] if is_text else run
+            neighbours = list(run)
+            merged += ["".join(map(str, neighbours))] if is_text else neighbours
         return cls(role, tuple(part for part in merged if part != ""))
 
     @property

@@ -98,7 +98,7 @@ class Preparer:
     def _render(self, messages: Sequence[Message]) -> str:
         if self._template is None:
             raise PromptError(
-                "This model has no chat template. Load it with chat_template= set to Jinja source or to one of "
+                "This model has no chat template. Load it with chat_template= as Jinja source or as one of "
                 f"{', '.join(NAMED_FORMATS)}; or write the whole prompt yourself, with prepare(raw=True)."
             )
         guard = self._literal.guard

@@ -145,13 +145,14 @@ class _GenerationTag(Extension):
 
 
 def _environment() -> ImmutableSandboxedEnvironment:
-    """Templates come with downloaded files, so they run sandboxed, with the helpers transformers gives them."""
+    """Templates come with downloaded files, so they run sandboxed. They get transformers' helpers."""
 
     def refuse(message: str) -> NoReturn:
         raise ValueError(message)
 
     def to_json(value: object, **options: Any) -> str:
-        return json.dumps(value, **options | {"ensure_ascii": False})
+        options.setdefault("ensure_ascii", False)
+        return json.dumps(value, **options)
 
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
