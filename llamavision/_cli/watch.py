@@ -1,5 +1,6 @@
 """`llamavision watch SOURCE QUESTION`"""
 
+import logging
 import sys
 import time
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
@@ -47,6 +48,7 @@ def run(arguments: Namespace) -> None:
 
     # No frame comes twice, so a cache of encoded images would only fill up.
     with shared.load_model(arguments, cache_bytes=0) as model:
+        logging.basicConfig(format="llamavision: %(message)s")  # a lost stream is a warning
         watching = model.watch(
             source,
             messages,

@@ -31,7 +31,6 @@ TIME_SLACK = 1e-3
 
 _REAL_WAIT, _LONGEST_LAG = 0.02, 0.5  # seconds
 _USUAL_RATE = 25
-_UNTURNED = (1, 0, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -195,7 +194,7 @@ class Footage:
                         damaged = True
                     continue
                 for frame in frames:
-                    turn = turn or _turn(frame)
+                    turn = turn or _turn(frame, self._stream.codec_context.name)
                     yield frame, partial(self._upright, frame, aspect, turn)
         if turn is None:
             raise self._no_frames()
@@ -206,9 +205,9 @@ class Footage:
         with self._reading("read"):
             pixels = frame.to_ndarray(width=width, height=frame.height, format="rgb24")
         a, b, c, d = turn
-        if a and d:
-            return np.array(pixels[::d, ::a], np.uint8, order="C")
-        return np.array(pixels.transpose(1, 0, 2)[:: b or 1, :: c or 1], np.uint8, order="C")
+        if b and c and not (a and d):
+            return np.array(pixels.transpose(1, 0, 2)[::b, ::c], np.uint8, order="C")
+        return np.array(pixels[:: d or 1, :: a or 1], np.uint8, order="C")
 
     def _no_frames(self) -> ImageError:
         return ImageError(f"Cannot find any frames in {self._origin.name}. {self._origin.remedy}")
@@ -251,10 +250,11 @@ def _copied(packet: av.Packet[Any]) -> av.Packet[Any]:
     return copy
 
 
-def _turn(frame: av.VideoFrame) -> tuple[int, ...]:
+def _turn(frame: av.VideoFrame, codec: str) -> tuple[int, ...]:
     """The display matrix, to the nearest quarter turn. It may also mirror, as a phone's front camera does."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return _UNTURNED
-    entries = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(float)
+    angle = math.radians(frame.rotation)
+    entries = np.array([math.cos(angle), -math.sin(angle), math.sin(angle), math.cos(angle)])
+    # PyAV frees some codecs' side data twice (a PNG's colour profile), so only that of phones' is touched.
+    if codec in ("h264", "hevc") and (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        entries = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(float)
     return tuple(int(entry) for entry in np.sign(entries) * (abs(entries) >= 0.7 * abs(entries).max()))

@@ -39,7 +39,7 @@ _LOOKALIKES = (
     (rb"%PDF", "It is a PDF: render a page to PNG first."),
     (rb"(?i)\s*<(!doctype html|html)", "It is a web page: use the address of the picture itself."),
     (rb"\s*<(\?xml|svg)", "It looks like SVG: render it to PNG first."),
-    (rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI", "It looks like a video: pass it as a Clip."),
+    (rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI", "It looks like a video: pass it as a Clip, or with --video."),
     (rb"/9j/|iVBORw0K|R0lGOD|UklGR", "It is base64 text: decode it first."),
     (rb"data:", "It is a data URL: pass it as a string."),
 )

@@ -1,6 +1,7 @@
 """Reading a video into a Clip."""
 
 import base64
+import gc
 import io
 import os
 import pickle
@@ -59,20 +60,27 @@ def test_joined_recordings_whose_clock_starts_again(tmp_path):
     assert numbers(lv.Clip(b"".join(halves), max_frames=4)) == [0, 7, 14, 21]
 
 
-@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize(("codec", "mirrored"), [("libx264", False), ("libx264", True), ("mpeg4", False)])
 @pytest.mark.parametrize("turns", range(4))
-def test_a_phone_video_is_upright(tiny, tmp_path, turns, mirrored):
+def test_a_phone_video_is_upright(tiny, tmp_path, turns, codec, mirrored):
     stored = np.zeros((64, 96, 3), np.uint8)
     stored[:32, :32] = (255, 0, 0)
     video = write_video(
         tmp_path / "a.mp4",
         [stored] * 30,
+        codec=codec,
         prepare=lambda stream: stream.set_display_rotation(90 * turns, hflip=mirrored),
     )
     upright = np.rot90(stored, turns)[:, :: -1 if mirrored else 1]
     for frame in [*lv.Clip(video).frames, next(tiny.watch(video, "?", max_tokens=1)).frame]:
         assert frame.shape == upright.shape
         assert np.abs(frame.astype(int) - upright).mean() < 3
+
+
+def test_a_picture_with_a_colour_profile_is_a_video_of_one_frame():
+    (frame,) = lv.Clip(CAT).frames
+    gc.collect()  # where a double free in PyAV would show
+    assert (frame == lv.read_image(CAT)).all()
 
 
 def test_pixels_that_are_not_square_are_stretched(tmp_path):
