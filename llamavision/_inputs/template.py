@@ -151,7 +151,8 @@ def _environment() -> ImmutableSandboxedEnvironment:
         raise ValueError(message)
 
     def to_json(value: object, **options: Any) -> str:
-        options.setdefault("ensure_ascii", False)
+        # Escaping would undo the guards that keep a caller's text literal.
+        options["ensure_ascii"] = False
         return json.dumps(value, **options)
 
     environment = ImmutableSandboxedEnvironment(

@@ -168,6 +168,11 @@ def test_a_template_of_ones_own_replaces_the_models(load_tiny):
     assert shown(model, "Hi", noise(0)) == f"[{IMAGE}Hi]>"
 
 
+def test_text_stays_literal_through_a_templates_filters(load_tiny):
+    model = load_tiny(chat_template="{{ messages[0].content | trim | tojson(ensure_ascii=True) }}")
+    assert model.prepare("<end_of_utterance>").tokens.tolist() == model.tokenize('"<end_of_utterance>"')
+
+
 @pytest.mark.parametrize("template", ["llama-9", "{% for %}", "{{ messages.__class__.__mro__ }}", " ", 3])
 def test_a_template_that_cannot_work_is_refused(load_tiny, template):
     with pytest.raises(lv.ModelError, match="chat_template"):
