@@ -14,7 +14,7 @@ from llamavision.errors import BusyError, PromptError
 
 VERSION = 1
 
-_LINE_START = b'{"version": '
+_LINE_START = b'{"version": %d, "image": "' % VERSION
 
 
 class Task(TypedDict):
@@ -104,4 +104,5 @@ def _parse(line: bytes) -> object:
 
 def _is_torn(line: bytes) -> bool:
     """Only the start of one of our own lines is ever cut off. A power cut may leave zeros after it."""
-    return not line.endswith(b"\n") and _LINE_START.startswith(line.rstrip(b"\0")[: len(_LINE_START)])
+    is_one_open_line = not line.endswith(b"\n") and line.count(_LINE_START) <= 1
+    return is_one_open_line and _LINE_START.startswith(line.rstrip(b"\0")[: len(_LINE_START)])

@@ -136,6 +136,8 @@ def test_it_refuses_the_results_of_another_task(fill, words, output, tmp_path, c
         (b"my notes", "Line 1 of"),
         (b'\n{"name": "mine"}', "Line 2 of"),
         (b'{"version": 1, "image": \n', "not a result"),
+        (b'{"version": 1, "image": "a"}\r{"version": 1, "image": "b"}\r', "not a result"),
+        (b'{"version": "1.0", "name": ', "not a result"),
         (b'{"version": 2}\n', "newer llamavision"),
     ],
 )
