@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 128
 
 def spell_options(vocab: Vocab, options: Iterable[str]) -> dict[str, set[Spelling]]:
     """The ways a model might write each option. A spelling that two could claim goes to the exact one."""
-    listed = list(options) if isinstance(options, Iterable) and not isinstance(options, str) else []
+    listed = list(options) if np.iterable(options) and not isinstance(options, str) else []
     if not listed or not all(isinstance(option, str) and option.strip() for option in listed):
         raise PromptError("options is a list of one or more strings, none of them blank.")
     exact = {option.strip(): option for option in listed}

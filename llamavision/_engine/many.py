@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TypeAlias
 
+import numpy as np
+
 from llamavision._engine.generation import Generation
 from llamavision._engine.options import Settings
 from llamavision._engine.reply import Reply
@@ -22,7 +24,7 @@ def answer_all(
     requests: Requests, batch: Iterable[Request], settings: Settings, *, return_exceptions: bool
 ) -> list[Reply | Error]:
     requests.engine.check_usable()
-    if isinstance(batch, str | bytes | Mapping) or not isinstance(batch, Iterable):
+    if isinstance(batch, str | bytes | Mapping) or not np.iterable(batch):
         raise PromptError(f"generate_batch takes a list of requests, not {type(batch).__name__}.")
     results: list[Reply | Error] = []
     running: deque[Generation | Error] = deque()

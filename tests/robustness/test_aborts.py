@@ -240,6 +240,10 @@ def test_arguments_of_the_wrong_kind(model, load_tiny):
     assert model.tokenize("<|im_end|>", special="yes") == model.tokenize("<|im_end|>", special=True)
     with pytest.raises(lv.PromptError, match="overflow"):
         model.chat(overflow=pair)
+    with pytest.raises(lv.PromptError, match="list of requests"):
+        model.generate_batch(np.zeros(()))
+    with pytest.raises(lv.PromptError, match="options"):
+        model.choose("Hi", options=np.zeros(()))
     with pytest.raises(lv.ModelError, match="rope type"):
         load_tiny(rope={"type": pair})
     with pytest.raises(lv.ImageError, match="path"):
