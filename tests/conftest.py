@@ -4,7 +4,7 @@ import pytest
 
 import llamavision as lv
 from tests.pictures import SMOLVLM
-from tests.tiny import write_family
+from tests.tiny import build_family, write_family
 
 
 def pytest_addoption(parser):
@@ -28,13 +28,30 @@ def smolvlm():
         yield model
 
 
+def write_sliding(folder, dtype):
+    """Gemma 3 with no feed-forward output, for exact tests of its sliding window.
+
+    The core looks GELU up in a 16-bit table, which now and then turns a difference of 1e-6 into one of 1e-3.
+    """
+    model, projector = build_family("gemma3")
+    for name, tensor in model.tensors.items():
+        if "post_ffw_norm" in name:
+            tensor[:] = 0
+    return lv.ModelFiles(
+        model.write(folder / "model.gguf", dtype), projector.write(folder / "mmproj.gguf", dtype)
+    )
+
+
 @pytest.fixture(scope="session")
 def tiny_files(tmp_path_factory):
     """`tiny_files(family, dtype)` gives the files of a random model with that family's geometry."""
 
     @cache
     def files(family, dtype):
-        return lv.ModelFiles(*write_family(family, tmp_path_factory.mktemp("tiny"), dtype=dtype))
+        folder = tmp_path_factory.mktemp("tiny")
+        if family == "sliding":
+            return write_sliding(folder, dtype)
+        return lv.ModelFiles(*write_family(family, folder, dtype=dtype))
 
     return lambda family="smolvlm-fast", dtype="F32": files(family, dtype)
 

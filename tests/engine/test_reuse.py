@@ -107,7 +107,7 @@ def test_a_second_question_matches_a_fresh_one(load_tiny, family):
 
 
 def test_a_prefix_that_left_the_sliding_window_is_computed_again(load_tiny):
-    model, opening = load_tiny("gemma3"), " a" * 60
+    model, opening = load_tiny("sliding"), " a" * 60
     with model.sequence() as other:
         model.decode_batch({other: [300]})
         model.generate(opening + "?", max_tokens=200)

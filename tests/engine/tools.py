@@ -13,7 +13,7 @@ import numpy as np
 TOLERANCE = 1e-3
 
 # One family for each kind of memory: plain, M-RoPE, sliding window with two-way images, and two recurrent.
-MEMORY_KINDS = ["smolvlm-fast", "qwen2-vl", "gemma3", "hybrid", "lfm2-vl"]
+MEMORY_KINDS = ["smolvlm-fast", "qwen2-vl", "sliding", "hybrid", "lfm2-vl"]
 RECURRENT = {"hybrid", "lfm2-vl"}
 
 # Tiny models never end an answer, so this many tokens keep one running for seconds.
