@@ -65,6 +65,8 @@ def install(python: str, work: Path, *packages: object) -> Path:
 def probe(work: Path, *command: object, code: str = PROBE, ask: bool = False, **variables: str) -> Any:
     """Run wheels/probe.py away from the checkout, with no compiler or any other program on PATH."""
     environment = os.environ | {"PATH": str(work / "empty"), "PYTHONPATH": ""} | variables
+    # It would hold numpy to the host's instruction set under qemu.
+    environment.pop("OPENBLAS_CORETYPE", None)
     report = json.loads(run(*command, "-c", code, *(QUESTION if ask else []), cwd=work, env=environment))
     if not Path(report["package"]).is_relative_to(work):
         sys.exit(f"FAILED: {report['package']} is not the wheel under test")
