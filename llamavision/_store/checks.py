@@ -21,12 +21,15 @@ _RANGES = {
     "embedding_length": (1, 1 << 20),
     "context_length": (1, (1 << 31) - 1),
     "expert_count": (0, 1024),
+    "full_attention_interval": (1, 512),
+    "n_deepstack_layers": (0, 512),
     "rope.freq_base": (0, math.inf),
     "rope.scaling.factor": (0, math.inf),
     "attention.layer_norm_epsilon": (0, 1),
     "attention.layer_norm_rms_epsilon": (0, 1),
 }
 _ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
+_SECTIONS = "rope.dimension_sections"
 # These architectures assert that keys, values and rotary embeddings have one size.
 _ONE_HEAD_SIZE = ("llama", "minicpm", "qwen2", "qwen2vl", "qwen3", "qwen3vl")
 # In these the rotary embedding is no longer than a key.
@@ -157,6 +160,21 @@ def _check_hyperparameters(model: GgufHeader, architecture: str) -> None:
     kv_heads = number("attention.head_count_kv", heads)
     if heads > 0 and kv_heads > 0:
         require(heads % kv_heads == 0, f"{heads} attention heads cannot share {kv_heads} key heads")
+    if architecture == "qwen35":
+        state_size = number("ssm.state_size") * number("ssm.time_step_rank")
+        require(number("ssm.inner_size") == state_size, "the sizes of its recurrent state disagree")
+    if architecture == "gemma4":
+        require(number("block_count") - number("attention.shared_kv_layers") >= 2, "too few layers have keys")
+    if architecture.startswith("gemma") and number("attention.sliding_window"):
+        pattern = model.metadata.get(f"{architecture}.attention.sliding_window_pattern")
+        require(
+            any(pattern) if isinstance(pattern, list) else pattern != 1, "no layer has its sliding window"
+        )
+    if architecture.startswith("qwen") and model.types.get(f"{architecture}.{_SECTIONS}") == "int32[]":
+        sections = model.metadata[f"{architecture}.{_SECTIONS}"]
+        head_size = number("attention.key_length", number("embedding_length") // max(heads, 1))
+        fits = any(sections[:3]) and min(sections) >= 0 and sum(sections) <= head_size
+        require(fits, "its M-RoPE sections do not fit its heads")
     if architecture in _ROTARY_WITHIN_HEAD and heads != -1:
         require(heads > 0, "it has no attention heads")
         key_size = number("attention.key_length", number("embedding_length") // heads)

@@ -292,6 +292,15 @@ def _check_layout(mmproj: GgufHeader, layout: _Layout) -> int | None:
     if kind in ("mlp", "ldp", "ldpv2", "resampler"):
         needed = layout.min_positions or grid * grid + ("v.class_embd" in mmproj.tensors)
         require(sizes["positions"] >= needed, "it has too few position embeddings for its image size")
+    side, patch = (mmproj.metadata[f"clip.vision.{key}"] for key in ("image_size", "patch_size"))
+    if kind in ("mlp", "resampler"):
+        require(side >= patch, "its image size is below its patch size")
+    if kind == "mlp":
+        grids = mmproj.metadata.get("clip.vision.image_grid_pinpoints", [])
+        require(all(length % side == 0 for length in grids), "its grids are not whole tiles")
+    if pattern := kind.startswith("qwen2") and mmproj.metadata.get("clip.vision.n_wa_pattern"):
+        require(pattern > 1, "none of its layers attends in windows")
+        require(mmproj.metadata.get("clip.vision.projection_dim") == sizes["output"], "its widths disagree")
     if kind == "internvl":
         require(sizes["positions"] == grid * grid + 1, "its position embeddings do not fit its image size")
     if kind in ("lfm2", "qwen3vl_merger"):
