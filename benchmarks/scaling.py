@@ -85,13 +85,14 @@ def measure(case: str, scale: int, folder: str, megabytes: list[float]) -> float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=[case.__name__ for case in CASES.values()])
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         return measure_here(options.child[0], int(options.child[1]), Path(options.child[2]))
     print("| Work | Seconds | Ratio | MiB | Ratio |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for case in CASES:
+        for case in (case for case, make in CASES.items() if options.only in (None, make.__name__)):
             memory: dict[str, list[float]] = {"1": [], "10": []}
             runs = {scale: partial(measure, case, int(scale), folder, memory[scale]) for scale in memory}
             times = [sample.median for sample in interleave(runs, options.rounds, warm_up=0).values()]

@@ -281,6 +281,7 @@ def _check_layout(mmproj: GgufHeader, layout: _Layout) -> int | None:
         name = name.removesuffix("?")
         require(_fits(tensor.shape, shape, sizes), f"tensor {name} has the wrong shape, {tensor.shape}")
         is_added = " " not in shape or (name == _POSITIONS and _projector_type(mmproj) in _ADDED_POSITIONS)
+        is_added |= name == "resampler.query"  # it is normalised, which also takes only F32
         is_kernel = shape.startswith(("patch patch", "3 3"))
         allowed = ("F32",) if is_added else ("F32", "F16", "BF16") if is_kernel else (tensor.type,)
         require(tensor.holds_weights and tensor.type in allowed, f"tensor {name} cannot be {tensor.type}")

@@ -1,6 +1,6 @@
 """A seeded run of random calls and damaged files. Each must succeed or raise one of llamavision's errors.
 
-    python -m tests.robustness.fuzz --calls 10000 --files 10000
+    python -m tests.robustness.fuzz --calls 10000 --files 4000
 
 The cases run in a child process, which is started again after an abort or a hang, so that one run lists
 every fault. `--first N` repeats a run from the case that a fault names.

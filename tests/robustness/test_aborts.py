@@ -328,6 +328,7 @@ def test_llama_vision_is_refused_by_name():
         ("lfm2-vl", "v.blk.0.ln1.weight", lambda values: values[1:]),
         ("lfm2-vl", "v.position_embd.weight", lambda values: values[1:]),
         ("gemma3", "blk.0.post_ffw_norm.weight", np.float16),
+        ("minicpm-v-2.6", "resampler.query", np.float16),
         ("hybrid", "blk.0.ssm_conv1d.weight", np.float16),
         ("hybrid", "qwen35.rope.dimension_count", lambda size: 2 * size),
         ("hybrid", "qwen35.ssm.inner_size", lambda size: 1),
