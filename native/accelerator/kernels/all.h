@@ -1,4 +1,4 @@
-// Include a vector layer and a kind of word, then this, to get a whole set of kernels.
+// Include a vector layer and name MatmulWords and AttentionWords, then include this, to get a whole set of kernels.
 #pragma once
 
 #include "float_matmul.h"

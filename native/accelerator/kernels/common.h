@@ -14,7 +14,7 @@
 namespace lv {
 namespace {
 
-// Four bytes of one operand, as the multiplier takes them: a float, two BF16s or four int8s.
+// Four bytes of one operand, as the multiplier takes them: a float, two 16-bit values or four bytes.
 using Word = int32_t;
 struct Half { uint16_t bits; };
 struct Brain { uint16_t bits; };

@@ -8,7 +8,9 @@ namespace lv {
 namespace {
 namespace tiled_attention {
 
-constexpr int64_t page_keys = 64, page_words = page_keys / word_depth;
+using Words = AttentionWords;
+
+constexpr int64_t page_keys = 64, page_words = page_keys / Words::depth;
 constexpr int64_t band_rows = 4 * tile_rows;
 
 // How much of a page a band can see.
@@ -21,7 +23,7 @@ struct Packed {
 
     Packed(const Attention & op, Carver & shared)
         : n_pages(divide_up(op.n_keys, page_keys)), n_bands(divide_up(op.n_queries, band_rows)),
-          key_words(words_for(op.key_size)), value_width(round_up(op.value_size, panel_width)),
+          key_words(words_for<Words>(op.key_size)), value_width(round_up(op.value_size, panel_width)),
           keys(shared.take<Word>(op.n_slices * op.n_kv_heads * n_pages * page_keys * key_words)),
           values(shared.take<Word>(op.n_slices * op.n_kv_heads * n_pages * page_words * value_width)),
           sights(shared.take<Sight>(op.n_slices * n_bands * n_pages)) {}
@@ -74,20 +76,20 @@ void pack_head(const Attention & op, const Packed & packed, int64_t slice, int64
     for (int64_t key = 0; key < page_keys; key += lanes) {
         const Half * rows[lanes];
         for (int i = 0; i < lanes; i++) rows[i] = row(keys, op.k, key + i);
-        pack_columns(rows, op.key_size, packed.key_panel(head, page, key - key % panel_width) + key % panel_width);
+        pack_columns<Words>(rows, op.key_size, packed.key_panel(head, page, key - key % panel_width) + key % panel_width);
     }
     for (int64_t word = 0; word < page_words; word++) {
-        const Half * rows[word_depth];
-        for (int i = 0; i < word_depth; i++) rows[i] = row(values, op.v, word * word_depth + i);
+        const Half * rows[Words::depth];
+        for (int i = 0; i < Words::depth; i++) rows[i] = row(values, op.v, word * Words::depth + i);
         for (int64_t column = 0; column < op.value_size; column += lanes) {
-            Vec parts[word_depth];
-            LV_UNROLL for (int i = 0; i < word_depth; i++) {
+            Vec parts[Words::depth];
+            LV_UNROLL for (int i = 0; i < Words::depth; i++) {
                 parts[i] = rows[i] ? load(rows[i] + column, op.value_size - column) : Vec{};
                 // A hidden cell may hold another sequence's overflow, which a weight of zero would not hide.
                 parts[i] = parts[i] - parts[i] == 0 ? parts[i] : Vec{};
             }
             Word * panel = packed.value_panel(head, page, column - column % panel_width);
-            *reinterpret_cast<Ints *>(panel + word * panel_width + column % panel_width) = words_across(parts);
+            *reinterpret_cast<Ints *>(panel + word * panel_width + column % panel_width) = Words::across(parts);
         }
     }
 }
@@ -106,7 +108,7 @@ void pack_page(const Operation & operation, Scratch scratch, int64_t item) {
 
 __attribute__((noinline)) void score_tile(const Word * queries, const Word * panel, int64_t n_words, int64_t query_stride,
                                           float * scores, int64_t score_stride) {
-    Tile<tile_vectors> tile;
+    Tile<Words, tile_vectors> tile;
     tile.accumulate(queries, query_stride, panel, n_words);
     LV_UNROLL for (int row = 0; row < tile_rows; row++) {
         LV_UNROLL for (int v = 0; v < tile_vectors; v++) store(scores + row * score_stride + v * lanes, tile.sums[row][v]);
@@ -126,21 +128,21 @@ void apply_mask(const Attention & op, int64_t query, int64_t slice, int64_t page
 float soften(const float * scores, int64_t n, Word * weights) {
     const float largest = largest_score(scores, n);
     if (largest == -INFINITY) {
-        std::memset(weights, 0, words_for(n) * sizeof(Word));
+        std::memset(weights, 0, words_for<Words>(n) * sizeof(Word));
         return 0;
     }
     Vec sum = {};
-    for (int64_t at = 0; at < n; at += word_vector) {
-        Vec parts[word_depth];
-        LV_UNROLL for (int i = 0; i < word_depth; i++) sum += parts[i] = two_to(load(scores + at + i * lanes) - largest);
-        *reinterpret_cast<Ints *>(weights + at / word_depth) = words_along(parts);
+    for (int64_t at = 0; at < n; at += lanes * Words::depth) {
+        Vec parts[Words::depth];
+        LV_UNROLL for (int i = 0; i < Words::depth; i++) sum += parts[i] = two_to(load(scores + at + i * lanes) - largest);
+        *reinterpret_cast<Ints *>(weights + at / Words::depth) = Words::along(parts);
     }
     return 1 / sum_of(sum);
 }
 
 template <int n_vectors>
 __attribute__((noinline)) void mix_tile(const Band & band, int64_t n_pages, const Word * panel, Vec * sums) {
-    Tile<n_vectors> tile;
+    Tile<Words, n_vectors> tile;
     for (int64_t i = 0; i < n_pages; i++) {
         tile.accumulate(band.weights + i * page_words, band.weight_stride, panel + band.pages[i] * page_words * panel_width, page_words);
     }
@@ -161,7 +163,7 @@ void attend(const Operation & operation, Scratch scratch, int64_t item) {
     // Rows past the end repeat the last one, and are never stored.
     for (int64_t row = 0; row < round_up(n_rows, tile_rows); row++) {
         const float * query = row_at<float>(op.q, first + least(row, n_rows - 1), head, slice);
-        to_words(query, op.key_size, band.queries + row * packed.key_words, op.scale);
+        to_words<Words>(query, op.key_size, band.queries + row * packed.key_words, op.scale);
     }
 
     int64_t n_pages = 0;
@@ -173,7 +175,7 @@ void attend(const Operation & operation, Scratch scratch, int64_t item) {
         for (int64_t key = 0; key < page_keys; key += panel_width) {
             for (int64_t row = 0; row < n_rows; row += tile_rows) {
                 score_tile(band.queries + row * packed.key_words, packed.key_panel(kv_head, page, key),
-                           divide_up(op.key_size, word_depth), packed.key_words, scores + row * band.score_stride + key,
+                           divide_up(op.key_size, Words::depth), packed.key_words, scores + row * band.score_stride + key,
                            band.score_stride);
             }
         }

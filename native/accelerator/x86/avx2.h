@@ -91,6 +91,14 @@ LV_INLINE void load_transposed(RowAt row, Ints (&out)[8]) {
     transpose_quads(out + 4);
 }
 
+LV_INLINE Ints to_shorts(Vec a, Vec b) { return _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b)); }
+// Spelled out, as compilers put the multiplies ahead of the adds and run out of registers.
+LV_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+    Ints pairs;
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=x"(pairs) : "x"(a), "x"(b));
+    return sum;
+}
+
 // Offset weights could saturate the 16-bit sums here, so their signs move to the input instead.
 constexpr int q8_weight_offset = 0;
 LV_INLINE Ints offset_weights(Ints weights) { return weights; }

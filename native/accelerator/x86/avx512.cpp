@@ -1,5 +1,11 @@
 #include "avx512.h"
-#include "../kernels/f32_words.h"
+#include "../kernels/words.h"
+
+namespace lv {
+using MatmulWords = Int16Words;
+using AttentionWords = F32Words;
+}
+
 #include "../kernels/all.h"
 
 namespace lv {

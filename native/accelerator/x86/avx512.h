@@ -72,6 +72,13 @@ LV_INLINE void load_transposed(RowAt row, Ints (&out)[8]) {
     }
 }
 
+LV_INLINE Ints to_shorts(Vec a, Vec b) { return _mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b)); }
+// Spelled out, as GCC copies each sum to another register and back around the intrinsic.
+LV_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
 // VNNI multiplies unsigned by signed bytes, so weights are stored with this added.
 constexpr int q8_weight_offset = 128;
 LV_INLINE Ints offset_weights(Ints weights) { return weights ^ _mm512_set1_epi8(-128); }

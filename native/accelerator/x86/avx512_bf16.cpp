@@ -1,5 +1,11 @@
 #include "avx512.h"
 #include "bf16_words.h"
+
+namespace lv {
+using MatmulWords = Bf16Words;
+using AttentionWords = Bf16Words;
+}
+
 #include "../kernels/all.h"
 
 namespace lv {
