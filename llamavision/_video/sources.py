@@ -1,7 +1,6 @@
 """Whatever is being watched, as the frames that should be looked at."""
 
 import logging
-import math
 import os
 import threading
 import time
@@ -45,12 +44,8 @@ class Pace:
         every, due = 1 if self.every is None else self.every, 0.0
         with closing(frames):
             for frame in frames:
-                if frame.time + TIME_SLACK >= due:
-                    due = (
-                        (math.floor((frame.time + TIME_SLACK) / every) + 1) * every
-                        if every > TIME_SLACK
-                        else 0
-                    )
+                if (now := frame.time + TIME_SLACK) >= due:
+                    due = (now // every + 1) * every if every > TIME_SLACK else 0
                     yield frame
 
 
