@@ -12,8 +12,7 @@ source, question = sys.argv[1:]
 camera = int(source) if source.isdecimal() else source
 alerting = False
 
-# No frame comes twice, so the memory of the image cache is better left to the rest of the board.
-with lv.load(cache_bytes=0) as model:
+with lv.load() as model:
     for seen in model.watch(camera, f"{question} Answer yes or no.", options=["yes", "no"]):
         chance = seen.scores["yes"]
         # Two thresholds, so that a score that hovers around one does not raise an alert on every frame.

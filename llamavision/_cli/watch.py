@@ -46,8 +46,7 @@ def run(arguments: Namespace) -> None:
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
     messages.append({"role": "user", "content": arguments.question})
 
-    # No frame comes twice, so a cache of encoded images would only fill up.
-    with shared.load_model(arguments, cache_bytes=0) as model:
+    with shared.load_model(arguments) as model:
         logging.basicConfig(format="llamavision: %(message)s")  # a lost stream is a warning
         watching = model.watch(
             source,

@@ -158,7 +158,8 @@ class Scheduler:
             assert callable(tile.source)
             embeddings = self._encoder.encode(tile.source())
             self.tiles_encoded += 1
-            self._cache.put(key, embeddings)
+            if tile.cached:
+                self._cache.put(key, embeddings)
             for job in takers:
                 job.embeddings[key] = embeddings
 

@@ -20,6 +20,7 @@ class Tile:
     source: Floats | Callable[[], Chunk]
     # Does the slow part of `source` ahead, on the calling thread.
     warm: Callable[[], object] = lambda: None
+    cached: bool = True  # whether its embeddings are kept for later requests
 
 
 Item: TypeAlias = int | Tile

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from llamavision._inputs.clips import Clip
 from llamavision._inputs.content import Prompt
 from llamavision._inputs.encoded import EncodedImage
@@ -18,6 +20,10 @@ PromptLike: TypeAlias = str | Sequence[ImageLike] | Sequence[Mapping[str, Any]] 
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _MESSAGE_KEYS = {"role", "content", "name"}
+
+
+class PassingFrame(np.ndarray[Any, Any]):
+    """Pixels that will not come again, so their embeddings would only crowd the cache."""
 
 
 @dataclass(frozen=True, eq=False)

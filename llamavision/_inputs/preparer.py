@@ -1,16 +1,17 @@
 """Messages to a Prompt: pixels, tiles, template and exact token count, with no model run."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from llamavision._core import Vocab, encode_text
 from llamavision._inputs.clip_formats import FramePair, lay_out_pair, spell_out_clips
 from llamavision._inputs.clips import Clip
-from llamavision._inputs.content import Content, Item, Prompt, count_rows
+from llamavision._inputs.content import Content, Item, Prompt, Tile, count_rows
 from llamavision._inputs.encoded import EncodedImage
 from llamavision._inputs.families import Family
 from llamavision._inputs.images import read_image
 from llamavision._inputs.literal import LiteralText
-from llamavision._inputs.messages import Message, Picture
+from llamavision._inputs.messages import Message, PassingFrame, Picture
 from llamavision._inputs.template import IMAGE_MARK, NAMED_FORMATS, ChatTemplate
 from llamavision._inputs.vision import Vision
 from llamavision.errors import ContextOverflowError, ImageError, PromptError
@@ -83,6 +84,8 @@ class Preparer:
                     pixels = pixels[:1, :1].copy()
                 n_bytes += pixels.nbytes
                 layouts.append(vision.lay_out(pixels, size, shrink_now=n_bytes > _WHOLE_PICTURE_BYTES))
+            if isinstance(picture.image, PassingFrame):
+                layouts[-1] = [replace(i, cached=False) if isinstance(i, Tile) else i for i in layouts[-1]]
             n_rows += count_rows(layouts[-1])
         return layouts
 

@@ -10,6 +10,7 @@ from numbers import Real
 from llamavision._engine.options import check_number
 from llamavision._engine.reply import Reply
 from llamavision._inputs.images import Channels, Pixels
+from llamavision._inputs.messages import PassingFrame
 from llamavision._question import Answer
 from llamavision._video.capture import Frames
 from llamavision._video.change import Scene
@@ -62,7 +63,7 @@ def _observe(
             pixels = frame.read()
             scene = Scene(pixels) if reuse else None
             if not (reused := bool(scene and answered and scene.resembles(answered))):
-                answer, answered = ask(pixels), scene
+                answer, answered = ask(pixels.view(PassingFrame)), scene
             reply, scores = (answer, None) if isinstance(answer, Reply) else (None, dict(answer))
             latency = time.perf_counter() - frame.arrived
             yield Observation(pixels, round(frame.time, 6), reply, scores, reused, latency)

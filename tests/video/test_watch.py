@@ -62,6 +62,12 @@ def test_answers_are_those_of_generate_at_low_detail(tiny):
     assert next(tiny.watch(frames, "What?", detail="high", **BRIEF)).reply.usage.image_tokens > 4
 
 
+def test_frames_stay_out_of_the_cache_and_the_prompts_own_images_do_not(tiny):
+    assert len(list(tiny.watch(distinct(5), [noise(9), "Is it this?"], **BRIEF))) == 5
+    assert tiny.stats.tiles_encoded == 6
+    assert tiny.stats.cache_bytes == tiny.encode_image(noise(9), detail="low").embeddings.nbytes
+
+
 def test_options_give_scores_and_a_schema_gives_data(tiny):
     frames = distinct(2)
     for seen, frame in zip(tiny.watch(frames, "?", options=iter(["yes", "no"])), frames, strict=True):
