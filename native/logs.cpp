@@ -1,7 +1,10 @@
 // Queues the core's log for Python, and keeps each thread's errors: the log is their only source.
+// Also turns the core's failed assertions into errors, where that is safe.
 
+#include <cstdio>
 #include <deque>
 #include <mutex>
+#include <stdexcept>
 #include <string>
 #include <utility>
 
@@ -46,6 +49,17 @@ void on_log(ggml_log_level level, const char * text, void *) {
     });
 }
 
+// ggml aborts if this returns. While a file is read or a graph is built, an exception ends only that call.
+// Inside a backend it would leave the other threads waiting for ever, and MSVC cannot unwind through C.
+void on_failed_assertion(const char * message) {
+#ifndef _MSC_VER
+    const std::string text = message, file = text.substr(0, text.find(':'));
+    const size_t name = file.rfind('/') + 1, folder = file.rfind('/', name - 2) + 1;
+    if (file.compare(folder, 5, "ggml-") != 0) throw std::runtime_error(text.substr(name));
+#endif
+    std::fprintf(stderr, "%s\n", message);
+}
+
 }  // namespace
 
 void lv::record_error(const char * reason) noexcept try {
@@ -55,6 +69,7 @@ void lv::record_error(const char * reason) noexcept try {
 }
 
 void lv_capture_logs(void) {
+    ggml_set_abort_callback(on_failed_assertion);
     llama_log_set(on_log, nullptr);
     mtmd_helper_log_set(on_log, nullptr);
 }
