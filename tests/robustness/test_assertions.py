@@ -1,4 +1,4 @@
-"""The net under our own checks: a failed assertion in the core is an error, and not the end of the process."""
+"""The net under our own checks: a failed assertion in the core is an error, and the process lives."""
 
 import sys
 
