@@ -50,13 +50,6 @@ ggml_backend_reg_t lv_load_backend(const char * path) {
     return guarded<ggml_backend_reg_t>(nullptr, [&] { return ggml_backend_load(path); });
 }
 
-bool lv_load_best_backends(const char * folder) {
-    return guarded(false, [&] {
-        ggml_backend_load_all_from_path(folder);
-        return true;
-    });
-}
-
 ggml_backend_feature * lv_backend_features(ggml_backend_reg_t backend) {
     auto list = backend_function<ggml_backend_feature *(ggml_backend_reg_t)>(backend, "ggml_backend_get_features");
     return list ? list(backend) : nullptr;

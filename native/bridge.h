@@ -20,7 +20,6 @@ const char * lv_take_log(enum ggml_log_level * level);
 const char * lv_take_error(void);
 
 ggml_backend_reg_t lv_load_backend(const char * path);
-bool lv_load_best_backends(const char * folder);
 // Ends with a NULL name. NULL if the backend lists none.
 struct ggml_backend_feature * lv_backend_features(ggml_backend_reg_t backend);
 
