@@ -1,3 +1,4 @@
+import signal
 from functools import cache
 
 import pytest
@@ -13,6 +14,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: takes minutes, and runs only with --long")
+    # A background job starts with SIGINT ignored, and the tests of Ctrl-C need it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
