@@ -16,7 +16,7 @@ static std::vector<const Kernels *> find_kernels() {
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
         found.insert(found.begin(), &avx512_kernels);
-        // AMD's BF16 dot product is as fast as VNNI, and needs no scaling. Intel's is no faster than F32.
+        // For attention, AMD's BF16 dot product does twice the work of an FMA. Intel's gains nothing.
         const bool prefer_bf16 = __builtin_cpu_is("amd");
         if (__builtin_cpu_supports("avx512bf16")) found.insert(found.begin() + !prefer_bf16, &avx512_bf16_kernels);
     }

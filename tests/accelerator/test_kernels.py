@@ -17,9 +17,9 @@ VENDOR = HERE.parents[1] / "vendor" / "llama.cpp"
 SEEDS = int(os.environ.get("LLAMAVISION_TEST_SEEDS", "40"))
 
 # The largest relative error of any row. Stock rounds its input to the weights' type and GELU to F16.
-# BF16 keeps 8 bits of each operand, whatever it was.
+# BF16 attention keeps 8 bits of each operand.
 TOLERANCES = {"f16": 2e-3, "bf16": 1e-2, "q8": 2e-3, "attention": 2e-3, "norm": 1e-5, "cast": 0}
-BF16_TOLERANCES = TOLERANCES | {"f16": 1e-2, "attention": 2e-2}
+BF16_TOLERANCES = TOLERANCES | {"attention": 2e-2}
 
 
 def run(*command):

@@ -1,8 +1,9 @@
 #include "avx512.h"
 #include "bf16_words.h"
+#include "../kernels/words.h"
 
 namespace lv {
-using MatmulWords = Bf16Words;
+using MatmulWords = Int16Words;
 using AttentionWords = Bf16Words;
 }
 
