@@ -11,7 +11,7 @@ extern "C" {
 // The kernel sets that this processor can run, best first, then NULL.
 const char * lv_kernel_name(int index);
 
-// The device is not registered, so it serves only the models that are handed it. Its backends compute on
+// The device is not registered, so only the models that are given it use it. Its backends compute on
 // `pool`, one at a time, and end early once `should_stop(stop)` is true. NULL if there are no such kernels.
 ggml_backend_dev_t lv_accelerator_new(const char * kernels, struct ggml_threadpool * pool, int n_threads,
                                       bool (*should_stop)(void *), void * stop);

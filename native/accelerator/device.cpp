@@ -20,7 +20,7 @@ struct Accelerator : ggml_backend_device {
     lv::Plan plan;
 };
 
-// The core compares a backend's device with each layer's, so this one goes on naming the CPU.
+// llama.cpp matches each layer's device against its backends', so this backend still reports the CPU as its device.
 struct Backend : ggml_backend {
     ggml_backend_t stock;
     Accelerator & accelerator;
@@ -52,7 +52,7 @@ ggml_backend_t new_backend(ggml_backend_dev_t device, const char *) {
     if (!stock) return nullptr;
     configure("ggml_backend_set_n_threads", stock, accelerator.n_threads);
     configure("ggml_backend_cpu_set_threadpool", stock, accelerator.pool);
-    configure("ggml_backend_set_abort_callback", stock, accelerator.stop.ask, accelerator.stop.data);
+    configure("ggml_backend_set_abort_callback", stock, accelerator.stop.callback, accelerator.stop.data);
 
     auto * backend = new Backend{*stock, stock, accelerator};
     backend->iface.get_name = [](ggml_backend_t) { return "llamavision"; };
@@ -64,13 +64,13 @@ ggml_backend_t new_backend(ggml_backend_dev_t device, const char *) {
 }  // namespace
 
 const char * lv_kernel_name(int index) {
-    const lv::Kernels * kernels = lv::usable_kernels(index);
+    const lv::Kernels * kernels = lv::supported_kernels(index);
     return kernels ? kernels->name : nullptr;
 }
 
 ggml_backend_dev_t lv_accelerator_new(const char * name, ggml_threadpool * pool, int n_threads,
                                       bool (*should_stop)(void *), void * stop_data) {
-    for (int index = 0; const lv::Kernels * kernels = lv::usable_kernels(index); index++) {
+    for (int index = 0; const lv::Kernels * kernels = lv::supported_kernels(index); index++) {
         if (std::strcmp(kernels->name, name) != 0) continue;
         const lv::Stop stop = {should_stop, stop_data};
         auto * accelerator = new (std::nothrow) Accelerator{*cpu(), pool, n_threads, stop, {*kernels, n_threads, stop}};

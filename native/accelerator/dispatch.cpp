@@ -24,7 +24,7 @@ static std::vector<const Kernels *> find_kernels() {
     return found;
 }
 
-const Kernels * usable_kernels(int index) {
+const Kernels * supported_kernels(int index) {
     static const std::vector<const Kernels *> found = find_kernels();
     return size_t(index) < found.size() ? found[index] : nullptr;
 }

@@ -1,4 +1,4 @@
-// What the planner asks of a set of kernels. To add a processor, fill in a Kernels: see README.md.
+// The interface between the planner and a set of kernels. To add a processor, fill in a Kernels: see README.md.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 
 namespace lv {
 
-// out = activation(input x weights + bias) + residual, where an activation never comes with a residual.
+// out = activation(input x weights + bias) + residual, with at most one of the activation and the residual.
 struct Matmul {
     const ggml_tensor * weights;
     const ggml_tensor * input;
@@ -25,7 +25,7 @@ struct Norm {
     const ggml_tensor * input;
     const ggml_tensor * out;
     float epsilon;
-    bool centred;  // layer norm takes out the mean; RMS norm does not
+    bool subtract_mean;  // true for layer norm, false for RMS norm
     const float * scale = nullptr;
     const float * shift = nullptr;
 };
@@ -39,21 +39,21 @@ struct Operation {
 };
 
 struct Scratch {
-    char * shared;  // lasts from stage to stage
-    char * own;     // this thread's
+    char * shared;  // for all threads, and kept from one stage to the next
+    char * local;   // for this thread alone
 };
 
-// Threads share out a stage's items, and all finish before the next stage starts.
+// A stage's work items are divided among the threads, with a barrier before the next stage.
 struct Stage {
     void (*run)(const Operation &, Scratch, int64_t item) = nullptr;
     int64_t n_items = 0;
 };
 
-// A matmul's first stage only copies its input to shared scratch, so the next matmul may reuse that.
+// A matmul's first stage only packs its input into shared scratch, so a matmul on the same input can skip it.
 struct Schedule {
     Stage stages[2];
     size_t shared_bytes = 0;
-    size_t own_bytes = 0;
+    size_t thread_bytes = 0;
 };
 
 struct Kernels {
@@ -66,6 +66,6 @@ struct Kernels {
 };
 
 // The sets that this processor can run, best first, then null.
-const Kernels * usable_kernels(int index);
+const Kernels * supported_kernels(int index);
 
 }  // namespace lv

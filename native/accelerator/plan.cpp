@@ -9,10 +9,10 @@ namespace lv {
 
 ggml_cgraph Plan::rewrite(const ggml_cgraph & graph) {
     nodes.clear();
-    n_steps = shared_lines = own_lines = 0;
-    // What shared scratch holds: queries, keys and values are all made from one input.
-    const ggml_tensor * copied_input = nullptr;
-    decltype(Stage::run) copied_by = nullptr;
+    n_steps = shared_lines = thread_lines = 0;
+    // The matmul input that shared scratch holds. The Q, K and V projections share one, so it is packed once.
+    const ggml_tensor * packed_input = nullptr;
+    decltype(Stage::run) packed_by = nullptr;
 
     for (int index = 0; index < graph.n_nodes;) {
         Match found = match(kernels, graph, index);
@@ -21,7 +21,7 @@ ggml_cgraph Plan::rewrite(const ggml_cgraph & graph) {
         if (!found.schedule) {
             if (!ggml_op_is_empty(node->op)) nodes.push_back(node);
             // A node that works in place may change that input.
-            if (!ggml_op_is_empty(node->op) && node->view_src) copied_input = nullptr;
+            if (!ggml_op_is_empty(node->op) && node->view_src) packed_input = nullptr;
             continue;
         }
         Operation & operation = found.operation;
@@ -29,17 +29,17 @@ ggml_cgraph Plan::rewrite(const ggml_cgraph & graph) {
         operation.n_threads = n_threads;
         const Schedule schedule = found.schedule(operation);
         const auto & [first, second] = schedule.stages;
-        if (!copied_input || copied_input != operation.matmul.input || copied_by != first.run) add(operation, first);
+        if (!packed_input || packed_input != operation.matmul.input || packed_by != first.run) add(operation, first);
         add(operation, second);
-        copied_input = operation.matmul.input;
-        copied_by = first.run;
+        packed_input = operation.matmul.input;
+        packed_by = first.run;
 
         shared_lines = std::max(shared_lines, schedule.shared_bytes / sizeof(CacheLine) + 1);
-        own_lines = std::max(own_lines, schedule.own_bytes / sizeof(CacheLine) + 1);
+        thread_lines = std::max(thread_lines, schedule.thread_bytes / sizeof(CacheLine) + 1);
         n_computed += found.n_nodes;
     }
 
-    if (const size_t needed = shared_lines + n_threads * own_lines; needed > scratch_lines) {
+    if (const size_t needed = shared_lines + n_threads * thread_lines; needed > scratch_lines) {
         scratch.reset();
         scratch_lines = 0;
         scratch.reset(new CacheLine[needed]);
@@ -71,7 +71,7 @@ void Plan::add(const Operation & operation, const Stage & stage) {
 void Plan::run(ggml_tensor *, int thread, int, void * data) {
     Step & step = *static_cast<Step *>(data);
     const Plan & plan = *step.plan;
-    const Scratch scratch = {plan.scratch[0].bytes, plan.scratch[plan.shared_lines + thread * plan.own_lines].bytes};
+    const Scratch scratch = {plan.scratch[0].bytes, plan.scratch[plan.shared_lines + thread * plan.thread_lines].bytes};
     // ggml only stops between nodes, and attention over a large image is a long one.
     const bool long_running = step.operation.node->op == GGML_OP_FLASH_ATTN_EXT;
     for (int64_t item; (item = step.next_item.fetch_add(1, std::memory_order_relaxed)) < step.stage.n_items;) {

@@ -12,10 +12,10 @@
 namespace lv {
 
 struct Stop {
-    bool (*ask)(void *);
+    bool (*callback)(void *);
     void * data;
 
-    bool requested() const { return ask(data); }
+    bool requested() const { return callback(data); }
 };
 
 class Plan {
@@ -51,7 +51,7 @@ class Plan {
     size_t n_steps = 0;
     std::vector<ggml_tensor *> nodes;
     std::unique_ptr<CacheLine[]> scratch;
-    size_t scratch_lines = 0, shared_lines = 0, own_lines = 0;
+    size_t scratch_lines = 0, shared_lines = 0, thread_lines = 0;
 };
 
 }  // namespace lv

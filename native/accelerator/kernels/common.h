@@ -1,6 +1,6 @@
 // What every kernel uses. The kernels are written once, against the vector layer included before them.
-// All of it is in an unnamed namespace and avoids the standard library's templates: the linker would keep
-// one copy of each, and that copy might use instructions that the processor lacks.
+// They are in an unnamed namespace, and avoid the standard library's templates. Otherwise the linker would keep
+// one copy of each function for all instruction sets, and it might be one that the processor cannot run.
 #pragma once
 
 #include <cmath>
@@ -14,17 +14,17 @@
 namespace lv {
 namespace {
 
-// Four bytes of one operand, as the multiplier takes them: a float, two 16-bit values or four bytes.
+// One 32-bit lane of a dot-product operand: one F32 value, two 16-bit values or four 8-bit values.
 using Word = int32_t;
-struct Half { uint16_t bits; };
-struct Brain { uint16_t bits; };
+struct f16 { uint16_t bits; };
+struct bf16 { uint16_t bits; };
 
 constexpr float log2_e = 1.44269504f;
 constexpr int64_t cache_line = 64;
 
-constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-constexpr int64_t divide_up(int64_t n, int64_t by) { return (n + by - 1) / by; }
-constexpr int64_t round_up(int64_t n, int64_t to) { return divide_up(n, to) * to; }
+constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t ceil_div(int64_t n, int64_t by) { return (n + by - 1) / by; }
+constexpr int64_t round_up(int64_t n, int64_t to) { return ceil_div(n, to) * to; }
 
 template <typename Element>
 LV_INLINE Element * row_at(const ggml_tensor * tensor, int64_t i1, int64_t i2, int64_t i3) {
@@ -32,7 +32,7 @@ LV_INLINE Element * row_at(const ggml_tensor * tensor, int64_t i1, int64_t i2, i
     return reinterpret_cast<Element *>(data + i1 * tensor->nb[1] + i2 * tensor->nb[2] + i3 * tensor->nb[3]);
 }
 
-// Counts rows through all the outer dimensions.
+// `row` is a flat index over the three outer dimensions.
 template <typename Element>
 LV_INLINE Element * row_at(const ggml_tensor * tensor, int64_t row) {
     const int64_t plane = row / tensor->ne[1];
@@ -41,22 +41,22 @@ LV_INLINE Element * row_at(const ggml_tensor * tensor, int64_t row) {
 
 template <int n> struct Count { static constexpr int value = n; };
 
-// Calls `body` with a count from 1 to `most` as a constant, so that its loops unroll into registers.
-template <int most, typename Body>
+// Calls `body` with `count`, from 1 to `limit`, as a compile-time constant, so that its loops can be unrolled.
+template <int limit, typename Body>
 LV_INLINE void with_constant(int64_t count, Body body) {
-    if constexpr (most > 1) {
-        if (count < most) return with_constant<most - 1>(count, body);
+    if constexpr (limit > 1) {
+        if (count < limit) return with_constant<limit - 1>(count, body);
     }
-    body(Count<most>());
+    body(Count<limit>());
 }
 
-// Hands out consecutive parts of a scratch buffer; with no buffer, it only adds up their size.
-struct Carver {
+// A bump allocator over a scratch buffer. With no buffer, it only measures the size needed.
+struct Arena {
     char * base = nullptr;
     size_t size = 0;
 
     template <typename Element>
-    Element * take(int64_t count) {
+    Element * allocate(int64_t count) {
         const size_t start = size;
         size += round_up(count * sizeof(Element), cache_line);
         return base ? reinterpret_cast<Element *>(base + start) : nullptr;

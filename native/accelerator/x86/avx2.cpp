@@ -1,12 +1,12 @@
 #include "avx2.h"
-#include "../kernels/words.h"
+#include "../kernels/number_formats.h"
 
 namespace lv {
-using MatmulWords = Int16Words;
-using AttentionWords = F32Words;
+using MatmulFormat = Int16Format;
+using AttentionFormat = F32Format;
 }
 
-#include "../kernels/all.h"
+#include "../kernels/kernel_set.h"
 
 namespace lv {
 extern constexpr Kernels avx2_kernels = make_kernels("avx2");

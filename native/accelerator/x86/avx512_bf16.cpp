@@ -1,13 +1,13 @@
 #include "avx512.h"
-#include "bf16_words.h"
-#include "../kernels/words.h"
+#include "bf16_format.h"
+#include "../kernels/number_formats.h"
 
 namespace lv {
-using MatmulWords = Int16Words;
-using AttentionWords = Bf16Words;
+using MatmulFormat = Int16Format;
+using AttentionFormat = Bf16Format;
 }
 
-#include "../kernels/all.h"
+#include "../kernels/kernel_set.h"
 
 namespace lv {
 extern constexpr Kernels avx512_bf16_kernels = make_kernels("avx512-bf16");

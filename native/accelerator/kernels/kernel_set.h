@@ -1,10 +1,10 @@
-// Include a vector layer and name MatmulWords and AttentionWords, then include this, to get a whole set of kernels.
+// Builds a set of kernels. Before including this, include a vector layer and define MatmulFormat and AttentionFormat.
 #pragma once
 
 #include "float_matmul.h"
 #include "q8_matmul.h"
-#include "row_attention.h"
-#include "rows.h"
+#include "decode_attention.h"
+#include "norm_and_cast.h"
 #include "tiled_attention.h"
 
 namespace lv {
@@ -15,13 +15,13 @@ constexpr int64_t min_tiled_queries = 4;
 
 Schedule schedule_attention(const Operation & operation) {
     const Attention op(operation.node);
-    if (op.n_queries < min_tiled_queries) return row_attention::schedule(op, operation.n_threads);
+    if (op.n_queries < min_tiled_queries) return decode_attention::schedule(op, operation.n_threads);
     return tiled_attention::schedule(op);
 }
 
 constexpr Kernels make_kernels(const char * name) {
     return {name, float_matmul::schedule, q8_matmul::schedule, schedule_attention,
-            rows::schedule<rows::norm>, rows::schedule<rows::cast>};
+            rowwise::schedule<rowwise::norm>, rowwise::schedule<rowwise::cast>};
 }
 
 }  // namespace
