@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 import llamavision as lv
+from tests.media.videos import with_noise
 from tests.pictures import CAT, COFFEE, ROCKET
 from tests.tiny import write_family
-from tests.video.films import with_noise
 
 STILL_FRAMES = OBJECTS = 100
 

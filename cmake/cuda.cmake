@@ -57,7 +57,7 @@ cmake_host_system_information(RESULT megabytes QUERY TOTAL_PHYSICAL_MEMORY)
 math(EXPR cuda_jobs "${megabytes} / 3000 + 1")
 set_property(GLOBAL APPEND PROPERTY JOB_POOLS cuda=${cuda_jobs})
 
-# Installs what the package reads before it loads ggml-cuda: see llamavision/_core/cuda.py.
+# Installs what the package reads before it loads ggml-cuda: see llamavision/_core/backends/cuda.py.
 function(install_cuda_manifest destination)
   get_directory_property(toolkit DIRECTORY "${core_dir}/ggml/src/ggml-cuda" DEFINITION CUDAToolkit_VERSION)
   get_target_property(architectures ggml-cuda CUDA_ARCHITECTURES)

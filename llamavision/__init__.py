@@ -5,19 +5,19 @@ import pkgutil
 # Python started in a checkout imports this folder, which holds no compiled part. Find the installed one.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from llamavision._api.conversation import Conversation
+from llamavision._api.sequence import Sequence
+from llamavision._api.stream import Stream
+from llamavision._api.watch import Observation
 from llamavision._core import Device, devices
-from llamavision._engine.conversation import Conversation
-from llamavision._engine.options import Options
-from llamavision._engine.reply import Reply, Stats, Timings, TokenLogprob, Usage
-from llamavision._engine.sequence import Sequence
-from llamavision._engine.stream import Stream
-from llamavision._inputs.clips import Clip
-from llamavision._inputs.content import Prompt
-from llamavision._inputs.encoded import EncodedImage
-from llamavision._inputs.images import read_image
+from llamavision._generation.options import Options
+from llamavision._generation.reply import Reply, Stats, Timings, TokenLogprob, Usage
 from llamavision._loading import load
+from llamavision._media.clip import Clip
+from llamavision._media.images import read_image
+from llamavision._prompt.content import Prompt
+from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._store import ModelFiles, convert, download
-from llamavision._video.watch import Observation
 from llamavision.errors import (
     BusyError,
     ContextOverflowError,

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from llamavision import _core
+from llamavision._api.pipeline import Requests
 from llamavision._engine.engine import Engine
-from llamavision._engine.requests import Requests
-from llamavision._inputs.preparer import Preparer
-from llamavision._inputs.vision import Vision
+from llamavision._prompt.builder import Preparer
+from llamavision._prompt.image_encoder import Vision
 from llamavision._store import GgufHeader, ModelFiles, check_files, download
 from llamavision._store.files import StrPath
 from llamavision.errors import DeviceError, ModelError

@@ -8,23 +8,23 @@ from typing import Any, Literal, TypeAlias, overload
 import numpy as np
 from typing_extensions import Self, Unpack
 
+from llamavision._api.batch import Request, answer_all
+from llamavision._api.conversation import Conversation, Overflow
+from llamavision._api.pipeline import Requests, in_event_loop
+from llamavision._api.question import Question
+from llamavision._api.sequence import Sequence, extend
+from llamavision._api.stream import Stream
+from llamavision._api.watch import Observation, watch
 from llamavision._core import Floats, Vocab
-from llamavision._engine.conversation import Conversation, Overflow
-from llamavision._engine.many import Request, answer_all
-from llamavision._engine.options import Options, Settings
-from llamavision._engine.reply import Reply, Stats
-from llamavision._engine.requests import Requests, in_event_loop
-from llamavision._engine.sequence import Sequence, extend
-from llamavision._engine.stream import Stream
-from llamavision._inputs.content import Content, Item, Prompt
-from llamavision._inputs.encoded import EncodedImage
-from llamavision._inputs.images import Channels
-from llamavision._inputs.messages import ImageLike, Images, PromptLike, read_prompt
-from llamavision._inputs.tiling import Detail
-from llamavision._question import Question
+from llamavision._families.common.image_processor import Detail
+from llamavision._generation.options import Options, Settings
+from llamavision._generation.reply import Reply, Stats
+from llamavision._media.frame_sources import Watchable
+from llamavision._media.images import Channels
+from llamavision._prompt.content import Content, Item, Prompt
+from llamavision._prompt.encoded_image import EncodedImage
+from llamavision._prompt.messages import ImageLike, Images, PromptLike, read_prompt
 from llamavision._store import ModelFiles
-from llamavision._video.sources import Watchable
-from llamavision._video.watch import Observation, watch
 from llamavision.errors import Error, PromptError
 
 Items: TypeAlias = Prompt | Iterable[int | EncodedImage]

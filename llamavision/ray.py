@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 import llamavision as lv
-from llamavision._inputs.messages import PromptLike
-from llamavision._question import Answer, Question, answer_each
+from llamavision._api.question import Answer, Question, answer_each
+from llamavision._prompt.messages import PromptLike
 from llamavision._store.files import StrPath
 
 __all__ = ["Generate"]

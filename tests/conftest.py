@@ -2,9 +2,10 @@ import signal
 from functools import cache
 
 import pytest
+from PIL import Image
 
 import llamavision as lv
-from tests.pictures import SMOLVLM
+from tests.pictures import SMOLVLM, noise
 from tests.tiny import build_family, write_family
 
 
@@ -76,3 +77,17 @@ def load_tiny(tiny_files):
 @pytest.fixture
 def tiny(load_tiny):
     return load_tiny()
+
+
+@pytest.fixture
+def fill(tmp_path):
+    """`fill(*names)` gives a folder with a different picture under each name."""
+
+    def fill(*names):
+        for seed, name in enumerate(names):
+            path = tmp_path / "photos" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(noise(seed)).save(path, "PNG")
+        return tmp_path / "photos"
+
+    return fill

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from llamavision._cli import COMMANDS
-from tests.api.surface import describe
 from tests.pictures import PHOTOS, SMOLVLM
+from tests.release.surface import describe
 
 ROOT = Path(__file__).parents[1]
 README, DOCS = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))

@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import llamavision as lv
-from llamavision._cli import shared
-from llamavision._inputs.messages import ImageLike
+from llamavision._cli import flags as shared
+from llamavision._prompt.messages import ImageLike
 
 _PICTURE_SUFFIXES = {".avif", ".bmp", ".gif", ".heic", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 

@@ -15,10 +15,10 @@ from typing import Any
 from tqdm import tqdm
 
 import llamavision as lv
-from llamavision._cli import shared
-from llamavision._cli.results import Results, Task
-from llamavision._question import Answer, Question, answer_each
-from llamavision._store.header import read_header
+from llamavision._api.question import Answer, Question, answer_each
+from llamavision._cli import flags as shared
+from llamavision._cli.batch_output import Results, Task
+from llamavision._store.gguf.header import read_header
 
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif"),

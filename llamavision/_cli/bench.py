@@ -12,9 +12,9 @@ import numpy as np
 
 import llamavision as lv
 from llamavision import _core
-from llamavision._cli import shared
-from llamavision._inputs.images import ImageSource
-from llamavision._inputs.tiling import Detail
+from llamavision._cli import flags as shared
+from llamavision._families.common.image_processor import Detail
+from llamavision._media.images import ImageSource
 
 _PREFILL_TOKENS = 512
 _PROMPT_TOKENS, _STEPS = 64, 32

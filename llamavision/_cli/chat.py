@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import llamavision as lv
-from llamavision._cli import shared
+from llamavision._cli import flags as shared
 
 _HELP = "Ask a question. /image FILE adds a picture to the next one, /clear starts again, /quit leaves."
 

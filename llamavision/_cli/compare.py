@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import llamavision as lv
-from llamavision._cli import shared
+from llamavision._cli import flags as shared
 from llamavision._store.files import shard_paths
 
 _COSTS = {

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import llamavision as lv
 from llamavision import _core
-from llamavision._cli import shared
+from llamavision._cli import flags as shared
 from llamavision._store.files import cache_folder
 
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from llamavision import _store
-from llamavision._cli import shared
+from llamavision._cli import flags as shared
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 import llamavision as lv
-from llamavision._cli import shared
+from llamavision._cli import flags as shared
 
 log = logging.getLogger("llamavision.server")
 

@@ -9,8 +9,8 @@ from contextlib import closing
 from itertools import islice
 
 import llamavision as lv
-from llamavision._cli import shared
-from llamavision._video.sources import check_source
+from llamavision._cli import flags as shared
+from llamavision._media.frame_sources import check_source
 
 _RATE_WINDOW = 20  # answers
 

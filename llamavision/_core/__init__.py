@@ -1,7 +1,7 @@
 """The only code that touches cffi."""
 
 from llamavision._core.accelerator import kernel_name, kernel_names
-from llamavision._core.backends import (
+from llamavision._core.backends.devices import (
     Device,
     choose_device,
     core_commit,
@@ -10,10 +10,10 @@ from llamavision._core.backends import (
     installed_backends,
     unused_hardware,
 )
+from llamavision._core.backends.jetson import jetpack
 from llamavision._core.context import Context, Floats, Integers, InvalidBatch, Run
-from llamavision._core.encoder import Chunk, Encoder, Geometry
-from llamavision._core.jetson import jetpack
 from llamavision._core.logs import logger
+from llamavision._core.mtmd import Chunk, Encoder, Geometry
 from llamavision._core.native import LIBRARY_DIR, return_freed_memory
 from llamavision._core.placement import Placement, Stopped, Workers
 from llamavision._core.rope import read_rope

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from llamavision._core.accelerator import Accelerator, kernel_name
-from llamavision._core.backends import device_pointers
+from llamavision._core.backends.devices import device_pointers
 from llamavision._core.native import Handle, Pointer, ffi, lib
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llamavision._core.backends import device_pointers
+from llamavision._core.backends.devices import device_pointers
 from llamavision._core.logs import core_call, reason
 from llamavision._core.native import Handle, ffi, lib, path_bytes
 from llamavision._core.placement import Placement

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from llamavision._core import Context, Encoder, return_freed_memory
-from llamavision._engine.cache import EmbeddingCache
+from llamavision._engine.encoder_cache import EmbeddingCache
 from llamavision._engine.job import Job, Steps
-from llamavision._engine.memory import Memory, Slot
-from llamavision._engine.reply import Stats
+from llamavision._engine.job_context import Work
+from llamavision._engine.kv_cache import Memory, Slot
 from llamavision._engine.scheduler import Scheduler
-from llamavision._engine.steps import Work
-from llamavision._inputs.content import Item, tiles_of
+from llamavision._generation.reply import Stats
+from llamavision._prompt.content import Item, tiles_of
 from llamavision.errors import BusyError, ModelError
 
 Result = TypeVar("Result")

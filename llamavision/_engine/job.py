@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from llamavision._core import Floats
-from llamavision._engine.memory import Slot
-from llamavision._inputs.content import Content, Tile
+from llamavision._engine.kv_cache import Slot
+from llamavision._prompt.content import Content, Tile
 from llamavision.errors import DeadlineError
 
 Result = TypeVar("Result")

@@ -8,11 +8,11 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from llamavision._core import Context, Encoder, InvalidBatch, Stopped
-from llamavision._engine.batching import Batch
-from llamavision._engine.cache import EmbeddingCache
+from llamavision._engine.batch import Batch
+from llamavision._engine.encoder_cache import EmbeddingCache
 from llamavision._engine.job import Decode, Encode, Job, Steps, Wait
-from llamavision._engine.memory import Memory
-from llamavision._engine.sampling import NotFinite
+from llamavision._engine.kv_cache import Memory
+from llamavision._generation.sampler import NotFinite
 from llamavision.errors import Error, ModelError
 
 # After a tile, running answers get this share of the time it took. More would delay the other images,

@@ -1,9 +1,9 @@
 """Finds, downloads, converts and checks model files."""
 
-from llamavision._store.aliases import ALIASES, DEFAULT_MODEL
-from llamavision._store.checks import check_files
 from llamavision._store.files import ModelFiles
-from llamavision._store.header import GgufHeader, read_header
+from llamavision._store.gguf.checks import check_files
+from llamavision._store.gguf.header import GgufHeader, read_header
+from llamavision._store.hub.aliases import ALIASES, DEFAULT_MODEL
 from llamavision._store.resolve import convert, download, quantize
 
 __all__ = [

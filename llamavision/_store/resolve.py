@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from llamavision._store import naming
-from llamavision._store.address import Address, checked_text
-from llamavision._store.aliases import DEFAULT_MODEL
-from llamavision._store.checkpoint import Checkpoint
-from llamavision._store.conversion import DEFAULT_QUANT, convert_in_cache, convert_to_folder
+from llamavision._store.convert.checkpoint import Checkpoint
+from llamavision._store.convert.conversion import DEFAULT_QUANT, convert_in_cache, convert_to_folder
+from llamavision._store.convert.quantization import checked_quant, quantize_to_folder
 from llamavision._store.files import ModelFiles, StrPath, absolute, shard_names, shard_paths
-from llamavision._store.quantization import checked_quant, quantize_to_folder
-from llamavision._store.sources import Folder, Source
+from llamavision._store.hub import file_names as naming
+from llamavision._store.hub.address import Address, checked_text
+from llamavision._store.hub.aliases import DEFAULT_MODEL
+from llamavision._store.hub.sources import Folder, Source
 
 # None: find the matching projector. False: use none. Text: a file or a type in the model's own source.
 _Projector = Path | str | Literal[False] | None

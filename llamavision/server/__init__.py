@@ -1,7 +1,7 @@
 """An OpenAI-compatible server, as an ASGI app."""
 
 try:
-    from llamavision.server._app import create_app
+    from llamavision.server.app import create_app
 except ModuleNotFoundError as error:
     if (error.name or "llamavision").startswith("llamavision"):
         raise

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from llamavision._core.backends import device_pointers
+from llamavision._core.backends.devices import device_pointers
 from llamavision._core.logs import reason
 from llamavision._core.native import LIBRARY_DIR, ffi, lib, path_bytes
 

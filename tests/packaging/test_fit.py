@@ -3,8 +3,9 @@
 import pytest
 
 import llamavision as lv
-from llamavision._core import choose_device, jetson
-from llamavision._core.cuda import Driver, Gpu, unfit_gpus
+from llamavision._core import choose_device
+from llamavision._core.backends import jetson
+from llamavision._core.backends.cuda import Driver, Gpu, unfit_gpus
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 import llamavision as lv
-from tests.images.samples import saved
+from tests.media.samples import saved
 from tests.pictures import noise
 
 CONTEXT_SIZE = 512

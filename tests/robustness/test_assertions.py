@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import llamavision as lv
-from llamavision._store import projectors
+from llamavision._families.common import projector_checks as projectors
 from tests.pictures import noise
 from tests.robustness.test_aborts import answer, written
 from tests.tiny import build_family

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from llamavision._inputs import preparer
+from llamavision._prompt import builder as preparer
 from tests.families.reference import last_logits
 from tests.pictures import noise
 
@@ -15,7 +15,7 @@ _UNDER_A_CAP = """
 import resource, sys
 import numpy as np, psutil
 import llamavision as lv
-from tests.images.samples import png, saved
+from tests.media.samples import png, saved
 
 model = lv.load(sys.argv[1], threads=1, context_size=256)
 model.generate("Hi", np.zeros((9, 9), np.uint8), max_tokens=1)

@@ -7,7 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from llamavision.server import _remote, create_app
+from llamavision._media import fetch as _remote
+from llamavision.server import create_app
 from tests.pictures import noise
 from tests.server.running import CHAT, COUNT, HELLO, about, data_url, png, refusal
 

@@ -17,7 +17,8 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 import llamavision as lv
-from llamavision.server import _exchange, create_app
+from llamavision.server import create_app
+from llamavision.server.http import exchange as _exchange
 from tests.server.running import (
     CHAT,
     ENDLESS,

@@ -1,0 +1,122 @@
+"""An answer as it is written."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from typing_extensions import Self
+
+from llamavision._generation.generation import Generation
+from llamavision._generation.reply import Reply, TokenLogprob
+
+
+class Stream:
+    """Gives pieces of text to `for` or `async for`; they join to exactly `reply.text`.
+
+    `await stream` gives the Reply. Closing or dropping the stream cancels it.
+    """
+
+    def __init__(self, generation: Generation, owner: object, check_process: Callable[[], None]) -> None:
+        """Use `Model.stream`."""
+        self._generation = generation
+        self._owner = owner  # keeps the model open
+        self._check_process = check_process
+        self._n_read = 0
+        when_dropped = weakref.finalize(self, generation.cancel)
+        when_dropped.atexit = False
+        # An error's traceback leads from the job back here, and the finalizer would keep both for ever.
+        generation.job.on_done(when_dropped.detach)
+
+    @property
+    def reply(self) -> Reply:
+        """The whole Reply, once there is one: this waits. In async code, `await` the stream instead."""
+        self._block_until(lambda: self._generation.job.done)
+        return self._generation.job.result()
+
+    @property
+    def logprobs(self) -> tuple[TokenLogprob, ...]:
+        """Those of the tokens so far, if they were asked for."""
+        return tuple(self._generation.logprobs)
+
+    def close(self) -> None:
+        """Stop generating. `reply` then holds the text so far, with the finish reason "cancelled"."""
+        self._generation.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        self._block_until(self._readable)
+        return self._take(StopIteration)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        await self._until(self._readable)
+        return self._take(StopAsyncIteration)
+
+    def __await__(self) -> Generator[Any, None, Reply]:
+        yield from self._until(lambda: self._generation.job.done).__await__()
+        return self.reply
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def _readable(self) -> bool:
+        return self._generation.job.done or self._n_read < len(self._generation.pieces)
+
+    def _take(self, end: type[Exception]) -> str:
+        if self._n_read == len(self._generation.pieces):
+            self._generation.job.result()
+            raise end
+        self._n_read += 1
+        return self._generation.pieces[self._n_read - 1]
+
+    def _block_until(self, ready: Callable[[], bool]) -> None:
+        changed = threading.Event()
+        with self._listening(lambda: changed.set() if ready() else None):
+            while not ready():
+                changed.wait(self._generation.job.patience())
+
+    async def _until(self, ready: Callable[[], bool]) -> None:
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                if ready():
+                    loop.call_soon_threadsafe(changed.set)
+
+        with self._listening(wake):
+            while not ready():
+                timer = loop.call_later(self._generation.job.patience(), changed.set)
+                try:
+                    await changed.wait()
+                finally:
+                    timer.cancel()
+                changed.clear()
+
+    @contextmanager
+    def _listening(self, listener: Callable[[], object]) -> Iterator[None]:
+        """Ctrl-C, or the cancelling of a task, while it waits cancels the generation."""
+        self._check_process()
+        self._generation.listeners.append(listener)
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._generation.listeners.remove(listener)

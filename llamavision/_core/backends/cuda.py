@@ -1,0 +1,134 @@
+"""Whether a build of the CUDA backend can run here. ggml would find out at the first kernel, and abort."""
+
+import ctypes
+import re
+import sys
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from llamavision._core.backends.jetson import jetpack
+from llamavision.errors import DeviceError
+
+Version: TypeAlias = tuple[int, int]
+
+FROM_SOURCE = "build from a checkout with `LLAMAVISION_BACKEND=cuda pip install .`"
+
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_CAPABILITY_ATTRIBUTES = (75, 76)
+_NO_DEVICE = 100
+_FIRST_DRIVERS = {12: "525", 13: "580"}
+# As CMake spells them: 86-real is machine code, 90-virtual is PTX, and 90 is both.
+_ARCHITECTURE = re.compile(r"([0-9]+)([0-9])([af]?)(?:-(real|virtual))?")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: Version
+
+
+@dataclass(frozen=True)
+class Driver:
+    cuda: Version
+    gpus: list[Gpu]
+
+
+def find_driver() -> Driver:
+    """Ask NVIDIA's driver what it has, or raise DeviceError."""
+    try:
+        library = ctypes.CDLL(_DRIVER)
+    except OSError as error:
+        raise DeviceError(
+            f"No NVIDIA driver was found ({error}). Install one; in a container, pass the GPU in "
+            "(`docker run --gpus all`, or `--runtime nvidia` on a Jetson)."
+        ) from error
+
+    def call(function: str, *arguments: object) -> None:
+        if (status := getattr(library, function)(*arguments)) == _NO_DEVICE:
+            raise DeviceError("The NVIDIA driver sees no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES.")
+        if status:
+            raise DeviceError(
+                f"The NVIDIA driver failed ({function} gave CUDA error {status}). Check `nvidia-smi`. "
+                "A process that was forked after its parent used CUDA must be spawned instead."
+            )
+
+    def ask(function: str, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        call(function, ctypes.byref(answer), *arguments)
+        return answer.value
+
+    def describe(device: int) -> Gpu:
+        name = ctypes.create_string_buffer(256)
+        call("cuDeviceGetName", name, len(name), device)
+        major, minor = (
+            ask("cuDeviceGetAttribute", attribute, device) for attribute in _CAPABILITY_ATTRIBUTES
+        )
+        return Gpu(name.value.decode(errors="replace"), (major, minor))
+
+    call("cuInit", 0)
+    version = ask("cuDriverGetVersion")
+    gpus = [describe(ask("cuDeviceGet", index)) for index in range(ask("cuDeviceGetCount"))]
+    return Driver((version // 1000, version % 1000 // 10), gpus)
+
+
+def unfit_gpus(toolkit: Version, architectures: list[str], driver: Driver) -> dict[int, str]:
+    """Why each GPU, by index, cannot run this build. Raises DeviceError if none can."""
+    if driver.cuda[0] < toolkit[0]:
+        raise DeviceError(
+            f"It was built for CUDA {toolkit[0]}, and the NVIDIA driver has CUDA {_dotted(driver.cuda)}. "
+            + _remedy_for_old_driver(toolkit, driver)
+        )
+    faults = (_fault(gpu, toolkit, architectures, driver.cuda) for gpu in driver.gpus)
+    unfit = {index: fault for index, fault in enumerate(faults) if fault}
+    if unfit and len(unfit) == len(driver.gpus):
+        raise DeviceError(" ".join(dict.fromkeys(unfit.values())))
+    return unfit
+
+
+def how_to_install() -> str:
+    version = jetpack()
+    if sys.platform == "darwin":
+        return "A Mac has no CUDA; Apple silicon has 'metal'."
+    if sys.platform == "win32" or (version and version < 6):
+        return f"For CUDA here, {FROM_SOURCE}"
+    return f"Install llamavision[{'jetpack6' if version == 6 else 'cuda'}], or {FROM_SOURCE}"
+
+
+def _remedy_for_old_driver(toolkit: Version, driver: Driver) -> str:
+    first = _FIRST_DRIVERS.get(toolkit[0])
+    update = f"Update the driver to {first} or later" if first else "Update the driver"
+    if driver.cuda[0] in _FIRST_DRIVERS:
+        return f"{update}, or install llamavision[cuda{driver.cuda[0]}]."
+    return f"{update}."
+
+
+def _fault(gpu: Gpu, toolkit: Version, architectures: list[str], driver: Version) -> str | None:
+    parsed = [match for name in architectures if (match := _ARCHITECTURE.fullmatch(name))]
+    # "native" and "all" leave no record of what they meant.
+    if len(parsed) < len(architectures):
+        return None
+    # ggml plans its kernels for the newest architecture that is not above the GPU's, so that one must run.
+    built = [((int(match[1]), int(match[2])), match[3], match[4]) for match in parsed]
+    newest = max((version for version, _, _ in built if version <= gpu.capability), default=None)
+    needs_compiling = False
+    for version, suffix, form in built:
+        same_family = version[0] == gpu.capability[0]
+        if version != newest or not {"a": version == gpu.capability, "f": same_family, "": True}[suffix]:
+            continue
+        if form != "virtual" and same_family:
+            return None
+        needs_compiling |= form != "real"
+
+    about = f"{gpu.name} has compute capability {_dotted(gpu.capability)}"
+    if not needs_compiling:
+        return f"{about}, and this was built for {', '.join(architectures)}. For this GPU, {FROM_SOURCE}"
+    if driver < toolkit:
+        return (
+            f"{about}, for which the driver must compile the kernels. That takes CUDA {_dotted(toolkit)}, "
+            f"and it has {_dotted(driver)}. Update the driver, or {FROM_SOURCE}"
+        )
+    return None
+
+
+def _dotted(version: Version) -> str:
+    return f"{version[0]}.{version[1]}"

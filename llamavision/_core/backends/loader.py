@@ -1,0 +1,104 @@
+"""Loads ggml's backends. Its own search hides failures, and also takes whatever GGML_BACKEND_PATH names."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamavision._core.backends import companions
+from llamavision._core.libraries import close_library, open_library
+from llamavision._core.logs import core_call, reason
+from llamavision._core.native import LIBRARY_DIR, Pointer, lib, path_bytes
+from llamavision.errors import DeviceError
+
+# The htp files are programs for Hexagon's NPU.
+_MODULE = re.compile(r"(?:lib)?ggml-(?!htp-)(.+)\.(?:so|dll)")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An installed backend. `variant` is a CPU's instruction set, or a companion's extra."""
+
+    name: str
+    variant: str | None
+    library: Path
+    # ggml's devices, by index. A GPU that the backend cannot run on is left out.
+    devices: dict[int, Pointer] = field(default_factory=dict)
+    # What is wrong, and what to do.
+    problem: str | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.variant})" if self.variant else self.name
+
+
+def load_backends() -> list[Backend]:
+    """Load the best CPU variant and all else that is installed. The CPU comes last, and always works."""
+    lib.lv_capture_logs()
+    modules = {
+        match[1]: path for path in sorted(LIBRARY_DIR.iterdir()) if (match := _MODULE.fullmatch(path.name))
+    }
+    cpu = _load_cpu({name: modules.pop(name) for name in list(modules) if name.partition("-")[0] == "cpu"})
+
+    others = []
+    if "cuda" not in modules:
+        for extra, library in companions.find_companions().items():
+            others.append(_load("cuda", extra, library))
+            if others[-1].devices:
+                break
+    # A maker's own backend is faster than a general one on the same GPU.
+    for name in sorted(modules, key=lambda name: name in ("opencl", "vulkan")):
+        others.append(_load(name, None, modules[name]))
+
+    # Not sooner: with no backend loaded, this would search the current directory for some.
+    with core_call():
+        lib.llama_backend_init()
+    return [*others, cpu]
+
+
+def _load_cpu(variants: dict[str, Path]) -> Backend:
+    scores, problem = {}, "none suits this processor" if variants else "there is none"
+    for name, library in variants.items():
+        try:
+            scores[name] = _score(library)
+        except OSError as error:
+            problem = str(error)
+    if any(scores.values()):
+        best = max(scores, key=scores.__getitem__)
+        cpu = _load("cpu", best.partition("-")[2] or "native", variants[best])
+        if not cpu.problem:
+            return cpu
+        problem = cpu.problem
+    raise DeviceError(f"No CPU backend in {LIBRARY_DIR} could be loaded ({problem}). Reinstall llamavision.")
+
+
+def _score(path: Path) -> int:
+    """How much of this processor a variant uses; 0 if it needs more than there is."""
+    library = open_library(path)
+    try:
+        return int(library.ggml_backend_score()) if hasattr(library, "ggml_backend_score") else 1
+    finally:
+        close_library(library)
+
+
+def _load(name: str, variant: str | None, library: Path) -> Backend:
+    try:
+        unfit = companions.prepare(library, variant) if name == "cuda" else {}
+        devices = {index: device for index, device in enumerate(_register(library)) if index not in unfit}
+    except DeviceError as error:
+        return Backend(name, variant, library, problem=str(error))
+    except OSError as error:
+        problem = f"It could not be loaded ({error}). Install the library that it lacks, or reinstall it."
+        return Backend(name, variant, library, problem=problem)
+    return Backend(name, variant, library, devices, " ".join(dict.fromkeys(unfit.values())) or None)
+
+
+def _register(library: Path) -> list[Pointer]:
+    # ggml then gets this copy, bound as `open_library` saw fit.
+    open_library(library)
+    before = lib.ggml_backend_dev_count()
+    with core_call():
+        if not lib.lv_load_backend(path_bytes(library)):
+            raise DeviceError(f"ggml refused it ({reason()}). Reinstall it.")
+        if (after := lib.ggml_backend_dev_count()) == before:
+            raise DeviceError(f"It found no device ({reason()}). Check the device's driver.")
+    return [lib.ggml_backend_dev_get(index) for index in range(before, after)]

@@ -1,0 +1,84 @@
+"""How FFmpeg is to open each kind of camera and stream."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from llamavision._media.video_reader import Origin, import_av
+from llamavision.errors import ImageError
+
+_PATIENCE = 10.0
+_SCHEMES = ("rtsp", "rtsps", "http", "https", "rtmp", "rtmps", "srt", "tcp", "udp")
+_STREAM_OPTIONS = {
+    "rtsp_flags": "prefer_tcp",  # over UDP, a busy machine loses packets and gets smeared frames
+    "analyzeduration": "200000",  # microseconds; the usual five seconds would all be lag
+}
+_CAMERA_REMEDY = "Check that it is plugged in and not in use, and that this user may use it."
+
+
+def live_origin(source: object) -> Origin | None:
+    """The camera or stream that `source` names, if it does. Nothing is opened."""
+    if isinstance(source, int) and not isinstance(source, bool):
+        return _camera(source)
+    if not isinstance(source, str | os.PathLike):
+        return None
+    text = os.fsdecode(source).strip()
+    if re.match(r"/dev/(video\d|v4l/)", text) or _is_device(text):
+        return _linux_camera(text)
+    if match := re.match(r"([A-Za-z][\w+]+)://(.*)", text, re.DOTALL):
+        return _stream(match[1].lower(), match[2])
+    return None
+
+
+def _stream(scheme: str, rest: str) -> Origin:
+    if scheme not in _SCHEMES:
+        raise ImageError(f"Cannot watch a {scheme}:// address. Use a path, or one of {', '.join(_SCHEMES)}.")
+    # Only the host is ever shown, as cameras also take passwords in the path and the query. If an @ comes
+    # later, there is no telling which part is the host.
+    authority, *later = re.split(r"[/?#]", rest, maxsplit=1)
+    host = "..." if "@" in "".join(later) else authority.rpartition("@")[2]
+    return Origin(
+        f"{scheme}://{rest}",
+        f"the stream {scheme}://{host}",
+        "Check the address and the password, and that the stream is running.",
+        _STREAM_OPTIONS,
+        patience=_PATIENCE,
+    )
+
+
+def _camera(index: int) -> Origin:
+    if index < 0:
+        raise ImageError(f"Cameras are numbered from 0, so there is no camera {index}.")
+    if sys.platform == "darwin":
+        # The driver's own default, 29.97, is one that most cameras refuse.
+        return _device(f"{index}:none", f"camera {index}", "avfoundation", framerate="30")
+    if sys.platform == "win32":
+        import_av()
+        from av.device import enumerate_input_devices
+
+        cameras = [device for device in enumerate_input_devices("dshow") if "video" in device.media_types]
+        if index >= len(cameras):
+            raise ImageError(f"There is no camera {index}: {len(cameras)} found. {_CAMERA_REMEDY}")
+        return _device(f"video={cameras[index].name}", f"camera {index}", "dshow")
+    return _linux_camera(f"/dev/video{index}")
+
+
+def _linux_camera(path: str) -> Origin:
+    if not _is_device(path):
+        found = ", ".join(sorted(map(str, Path("/dev").glob("video*")))) or "none"
+        raise ImageError(
+            f"There is no camera at {path} (found: {found}). Plug it in; in a container, also pass --device."
+        )
+    return _device(path, f"the camera {path}", "v4l2")
+
+
+def _device(target: str, name: str, driver: str, **options: str) -> Origin:
+    return Origin(target, name, _CAMERA_REMEDY, options, driver, _PATIENCE)
+
+
+def _is_device(path: str) -> bool:
+    try:
+        return sys.platform == "linux" and Path(path).is_char_device()
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,154 @@
+"""The forms a prompt may take, all read into messages."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from llamavision._families.common.image_processor import Detail, check_detail
+from llamavision._media.clip import Clip
+from llamavision._media.images import ImageSource, is_image_source, snapshot
+from llamavision._prompt.content import Prompt
+from llamavision._prompt.encoded_image import EncodedImage
+from llamavision.errors import ImageError, PromptError
+
+ImageLike: TypeAlias = ImageSource | EncodedImage | Clip
+Images: TypeAlias = ImageLike | Iterable[ImageLike] | None
+PromptLike: TypeAlias = str | Sequence[ImageLike] | Sequence[Mapping[str, Any]] | Prompt
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_MESSAGE_KEYS = {"role", "content", "name"}
+
+
+class PassingFrame(np.ndarray[Any, Any]):
+    """Pixels that will not come again, so their embeddings would only crowd the cache."""
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    image: ImageLike
+    detail: Detail
+
+
+Part: TypeAlias = str | Picture
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, role: str, parts: Iterable[Part]) -> "Message":
+        """Neighbouring texts become one, so that none can finish a control token that another began."""
+        merged: list[Part] = []
+        for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
+            neighbours = list(run)
+            merged += ["".join(map(str, neighbours))] if is_text else neighbours
+        return cls(role, tuple(part for part in merged if part != ""))
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for part in self.parts if isinstance(part, Picture)]
+
+
+def read_prompt(prompt: object, images: Images, detail: object) -> list[Message]:
+    """Checks the prompt's shape, and opens no image. `images` go before the last user message's own parts."""
+    detail = check_detail(detail)
+    if isinstance(prompt, str):
+        messages = [Message.of("user", [prompt])]
+    elif not isinstance(prompt, list | tuple):
+        hint = " Pass pictures as images=[...]." if is_image(prompt) else ""
+        raise PromptError(f"A prompt is a string or a list, not {type(prompt).__name__}.{hint}")
+    elif all(isinstance(item, str) for item in prompt):
+        raise PromptError(
+            "A prompt that is a list needs an image or messages: a string in it is text, never a file. "
+            "Use images=[...], or wrap a file's name in pathlib.Path."
+        )
+    elif all(isinstance(item, Mapping) and "type" not in item for item in prompt):
+        messages = [_read_message(item, detail) for item in prompt]
+    else:
+        messages = [Message.of("user", [_read_part(item, detail) for item in prompt])]
+
+    if pictures := [Picture(image, detail) for image in list_images(images)]:
+        users = [index for index, message in enumerate(messages) if message.role == "user"]
+        if not users:
+            raise PromptError("images= needs a user message to go in.")
+        messages[users[-1]] = Message("user", (*pictures, *messages[users[-1]].parts))
+    return messages
+
+
+def list_images(images: object) -> list[ImageLike]:
+    if images is None:
+        return []
+    listed: list[Any] = [images]
+    if isinstance(images, Iterable) and not isinstance(images, str | Mapping) and not is_image(images):
+        listed = list(images)
+    for image in listed:
+        if not isinstance(image, str) and not is_image(image):
+            raise ImageError(
+                "An image is a path, URL, bytes, binary file, PIL image, numpy array or EncodedImage, "
+                f"not {type(image).__name__}."
+            )
+    return listed
+
+
+def is_image(value: object) -> bool:
+    """Strings are not counted, as they may be text."""
+    return isinstance(value, EncodedImage | Clip) or is_image_source(value)
+
+
+def detach(message: Message) -> Message:
+    """A copy that later changes to the caller's buffers cannot reach."""
+    parts = [
+        replace(part, image=snapshot(part.image))
+        if isinstance(part, Picture) and is_image_source(part.image)
+        else part
+        for part in message.parts
+    ]
+    return Message(message.role, tuple(parts))
+
+
+def _read_message(message: Mapping[Any, Any], detail: Detail) -> Message:
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise PromptError(f"A message's role is system, user or assistant, not {role!r:.60}.")
+    if unknown := [key for key in message if key not in _MESSAGE_KEYS and message[key] not in (None, [])]:
+        raise PromptError(f"A message has a role and content; {unknown[0]!r:.60} is not supported.")
+    if isinstance(content, str):
+        content = [content]
+    if not isinstance(content, list | tuple):
+        raise PromptError(
+            f"A message's content is a string or a list of parts, not {type(content).__name__}."
+        )
+    return Message.of(_ROLES[role], [_read_part(part, detail) for part in content])
+
+
+def _read_part(part: Any, detail: Detail) -> Part:
+    if isinstance(part, str):
+        return part
+    if is_image(part):
+        return Picture(part, detail)
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "image_url", "image_url": {"url": image} as options}:
+            pass
+        case {"type": "image_url", "image_url": image} | {"type": "image", "image": image}:
+            options = part
+        case _:
+            kind = f"type {part.get('type')!r:.60}" if isinstance(part, Mapping) else type(part).__name__
+            raise PromptError(
+                "A part is text, an image, {'type': 'text', 'text': ...}, {'type': 'image', 'image': ...} "
+                f"or {{'type': 'image_url', 'image_url': {{'url': ...}}}}. This one ({kind}) is none of them."
+            )
+    # Apps forward messages from their own users, who must not be able to name a file or a host.
+    if not is_image(image) and not (isinstance(image, str) and image.lstrip()[:5].lower() == "data:"):
+        raise ImageError(
+            "Inside a message, an image given as a string must be a data URL. "
+            "For a file of your own, pass a pathlib.Path."
+        )
+    own = options.get("detail")
+    return Picture(image, detail if own is None else check_detail(own))

@@ -1,0 +1,164 @@
+"""Reads a Hugging Face checkpoint without torch."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamavision._store.gguf.checks import refuse_llama_vision
+from llamavision._store.gguf.header import LFS_POINTER, damaged, lfs_pointer
+from llamavision._store.hub.sources import Source
+from llamavision.errors import ModelError
+
+# numpy has no bfloat16, which is also why the safetensors package cannot read these files without torch.
+_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_MAX_HEADER_BYTES = 100_000_000
+
+_SMALL_FILES = re.compile(r"[^/]+\.(json|jinja|txt|model|tiktoken)")
+_SAFETENSORS = re.compile(r"model(\S*-\d+-of-\d+)?\.safetensors")
+_TORCH_FILES = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Files are fetched as they are needed, so an unusable checkpoint is refused before its weights come."""
+
+    source: Source
+    progress: bool
+
+    @property
+    def name(self) -> str:
+        return Path(os.path.normpath(self.source.label)).name or "model"
+
+    @property
+    def small_names(self) -> list[str]:
+        return list(filter(_SMALL_FILES.fullmatch, self.source.names))
+
+    @property
+    def weight_names(self) -> list[str]:
+        """Empty if the source is no checkpoint."""
+        names = self.source.names if "config.json" in self.source.names else []
+        return list(filter(_SAFETENSORS.fullmatch, names)) or list(filter(_TORCH_FILES.fullmatch, names))
+
+    @property
+    def file_names(self) -> list[str]:
+        return self.small_names + self.weight_names
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        config = self.read("config.json")
+        if config is None:
+            raise ModelError(f"{self.source.label} is not a checkpoint: it has no config.json.")
+        refuse_llama_vision(str(config.get("model_type")))
+        return config
+
+    @property
+    def has_vision(self) -> bool:
+        """Omni models keep theirs a level down."""
+        parts = [self.config, self.config.get("thinker_config")]
+        return any(isinstance(part, dict) and part.get("vision_config") for part in parts)
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        return read_json(self.source.fetch([name], False) / name) if name in self.source.names else None
+
+    def fetch(self) -> Path:
+        return self.source.fetch(self.file_names, self.progress)
+
+    def is_smol(self) -> bool:
+        """Whether our own converter knows it: a plain Llama with SmolLM's tokenizer, alone or in SmolVLM."""
+        if self.config.get("model_type") not in ("idefics3", "smolvlm", "llama"):
+            return False
+        tokenizer = self.read("tokenizer.json") or {}
+        try:
+            text = self.config.get("text_config", self.config)
+            rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+            steps = [step["type"] for step in tokenizer["pre_tokenizer"]["pretokenizers"]]
+            return (
+                self.weight_names[0].endswith(".safetensors")
+                and text.get("model_type", "llama") == "llama"
+                and rope.get("rope_type", rope.get("type", "default")) == "default"
+                and steps == ["Digits", "ByteLevel"]
+            )
+        except (AttributeError, LookupError, TypeError):
+            return False
+
+
+@dataclass(frozen=True)
+class Weight:
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def n_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(_STORAGE[self.dtype]).itemsize
+
+    def read(self) -> NDArray[np.float32]:
+        values = np.fromfile(self.path, _STORAGE[self.dtype], math.prod(self.shape), offset=self.offset)
+        if self.dtype == "BF16":
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return values.astype(np.float32, copy=False).reshape(self.shape)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"Could not read {path}, which the checkpoint needs: {error.strerror}.") from error
+    if content.startswith(LFS_POINTER):
+        raise lfs_pointer(path)
+    try:
+        value = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise damaged(path, "it is not a JSON object")
+    return value
+
+
+def read_weights(folder: Path) -> dict[str, Weight]:
+    """Every tensor of the checkpoint, by name. No data is read yet."""
+    index = folder / "model.safetensors.index.json"
+    names: Iterable[str] = (
+        read_json(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
+    )
+    weights: dict[str, Weight] = {}
+    for name in sorted(set(names)):
+        if not (folder / name).is_file():
+            raise ModelError(f"The checkpoint in {folder} lacks {name}. Download it again.")
+        weights |= _read_safetensors(folder / name)
+    return weights
+
+
+def _read_safetensors(path: Path) -> dict[str, Weight]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(len(LFS_POINTER))
+        if start == LFS_POINTER:
+            raise lfs_pointer(path)
+        header_bytes = int.from_bytes(start[:8], "little")
+        file.seek(8)
+        try:
+            entries = json.loads(file.read(min(header_bytes, _MAX_HEADER_BYTES)))
+        except (ValueError, RecursionError):
+            raise damaged(path, "its header is not JSON") from None
+    entries.pop("__metadata__", None)
+
+    weights = {}
+    for name, entry in entries.items():
+        if entry["dtype"] not in _STORAGE:
+            raise ModelError(f"{path} holds {entry['dtype']} weights. Use the unquantised checkpoint.")
+        offset = 8 + header_bytes + entry["data_offsets"][0]
+        weights[name] = Weight(path, entry["dtype"], tuple(entry["shape"]), offset)
+        if offset + weights[name].n_bytes > size:
+            raise damaged(path, "it is cut short")
+    return weights

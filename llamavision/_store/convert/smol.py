@@ -1,0 +1,220 @@
+"""Converts SmolVLM and SmolLM checkpoints with numpy alone, as llama.cpp's converter would."""
+
+import math
+import re
+import struct
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from llamavision._store.convert.checkpoint import Checkpoint, Weight, read_json, read_weights
+from llamavision._store.progress import bar_class
+from llamavision.errors import ModelError
+
+_FILE_TYPES = {
+    "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
+    "F16": gguf.LlamaFileType.MOSTLY_F16,
+    "BF16": gguf.LlamaFileType.MOSTLY_BF16,
+    "F32": gguf.LlamaFileType.ALL_F32,
+}
+
+_TEXT_NAMES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "layers.{}.input_layernorm": "blk.{}.attn_norm",
+    "layers.{}.self_attn.q_proj": "blk.{}.attn_q",
+    "layers.{}.self_attn.k_proj": "blk.{}.attn_k",
+    "layers.{}.self_attn.v_proj": "blk.{}.attn_v",
+    "layers.{}.self_attn.o_proj": "blk.{}.attn_output",
+    "layers.{}.post_attention_layernorm": "blk.{}.ffn_norm",
+    "layers.{}.mlp.gate_proj": "blk.{}.ffn_gate",
+    "layers.{}.mlp.up_proj": "blk.{}.ffn_up",
+    "layers.{}.mlp.down_proj": "blk.{}.ffn_down",
+}
+_VISION_NAMES = {
+    "embeddings.patch_embedding": "v.patch_embd",
+    "embeddings.position_embedding": "v.position_embd",
+    "encoder.layers.{}.layer_norm1": "v.blk.{}.ln1",
+    "encoder.layers.{}.self_attn.q_proj": "v.blk.{}.attn_q",
+    "encoder.layers.{}.self_attn.k_proj": "v.blk.{}.attn_k",
+    "encoder.layers.{}.self_attn.v_proj": "v.blk.{}.attn_v",
+    "encoder.layers.{}.self_attn.out_proj": "v.blk.{}.attn_out",
+    "encoder.layers.{}.layer_norm2": "v.blk.{}.ln2",
+    "encoder.layers.{}.mlp.fc1": "v.blk.{}.ffn_up",
+    "encoder.layers.{}.mlp.fc2": "v.blk.{}.ffn_down",
+    "post_layernorm": "v.post_ln",
+    "modality_projection.proj": "mm.model.fc",
+}
+_TENSOR_NAME = re.compile(r"(?:model\.)?(?:text_model\.|(vision_model\.|connector\.))?(.*)(\.\w+)")
+_ALWAYS_F32 = ("v.patch_embd.weight", "v.position_embd.weight")
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    weight: Weight
+    rotary_heads: int = 0
+
+    def read(self) -> np.ndarray[Any, Any]:
+        values = self.weight.read()
+        if not self.rotary_heads:
+            return values
+        # transformers rotates the two halves of a head against each other; the core rotates neighbours.
+        halves = values.reshape(self.rotary_heads, 2, -1, *values.shape[1:])
+        return halves.swapaxes(1, 2).reshape(values.shape)
+
+
+_Describe = Callable[[gguf.GGUFWriter, Path], Mapping[str, _Tensor]]
+
+
+def write_model(checkpoint: Checkpoint, quant: str, target: Path) -> None:
+    _write(checkpoint, gguf.GGUFWriter(target, "llama"), _describe_model, quant)
+
+
+def write_projector(checkpoint: Checkpoint, quant: str, target: Path) -> None:
+    _write(checkpoint, gguf.GGUFWriter(target, "clip"), _describe_projector, quant)
+
+
+def _write(checkpoint: Checkpoint, writer: gguf.GGUFWriter, describe: _Describe, quant: str) -> None:
+    folder = checkpoint.fetch()
+    with closing(writer):
+        writer.add_name(checkpoint.name)
+        writer.add_file_type(_FILE_TYPES[quant])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        try:
+            _write_tensors(writer, describe(writer, folder), quant, checkpoint.progress)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
+            raise ModelError(f"The checkpoint in {folder} is incomplete or malformed: {error!r}.") from error
+
+
+def _write_tensors(
+    writer: gguf.GGUFWriter, tensors: Mapping[str, _Tensor], quant: str, progress: bool
+) -> None:
+    """Declares every tensor, then converts them one by one, so that only one is in memory."""
+    types = {name: _stored_type(name, tensor.weight.shape, quant) for name, tensor in tensors.items()}
+    for name, tensor in tensors.items():
+        n_bytes = math.prod(gguf.quant_shape_to_byte_shape(tensor.weight.shape, types[name]))
+        writer.add_tensor_info(name, tensor.weight.shape, np.dtype(np.float32), n_bytes, types[name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    half = "projector" if writer.arch == "clip" else "model"
+    total = sum(tensor.weight.n_bytes for tensor in tensors.values())
+    with bar_class(progress)(desc=f"Converting the {half} to {quant}", total=total) as bar:
+        for name, tensor in tensors.items():
+            writer.write_tensor_data(gguf.quantize(tensor.read(), types[name]))
+            bar.update(tensor.weight.n_bytes)
+
+
+def _stored_type(name: str, shape: tuple[int, ...], quant: str) -> gguf.GGMLQuantizationType:
+    if len(shape) == 1 or name in _ALWAYS_F32:
+        return gguf.GGMLQuantizationType.F32
+    wanted = gguf.GGMLQuantizationType[quant]
+    block_size, _ = gguf.GGML_QUANT_SIZES[wanted]
+    return gguf.GGMLQuantizationType.F16 if shape[-1] % block_size else wanted
+
+
+def _renamed_weights(folder: Path, *, vision: bool) -> dict[str, Weight]:
+    table = _VISION_NAMES if vision else _TEXT_NAMES
+    weights = {}
+    for name, weight in sorted(read_weights(folder).items()):
+        match = _TENSOR_NAME.fullmatch(name)
+        if match and bool(match[1]) == vision and match[3] != ".inv_freq":
+            layer = re.findall(r"(?<=layers\.)\d+", match[2])
+            pattern = re.sub(r"(?<=layers\.)\d+", "{}", match[2])
+            weights[table[pattern].format(*layer) + match[3]] = weight
+    return weights
+
+
+def _describe_model(writer: gguf.GGUFWriter, folder: Path) -> dict[str, _Tensor]:
+    # A config leaves out what equals transformers' default. Sizes are safest read from the weights.
+    config = read_json(folder / "config.json")
+    config = config.get("text_config", config)
+    weights = _renamed_weights(folder, vision=False)
+    vocab_size, width = weights["token_embd.weight"].shape
+    heads = config.get("num_attention_heads", 32)
+    kv_heads = config.get("num_key_value_heads") or heads
+    head_size = weights["blk.0.attn_q.weight"].shape[0] // heads
+
+    writer.add_type("model")
+    writer.add_block_count(sum(name.endswith(".attn_q.weight") for name in weights))
+    writer.add_context_length(config.get("max_position_embeddings", 2048))
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(weights["blk.0.ffn_up.weight"].shape[0])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
+    writer.add_rope_dimension_count(head_size)
+    writer.add_rope_freq_base((config.get("rope_parameters") or config).get("rope_theta", 10_000.0))
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
+    writer.add_vocab_size(vocab_size)
+    _describe_vocabulary(writer, folder, vocab_size)
+
+    rotary_heads = {"attn_q": heads, "attn_k": kv_heads}
+    return {
+        name: _Tensor(weight, rotary_heads.get(name.split(".")[-2], 0)) for name, weight in weights.items()
+    }
+
+
+def _describe_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+    tokenizer = read_json(folder / "tokenizer.json")
+    tokens = [f"[PAD{index}]" for index in range(size)]
+    kinds = [gguf.TokenType.UNUSED] * size
+    for text, index in tokenizer["model"]["vocab"].items():
+        tokens[index], kinds[index] = text, gguf.TokenType.NORMAL
+    for added in tokenizer["added_tokens"]:
+        tokens[added["id"]] = added["content"]
+        kinds[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds)
+    writer.add_add_space_prefix(False)
+    special = gguf.SpecialVocab(folder, load_merges=True)
+    special.add_special_token.setdefault("bos", False)
+    special.add_to_gguf(writer, quiet=True)
+
+
+def _describe_projector(writer: gguf.GGUFWriter, folder: Path) -> dict[str, _Tensor]:
+    config = read_json(folder / "config.json")
+    vision = config["vision_config"]
+    preprocessor = _preprocessor_config(folder)
+    weights = _renamed_weights(folder, vision=True)
+    width, _, _, patch_size = weights["v.patch_embd.weight"].shape
+    image_size = patch_size * math.isqrt(weights["v.position_embd.weight"].shape[0])
+
+    writer.add_type("mmproj")
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_bool("clip.use_gelu", True)
+    writer.add_string("clip.projector_type", "idefics3")
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", vision.get("layer_norm_eps", 1e-6))
+    for key in ("image_mean", "image_std"):
+        writer.add_array(f"clip.vision.{key}", [float(value) for value in preprocessor[key]])
+    sizes = {
+        "image_size": vision.get("image_size", image_size),
+        "patch_size": patch_size,
+        "embedding_length": width,
+        "feed_forward_length": weights["v.blk.0.ffn_up.weight"].shape[0],
+        "block_count": sum(name.endswith(".attn_q.weight") for name in weights),
+        "attention.head_count": vision.get("num_attention_heads", 16),
+        "projection_dim": weights["mm.model.fc.weight"].shape[0],
+        "projector.scale_factor": config.get("scale_factor", 2),
+        "preproc_image_size": preprocessor.get("size", {}).get("longest_edge", image_size),
+    }
+    for key, size in sizes.items():
+        writer.add_uint32(f"clip.vision.{key}", size)
+    return {name: _Tensor(weight) for name, weight in weights.items()}
+
+
+def _preprocessor_config(folder: Path) -> dict[str, Any]:
+    """transformers 5 saves it inside the processor's."""
+    if (folder / "preprocessor_config.json").exists() or not (folder / "processor_config.json").exists():
+        return read_json(folder / "preprocessor_config.json")
+    return dict(read_json(folder / "processor_config.json")["image_processor"])

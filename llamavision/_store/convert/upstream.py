@@ -1,0 +1,239 @@
+"""Converts other checkpoints by running llama.cpp's own scripts, which need torch.
+
+Its main script takes most architectures whole. LLaVA, MobileVLM and MiniCPM-V must first be split in three: a
+language model for that script, and a vision tower and a projector for its legacy ones. llama.cpp has scripts
+for that too, but they write into the checkpoint's folder, and one runs the checkpoint's own code. So the
+split is made here, in a scratch folder.
+"""
+
+import importlib.util
+import json
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llamavision import _core
+from llamavision._store.convert.checkpoint import Checkpoint, read_json
+from llamavision._store.hub.address import Address
+from llamavision._store.progress import announce
+from llamavision.errors import ModelError
+
+logger = logging.getLogger("llamavision")
+
+_CORE_SCRIPTS = _core.LIBRARY_DIR / "converter"
+_OUR_SCRIPTS = Path(__file__).with_name("scripts")
+_EXTRA = ("torch", "transformers", "sentencepiece")
+
+# A tensor's name, its new name, and where it goes. The first match counts. See scripts/split_weights.py.
+_Rules = Sequence[tuple[str, str, str]]
+_TOWER_RULES: _Rules = [(r"^vision_model\.", "vision_model.", "tower")]
+_LLAVA_RULES: _Rules = [
+    (r"^(model\.)?(vision_tower\.)+(vision_model\.)?", "vision_model.", "tower"),
+    (r"^(model\.)?multi_modal_projector\.", "multi_modal_projector.", "llava.projector"),
+    (r"^model\.mm_projector\.", "model.mm_projector.", "llava.projector"),
+    (r"^(model\.)?image_newline", "image_newline", "llava.projector"),
+    (r"^model\.language_model\.", "model.", "text"),
+    (r"^(language_model\.)?", "", "text"),
+]
+_MINICPM_RULES: _Rules = [
+    (r"^vpm\.", "", "minicpmv.clip"),
+    (r"^resampler\.", "resampler.", "minicpmv.projector"),
+    (r"^llm\.", "", "text"),
+]
+
+_ARCHITECTURES = {"llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM", "qwen2": "Qwen2ForCausalLM"}
+# A LLaVA checkpoint's model_type, and that of its language model, unless it has a text_config that says.
+_LLAVAS = {
+    "llava": "llama", "llava_llama": "llama", "llava_mistral": "mistral", "llava_next": "llama",
+    "mobilevlm": "llama",
+}  # fmt: skip
+_LLAVA_PROJECTORS = {"mlp2x_gelu": "mlp", "ldpnet": "ldp", "ldpnetv2": "ldpv2"}
+# MiniCPM-V's version, the core's number for it, and its language model.
+_MINICPMS = {"2.5": (2, "llama"), "2.6": (3, "qwen2")}
+# The script reads these from the file, where transformers leaves its defaults out.
+_CLIP_DEFAULTS = {
+    "hidden_size": 768, "intermediate_size": 3072, "projection_dim": 512, "num_hidden_layers": 12,
+    "num_attention_heads": 12, "image_size": 224, "patch_size": 32, "hidden_act": "quick_gelu",
+    "layer_norm_eps": 1e-5,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A checkpoint in the form that the scripts take."""
+
+    checkpoint: Checkpoint
+    text_folder: Path
+    legacy_command: Sequence[str | Path] = ()
+
+    def nearest_type(self, projector_type: str) -> str:
+        return "F16" if self.legacy_command and projector_type == "BF16" else projector_type
+
+    def write_model(self, quant: str, target: Path) -> None:
+        self._run_main_script("Converting the model", quant, target)
+
+    def write_projector(self, quant: str, target: Path) -> None:
+        """Writes nothing for a model without vision."""
+        step = "Converting the projector"
+        if self.legacy_command:
+            output = target.parent / "legacy"
+            options = ["--output-dir", str(output)] + ["--use-f32"] * (quant == "F32")
+            _run(self.checkpoint, step, _OUR_SCRIPTS / "run_legacy.py", *self.legacy_command, *options)
+            next(output.glob("*.gguf")).rename(target)
+        elif self.checkpoint.has_vision:
+            self._run_main_script(step, quant, target, "--mmproj")
+
+    def _run_main_script(self, step: str, quant: str, target: Path, *options: str) -> None:
+        options += ("--outtype", quant.lower(), f"--model-name={self.checkpoint.name}")
+        script = _CORE_SCRIPTS / "convert_hf_to_gguf.py"
+        _run(self.checkpoint, step, script, self.text_folder, "--outfile", target, *options)
+
+
+def stage(checkpoint: Checkpoint, scratch: Path) -> Staged:
+    if not all(map(importlib.util.find_spec, _EXTRA)):
+        raise ModelError(f"To convert {checkpoint.source.label}, run: pip install 'llamavision[convert]'")
+    config = checkpoint.config
+    try:
+        tower_type = config.get("vision_config", {}).get("model_type", "clip_vision_model")
+        if config.get("model_type") in _LLAVAS and tower_type == "clip_vision_model":
+            return _stage_llava(checkpoint, scratch)
+        if config.get("model_type") == "minicpmv":
+            return _stage_minicpm(checkpoint, scratch)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ModelError(f"The config.json of {checkpoint.source.label} is malformed: {error!r}.") from error
+    return Staged(checkpoint, checkpoint.fetch())
+
+
+def _stage_llava(checkpoint: Checkpoint, scratch: Path) -> Staged:
+    """Takes both the authors' layout and transformers'."""
+    config = checkpoint.config
+    text = config.get("text_config", {**config, "model_type": _LLAVAS[config["model_type"]]})
+    text_type = _supported("language model", text.get("model_type", "llama"), _ARCHITECTURES)
+    projector = _supported("projector", config.get("mm_projector_type", "mlp2x_gelu"), _LLAVA_PROJECTORS)
+    _split(checkpoint, _LLAVA_RULES, scratch)
+    _describe_text(checkpoint, text, text_type, scratch / "text")
+
+    tower = checkpoint if "vision_config" in config else _named_tower(checkpoint, scratch)
+    vision = _CLIP_DEFAULTS | tower.config.get("vision_config", tower.config)
+    vision["mm_vision_select_layer"] = config.get(
+        "vision_feature_layer", config.get("mm_vision_select_layer", -2)
+    )
+    if config["model_type"] == "llava_next" or config.get("image_aspect_ratio") == "anyres":
+        vision["image_grid_pinpoints"] = config["image_grid_pinpoints"]
+        vision["mm_patch_merge_type"] = config.get("mm_patch_merge_type", "spatial_unpad")
+    _write_json(scratch / "tower" / "config.json", vision | {"model_type": "clip_vision_model"})
+
+    command: list[str | Path] = [_CORE_SCRIPTS / "legacy-models" / "convert_image_encoder_to_gguf.py"]
+    command += ["--model-dir", scratch / "tower", "--clip-model-is-vision", *_normalization(tower)]
+    command += [
+        "--llava-projector",
+        scratch / "llava.projector",
+        "--projector-type",
+        _LLAVA_PROJECTORS[projector],
+    ]
+    return Staged(checkpoint, scratch / "text", command)
+
+
+def _named_tower(checkpoint: Checkpoint, scratch: Path) -> Checkpoint:
+    """The authors' checkpoints name their CLIP model, and hold its weights only if they trained it."""
+    name = checkpoint.config["mm_vision_tower"]
+    beside = checkpoint.fetch() / name
+
+    def use(tower: Checkpoint) -> Checkpoint:
+        tower.source.fetch(tower.small_names, tower.progress)
+        if not (scratch / "tower").exists():
+            _split(tower, _TOWER_RULES, scratch)
+        return tower
+
+    try:
+        address = Address.parse(beside if beside.is_dir() else name)
+        return address.visit(lambda source: use(Checkpoint(source, checkpoint.progress)))
+    except ModelError as error:
+        raise ModelError(
+            f"Could not get the CLIP model that mm_vision_tower names in config.json. {error}"
+        ) from error
+
+
+def _stage_minicpm(checkpoint: Checkpoint, scratch: Path) -> Staged:
+    config = checkpoint.config
+    # The first releases state no version, and 2.0 is the one with 64 queries.
+    version = str(config.get("version", "2.0" if config.get("query_num") == 64 else "2.5"))
+    number, text_type = _MINICPMS[_supported("MiniCPM-V version", version, _MINICPMS)]
+    _split(checkpoint, _MINICPM_RULES, scratch)
+    _describe_text(checkpoint, config, text_type, scratch / "text")
+    _write_json(scratch / "config.json", config)
+
+    command: list[str | Path] = [
+        _CORE_SCRIPTS / "legacy-models" / "minicpmv-convert-image-encoder-to-gguf.py"
+    ]
+    command += ["--model-dir", scratch, "--minicpmv_version", str(number), *_normalization(checkpoint)]
+    command += ["--minicpmv-projector", scratch / "minicpmv.projector"]
+    return Staged(checkpoint, scratch / "text", command)
+
+
+def _supported(what: str, name: str, table: dict[str, Any]) -> str:
+    if name not in table:
+        raise ModelError(f"Cannot convert the {what} {name!r}, only {', '.join(table)}.")
+    return name
+
+
+def _split(checkpoint: Checkpoint, rules: _Rules, scratch: Path) -> None:
+    folder = checkpoint.fetch()
+    weights = [folder / name for name in checkpoint.weight_names]
+    step = f"Splitting the weights of {checkpoint.name}"
+    _run(checkpoint, step, _OUR_SCRIPTS / "split_weights.py", json.dumps(rules), scratch, *weights)
+
+
+def _describe_text(checkpoint: Checkpoint, config: dict[str, Any], model_type: str, folder: Path) -> None:
+    """Makes the language model's weights into a plain checkpoint, which names no code of its own."""
+    plain = {key: value for key, value in config.items() if key not in ("auto_map", "vision_config")}
+    _write_json(
+        folder / "config.json",
+        plain | {"model_type": model_type, "architectures": [_ARCHITECTURES[model_type]]},
+    )
+    source = checkpoint.fetch()
+    for name in checkpoint.small_names:
+        if name != "config.json" and not name.endswith(".index.json"):
+            shutil.copyfile(source / name, folder / name)
+    path = folder / "tokenizer_config.json"
+    if path.exists() and (tokenizer := read_json(path)).pop("auto_map", None):
+        _write_json(path, tokenizer | {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+
+def _normalization(checkpoint: Checkpoint) -> list[str]:
+    """Where the checkpoint is silent, each script's default is its family's."""
+    settings = checkpoint.read("preprocessor_config.json") or {}
+    if "image_mean" not in settings or "image_std" not in settings:
+        return []
+    mean, deviation = ([str(value) for value in settings[key]] for key in ("image_mean", "image_std"))
+    return ["--image-mean", *mean, "--image-std", *deviation]
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(value))
+
+
+def _run(checkpoint: Checkpoint, step: str, *command: str | Path) -> None:
+    """In a process of its own, since torch and the core may each bring an OpenMP runtime."""
+    announce(step, checkpoint.progress)
+    paths = [str(_CORE_SCRIPTS / "gguf-py"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    result = subprocess.run(
+        [sys.executable, *command],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUTF8": "1"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    logger.debug("%s:\n%s%s", step, result.stdout, result.stderr)
+    if result.returncode:
+        last_line = result.stderr.strip().rpartition("\n")[2]
+        reason = last_line if result.returncode > 0 else "it was killed, perhaps for lack of memory"
+        raise ModelError(f"{step} failed for {checkpoint.source.label}: {reason}")

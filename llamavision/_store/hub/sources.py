@@ -1,0 +1,165 @@
+"""The two places that hold models, a folder and a hub repository, behind one interface."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import quote
+
+from llamavision._store.files import atomically, cache_folder
+from llamavision._store.hub.file_names import NoMatchError
+from llamavision.errors import ModelError
+
+logger = logging.getLogger("llamavision")
+
+_LISTING_TIMEOUT = 15
+_WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin")
+
+
+class Source(Protocol):
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+
+    @property
+    def names(self) -> Sequence[str]:
+        """Its files, as relative paths with forward slashes."""
+
+    def identity(self, names: Sequence[str]) -> str:
+        """Text that changes whenever one of these files does."""
+
+    def fetch(self, names: Sequence[str], progress: bool) -> Path:
+        """Returns a folder that holds these files."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    names: Sequence[str]
+
+    @classmethod
+    def scan(cls, path: Path, patterns: Sequence[str] = ("*", "*/*")) -> "Folder":
+        """Looks one level down as well, where repositories keep their sharded models."""
+        files = (file for pattern in patterns for file in path.glob(pattern) if os.path.isfile(file))  # noqa: PTH113
+        names = (file.relative_to(path).as_posix() for file in files)
+        return cls(path, sorted(name for name in names if not name.startswith(".")))
+
+    @property
+    def label(self) -> str:
+        return str(self.path)
+
+    def identity(self, names: Sequence[str]) -> str:
+        stats = {name: (self.path / name).stat() for name in names}
+        return repr(
+            [str(self.path.resolve()), *((name, s.st_size, s.st_mtime_ns) for name, s in stats.items())]
+        )
+
+    def fetch(self, names: Sequence[str], progress: bool) -> Path:
+        return self.path
+
+
+@dataclass(frozen=True)
+class Repo:
+    """One commit of a hub repository. The files live in huggingface_hub's cache.
+
+    That cache holds only what was downloaded, and choosing among those few could give another model than the
+    hub would. So the whole list of names is remembered beside it, in our own cache.
+    """
+
+    label: str
+    commit: str
+    names: Sequence[str]
+    offline_reason: str | None = None
+
+    @classmethod
+    def remembered(cls, repo_id: str, revision: str) -> "Repo | None":
+        """The repository as it was last seen. It never touches the network."""
+        try:
+            listing = json.loads(_listing_path(repo_id, revision).read_bytes())
+            return cls(repo_id, listing["commit"], listing["names"], "the hub was not asked")
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
+
+    @classmethod
+    def current(cls, repo_id: str, revision: str) -> "Repo":
+        """The repository as the hub has it; if the hub gives no answer, what the caches have of it."""
+        from huggingface_hub import HfApi
+
+        try:
+            info = HfApi().model_info(repo_id, revision=revision, timeout=_LISTING_TIMEOUT)
+        except Exception as error:  # The client's network errors share no base class across its versions.
+            reason = _explain(error)
+            known = cls.remembered(repo_id, revision) or cls._cached_snapshot(repo_id, revision)
+            if known is None:
+                raise ModelError(f"{repo_id} is not a local path, and {reason}.") from error
+            return replace(known, offline_reason=reason)
+        return cls(repo_id, str(info.sha), sorted(file.rfilename for file in info.siblings or ()))
+
+    @classmethod
+    def _cached_snapshot(cls, repo_id: str, revision: str) -> "Repo | None":
+        """What another program has downloaded."""
+        root = _hub_folder(repo_id)
+        commit = revision
+        with suppress(OSError):
+            commit = (root / "refs" / revision).read_text().strip()
+        names = Folder.scan(root / "snapshots" / commit, ["**/*"]).names
+        return cls(repo_id, commit, names) if names else None
+
+    def remember(self, revision: str) -> None:
+        if self.offline_reason is None:
+            try:
+                with atomically(_listing_path(self.label, revision)) as path:
+                    path.write_text(json.dumps({"commit": self.commit, "names": self.names}))
+            except ModelError as error:
+                logger.warning("%s will need the network again next time. %s", self.label, error)
+
+    def identity(self, names: Sequence[str]) -> str:
+        return f"{self.label}@{self.commit}"
+
+    def fetch(self, names: Sequence[str], progress: bool) -> Path:
+        snapshot = _hub_folder(self.label) / "snapshots" / self.commit
+        for name in names:
+            if (snapshot / name).is_file():
+                continue
+            if self.offline_reason is not None:
+                raise NoMatchError(f"{name} of {self.label} is not cached, and {self.offline_reason}.")
+            self._download(name, progress and name.endswith(_WEIGHT_SUFFIXES))
+        return snapshot
+
+    def _download(self, name: str, progress: bool) -> None:
+        from huggingface_hub import hf_hub_download
+
+        from llamavision._store.progress import bar_class
+
+        try:
+            hf_hub_download(self.label, name, revision=self.commit, tqdm_class=bar_class(progress))
+        except Exception as error:
+            raise ModelError(f"Could not download {name} of {self.label}: {_explain(error)}.") from error
+
+
+def _listing_path(repo_id: str, revision: str) -> Path:
+    return cache_folder() / "listings-v1" / repo_id.replace("/", "--") / f"{quote(revision, safe='')}.json"
+
+
+def _hub_folder(repo_id: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).expanduser().absolute() / f"models--{repo_id.replace('/', '--')}"
+
+
+def _explain(error: Exception) -> str:
+    from huggingface_hub import errors
+
+    reasons: dict[type[Exception], str] = {
+        errors.GatedRepoError: "it is gated: accept its terms on the hub, then run `hf auth login`",
+        errors.RevisionNotFoundError: "the hub has no such revision of it",
+        errors.RepositoryNotFoundError: "the hub has no such repository (if private, run `hf auth login`)",
+        errors.OfflineModeIsEnabled: "HF_HUB_OFFLINE forbids downloads",
+    }
+    first_line = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    known = (reason for kind, reason in reasons.items() if isinstance(error, kind))
+    return next(known, f"the request to the hub failed ({first_line})")

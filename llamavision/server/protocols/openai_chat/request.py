@@ -1,0 +1,215 @@
+"""Reads the body of a chat request. No field that would change the answer is passed over in silence."""
+
+import json
+import re
+from typing import Annotated, Any, Literal, NoReturn, cast
+
+import msgspec
+from msgspec import Meta, Struct
+
+import llamavision as lv
+from llamavision.server.errors import Refusal, invalid, unsupported
+
+# Each JSON value costs far more memory and time than its bytes do.
+MAX_VALUES = 500_000
+
+# These never change the answer.
+_IGNORED = {
+    "metadata",
+    "parallel_tool_calls",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+# These would, unless they have a value that asks for nothing. Many clients send one.
+_NEUTRAL: dict[str, list[object]] = {
+    "n": [1],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "modalities": [["text"]],
+    "reasoning_effort": ["none"],
+    "verbosity": ["medium"],
+}
+# These mean what the library's options of the same names do.
+_SAMPLING = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repeat_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "seed",
+)
+
+_Count = Annotated[int, Meta(ge=1)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_StopText = Annotated[str, Meta(max_length=1000)]
+
+
+class _Strict(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class _Typed(_Strict, tag_field="type"):
+    pass
+
+
+class TextPart(_Typed, tag="text"):
+    text: str
+    prompt_cache_breakpoint: Any = None
+    cache_control: Any = None
+
+
+class ImageUrl(_Strict):
+    url: str
+    detail: Literal["low", "auto", "high", "original"] | _Count | None = None
+
+
+class ImagePart(_Typed, tag="image_url"):
+    image_url: ImageUrl | str
+    prompt_cache_breakpoint: Any = None
+    cache_control: Any = None
+
+
+class Message(_Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart | ImagePart]
+    name: str | None = None
+    # Clients send an earlier answer back whole.
+    tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
+    function_call: None = None
+    audio: None = None
+    refusal: None = None
+    annotations: Any = None
+    parsed: Any = None
+
+
+class _AnyText(_Typed, tag="text"):
+    pass
+
+
+class _JsonObject(_Typed, tag="json_object"):
+    schema: dict[str, Any] | None = None  # as llama.cpp's servers take it
+
+
+class _NamedSchema(_Strict):
+    schema: dict[str, Any]
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class _JsonSchema(_Typed, tag="json_schema"):
+    json_schema: _NamedSchema
+
+
+class _StreamOptions(_Strict):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class Chat(Struct):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
+    model: str = ""
+    stream: bool = False
+    stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_k: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
+    top_p: _Share | None = None
+    min_p: _Share | None = None
+    repeat_penalty: Annotated[float, Meta(ge=0.001, le=1000)] | None = None
+    frequency_penalty: _Penalty | None = None
+    presence_penalty: _Penalty | None = None
+    seed: int | None = None
+    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    stop: _StopText | Annotated[list[_StopText], Meta(max_length=64)] = []
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+    response_format: _AnyText | _JsonObject | _JsonSchema | None = None
+
+
+def read_chat(body: bytes | bytearray) -> Chat:
+    fields = {name: _whole(value) for name, value in _parse(body).items() if value is not None}
+    for name, value in fields.items():
+        if name not in Chat.__struct_fields__ and name not in _IGNORED:
+            neutral = _NEUTRAL.get(name, [])
+            if value not in neutral:
+                hint = f", or send {json.dumps(neutral[0])}" if neutral else ""
+                raise unsupported(name[:100], f"Leave it out{hint}.")
+    try:
+        return msgspec.convert(
+            {name: fields[name] for name in Chat.__struct_fields__ if name in fields}, Chat
+        )
+    except msgspec.ValidationError as error:
+        raise _explain(str(error)) from None
+    except UnicodeError:
+        raise Refusal(400, "invalid_json", "A name in the body holds half of a character.") from None
+
+
+def read_options(chat: Chat, vocab_size: int) -> lv.Options:
+    if len({chat.max_tokens, chat.max_completion_tokens} - {None}) > 1:
+        raise invalid("max_tokens", "It differs from max_completion_tokens. Send only one of them.")
+    if chat.top_logprobs and not chat.logprobs:
+        raise invalid("top_logprobs", "It needs logprobs to be true.")
+    if not all(re.fullmatch("[0-9]{1,9}", key) and int(key) < vocab_size for key in chat.logit_bias):
+        raise invalid("logit_bias", f"Its keys are token ids, from 0 to {vocab_size - 1}.")
+    options = {name: getattr(chat, name) for name in _SAMPLING} | {
+        "max_tokens": chat.max_completion_tokens or chat.max_tokens,
+        "logit_bias": {int(key): bias for key, bias in chat.logit_bias.items()},
+        "stop": [text for text in ([chat.stop] if isinstance(chat.stop, str) else chat.stop) if text],
+        "logprobs": chat.top_logprobs if chat.logprobs else None,
+        "schema": _schema(chat),
+    }
+    return cast(lv.Options, options)
+
+
+def _schema(chat: Chat) -> dict[str, Any] | None:
+    match chat.response_format:
+        case _JsonSchema(json_schema=_NamedSchema(schema=schema)) | _JsonObject(schema=dict(schema)):
+            return schema
+        case _JsonObject():
+            return {"type": "object"}
+    return None
+
+
+def _parse(body: bytes | bytearray) -> dict[str, Any]:
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is not a JSON number")
+
+    if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise Refusal(413, "request_too_large", f"The body holds more than {MAX_VALUES:,} values.")
+    try:
+        # Unlike msgspec's parser, this one takes the byte-order marks and UTF-16 that Windows tools write.
+        fields = json.loads(body, parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise Refusal(400, "invalid_json", 'The body is a JSON object, such as {"messages": [...]}.')
+    return fields
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and some clients write 100 as 100.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _explain(complaint: str) -> Refusal:
+    """msgspec's complaints read like "Expected `str`, got `int` - at `$.messages[0].name`"."""
+    problem, found, place = complaint.rpartition(" - at `$.")
+    problem, path = (problem, [place.rstrip("`")]) if found else (complaint, [])
+    field = re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.DOTALL)
+    if not field:
+        return invalid(".".join(path)[:200] or "body", f"{problem:.200}.")
+    param = ".".join([*path, field[2]])[:200]
+    return unsupported(param) if field[1] == "contains unknown" else invalid(param, "It is required.")

@@ -1,0 +1,255 @@
+"""Watching files, lists and generators."""
+
+import threading
+import time
+from contextlib import closing
+from itertools import count, islice, pairwise
+
+import numpy as np
+import pytest
+
+import llamavision as lv
+from tests.media.videos import counting_video, distinct, number_of, numbered, with_noise, write_video
+from tests.pictures import CAT, COFFEE, noise, plain
+
+BRIEF = {"max_tokens": 3}
+
+
+def test_answers_follow_the_scenes_of_a_video(smolvlm, tmp_path):
+    cat, coffee = (lv.read_image(photo)[:300, :450] for photo in (CAT, COFFEE))
+    video = write_video(tmp_path / "scenes.mp4", [cat] * 10 + [coffee] * 10 + [cat] * 5, fps=5)
+    seen = list(smolvlm.watch(video, "What is this? Answer in one word.", options=["cat", "coffee", "car"]))
+    assert [str(each) for each in seen] == ["cat", "cat", "coffee", "coffee", "cat"]
+    assert [each.reused for each in seen] == [False, True, False, True, False]
+    assert [each.time for each in seen] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("every", "numbers"),
+    [(None, [0, 10, 20]), (0.7, [0, 7, 14, 21]), (0.25, [0, 3, 5, 8, 10, 13, 15, 18, 20, 23]), (60, [0])],
+)
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.h264"])
+def test_a_file_is_sampled_by_every(tiny, tmp_path, name, every, numbers):
+    seen = list(tiny.watch(counting_video(tmp_path / name, 24), "?", every=every, **BRIEF))
+    assert [number_of(each.frame) for each in seen] == numbers
+    assert [each.time for each in seen] == pytest.approx([number / 10 for number in numbers], abs=1e-3)
+
+
+def test_a_slow_reader_of_a_file_misses_nothing(tiny, tmp_path):
+    numbers = []
+    for seen in tiny.watch(counting_video(tmp_path / "a.mp4", 12, fps=1000), "?", every=0, **BRIEF):
+        numbers.append(number_of(seen.frame))
+        time.sleep(0.01)
+    assert numbers == list(range(12))
+
+
+def test_a_file_can_play_as_a_camera_would(tiny, tmp_path):
+    started, numbers = time.perf_counter(), []
+    for seen in tiny.watch(counting_video(tmp_path / "a.mp4", 50, fps=100), "?", live=True, **BRIEF):
+        numbers.append(number_of(seen.frame))
+        time.sleep(0.1)
+    assert time.perf_counter() - started > 0.49
+    assert numbers == sorted(set(numbers))
+    assert len(numbers) < 25
+    assert numbers[-1] == 49
+
+
+def test_answers_are_those_of_generate_at_low_detail(tiny):
+    frames = [noise(seed, 96, 64) for seed in range(3)]
+    for seen, frame in zip(tiny.watch(frames, "What?", **BRIEF), frames, strict=True):
+        expected = tiny.generate("What?", frame, detail="low", **BRIEF)
+        assert (seen.reply.tokens, seen.reply.usage.image_tokens, seen.scores) == (expected.tokens, 4, None)
+    assert next(tiny.watch(frames, "What?", detail="high", **BRIEF)).reply.usage.image_tokens > 4
+
+
+def test_frames_stay_out_of_the_cache_and_the_prompts_own_images_do_not(tiny):
+    assert len(list(tiny.watch(distinct(5), [noise(9), "Is it this?"], **BRIEF))) == 5
+    assert tiny.stats.tiles_encoded == 6
+    assert tiny.stats.cache_bytes == tiny.encode_image(noise(9), detail="low").embeddings.nbytes
+
+
+def test_options_give_scores_and_a_schema_gives_data(tiny):
+    frames = distinct(2)
+    for seen, frame in zip(tiny.watch(frames, "?", options=iter(["yes", "no"])), frames, strict=True):
+        assert seen.reply is None
+        assert seen.scores == pytest.approx(
+            tiny.choose("?", frame, options=["yes", "no"], detail="low"), 1e-3
+        )
+    assert all(seen.reply.parsed in (7, 8) for seen in tiny.watch(frames, "?", schema={"enum": [7, 8]}))
+
+
+@pytest.mark.parametrize("hold", [list, iter, np.stack])
+def test_opencv_frames_are_turned_to_rgb(tiny, hold):
+    (seen,) = tiny.watch(hold([noise(0)[:, :, ::-1]]), "?", channels="bgr", **BRIEF)
+    assert (seen.frame == noise(0)).all()
+
+
+def test_frames_with_no_clock_count_as_a_second_apart(tiny):
+    seen = list(tiny.watch(map(numbered, range(7)), "?", live=False, every=3, **BRIEF))
+    assert [(each.time, number_of(each.frame)) for each in seen] == [(0, 0), (3, 3), (6, 6)]
+
+
+class Stepped:
+    """A camera that takes frames when told to, all into one buffer."""
+
+    def __init__(self):
+        self.go, self.done = threading.Semaphore(0), threading.Semaphore(0)
+
+    def __iter__(self):
+        buffer = numbered(0)
+        for number in count(1):
+            yield buffer
+            buffer[:] = numbered(255)
+            self.done.release()
+            if not self.go.acquire(timeout=0.5):
+                return
+            buffer[:] = numbered(number)
+
+    def take(self, frames):
+        for _ in range(frames):
+            self.go.release()
+            self.done.acquire()
+
+
+def test_the_newest_frame_wins_and_is_safe_from_a_reused_buffer(tiny):
+    camera = Stepped()
+    watching = tiny.watch(camera, "?", **BRIEF)
+    numbers = [number_of(next(watching).frame)]
+    camera.done.acquire()
+    for frames in (5, 1, 20):
+        camera.take(frames)
+        time.sleep(0.05)
+        seen = next(watching)
+        numbers.append(number_of(seen.frame))
+        assert seen.latency >= 0.05
+    assert numbers == [0, 5, 6, 26]
+    assert list(watching) == []
+
+
+def endless(events):
+    try:
+        for number in count():
+            yield numbered(number % 256)
+            time.sleep(0.002)
+    finally:
+        events.append("released")
+
+
+def test_every_spaces_out_a_live_source(tiny):
+    with closing(tiny.watch(endless([]), "?", every=0.1, **BRIEF)) as watching:
+        started = time.perf_counter()
+        times = [seen.time for seen in islice(watching, 4)]
+        assert time.perf_counter() - started >= 0.3
+    assert all(earlier < later for earlier, later in pairwise(times))
+
+
+@pytest.mark.parametrize("live", [True, False])
+def test_leaving_the_loop_releases_the_source(tiny, live):
+    events = []
+    frames = endless(events)
+    for _ in tiny.watch(frames, "?", live=live, **BRIEF):
+        break
+    assert events == ["released"]
+    assert "llamavision-capture" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_failed_answer_releases_the_source(tiny):
+    events = []
+    with pytest.raises(lv.PromptError) as kept:
+        next(tiny.watch(endless(events), "?", regex="("))
+    assert events == ["released"], kept
+
+
+def test_the_error_of_a_source_comes_after_its_last_frame(tiny):
+    def failing():
+        yield numbered(9)
+        raise KeyError("unplugged")
+
+    watching = tiny.watch(failing(), "?", **BRIEF)
+    assert number_of(next(watching).frame) == 9
+    with pytest.raises(KeyError, match="unplugged"):
+        next(watching)
+
+
+def test_closing_the_model_ends_a_watch_of_a_still_scene(tiny):
+    watching = tiny.watch([noise(0)] * 3, "?", **BRIEF)
+    next(watching)
+    tiny.close()
+    with pytest.raises(lv.ModelError, match="closed"):
+        next(watching)
+
+
+def asked(model, frames, **options):
+    return [not seen.reused for seen in model.watch(frames, "?", live=False, **BRIEF | options)]
+
+
+@pytest.mark.parametrize(("step", "sigma"), [(1, 3), (1, 15), (3, 10)])
+def test_noise_is_no_change(tiny, step, sigma):
+    scene = lv.read_image(COFFEE)[::step, ::step]
+    fresh = sum(asked(tiny, (with_noise(scene, seed, sigma) for seed in range(30))))
+    assert 1 <= fresh <= 3
+    assert tiny.stats.tiles_encoded == fresh
+
+
+def test_compression_is_no_change(tiny, tmp_path):
+    scene = lv.read_image(COFFEE)[::2, ::2]
+    video = write_video(tmp_path / "still.mp4", [with_noise(scene, seed) for seed in range(40)])
+    assert sum(asked(tiny, video, every=0)) <= 4
+
+
+@pytest.mark.parametrize("step", [1, 3])
+@pytest.mark.parametrize("shape", [(0.1, 0.1), (0.5, 0.02)])
+def test_an_object_of_one_percent_is_noticed(tiny, step, shape):
+    scene = lv.read_image(COFFEE)[::step, ::step]
+    height, width = (int(side * share) for side, share in zip(scene.shape, shape, strict=False))
+    for seed in range(4):
+        top, left = np.random.default_rng(seed).integers(0, [len(scene) - height, scene.shape[1] - width])
+        entered = scene.copy()
+        entered[top : top + height, left : left + width] = (60, 90, 130)
+        frames = [with_noise(frame, n, 4) for n, frame in enumerate([scene, scene, entered, entered])]
+        assert asked(tiny, frames) == [True, False, True, False]
+
+
+def test_slow_drift_adds_up(tiny):
+    fresh = asked(tiny, [plain((level, 100, 100)) for level in range(100, 130)])
+    assert np.flatnonzero(fresh).tolist() == [0, 11, 22]
+
+
+def test_a_new_size_is_a_change_and_reuse_can_be_turned_off(tiny):
+    assert asked(tiny, [plain("red", (64, 64)), plain("red", (65, 64)), plain("red", (1, 1))]) == [True] * 3
+    assert asked(tiny, [plain("red")] * 3, reuse=False) == [True] * 3
+
+
+def test_a_reused_answer_is_the_last_one_with_the_new_frame(tiny):
+    frames = [np.asarray(plain((level, 0, 0))) for level in (0, 200, 201)]
+    first, second, third = tiny.watch(frames, "?", **BRIEF)
+    assert third.reply is second.reply is not first.reply
+    assert (third.frame == frames[2]).all()
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "error", "words"),
+    [
+        ("missing.mp4", {}, lv.ImageError, "missing.mp4.*No such file"),
+        ("ftp://example/a.mp4", {}, lv.ImageError, "Cannot watch a ftp"),
+        (-1, {}, lv.ImageError, "numbered from 0"),
+        (None, {}, lv.ImageError, "not NoneType"),
+        (True, {}, lv.ImageError, "not bool"),
+        (b"bytes", {}, lv.ImageError, "not bytes"),
+        (noise(0), {}, lv.ImageError, "one image"),
+        ([], {"every": -1}, lv.PromptError, "every is a number"),
+        ([], {"every": float("nan")}, lv.PromptError, "every is a number"),
+        ([], {"live": "yes"}, lv.PromptError, "live is"),
+        ([], {"channels": "grb"}, lv.ImageError, "channels"),
+        ([], {"max_token": 3}, lv.PromptError, "Did you mean"),
+        ([], {"options": ["a", "b"], "schema": {}}, lv.PromptError, "schema cannot go"),
+    ],
+)
+def test_mistakes_are_refused_at_the_call(tiny, source, options, error, words):
+    with pytest.raises(error, match=words):
+        tiny.watch(source, "?", **options)
+
+
+def test_a_text_only_model_is_refused(load_tiny):
+    with pytest.raises(lv.ImageError, match="only text"):
+        load_tiny("text").watch(distinct(1), "?")

@@ -1,0 +1,221 @@
+"""Paths, buffers, open files and URLs."""
+
+import base64
+import io
+import json
+import os
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from llamavision._media import data_urls as urls
+from llamavision._media import images
+from llamavision._media.images import is_data_url, is_image_source, read_image, snapshot
+from llamavision.errors import ImageError
+from tests.media.samples import noise, saved
+
+PIXELS = noise(7, 9)
+DATA = saved(PIXELS, "PNG") + b"\0"
+TEXT = base64.b64encode(DATA).decode()
+URL = "data:image/png;base64," + TEXT
+
+
+def pipe(_):
+    reading, writing = os.pipe()
+    os.write(writing, DATA)
+    os.close(writing)
+    return os.fdopen(reading, "rb")
+
+
+def just_written(_):
+    file = io.BytesIO()
+    file.write(DATA)
+    return file
+
+
+SOURCES = [
+    str,
+    lambda path: path,
+    lambda path: path.open("rb"),
+    lambda path: DATA,
+    lambda path: bytearray(DATA),
+    lambda path: memoryview(DATA),
+    just_written,
+    pipe,
+    Image.open,
+]
+
+
+@pytest.mark.parametrize("make", SOURCES)
+@pytest.mark.parametrize("keep", [lambda source: source, snapshot])
+def test_every_source(make, keep, tmp_path):
+    (tmp_path / "a.png").write_bytes(DATA)
+    source = make(tmp_path / "a.png")
+    assert is_image_source(source) != isinstance(source, str)
+    assert np.array_equal(read_image(keep(source), channels="bgr"), PIXELS)
+    getattr(source, "close", int)()
+
+
+def test_an_open_file_is_left_as_it_was():
+    file = io.BytesIO(DATA)
+    file.seek(5)
+    assert np.array_equal(read_image(file), PIXELS)
+    assert file.tell() == 5
+
+
+def test_snapshots_outlive_changes():
+    array, buffer, file, picture = PIXELS.copy(), bytearray(DATA), io.BytesIO(DATA), Image.fromarray(PIXELS)
+    lazy = Image.open(io.BytesIO(DATA))
+    kept = [snapshot(source) for source in (array, memoryview(buffer), file, picture, lazy)]
+    assert lazy.tile, "the snapshot decoded it"
+    array[:] = 0
+    buffer[:] = bytes(len(buffer))
+    file.close()
+    picture.paste("red", (0, 0, 5, 5))
+    lazy.close()
+    for source in kept:
+        assert np.array_equal(read_image(source), PIXELS)
+
+
+def closed(source):
+    source.close()
+    return source
+
+
+@pytest.mark.parametrize(
+    ("source", "why"),
+    [
+        ("missing.png", "missing.png"),
+        (".", "Cannot open"),
+        ("a\0b", "Cannot open"),
+        ("\ud800", "Cannot open"),
+        (TEXT, "base64"),
+        ("file:///a.png", "Only data, http and https"),
+        (None, "not NoneType"),
+        ([[0, 0]], "not list"),
+        (io.StringIO("text"), '"rb"'),
+        (closed(io.BytesIO(DATA)), "closed"),
+        (closed(Image.open(io.BytesIO(DATA))), "PIL image"),
+        ("data:image/png;base64", "comma"),
+        (URL[:80] + "...", "not valid base64"),
+        (URL[:83], "cut short"),
+        (URL[:122], "cut short"),
+    ],
+)
+def test_bad_sources_say_what_is_wrong(source, why):
+    with pytest.raises(ImageError, match=why):
+        read_image(snapshot(source))
+
+
+def test_too_many_bytes(monkeypatch, tmp_path):
+    monkeypatch.setattr(images, "MAX_BYTES", 100)
+    (tmp_path / "a.png").write_bytes(DATA)
+    with pipe(None) as stream:
+        for source in (DATA, io.BytesIO(DATA), tmp_path / "a.png", URL, stream):
+            with pytest.raises(ImageError, match="limit of 100 bytes"):
+                read_image(source)
+
+
+WRAPPED = "data:image/png;base64," + base64.encodebytes(DATA).decode()
+PASTED = {
+    "plain": URL,
+    "wrong type": "data:image/jpeg;base64," + TEXT,
+    "no type": "data:;base64," + TEXT,
+    "parameters": "DATA:image/PNG;charset=utf-8;name=a.png;BASE64, " + TEXT,
+    "surrounded": f"\ufeff  {URL} \r\n",
+    "quoted": f'"{URL}"',
+    "style sheet": f"url('{URL}');",
+    "wrapped": WRAPPED.replace("\n", "\r\n    "),
+    "from JSON": json.dumps(WRAPPED).replace("/", "\\/"),
+    "unpadded": URL.rstrip("="),
+    "URL-safe": "data:image/png;base64," + base64.urlsafe_b64encode(DATA).decode(),
+    "escaped": "data:image/png;base64," + quote(TEXT, safe=""),
+    "from a form": URL.replace("+", " "),
+    "formatted bytes": f"data:image/png;base64,{base64.b64encode(DATA)}",
+    "not base64": "data:image/png," + quote(DATA),
+}
+
+
+@pytest.mark.parametrize("name", PASTED)
+def test_data_urls_as_people_paste_them(name):
+    assert set("+/=") < set(TEXT)
+    assert is_data_url(PASTED[name])
+    assert np.array_equal(read_image(PASTED[name]), PIXELS)
+
+
+class Site(BaseHTTPRequestHandler):
+    def do_GET(self):
+        ok = b"HTTP/1.0 200 OK\r\n"
+        start, more, pause = {
+            "/a%20caf%C3%A9.png?size=2": (ok + b"\r\n" + DATA, b"", 0),
+            "/moved": (
+                b"HTTP/1.0 302 Found\r\nLocation: /a%20caf%C3%A9.png?size=2\r\n\r\n",
+                bytes(999),
+                0.01,
+            ),
+            "/loop": (b"HTTP/1.0 302 Found\r\nLocation: /loop\r\n\r\n", b"", 0),
+            "/ftp": (
+                b"HTTP/1.0 302 Found\r\nLocation: ftp://%s/\r\n\r\n" % self.headers["Host"].encode(),
+                b"",
+                0,
+            ),
+            "/page": (ok + b"\r\n<html>", b"", 0),
+            "/cut": (ok + b"Content-Length: 9999\r\n\r\n" + DATA, b"", 0),
+            "/vast": (ok + b"Content-Length: 999999999999\r\n\r\n", b"", 0),
+            "/endless": (ok + b"\r\n", bytes(99999), 0),
+            "/slow-body": (ok + b"\r\n", b"x", 0.02),
+            "/slow-head": (ok + b"Header: ", b"x", 0.02),
+        }.get(self.path, (b"HTTP/1.0 404 Not Found\r\n\r\n", b"", 0))
+        with suppress(OSError):
+            self.wfile.write(start)
+            while more and not self.server.closing:
+                self.wfile.write(more)
+                time.sleep(pause)
+
+
+@pytest.fixture(scope="module")
+def site():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Site) as server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "127.0.0.1")
+        server.closing = False
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.closing = True
+        server.shutdown()
+
+
+@pytest.mark.parametrize("path", ["/a café.png?size=2", "/a%20caf%C3%A9.png?size=2#top\n", "/moved"])
+def test_downloads(site, path):
+    assert np.array_equal(read_image(site + path), PIXELS)
+
+
+@pytest.mark.parametrize(
+    ("path", "why"),
+    [
+        ("/absent?token=secret", "404"),
+        ("/loop", "redirect"),
+        ("/ftp", "other than http"),
+        ("/page", "web page"),
+        ("/cut", "before the end"),
+        ("/vast", "over the limit"),
+        ("/endless", "over the limit"),
+    ],
+)
+def test_bad_downloads(site, path, why, monkeypatch):
+    monkeypatch.setattr(urls, "MAX_DOWNLOAD_BYTES", 1 << 20)
+    with pytest.raises(ImageError, match=why) as caught:
+        read_image(site + path)
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("path", ["/slow-body", "/slow-head"])
+def test_the_time_limit_is_on_the_whole_download(site, path, monkeypatch):
+    monkeypatch.setattr(urls, "DOWNLOAD_SECONDS", 0.2)
+    with pytest.raises(ImageError, match=r"more than 0\.2 seconds"):
+        read_image(site + path)

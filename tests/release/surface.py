@@ -1,0 +1,70 @@
+"""Lists everything public: names, signatures and command-line flags. To accept a change, run:
+
+python -m tests.release.surface
+"""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+from pathlib import Path
+
+from llamavision._cli import COMMANDS
+
+SNAPSHOT = Path(__file__).with_name("surface.txt")
+MODULES = ["llamavision", "llamavision.server", "llamavision.ray"]
+
+
+def signature(function):
+    """Without annotations, which each version of Python prints in its own way."""
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self" and not parameter.name.startswith("_")
+    ]
+    return inspect.Signature(parameters)
+
+
+def describe_class(name, kind):
+    bases = [base.__name__ for base in kind.__bases__ if base is not object]
+    yield f"{name}: class" + (f" ({', '.join(bases)})" if issubclass(kind, Exception) else "")
+    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    fields = list(kind.__annotations__) if issubclass(kind, dict) else fields
+    yield from (f"{name}.{field}" for field in fields if not field.startswith("_"))
+
+    source = inspect.getsourcefile(kind)
+    for member, value in sorted(vars(kind).items()):
+        function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+        # What dataclasses and typing generate differs between versions of Python.
+        if not inspect.isfunction(function) or function.__code__.co_filename != source:
+            continue
+        private = member.startswith("_") and not member.endswith("__")
+        made_by_others = (function.__doc__ or "").startswith("Use `")
+        if not private and not made_by_others:
+            yield f"{name}.{member}" + (
+                "" if isinstance(value, property) else str(signature(getattr(kind, member)))
+            )
+
+
+def describe_command(name):
+    parser = argparse.ArgumentParser(add_help=False)
+    importlib.import_module(f"llamavision._cli.{name}").add_arguments(parser)
+    for action in parser._actions:
+        spelling = " ".join(action.option_strings) or f"<{action.dest}>"
+        default = "" if action.default is None or action.nargs == 0 else f" = {action.default!r}"
+        yield f"$ llamavision {name} {spelling}{default}"
+
+
+def describe():
+    for module in map(importlib.import_module, MODULES):
+        for name in sorted(module.__all__):
+            value, name = getattr(module, name), f"{module.__name__}.{name}"
+            yield from (
+                describe_class(name, value) if inspect.isclass(value) else [f"{name}{signature(value)}"]
+            )
+    for name in sorted(COMMANDS):
+        yield from sorted(describe_command(name))
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in describe()))

@@ -1,0 +1,86 @@
+"""Conversions that need the `convert` extra. They take minutes, and run only when this file is named:
+
+pytest tests/store/convert_with_torch.py
+"""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import llamavision as lv
+from tests.store import torch_checkpoints as checkpoints
+from tests.store.samples import contents
+
+WIDE = np.random.default_rng(0).integers(0, 256, (672, 672, 3), np.uint8)
+SMALL = WIDE[:336, :336]
+
+# How to write a checkpoint, a picture, and the rows that the family publishes for it.
+FAMILIES = {
+    "llava-1.5": (checkpoints.llava, WIDE, 576),
+    "llava-1.5-hf": (partial(checkpoints.llava_hf, name="Llava"), WIDE, 576),
+    "llava-1.6": (partial(checkpoints.llava, model_type="llava_mistral", anyres=True), WIDE, 2880),
+    "llava-1.6-hf": (partial(checkpoints.llava_hf, name="LlavaNext"), WIDE, 2880),
+    "mobilevlm": (partial(checkpoints.llava, model_type="mobilevlm", projector="ldpnet"), WIDE, 144),
+    "mobilevlm-v2": (partial(checkpoints.llava, model_type="mobilevlm", projector="ldpnetv2"), WIDE, 144),
+    "minicpm-v-2.5": (partial(checkpoints.minicpm, version=2.5, model_type="llama", queries=96), SMALL, 96),
+    "minicpm-v-2.6": (partial(checkpoints.minicpm, version=2.6, model_type="qwen2", queries=64), SMALL, 64),
+    "qwen2-vl": (checkpoints.qwen2_vl, SMALL, 144),
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    torch.manual_seed(0)
+    (tmp_path / "tiny").mkdir()
+    return tmp_path / "tiny"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_converts_and_loads(family, folder, tmp_path):
+    write, image, n_rows = FAMILIES[family]
+    original = write(folder)
+    before = contents(folder)
+    files = lv.convert(folder, tmp_path / "out", quant="F32")
+    assert contents(folder) == before
+    assert sorted(files.model.parent.iterdir()) == [files.mmproj, files.model]
+
+    tokens = list(range(300, 320))
+    with torch.no_grad():
+        expected = original(input_ids=torch.tensor([tokens])).logits[0, -1].numpy()
+    with lv.load(tmp_path / "out", context_size=4096) as model, model.sequence() as sequence:
+        logits = model.decode_batch({sequence: tokens})[0]
+        np.testing.assert_allclose(logits, expected, atol=1e-3)
+        encoded = model.encode_image(image, detail="high")
+        assert encoded.embeddings.shape == (n_rows, checkpoints.WIDTH)
+        assert model.generate("What is it?", encoded, max_tokens=2).usage.image_tokens == n_rows
+
+
+def test_quantises_on_the_way(folder, tmp_path):
+    checkpoints.llava_hf(folder, "Llava")
+    files = lv.convert(folder, tmp_path / "out", quant="q4_k_m")
+    assert sorted(path.name for path in files.model.parent.iterdir()) == [
+        "mmproj-tiny-F16.gguf",
+        "tiny-Q4_K_M.gguf",
+    ]
+    with lv.load(files) as model:
+        assert model.generate("What is it?", SMALL, max_tokens=2).usage.image_tokens == 576
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"mm_vision_tower": "/gone/clip"}, "mm_vision_tower"),
+        ({"mm_projector_type": "qformer"}, "projector 'qformer'"),
+        ({"model_type": "novel", "architectures": ["Novel"]}, "Novel is not supported"),
+    ],
+)
+def test_a_failure_gives_its_reason_and_leaves_nothing(folder, tmp_path, change, message):
+    checkpoints.llava(folder)
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(lv.ModelError, match=message):
+        lv.convert(folder, tmp_path / "out")
+    assert not list((tmp_path / "out").iterdir())
