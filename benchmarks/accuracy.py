@@ -74,7 +74,7 @@ def main():
 
     rows = np.concatenate([cosines(ours, exact, picture) for picture in arguments.pictures])
     print(
-        f"Cosine to stock F32 over {len(rows)} rows: worst {rows.min():.5f}, mean {rows.mean():.5f}",
+        f"Cosine to stock F32 over {len(rows)} image tokens: worst {rows.min():.5f}, mean {rows.mean():.5f}",
         flush=True,
     )
     right, stock = marks(ours), marks(lv.load(arguments.model, accelerate=False))

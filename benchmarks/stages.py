@@ -17,7 +17,7 @@ from harness import SMOLVLM, interleave
 
 import llamavision as lv
 from llamavision import _core
-from llamavision._cli.bench import generation_rate, prefill_rate, tile_seconds
+from llamavision._cli.commands.bench import generation_rate, prefill_rate, tile_seconds
 
 HERE = Path(__file__).parent
 PHOTO = lv.read_image(HERE.parent / "examples" / "photos" / "cat.png")

@@ -1,7 +1,7 @@
 # Lays out a companion wheel: the CUDA backend and its manifest, for a base wheel of the same build.
 
 if(LLAMAVISION_CORE)
-  message(FATAL_ERROR "A companion must match a release's core. With your own, build the whole package with LLAMAVISION_BACKEND=cuda.")
+  message(FATAL_ERROR "A companion must match a release's llama.cpp. With your own, build the whole package with LLAMAVISION_BACKEND=cuda.")
 endif()
 
 get_directory_property(major DIRECTORY "${core_dir}/ggml/src/ggml-cuda" DEFINITION CUDAToolkit_VERSION_MAJOR)

@@ -1,4 +1,4 @@
-# Lays out the wheel: the module, the core's libraries and converter, and upstream's notices.
+# Lays out the wheel: the module, llama.cpp's libraries and converter, and upstream's notices.
 
 add_custom_target(llamavision DEPENDS _native ${core_backends})
 

@@ -5,53 +5,73 @@ import pkgutil
 # Python started in a checkout imports this folder, which holds no compiled part. Find the installed one.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from llamavision._api.batch import BatchRequest
 from llamavision._api.conversation import Conversation
+from llamavision._api.conversion import convert, quantize
 from llamavision._api.sequence import Sequence
 from llamavision._api.stream import Stream
 from llamavision._api.watch import Observation
 from llamavision._core import Device, devices
-from llamavision._generation.options import Options
-from llamavision._generation.reply import Reply, Stats, Timings, TokenLogprob, Usage
-from llamavision._loading import load
+from llamavision._engine.engine import Stats
+from llamavision._families.common.image_processor import Detail
+from llamavision._generation.options import OPTIONS, Options, OptionSpec, check_options
+from llamavision._generation.reply import FinishReason, Reply, Timings, TokenLogprob, Usage
 from llamavision._media.clip import Clip
-from llamavision._media.images import read_image
+from llamavision._media.data_urls import is_data_url
+from llamavision._media.fetch import fetch
+from llamavision._media.frame_sources import WatchSource, check_watch_source
+from llamavision._media.images import ImageSource, read_image
+from llamavision._prompt.chat_template import ChatFormat
 from llamavision._prompt.content import Prompt
 from llamavision._prompt.encoded_image import EncodedImage
-from llamavision._store import ModelFiles, convert, download
+from llamavision._prompt.messages import ImageLike, PromptLike
+from llamavision._store.model_files import ModelFiles
+from llamavision._store.resolve import download
 from llamavision.errors import (
     BusyError,
     ContextOverflowError,
     DeadlineError,
     DeviceError,
     Error,
+    FetchError,
     ImageError,
     IncompleteError,
     ModelError,
     PromptError,
 )
-from llamavision.model import Model
+from llamavision.model import Model, load
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "OPTIONS",
+    "BatchRequest",
     "BusyError",
+    "ChatFormat",
     "Clip",
     "ContextOverflowError",
     "Conversation",
     "DeadlineError",
+    "Detail",
     "Device",
     "DeviceError",
     "EncodedImage",
     "Error",
+    "FetchError",
+    "FinishReason",
     "ImageError",
+    "ImageLike",
+    "ImageSource",
     "IncompleteError",
     "Model",
     "ModelError",
     "ModelFiles",
     "Observation",
+    "OptionSpec",
     "Options",
     "Prompt",
     "PromptError",
+    "PromptLike",
     "Reply",
     "Sequence",
     "Stats",
@@ -59,9 +79,15 @@ __all__ = [
     "Timings",
     "TokenLogprob",
     "Usage",
+    "WatchSource",
+    "check_options",
+    "check_watch_source",
     "convert",
     "devices",
     "download",
+    "fetch",
+    "is_data_url",
     "load",
+    "quantize",
     "read_image",
 ]

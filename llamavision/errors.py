@@ -13,12 +13,20 @@ class ImageError(Error, ValueError):
     """An image, a video or a saved encoding could not be read or used."""
 
 
+class FetchError(ImageError):
+    """`fetch` failed. `reason` is "host" if a host was not allowed, "size" for `max_bytes`, or "failed"."""
+
+    def __init__(self, message: str, reason: str = "failed") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
 class PromptError(Error, ValueError):
     """A prompt, an option or a constraint is not valid."""
 
 
 class ContextOverflowError(PromptError):
-    """The context cannot hold the request: it needs `needed` tokens, and `available` can be had."""
+    """The context cannot hold the request: it needs `needed` tokens, and only `available` are free."""
 
     def __init__(self, message: str, needed: int, available: int) -> None:
         super().__init__(message, needed, available)

@@ -1,50 +1,54 @@
-"""Model: the front door."""
+"""`load`, and the Model that it returns. Its methods hand their work to `_api`."""
 
-import weakref
 from collections.abc import Generator, Iterable, Mapping
-from functools import partial
-from typing import Any, Literal, TypeAlias, overload
+from concurrent.futures import Executor
+from typing import Any, Literal, overload
 
 import numpy as np
 from typing_extensions import Self, Unpack
 
-from llamavision._api.batch import Request, answer_all
+from llamavision import _core
+from llamavision._api.batch import CONCURRENCY, BatchRequest, answer_batch
 from llamavision._api.conversation import Conversation, Overflow
-from llamavision._api.pipeline import Requests, in_event_loop
-from llamavision._api.question import Question
-from llamavision._api.sequence import Sequence, extend
+from llamavision._api.pipeline import Pipeline
+from llamavision._api.question import Answer, Question
+from llamavision._api.sequence import Items, Sequence, decode_batch, list_tokens
 from llamavision._api.stream import Stream
 from llamavision._api.watch import Observation, watch
-from llamavision._core import Floats, Vocab
+from llamavision._core import Floats
+from llamavision._engine.engine import Engine, Stats
+from llamavision._families import check_files
 from llamavision._families.common.image_processor import Detail
-from llamavision._generation.options import Options, Settings
-from llamavision._generation.reply import Reply, Stats
-from llamavision._media.frame_sources import Watchable
+from llamavision._generation.options import GenerationParams, Options
+from llamavision._generation.reply import Reply
+from llamavision._media.frame_sources import WatchSource
 from llamavision._media.images import Channels
-from llamavision._prompt.content import Content, Item, Prompt
+from llamavision._prompt.builder import PromptBuilder
+from llamavision._prompt.content import Prompt
 from llamavision._prompt.encoded_image import EncodedImage
-from llamavision._prompt.messages import ImageLike, Images, PromptLike, read_prompt
-from llamavision._store import ModelFiles
-from llamavision.errors import Error, PromptError
+from llamavision._prompt.image_encoder import ImageEncoder
+from llamavision._prompt.messages import ImageLike, Images, PromptLike
+from llamavision._store.files import StrPath
+from llamavision._store.gguf.header import GgufHeader
+from llamavision._store.model_files import ModelFiles
+from llamavision._store.resolve import download
+from llamavision.errors import DeviceError, Error, ModelError, PromptError
 
-Items: TypeAlias = Prompt | Iterable[int | EncodedImage]
+_DEFAULT_CONTEXT = 8192
+_MAX_CONTEXT = 1 << 24
 
 
 class Model:
     """A loaded model. Any number of threads and tasks may use it at once."""
 
-    def __init__(
-        self, requests: Requests, vocab: Vocab, files: ModelFiles, device: str, vision_device: str | None
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, files: ModelFiles, device: str, vision_device: str | None) -> None:
         """Use `llamavision.load`."""
-        self._requests = requests
-        self._engine = requests.engine
-        self._vocab = vocab
+        self._pipeline = pipeline
+        self._engine = pipeline.engine
+        self._vocab = pipeline.vocab
         self._files = files
         self._device = device
         self._vision_device = vision_device
-        # Also runs when the model is dropped, and at exit.
-        self._close = weakref.finalize(self, self._engine.close)
 
     @property
     def files(self) -> ModelFiles:
@@ -80,19 +84,19 @@ class Model:
 
     def generate(self, prompt: PromptLike, images: Images = (), **options: Unpack[Options]) -> Reply:
         """Answer a prompt: a string, a list of strings and images, a list of messages, or a Prompt."""
-        return self._stream(prompt, images, Settings.read(options), in_background=False).reply
+        return self._stream(prompt, images, options, None).reply
 
     def stream(self, prompt: PromptLike, images: Images = (), **options: Unpack[Options]) -> Stream:
         """Like `generate`, piece by piece.
 
         In an event loop the images are read on another thread, so their errors come when the stream is read.
         """
-        return self._stream(prompt, images, Settings.read(options), in_background=in_event_loop())
+        return self._stream(prompt, images, options, self._pipeline.stream_executor())
 
     @overload
     def generate_batch(
         self,
-        requests: Iterable[Request],
+        requests: Iterable[BatchRequest],
         *,
         return_exceptions: Literal[False] = False,
         **options: Unpack[Options],
@@ -100,16 +104,34 @@ class Model:
 
     @overload
     def generate_batch(
-        self, requests: Iterable[Request], *, return_exceptions: bool, **options: Unpack[Options]
+        self, requests: Iterable[BatchRequest], *, return_exceptions: bool, **options: Unpack[Options]
     ) -> list[Reply | Error]: ...
 
     def generate_batch(
-        self, requests: Iterable[Request], *, return_exceptions: bool = False, **options: Unpack[Options]
+        self, requests: Iterable[BatchRequest], *, return_exceptions: bool = False, **options: Unpack[Options]
     ) -> Any:
         """Answer many requests together, in order. Each is a prompt, or a tuple `(prompt, images)`."""
-        return answer_all(
-            self._requests, requests, Settings.read(options), return_exceptions=return_exceptions
-        )
+        question = Question(self._pipeline, None, options)
+        # Each request's images are read before the next is taken, so a generator may reuse a file.
+        results = dict(answer_batch(question, requests, CONCURRENCY, return_exceptions, threaded=False))
+        return [results[index] for index in range(len(results))]
+
+    def generate_each(
+        self,
+        requests: Iterable[BatchRequest],
+        *,
+        concurrency: int = CONCURRENCY,
+        return_exceptions: bool = False,
+        options: Iterable[str] | None = None,
+        **settings: Unpack[Options],
+    ) -> Generator[tuple[int, Answer | Error], None, None]:
+        """A lazy `generate_batch`: yields `(index, result)` as requests finish. Closing it cancels the rest.
+
+        concurrency: how many requests run at once. Their paths and URLs are read on other threads.
+        options: score these answers, as `choose` does, and yield the scores in place of a reply.
+        """
+        question = Question(self._pipeline, options, settings)
+        return answer_batch(question, requests, concurrency, return_exceptions, threaded=True)
 
     def choose(
         self,
@@ -121,19 +143,18 @@ class Model:
         timeout: float | None = None,
     ) -> dict[str, float]:
         """How likely each option is as the start of the answer: best first, summing to 1."""
-        settings = Settings.read({"detail": detail, "timeout": timeout})
-        return self._requests.choose(
-            self._requests.reader(prompt, images, settings.detail), options, settings.timeout
-        )
+        params = GenerationParams.parse({"detail": detail, "timeout": timeout})
+        build = self._pipeline.lazy_prompt(prompt, images, params.detail)
+        return self._pipeline.choose(build, options, params.timeout, None).result()
 
     def chat(self, system: str | None = None, *, overflow: Overflow = "raise") -> Conversation:
         """Start a conversation. With `overflow="drop"` it forgets its oldest turns to fit the context."""
         self._engine.check_usable()
-        return Conversation(self._requests, self, system, overflow)
+        return Conversation(self._pipeline, system, overflow)
 
     def watch(
         self,
-        source: Watchable,
+        source: WatchSource,
         prompt: PromptLike,
         *,
         live: bool | None = None,
@@ -148,15 +169,12 @@ class Model:
         live: drop frames to stay current. This is the default for all but files and lists.
         channels: the order of the colours in an iterable's arrays; "bgr" for OpenCV's.
         every: the seconds between frames. By default 1, or none at all on a live source.
-        reuse: while the scene is unchanged, give the last answer again and spare the model.
+        reuse: while the scene is unchanged, give the last answer again without running the model.
         options: score these answers, as `choose` does. The other settings are those of `generate`.
         """
         settings["detail"] = "low" if settings.get("detail") is None else settings["detail"]
-        question, check = Question(self, options, settings), self._engine.check_usable
-        check()
-        read_prompt(prompt, (), settings["detail"])
-        ask = partial(question.ask, prompt)
-        return watch(source, ask, check, live=live, channels=channels, every=every, reuse=reuse)
+        question = Question(self._pipeline, options, settings)
+        return watch(question, source, prompt, live, channels, every, reuse)
 
     def prepare(
         self, prompt: PromptLike, images: Images = (), *, detail: Detail = "auto", raw: bool = False
@@ -165,18 +183,18 @@ class Model:
 
         `raw` skips the chat template, and reads control tokens in the text.
         """
-        return self._requests.reader(prompt, images, detail, raw=raw)()
+        return self._pipeline.lazy_prompt(prompt, images, detail, raw=raw)()
 
     def encode_image(
         self, image: ImageLike, *, detail: Detail = "auto", timeout: float | None = None
     ) -> EncodedImage:
         """Run the vision encoder. The result is accepted wherever an image is."""
-        settings = Settings.read({"detail": detail, "timeout": timeout})
-        return self._requests.encode(image, settings.detail, settings.timeout)
+        params = GenerationParams.parse({"detail": detail, "timeout": timeout})
+        return self._pipeline.encode(image, params.detail, params.timeout)
 
     def sequence(self) -> Sequence:
         """An empty sequence, for `decode_batch`."""
-        return Sequence(self._engine, self)
+        return Sequence(self._pipeline)
 
     @overload
     def decode_batch(
@@ -194,15 +212,7 @@ class Model:
         Returns each one's last logits, as sequences by vocabulary; with `all_logits`, an array for each
         sequence, with a row for every token added.
         """
-        self._engine.check_usable()
-        if not isinstance(batch, Mapping) or not all(
-            isinstance(s, Sequence) and s._owner is self for s in batch
-        ):
-            raise PromptError("decode_batch takes a dict whose keys are this model's sequences.")
-        additions = {
-            sequence: self._read_items(items, sequence.n_tokens == 0) for sequence, items in batch.items()
-        }
-        logits = extend(self._engine, additions, all_logits=all_logits)
+        logits = decode_batch(self._pipeline, batch, all_logits=all_logits)
         return logits if all_logits else np.concatenate([np.empty((0, self.vocab_size), np.float32), *logits])
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
@@ -221,12 +231,12 @@ class Model:
     def detokenize(self, tokens: Iterable[int], *, as_bytes: bool = False) -> str | bytes:
         """The tokens' text. One token may hold only part of a character, which `as_bytes` keeps."""
         self._engine.check_usable()
-        data = b"".join(self._vocab.piece(self._vocab.checked(token)) for token in _listed(tokens))
+        data = b"".join(self._vocab.piece(self._vocab.check_token(token)) for token in list_tokens(tokens))
         return data if as_bytes else data.decode(errors="replace")
 
     def close(self) -> None:
         """Free the model. Requests still running raise ModelError."""
-        self._close()
+        self._pipeline.close()
 
     def __enter__(self) -> Self:
         return self
@@ -235,34 +245,90 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Model {self._files.model.name} on {self._device}{'' if self._close.alive else ', closed'}>"
+        state = "" if self._pipeline.close.alive else ", closed"
+        return f"<Model {self._files.model.name} on {self._device}{state}>"
 
     def _stream(
-        self, prompt: PromptLike, images: Images, settings: Settings, *, in_background: bool
+        self, prompt: PromptLike, images: Images, options: Options, executor: Executor | None
     ) -> Stream:
-        read = self._requests.reader(prompt, images, settings.detail, later=in_background)
-        generation = self._requests.generate(read, settings, in_background=in_background)
-        return Stream(generation, self, self._engine.check_process)
-
-    def _read_items(self, items: Items, at_start: bool) -> Content:
-        preparer = self._requests.preparer
-        content: list[Item] = []
-        for item in [items] if isinstance(items, Prompt | EncodedImage) else _listed(items):
-            if isinstance(item, Prompt):
-                content += preparer.content(item, at_start=at_start and not content)
-            elif isinstance(item, EncodedImage):
-                content += preparer.vision.lay_out_encoded(item)
-            else:
-                content.append(self._vocab.checked(item))
-        if not content:
-            raise PromptError("Each sequence in a batch needs at least one token.")
-        return content
+        params = GenerationParams.parse(options)
+        build = self._pipeline.lazy_prompt(prompt, images, params.detail, snapshot=executor is not None)
+        return Stream(self._pipeline.generate(build, params, executor), self._pipeline)
 
 
-def _listed(tokens: Iterable[Any]) -> list[Any]:
-    try:
-        if not isinstance(tokens, str | bytes):
-            return list(tokens)
-    except TypeError:
-        pass
-    raise PromptError(f"Expected a list of token ids, not {type(tokens).__name__}.")
+def load(
+    source: StrPath | ModelFiles | None = None,
+    *,
+    mmproj: StrPath | Literal[False] | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    vision_device: str | None = None,
+    gpu_layers: int | None = None,
+    context_size: int | None = None,
+    threads: int | None = None,
+    chat_template: str | None = None,
+    rope: Mapping[str, Any] | None = None,
+    cache_bytes: int = 256 << 20,
+    reuse_prefix: bool = True,
+    max_pending: int | None = None,
+    accelerate: bool = True,
+    progress: bool = True,
+) -> Model:
+    """Load a model from a hub repo, an alias, a folder or a .gguf file; with no source, the default one.
+
+    mmproj: the vision projector, if it is not found beside the model. False loads only the language model.
+    device, vision_device: "auto", "cpu", "gpu", or a name from `devices()`. Vision follows `device`.
+    gpu_layers: how many of the language model's layers go on the GPU; all of them by default.
+    context_size: the tokens that all requests share. By default the model's own, up to 8,192.
+    threads: by default the cores that this process may use.
+    chat_template: Jinja source or a format's name, in place of the model's own.
+    rope: position scaling, such as {"type": "yarn", "factor": 4}.
+    cache_bytes: the memory for encoded images; 0 turns that cache off.
+    reuse_prefix: whether a request may start from what an earlier one computed.
+    max_pending: how many unfinished requests to accept before raising BusyError; no limit by default.
+    accelerate: whether work on the CPU uses llamavision's own kernels, where it has any.
+    """
+    _check_count("gpu_layers", gpu_layers, 0, 1 << 16)
+    _check_count("context_size", context_size, 2, _MAX_CONTEXT)
+    _check_count("threads", threads, 1, _core.MAX_THREADS)
+    _check_count("cache_bytes", cache_bytes, 0, 1 << 60, optional=False)
+    _check_count("max_pending", max_pending, 1, 1 << 60)
+    if not isinstance(chat_template, str | None):
+        raise ModelError(f"chat_template is Jinja source or a format's name, not {chat_template!r:.60}.")
+    # Before any download, which may be long.
+    text_device = _core.choose_device(device)
+    image_device = text_device if vision_device is None else _core.choose_device(vision_device)
+    if gpu_layers and text_device == "cpu":
+        raise DeviceError(
+            f"gpu_layers={gpu_layers} needs a GPU, and this would run on the CPU. See `llamavision doctor`."
+        )
+    if gpu_layers == 0:
+        text_device = "cpu"
+
+    files = download(source, mmproj=mmproj, revision=revision, progress=progress)
+    header, projector = check_files(files)
+    cpu = _core.CpuRuntime(threads or _core.default_threads(), accelerate=accelerate)
+
+    def place(name: str, file: GgufHeader) -> _core.Placement:
+        return _core.Placement(name, cpu, exact=_all_f32(file))
+
+    weights = _core.Weights(files.model, place(text_device, header), gpu_layers)
+    vocab = _core.Vocab(weights)
+    encoder = ImageEncoder(projector, vocab, place(image_device, projector)) if projector else None
+    builder = PromptBuilder(vocab, encoder, chat_template or header.metadata.get("tokenizer.chat_template"))
+
+    size = context_size or min(weights.trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
+    scaling = None if rope is None else _core.parse_rope(rope, header.metadata, size)
+    context = _core.Context(weights, size, encoder.max_non_causal_tokens if encoder else 0, scaling)
+    engine = Engine(context, encoder, cache_bytes, reuse_prefix, max_pending)
+    return Model(Pipeline(engine, builder, vocab), files, text_device, image_device if encoder else None)
+
+
+def _all_f32(header: GgufHeader) -> bool:
+    # Converters store a convolution's kernel as F16 whatever they are asked for.
+    return all(tensor.type == "F32" for tensor in header.tensors.values() if len(tensor.shape) == 2)
+
+
+def _check_count(name: str, value: object, low: int, high: int, *, optional: bool = True) -> None:
+    if not (value is None and optional) and (type(value) is not int or not low <= value <= high):
+        raise ModelError(f"{name} is an integer from {low} to {high:,}, not {value!r:.60}.")

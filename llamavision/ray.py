@@ -1,7 +1,8 @@
 """A question about every row of a Ray dataset: pass `Generate` to its `map_batches`."""
 
+import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -10,13 +11,8 @@ from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 import llamavision as lv
-from llamavision._api.question import Answer, Question, answer_each
-from llamavision._prompt.messages import PromptLike
-from llamavision._store.files import StrPath
 
 __all__ = ["Generate"]
-
-_AT_ONCE = 16
 
 
 class Generate:
@@ -30,9 +26,9 @@ class Generate:
 
     def __init__(
         self,
-        prompt: PromptLike | None = None,
+        prompt: lv.PromptLike | None = None,
         *,
-        model: StrPath | lv.ModelFiles | None = None,
+        model: str | os.PathLike[str] | lv.ModelFiles | None = None,
         load: Mapping[str, Any] | None = None,
         image_column: str = "image",
         prompt_column: str | None = None,
@@ -43,10 +39,14 @@ class Generate:
             raise lv.PromptError("Give either a prompt or a prompt_column.")
         self._prompt, self._prompt_column, self._image_column = prompt, prompt_column, image_column
         self._model = lv.load(model, **{"threads": _granted_cores(), "progress": False, **(load or {})})
-        self._question = Question(self._model, options, settings)
+        self._options = list(options) if isinstance(options, Iterator) else options
+        self._settings = settings
+        if self._model.vision_device is None:
+            raise lv.ImageError("This model reads only text: it has no projector. Put mmproj in load=.")
         # What would fail in every row fails here, once: a bad schema, say.
-        trial = settings if options is not None else settings | {"max_tokens": 1}
-        Question(self._model, self._question.options, trial | {"timeout": None}).ask(prompt or "?", ())
+        lv.check_options(**settings)
+        trial = settings | {"timeout": None} | ({"max_tokens": 1} if options is None else {})
+        list(self._model.generate_each([(prompt or "?", ())], options=self._options, **trial))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         images = _column(batch, self._image_column)
@@ -55,32 +55,39 @@ class Generate:
         if taken := [name for name in added if name in batch]:
             raise lv.PromptError(f"The answers would overwrite the column {taken[0]!r}. Rename it first.")
 
-        def ask(row: int) -> Answer:
-            image = _unpacked(images[row])
+        requests: dict[int, lv.BatchRequest] = {}
+        for row, (prompt, image) in enumerate(zip(prompts, images, strict=True)):
             if image is None or (isinstance(image, list) and not image):
-                raise lv.ImageError("This row has no image.")
-            return self._question.ask(_unpacked(prompts[row]), image)
-
-        tolerated = lv.ImageError, lv.PromptError, lv.DeadlineError
-        with closing(answer_each(ask, range(len(images)), _AT_ONCE, tolerated)) as answers:
-            for row, outcome in answers:
+                added["error"][row] = "This row has no image."
+            elif not isinstance(prompt, str | list | tuple | lv.Prompt):
+                added["error"][row] = f"A prompt is a string or a list, not {type(prompt).__name__}."
+            else:
+                requests[row] = prompt, image
+        rows = list(requests)
+        answers = self._model.generate_each(
+            requests.values(), return_exceptions=True, options=self._options, **self._settings
+        )
+        with closing(answers):
+            for index, outcome in answers:
                 for name, value in self._cells(outcome).items():
-                    added[name][row] = value
+                    added[name][rows[index]] = value
         return {**batch, **added}
 
     def _blank_columns(self, n_rows: int) -> dict[str, NDArray[Any]]:
         """No cell is None, or a column's type would depend on which rows failed."""
         columns: dict[str, NDArray[Any]] = {name: np.full(n_rows, "", object) for name in ("answer", "error")}
-        if self._question.options is not None:
-            return columns | {"scores": np.full((n_rows, len(list(self._question.options))), np.nan)}
+        if self._options is not None:
+            return columns | {"scores": np.full((n_rows, len(list(self._options))), np.nan)}
         counts = {name: np.zeros(n_rows, np.int64) for name in ("prompt_tokens", "completion_tokens")}
         return columns | {"finish_reason": np.full(n_rows, "", object)} | counts
 
-    def _cells(self, outcome: Answer | lv.Error) -> dict[str, Any]:
-        if isinstance(outcome, lv.Error):
+    def _cells(self, outcome: lv.Reply | dict[str, float] | lv.Error) -> dict[str, Any]:
+        if isinstance(outcome, lv.ImageError | lv.PromptError | lv.DeadlineError):
             return {"error": str(outcome)}
+        if isinstance(outcome, lv.Error):
+            raise outcome  # the model's fault, not the row's
         if not isinstance(outcome, lv.Reply):
-            scores = [outcome[option] for option in self._question.options or ()]
+            scores = [outcome[option] for option in self._options or ()]
             return {"answer": next(iter(outcome)), "scores": scores}
         cells = {
             "answer": outcome.text.strip(),
@@ -98,7 +105,7 @@ class Generate:
 def _column(batch: Mapping[str, Any], name: str) -> list[Any]:
     if name not in batch:
         raise lv.PromptError(f"There is no column {name!r}, only {', '.join(map(repr, batch))}.")
-    return list(batch[name])
+    return list(map(_unpacked, batch[name]))
 
 
 def _unpacked(cell: Any) -> Any:
@@ -109,7 +116,7 @@ def _unpacked(cell: Any) -> Any:
 
 
 def _granted_cores() -> int | None:
-    """Ray does not hold a worker to its share, and workers that each took every core would all crawl."""
+    """Ray does not enforce a worker's share of the cores, and oversubscribing them is very slow."""
     ray = sys.modules.get("ray")
     if ray is None or not ray.is_initialized() or not ray.get_runtime_context().get_actor_id():
         return None

@@ -21,15 +21,15 @@ ggml_backend_reg_t cpu_backend() {
     return ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
 }
 
-void add_run(llama_batch_ext * batch, const lv_run & run, size_t width) {
-    for (int32_t row = 0; row < run.n_rows; row++) {
-        const llama_pos position = run.position + row;
-        const int32_t index = run.tokens
-            ? llama_batch_ext_add_token(batch, run.sequence, run.tokens[row])
-            : llama_batch_ext_add_embd(batch, run.sequence, {run.embeddings + row * width, 1, width});
-        if (index < 0) throw std::invalid_argument("the batch refused a row");
-        llama_batch_ext_set_pos(batch, index, run.tokens ? &position : run.positions + 4 * row);
-        llama_batch_ext_set_output_logits(batch, index, row >= run.n_rows - run.n_logits);
+void add_segment(llama_batch_ext * batch, const lv_segment & segment, size_t width) {
+    for (int32_t token = 0; token < segment.n_tokens; token++) {
+        const llama_pos position = segment.position + token;
+        const int32_t index = segment.tokens
+            ? llama_batch_ext_add_token(batch, segment.sequence, segment.tokens[token])
+            : llama_batch_ext_add_embd(batch, segment.sequence, {segment.embeddings + token * width, 1, width});
+        if (index < 0) throw std::invalid_argument("the batch refused a token");
+        llama_batch_ext_set_pos(batch, index, segment.tokens ? &position : segment.positions + 4 * token);
+        llama_batch_ext_set_output_logits(batch, index, token >= segment.n_tokens - segment.n_logits);
     }
 }
 
@@ -57,7 +57,7 @@ ggml_backend_feature * lv_backend_features(ggml_backend_reg_t backend) {
 
 ggml_threadpool * lv_threadpool_new(int n_threads) {
     ggml_threadpool_params params = ggml_threadpool_params_default(n_threads);
-    // Spin for the moment between two tokens. The default would spin through a tile's encoding.
+    // Spin only long enough to bridge two decode steps. By default idle threads would spin while a tile is encoded.
     params.poll = 1;
     return backend_function<decltype(ggml_threadpool_new)>(cpu_backend(), "ggml_threadpool_new")(&params);
 }
@@ -66,11 +66,11 @@ void lv_threadpool_free(ggml_threadpool * pool) {
     backend_function<decltype(ggml_threadpool_free)>(cpu_backend(), "ggml_threadpool_free")(pool);
 }
 
-bool lv_should_stop(void * stop) { return static_cast<volatile lv_stop *>(stop)->requested; }
+bool lv_should_abort(void * abort_flag) { return static_cast<volatile lv_abort_flag *>(abort_flag)->requested; }
 
-bool lv_encoder_checkpoint(ggml_tensor * node, bool asking, void * stop) {
+bool lv_encoder_eval_callback(ggml_tensor * node, bool asking, void * abort_flag) {
     if (asking) return node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_FLASH_ATTN_EXT;
-    return !lv_should_stop(stop);
+    return !lv_should_abort(abort_flag);
 }
 
 bool lv_ignore_progress(float, void *) { return true; }
@@ -96,39 +96,39 @@ bool lv_quantize(const char * source, const char * target, llama_ftype type, int
 }
 
 int32_t lv_tokenize(const llama_vocab * vocab, const char * text, int32_t size, bool special,
-                    int32_t * tokens, int32_t room) {
-    return guarded(-1, [&] { return std::abs(llama_tokenize(vocab, text, size, tokens, room, false, special)); });
+                    int32_t * tokens, int32_t capacity) {
+    return guarded(-1, [&] { return std::abs(llama_tokenize(vocab, text, size, tokens, capacity, false, special)); });
 }
 
-int32_t lv_token_piece(const llama_vocab * vocab, int32_t token, char * piece, int32_t room) {
-    return guarded(-1, [&] { return std::abs(llama_token_to_piece(vocab, token, piece, room, 0, true)); });
+int32_t lv_token_piece(const llama_vocab * vocab, int32_t token, char * piece, int32_t capacity) {
+    return guarded(-1, [&] { return std::abs(llama_token_to_piece(vocab, token, piece, capacity, 0, true)); });
 }
 
-int32_t lv_decode(llama_context * context, llama_batch_ext * batch, const lv_run * runs, int32_t n_runs,
+int32_t lv_decode(llama_context * context, llama_batch_ext * batch, const lv_segment * segments, int32_t n_segments,
                   bool causal) {
     return guarded(-3, [&] {
         const llama_model * model = llama_get_model(context);
         const size_t n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(model));
 
         llama_batch_ext_clear(batch);
-        for (int32_t i = 0; i < n_runs; i++) add_run(batch, runs[i], llama_model_n_embd_inp(model));
+        for (int32_t i = 0; i < n_segments; i++) add_segment(batch, segments[i], llama_model_n_embd_inp(model));
         llama_set_causal_attn(context, causal);
         if (const int32_t code = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch)) return code;
 
-        for (int32_t i = 0, end = 0; i < n_runs; i++) {
-            end += runs[i].n_rows;
-            for (int32_t row = 0; row < runs[i].n_logits; row++) {
-                const float * logits = llama_get_logits_ith(context, end - runs[i].n_logits + row);
+        for (int32_t i = 0, end = 0; i < n_segments; i++) {
+            end += segments[i].n_tokens;
+            for (int32_t token = 0; token < segments[i].n_logits; token++) {
+                const float * logits = llama_get_logits_ith(context, end - segments[i].n_logits + token);
                 if (!logits) throw std::runtime_error("the model gave no logits");
-                std::copy_n(logits, n_vocab, runs[i].logits + row * n_vocab);
+                std::copy_n(logits, n_vocab, segments[i].logits + token * n_vocab);
             }
         }
         return 0;
     });
 }
 
-mtmd_input_chunks * lv_split(const mtmd_context * encoder, const unsigned char * frames, int32_t n_frames,
-                             uint32_t width, uint32_t height, bool video) {
+mtmd_input_chunks * lv_tokenize_image(const mtmd_context * encoder, const unsigned char * frames, int32_t n_frames,
+                                      uint32_t width, uint32_t height, bool video) {
     return guarded<mtmd_input_chunks *>(nullptr, [&] {
         std::vector<mtmd::bitmap_ptr> bitmaps(n_frames);
         std::vector<mtmd_input_part> parts(n_frames);
@@ -148,9 +148,9 @@ mtmd_input_chunks * lv_split(const mtmd_context * encoder, const unsigned char *
 
 void lv_chunk_positions(const mtmd_input_chunk * chunk, int32_t start, int32_t * positions) {
     const mtmd_image_tokens * image = mtmd_input_chunk_get_tokens_image(chunk);
-    const size_t n_rows = mtmd_input_chunk_get_n_tokens(chunk);
-    for (size_t row = 0; row < n_rows; row++) {
-        const mtmd_decoder_pos at = mtmd_image_tokens_get_decoder_pos(image, start, row);
+    const size_t n_tokens = mtmd_input_chunk_get_n_tokens(chunk);
+    for (size_t token = 0; token < n_tokens; token++) {
+        const mtmd_decoder_pos at = mtmd_image_tokens_get_decoder_pos(image, start, token);
         for (const uint32_t position : {at.t, at.y, at.x, at.z}) *positions++ = int32_t(position);
     }
 }

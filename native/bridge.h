@@ -1,4 +1,4 @@
-// What Python calls in place of the core's functions that can throw, and the loops too hot for Python.
+// Wrappers for llama.cpp's functions that can throw, and the loops that would be too slow in Python.
 // A call that fails returns NULL, false or a negative number, and lv_take_error() says why.
 // cffi reads this file too, so it keeps to plain C.
 #pragma once
@@ -26,12 +26,12 @@ struct ggml_backend_feature * lv_backend_features(ggml_backend_reg_t backend);
 struct ggml_threadpool * lv_threadpool_new(int n_threads);
 void lv_threadpool_free(struct ggml_threadpool * pool);
 
-// Set `requested` from any thread to cut a computation short.
-typedef struct { int requested; } lv_stop;
-bool lv_should_stop(void * stop);
-// mtmd has no abort callback; as its cb_eval, this leaves the graph early. The result is then garbage.
-bool lv_encoder_checkpoint(struct ggml_tensor * node, bool asking, void * stop);
-// Without a progress callback the core prints dots.
+// Set `requested` from any thread to abort a computation.
+typedef struct { int requested; } lv_abort_flag;
+bool lv_should_abort(void * abort_flag);
+// mtmd has no abort callback. As its cb_eval, this leaves the graph early. The result is then garbage.
+bool lv_encoder_eval_callback(struct ggml_tensor * node, bool asking, void * abort_flag);
+// Without a progress callback llama.cpp prints dots.
 bool lv_ignore_progress(float progress, void * unused);
 
 struct llama_model * lv_load_model(const char * path, struct llama_model_params params);
@@ -39,31 +39,31 @@ struct llama_context * lv_context_new(struct llama_model * model, struct llama_c
 struct llama_batch_ext * lv_batch_new(struct llama_context * context);
 bool lv_quantize(const char * source, const char * target, enum llama_ftype type, int n_threads);
 
-// These give the number of items, even if more than `room`.
+// These return the number of items, which may exceed `capacity`.
 int32_t lv_tokenize(const struct llama_vocab * vocab, const char * text, int32_t size, bool special,
-                    int32_t * tokens, int32_t room);
-int32_t lv_token_piece(const struct llama_vocab * vocab, int32_t token, char * piece, int32_t room);
+                    int32_t * tokens, int32_t capacity);
+int32_t lv_token_piece(const struct llama_vocab * vocab, int32_t token, char * piece, int32_t capacity);
 
-// Consecutive rows of one sequence: tokens from `position` on, or embeddings with four positions each.
+// Consecutive tokens of one sequence: token ids from `position` on, or embeddings with four positions each.
 typedef struct {
     int32_t sequence;
-    int32_t n_rows;
+    int32_t n_tokens;
     int32_t position;
     const int32_t * tokens;
     const float * embeddings;
     const int32_t * positions;
-    int32_t n_logits;  // the logits of this many last rows are copied to `logits`
+    int32_t n_logits;  // the logits of this many last tokens are copied to `logits`
     float * logits;
-} lv_run;
+} lv_segment;
 
-// llama_process's code: 0 done, 1 no room, 2 stopped, -1 invalid batch, less for other failures.
+// llama_process's code: 0 done, 1 KV cache full, 2 aborted, -1 invalid batch, less for other failures.
 int32_t lv_decode(struct llama_context * context, struct llama_batch_ext * batch,
-                  const lv_run * runs, int32_t n_runs, bool causal);
+                  const lv_segment * segments, int32_t n_segments, bool causal);
 
-// Tiles one picture, or consecutive frames of a video. NULL `frames` gives the layout alone.
-mtmd_input_chunks * lv_split(const mtmd_context * encoder, const unsigned char * frames, int32_t n_frames,
-                             uint32_t width, uint32_t height, bool video);
-// Four to a row, in the decoder's order, for a chunk that starts at `start`.
+// Tiles one picture, or consecutive frames of a video. NULL `frames` gives the layout without any pixels.
+mtmd_input_chunks * lv_tokenize_image(const mtmd_context * encoder, const unsigned char * frames, int32_t n_frames,
+                                      uint32_t width, uint32_t height, bool video);
+// Four positions for each token, in the order t, y, x, z, for a chunk that starts at `start`.
 void lv_chunk_positions(const mtmd_input_chunk * chunk, int32_t start, int32_t * positions);
 bool lv_encode(mtmd_context * encoder, const mtmd_input_chunk * chunk, float * embeddings, size_t n_floats);
 

@@ -1,5 +1,5 @@
-// Queues the core's log for Python, and keeps each thread's errors: the log is their only source.
-// Also turns the core's failed assertions into errors, where that is safe.
+// Queues llama.cpp's log for Python, and keeps each thread's errors: the log is their only source.
+// Also turns its failed assertions into errors, where that is safe.
 
 #include <cstdio>
 #include <deque>
@@ -30,21 +30,21 @@ struct Queue {
 // Never destroyed, as other threads may still log while the process exits.
 Queue & queue = *new Queue;
 
-thread_local Line unfinished;
+thread_local Line partial_line;
 thread_local std::string errors;
-thread_local std::string taken;
+thread_local std::string last_returned;
 
 void on_log(ggml_log_level level, const char * text, void *) {
     lv::guarded(false, [&] {
-        if (level != GGML_LOG_LEVEL_CONT) unfinished.level = level;
-        unfinished.text += text;
-        if (unfinished.text.empty() || unfinished.text.back() != '\n') return true;
-        unfinished.text.pop_back();
-        if (unfinished.level == GGML_LOG_LEVEL_ERROR) lv::record_error(unfinished.text.c_str());
+        if (level != GGML_LOG_LEVEL_CONT) partial_line.level = level;
+        partial_line.text += text;
+        if (partial_line.text.empty() || partial_line.text.back() != '\n') return true;
+        partial_line.text.pop_back();
+        if (partial_line.level == GGML_LOG_LEVEL_ERROR) lv::record_error(partial_line.text.c_str());
 
         std::lock_guard lock(queue.mutex);
         if (queue.lines.size() == max_queued_lines) queue.lines.pop_front();
-        queue.lines.push_back({unfinished.level, std::exchange(unfinished.text, {})});
+        queue.lines.push_back({partial_line.level, std::exchange(partial_line.text, {})});
         return true;
     });
 }
@@ -78,12 +78,12 @@ const char * lv_take_log(ggml_log_level * level) {
     std::lock_guard lock(queue.mutex);
     if (queue.lines.empty()) return nullptr;
     *level = queue.lines.front().level;
-    taken = std::move(queue.lines.front().text);
+    last_returned = std::move(queue.lines.front().text);
     queue.lines.pop_front();
-    return taken.c_str();
+    return last_returned.c_str();
 }
 
 const char * lv_take_error(void) {
-    taken = std::exchange(errors, {});
-    return taken.c_str();
+    last_returned = std::exchange(errors, {});
+    return last_returned.c_str();
 }

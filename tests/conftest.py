@@ -35,7 +35,7 @@ def smolvlm():
 def write_sliding(folder, dtype):
     """Gemma 3 with no feed-forward output, for exact tests of its sliding window.
 
-    The core looks GELU up in a 16-bit table, which now and then turns a difference of 1e-6 into one of 1e-3.
+    llama.cpp looks GELU up in a 16-bit table, which now and then turns a difference of 1e-6 into one of 1e-3.
     """
     model, projector = build_family("gemma3")
     for name, tensor in model.tensors.items():

@@ -10,6 +10,7 @@ import numpy as np
 
 import llamavision as lv
 from llamavision import _core
+from llamavision._core.backends.devices import installed_backends
 from tests.tiny import write_family
 
 
@@ -32,7 +33,7 @@ def main() -> None:
         report = {
             "package": lv.__file__,
             "python": platform.python_version(),
-            "variant": _core.installed_backends()[-1].variant,
+            "variant": installed_backends()[-1].variant,
             # F32 takes the exact path, and F16 the fast kernels.
             "tokens": {dtype: tiny_tokens(dtype) for dtype in ("F32", "F16")},
             "answer": answer(*sys.argv[1:]) if sys.argv[1:] else None,

@@ -1,72 +1,69 @@
-"""Answers a batch of requests, with only some of them in memory at a time."""
+"""Answers many requests, with only some of them in memory at a time."""
 
-from collections import deque
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import TypeAlias
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, CancelledError, ThreadPoolExecutor, wait
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from llamavision._api.pipeline import Requests
-from llamavision._generation.generation import Generation
-from llamavision._generation.options import Settings
-from llamavision._generation.reply import Reply
+from llamavision._api.question import Question
+from llamavision._engine.job import Job
+from llamavision._generation.options import check_number
 from llamavision._prompt.content import Prompt
 from llamavision._prompt.messages import Images, PromptLike
 from llamavision.errors import BusyError, Error, PromptError
 
-Request: TypeAlias = PromptLike | tuple[PromptLike, Images]
+BatchRequest: TypeAlias = PromptLike | tuple[PromptLike, Images]
 
-_IN_FLIGHT = 16
+CONCURRENCY = 16
 
 
-def answer_all(
-    requests: Requests, batch: Iterable[Request], settings: Settings, *, return_exceptions: bool
-) -> list[Reply | Error]:
-    requests.engine.check_usable()
-    if isinstance(batch, str | bytes | Mapping) or not np.iterable(batch):
-        raise PromptError(f"generate_batch takes a list of requests, not {type(batch).__name__}.")
-    results: list[Reply | Error] = []
-    running: deque[Generation | Error] = deque()
+def answer_batch(
+    question: Question, requests: Iterable[Any], concurrency: int, keep_errors: bool, *, threaded: bool
+) -> Generator[tuple[int, Any], None, None]:
+    """Yields each request's index and result as it finishes. `threaded` reads images on other threads."""
+    if isinstance(requests, str | bytes | Mapping) or not np.iterable(requests):
+        raise PromptError(f"A batch is a list of requests, not {type(requests).__name__}.")
+    concurrency = check_number("concurrency", concurrency, int, 1, 256)
+    pipeline, detail = question.pipeline, question.params.detail
+    running: dict[Job[Any], int] = {}
 
-    def start(request: Request) -> Generation | Error:
+    def collect(*, block: bool) -> Iterator[tuple[int, Any]]:
+        while block and not any(job.done for job in running):
+            wait([job.future for job in running], min(job.poll_timeout() for job in running), FIRST_COMPLETED)
+        for job in [job for job in running if job.done]:
+            error = job.future.exception()
+            yield running.pop(job), error if keep_errors and isinstance(error, Error) else job.result()
+
+    def run() -> Generator[tuple[int, Any], None, None]:
+        executor = ThreadPoolExecutor(concurrency, "llamavision-batch") if threaded else None
         try:
-            read = requests.reader(*_split(request), settings.detail)
-            # Our own earlier requests may be what fills the queue.
+            for index, request in enumerate(requests):
+                try:
+                    build = pipeline.lazy_prompt(*_split(request), detail, snapshot=threaded)
+                    while index not in running.values():
+                        try:
+                            running[question.start(build, executor)] = index
+                        except BusyError:
+                            if not running:
+                                raise
+                            yield from collect(block=True)  # our own requests may be what fills `max_pending`
+                except Error as error:
+                    if not keep_errors:
+                        raise
+                    yield index, error
+                yield from collect(block=len(running) >= concurrency)
             while running:
-                with suppress(BusyError):
-                    return requests.generate(read, settings)
-                collect()
-            return requests.generate(read, settings)
-        except Error as error:
-            if not return_exceptions:
-                raise
-            return error
+                yield from collect(block=True)
+        finally:
+            for job in running:
+                job.fail(CancelledError())
+            if executor:
+                executor.shutdown(wait=False, cancel_futures=True)
 
-    def collect() -> None:
-        oldest = running.popleft()
-        try:
-            results.append(oldest if isinstance(oldest, Error) else oldest.job.result())
-        except Error as error:
-            if not return_exceptions:
-                raise
-            results.append(error)
-
-    try:
-        for request in batch:
-            running.append(start(request))
-            if len(running) >= _IN_FLIGHT:
-                collect()
-        while running:
-            collect()
-    finally:
-        for generation in running:
-            if isinstance(generation, Generation):
-                generation.cancel()
-    return results
+    return run()
 
 
-def _split(request: Request) -> tuple[object, Images]:
-    if isinstance(request, tuple) and len(request) == 2 and isinstance(request[0], str | list | Prompt):
-        return request
-    return request, ()
+def _split(request: Any) -> tuple[object, Images]:
+    is_pair = isinstance(request, tuple) and len(request) == 2
+    return request if is_pair and isinstance(request[0], str | list | tuple | Prompt) else (request, ())

@@ -1,99 +1,115 @@
-"""The one path from a caller's prompt to a running job."""
+"""The one path of a request: it builds the prompt, and starts a job in the engine."""
 
 import asyncio
+import weakref
 from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
 from functools import partial
+from typing import TypeAlias
 
 from llamavision._core import Vocab
 from llamavision._engine.engine import Engine
 from llamavision._engine.job import Job, Steps
-from llamavision._engine.job_context import Work
+from llamavision._engine.job_context import JobContext
 from llamavision._families.common.image_processor import Detail
-from llamavision._generation import option_scoring as choosing
-from llamavision._generation.constraints import Constraints
+from llamavision._generation import option_scoring
+from llamavision._generation.constraints import ConstraintCompiler
 from llamavision._generation.generation import Generation
-from llamavision._generation.options import Settings
+from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
 from llamavision._media.clip import Clip
 from llamavision._media.images import read_image
-from llamavision._prompt.builder import Preparer
+from llamavision._prompt.builder import PromptBuilder
 from llamavision._prompt.content import Content, Prompt, tiles_of
 from llamavision._prompt.encoded_image import EncodedImage
-from llamavision._prompt.messages import ImageLike, Images, detach, list_images, read_prompt
+from llamavision._prompt.messages import ImageLike, Images, Message, list_images, parse_messages
 from llamavision.errors import ContextOverflowError, ImageError, PromptError
 
+LazyPrompt: TypeAlias = Callable[[], Prompt]
 
-class Requests:
-    def __init__(self, engine: Engine, preparer: Preparer, vocab: Vocab) -> None:
+
+class Pipeline:
+    """The model stays open while anything holds this: a Model, Stream, Conversation or Sequence."""
+
+    def __init__(self, engine: Engine, builder: PromptBuilder, vocab: Vocab) -> None:
         self.engine = engine
-        self.preparer = preparer
-        self._vocab = vocab
-        self._constraints = Constraints(vocab)
+        self.builder = builder
+        self.vocab = vocab
+        self._constraints = ConstraintCompiler(vocab)
+        # Also runs when the pipeline is dropped, and at exit.
+        self.close = weakref.finalize(self, engine.close)
 
-    def reader(
-        self, prompt: object, images: Images, detail: object, *, raw: bool = False, later: bool = False
-    ) -> Callable[[], Prompt]:
-        """Checks the prompt's shape now, and gives the slow rest. For `later`, buffers are copied."""
+    def lazy_prompt(
+        self, prompt: object, images: Images, detail: object, *, raw: bool = False, snapshot: bool = False
+    ) -> LazyPrompt:
+        """Checks the prompt's shape now, and returns a function that reads its images and tokenizes it.
+
+        `snapshot` copies the caller's buffers, so that the function may be called later.
+        """
         self.engine.check_usable()
         if isinstance(prompt, Prompt):
             if list_images(images):
                 raise PromptError("A Prompt already holds its images. Give them to prepare.")
-            self.preparer.content(prompt)
+            self.builder.content(prompt)
             return lambda: prompt
-        messages = read_prompt(prompt, images, detail)
-        messages = list(map(detach, messages)) if later else messages
-        return partial(self.preparer.prepare, messages, self.engine.context_size, raw=raw)
+        messages = parse_messages(prompt, images, detail)
+        messages = list(map(Message.snapshot, messages)) if snapshot else messages
+        return partial(self.builder.build, messages, self.engine.context_size, raw=raw)
 
-    def generate(
-        self, read: Callable[[], Prompt], settings: Settings, *, in_background: bool = False
-    ) -> Generation:
-        generation = Generation(self.engine.accept(Job[Reply](settings.timeout)), settings, self._vocab)
+    def generate(self, build: LazyPrompt, params: GenerationParams, executor: Executor | None) -> Generation:
+        generation = Generation(self.engine.accept(Job[Reply](params.timeout)), params, self.vocab)
 
-        def plan(work: Work) -> Steps[Reply]:
-            constraint, parse = self._constraints.compile(settings)
-            return generation.begin(
-                work, self._content(read(), 1), constraint, parse, self.preparer.stop_words
-            )
+        def plan(context: JobContext) -> Steps[Reply]:
+            constraint, parse = self._constraints.compile(params)
+            content = self._content(build(), 1)
+            return generation.begin(context, content, constraint, parse, self.builder.stop_words)
 
-        self.engine.start(generation.job, plan, in_background=in_background)
+        self.engine.start(generation.job, plan, executor)
         return generation
 
     def choose(
-        self, read: Callable[[], Prompt], options: Iterable[str], timeout: float | None
-    ) -> dict[str, float]:
-        def plan(work: Work) -> Steps[dict[str, float]]:
-            spellings = choosing.spell_options(self._vocab, options)
-            return choosing.choose(
-                work, self._content(read(), choosing.longest_spelling(spellings)), spellings
-            )
+        self, build: LazyPrompt, options: Iterable[str], timeout: float | None, executor: Executor | None
+    ) -> Job[dict[str, float]]:
+        def plan(context: JobContext) -> Steps[dict[str, float]]:
+            variants = option_scoring.tokenize_options(self.vocab, options)
+            content = self._content(build(), option_scoring.longest_variant(variants))
+            return option_scoring.choose(context, content, variants)
 
-        return self.engine.run(plan, timeout=timeout)
+        return self.engine.start(self.engine.accept(Job(timeout)), plan, executor)
 
     def encode(self, image: ImageLike, detail: Detail, timeout: float | None) -> EncodedImage:
         self.engine.check_usable()
-        vision = self.preparer.vision
+        encoder = self.builder.encoder
         if isinstance(image, Clip):
             raise ImageError("A Clip is several images. Put it in a prompt, or encode each of its frames.")
         if isinstance(image, EncodedImage):
-            vision.lay_out_encoded(image)
+            encoder.tokenize_encoded(image)
             return image
 
-        def plan(work: Work) -> Steps[EncodedImage]:
+        def plan(context: JobContext) -> Steps[EncodedImage]:
             pixels = read_image(image)
-            size = vision.fit(pixels, detail)
-            tiles = tiles_of(vision.lay_out(pixels, size))
-            self.engine.warm(tiles)
+            size = encoder.target_size(pixels, detail)
+            tiles = tiles_of(encoder.tokenize(pixels, size))
+            self.engine.preprocess(tiles)
 
             def steps() -> Steps[EncodedImage]:
-                return vision.gather((yield from work.embed(tiles)), size)
+                return encoder.merge((yield from context.encode(tiles)), size)
 
             return steps()
 
         return self.engine.run(plan, timeout=timeout)
 
-    def _content(self, prompt: Prompt, answer_rows: int) -> Content:
+    def stream_executor(self) -> Executor | None:
+        """Where a stream builds its prompt: on other threads in an event loop, which it must not block."""
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            return None
+        return self.engine.executor
+
+    def _content(self, prompt: Prompt, answer_tokens: int) -> Content:
         size = self.engine.context_size
-        if prompt.n_tokens + answer_rows > size:
+        if prompt.n_tokens + answer_tokens > size:
             raise ContextOverflowError(
                 f"The prompt has {prompt.n_tokens:,} tokens ({prompt.image_tokens:,} from images), which "
                 f"leaves no room to answer in a context of {size:,}. "
@@ -101,14 +117,6 @@ class Requests:
                 prompt.n_tokens,
                 size,
             )
-        content = self.preparer.content(prompt)
-        self.engine.warm(content)
+        content = self.builder.content(prompt)
+        self.engine.preprocess(content)
         return content
-
-
-def in_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True

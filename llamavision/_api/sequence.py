@@ -2,69 +2,70 @@
 
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from numbers import Integral
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeAlias
 
 from typing_extensions import Self
 
+from llamavision._api.pipeline import Pipeline
 from llamavision._core import Floats
-from llamavision._engine.engine import Engine
-from llamavision._engine.job import Feed, Steps
-from llamavision._engine.job_context import Work
+from llamavision._engine.job import DecodeRequest, Steps
+from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
+from llamavision._engine.logits import check_logits
 from llamavision._generation.options import check_number
-from llamavision._generation.sampler import check_logits
-from llamavision._prompt.content import Content, Item, Tile, count_rows, item_rows
+from llamavision._prompt.content import Content, Item, Prompt, Tile, count_tokens, item_tokens
+from llamavision._prompt.encoded_image import EncodedImage
 from llamavision.errors import ContextOverflowError, PromptError
+
+Items: TypeAlias = Prompt | Iterable[int | EncodedImage]
 
 
 class Sequence:
-    """A stretch of context, for `Model.decode_batch`. It holds its room until it is closed or dropped."""
+    """A sequence for `Model.decode_batch`. It takes up context until it is closed or dropped."""
 
-    def __init__(self, engine: Engine, owner: object, source: "Sequence | None" = None) -> None:
+    def __init__(self, pipeline: Pipeline, source: "Sequence | None" = None) -> None:
         """Use `Model.sequence`."""
-        self._engine = engine
-        self._owner = owner  # keeps the model open
+        self._pipeline = pipeline
+        self._engine = engine = pipeline.engine
         self._lock = threading.Lock()
-        # The truth. The slot may hold less, and is caught up by the next decode.
+        # Everything appended so far. If the slot has lost some of it, the next decode recomputes that.
         self._content: list[Item] = list(source._content) if source else []
-        self._n_tokens = count_rows(self._content)
+        self._n_tokens = count_tokens(self._content)
 
         slots: list[Slot] = []
         self._release = weakref.finalize(self, engine.release_later, slots)
         self._release.atexit = False
         origin, n_items = source._slot if source else None, len(self._content)
 
-        def open_slot(work: Work) -> Steps[Slot]:
-            yield from work.wait_for(slots=1)
-            slots.append(work.memory.open(origin, min(n_items, origin.n_settled) if origin else 0))
+        def open_slot(context: JobContext) -> Steps[Slot]:
+            yield from context.wait_for_capacity(slots=1)
+            slots.append(context.kv_cache.open(origin, min(n_items, origin.n_computed) if origin else 0))
             return slots[0]
 
         self._slot: Slot = engine.run(open_slot, counted=False)
 
     @property
     def n_tokens(self) -> int:
-        """Text tokens and image rows so far."""
+        """Text tokens and image tokens so far."""
         return self._n_tokens
 
     def fork(self) -> "Sequence":
-        """Another sequence with the same past, which the two share at no cost."""
+        """Another sequence with the same tokens, which the two share at no cost."""
         with self._in_use():
-            return Sequence(self._engine, self._owner, self)
+            return Sequence(self._pipeline, self)
 
     def truncate(self, n_tokens: int) -> None:
-        """Keep the first `n_tokens`, which must not end inside an image's rows."""
+        """Keep the first `n_tokens`, which must not end inside an image."""
         with self._in_use():
-            n_tokens = check_number("n_tokens", n_tokens, Integral, 0, self._n_tokens)
+            n_tokens = check_number("n_tokens", n_tokens, int, 0, self._n_tokens)
             n_items, end = len(self._content), self._n_tokens
             while end > n_tokens:
                 n_items -= 1
-                end -= item_rows(self._content[n_items])
+                end -= item_tokens(self._content[n_items])
             if end < n_tokens or self._splits_image(n_items):
-                raise PromptError(
-                    f"Token {n_tokens} is inside an image, which can only be kept or dropped whole."
-                )
+                raise PromptError(f"Token {n_tokens} is inside an image, which is kept or dropped whole.")
             del self._content[n_items:]
             self._n_tokens = n_tokens
             self._engine.rewind_later(self._slot, n_items)
@@ -92,45 +93,42 @@ class Sequence:
             yield
 
 
-def extend(engine: Engine, additions: Mapping[Sequence, Content], *, all_logits: bool) -> list[Floats]:
-    """Appends to every sequence or to none, and gives each one's logits."""
+def decode_batch(pipeline: Pipeline, batch: Mapping[Sequence, Items], *, all_logits: bool) -> list[Floats]:
+    """Appends to every sequence or to none, and returns each one's logits."""
+    engine = pipeline.engine
+    engine.check_usable()
+    if not isinstance(batch, Mapping) or not all(
+        isinstance(s, Sequence) and s._engine is engine for s in batch
+    ):
+        raise PromptError("decode_batch takes a dict whose keys are this model's sequences.")
+    additions = {one: _content(pipeline, items, not one.n_tokens) for one, items in batch.items()}
     with ExitStack() as stack:
         for sequence in sorted(additions, key=id):
             stack.enter_context(sequence._in_use())
-        added = {sequence: count_rows(items) for sequence, items in additions.items()}
-        totals = {sequence: sequence._n_tokens + n_rows for sequence, n_rows in added.items()}
-        if (longest := max(totals.values(), default=0)) > engine.context_size:
-            message = (
-                f"The sequence would have {longest:,} tokens, but the context holds {engine.context_size:,}."
-            )
-            raise ContextOverflowError(message, longest, engine.context_size)
-        plans = [
-            (
-                sequence._slot,
-                [*sequence._content, *items],
-                totals[sequence],
-                added[sequence] if all_logits else 1,
-            )
-            for sequence, items in additions.items()
-        ]
+        added = {sequence: count_tokens(items) for sequence, items in additions.items()}
+        totals = {sequence._slot: sequence._n_tokens + n_tokens for sequence, n_tokens in added.items()}
+        if (longest := max(totals.values(), default=0)) > (size := engine.context_size):
+            message = f"The sequence would have {longest:,} tokens, but the context holds {size:,}."
+            raise ContextOverflowError(message, longest, size)
+        contents = {sequence: [*sequence._content, *items] for sequence, items in additions.items()}
 
-        def decode(work: Work) -> Steps[list[Floats]]:
-            yield from work.wait_for(rows=sum(total - slot.rows() for slot, _, total, _ in plans))
-            logits = [work.new_logits(n_logits) for *_, n_logits in plans]
+        def decode(context: JobContext) -> Steps[list[Floats]]:
+            needed = sum(total - slot.n_tokens() for slot, total in totals.items())
+            yield from context.wait_for_capacity(n_tokens=needed)
+            logits = {one: context.new_logits(added[one] if all_logits else 1) for one in added}
             try:
-                for slot, _, total, _ in plans:
+                for slot, total in totals.items():
                     slot.reserved = total
-                yield from work.feed(
-                    *(Feed(plan[0], plan[1], rows) for plan, rows in zip(plans, logits, strict=True))
-                )
+                requests = [DecodeRequest(one._slot, contents[one], logits[one]) for one in added]
+                yield from context.decode(*requests)
             finally:
-                for slot, *_ in plans:
+                for slot in totals:
                     slot.reserved = 0
-            for rows in logits:
+            for rows in logits.values():
                 check_logits(rows)
-            return logits
+            return list(logits.values())
 
-        engine.warm(item for items in additions.values() for item in items)
+        engine.preprocess(item for items in additions.values() for item in items)
         try:
             logits = engine.run(decode)
         except BaseException:
@@ -139,5 +137,26 @@ def extend(engine: Engine, additions: Mapping[Sequence, Content], *, all_logits:
             raise
         for sequence, items in additions.items():
             sequence._content += items
-            sequence._n_tokens = totals[sequence]
+            sequence._n_tokens = totals[sequence._slot]
         return logits
+
+
+def list_tokens(tokens: Iterable[Any]) -> list[Any]:
+    with suppress(TypeError):
+        if not isinstance(tokens, str | bytes):
+            return list(tokens)
+    raise PromptError(f"Expected a list of token ids, not {type(tokens).__name__}.")
+
+
+def _content(pipeline: Pipeline, items: Items, at_start: bool) -> Content:
+    content: list[Item] = []
+    for item in [items] if isinstance(items, Prompt | EncodedImage) else list_tokens(items):
+        if isinstance(item, Prompt):
+            content += pipeline.builder.content(item, at_start=at_start and not content)
+        elif isinstance(item, EncodedImage):
+            content += pipeline.builder.encoder.tokenize_encoded(item)
+        else:
+            content.append(pipeline.vocab.check_token(item))
+    if not content:
+        raise PromptError("Each sequence in a batch needs at least one token.")
+    return content

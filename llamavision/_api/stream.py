@@ -9,6 +9,7 @@ from typing import Any
 
 from typing_extensions import Self
 
+from llamavision._api.pipeline import Pipeline
 from llamavision._generation.generation import Generation
 from llamavision._generation.reply import Reply, TokenLogprob
 
@@ -19,15 +20,14 @@ class Stream:
     `await stream` gives the Reply. Closing or dropping the stream cancels it.
     """
 
-    def __init__(self, generation: Generation, owner: object, check_process: Callable[[], None]) -> None:
+    def __init__(self, generation: Generation, pipeline: Pipeline) -> None:
         """Use `Model.stream`."""
         self._generation = generation
-        self._owner = owner  # keeps the model open
-        self._check_process = check_process
+        self._pipeline = pipeline
         self._n_read = 0
         when_dropped = weakref.finalize(self, generation.cancel)
         when_dropped.atexit = False
-        # An error's traceback leads from the job back here, and the finalizer would keep both for ever.
+        # A failed job's traceback refers to this stream, so a live finalizer would keep both for ever.
         generation.job.on_done(when_dropped.detach)
 
     @property
@@ -89,7 +89,7 @@ class Stream:
         changed = threading.Event()
         with self._listening(lambda: changed.set() if ready() else None):
             while not ready():
-                changed.wait(self._generation.job.patience())
+                changed.wait(self._generation.job.poll_timeout())
 
     async def _until(self, ready: Callable[[], bool]) -> None:
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
@@ -101,7 +101,7 @@ class Stream:
 
         with self._listening(wake):
             while not ready():
-                timer = loop.call_later(self._generation.job.patience(), changed.set)
+                timer = loop.call_later(self._generation.job.poll_timeout(), changed.set)
                 try:
                     await changed.wait()
                 finally:
@@ -110,8 +110,8 @@ class Stream:
 
     @contextmanager
     def _listening(self, listener: Callable[[], object]) -> Iterator[None]:
-        """Ctrl-C, or the cancelling of a task, while it waits cancels the generation."""
-        self._check_process()
+        """Cancels the generation if the wait is interrupted, by Ctrl-C or by cancelling the task."""
+        self._pipeline.engine.check_process()
         self._generation.listeners.append(listener)
         try:
             yield

@@ -1,4 +1,4 @@
-"""The `llamavision` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `llamavision` command."""
 
 import argparse
 import importlib
@@ -36,7 +36,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A file or pipe must get the whole answer, whatever the locale can spell.
+        # A file or pipe must get the whole answer, even if the locale's encoding cannot hold it.
         own_encoding = sys.stdout.isatty() or "PYTHONIOENCODING" in os.environ
         sys.stdout.reconfigure(encoding=None if own_encoding else "utf-8", errors="replace")
     warnings.formatwarning = lambda message, *_, **__: f"llamavision: warning: {message}\n"
@@ -70,8 +70,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.parse_args(argv)
         parser.error("the command comes first")
     # Only the chosen command is imported, as some are slow to.
-    module, command = importlib.import_module(f"{__name__}.{argv[0]}"), commands[argv[0]]
+    module, command = importlib.import_module(f"{__name__}.commands.{argv[0]}"), commands[argv[0]]
     module.add_arguments(command)
-    command.add_argument("-v", "--verbose", action="store_true", help="show the core's log")
+    command.add_argument("-v", "--verbose", action="store_true", help="show llama.cpp's log")
     command.set_defaults(run=module.run)
     return command.parse_intermixed_args(argv[1:])

@@ -1,39 +1,23 @@
-"""The flags that several commands take, and what they mean."""
+"""The flags that several commands share."""
 
+import io
 import json
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
 import llamavision as lv
-from llamavision._families.common.image_processor import Detail
-from llamavision._generation.options import Settings
-from llamavision._prompt.chat_template import NAMED_FORMATS
 
-_LOAD_FLAGS = (
-    "mmproj",
-    "revision",
-    "device",
-    "vision_device",
-    "gpu_layers",
-    "context_size",
-    "threads",
-    "accelerate",
-    "chat_template",
+PICTURE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif"),
+    *(".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"),
 )
-_ANSWER_FLAGS: dict[str, tuple[Any, str]] = {
-    "max_tokens": (int, "the longest answer (default: 512)"),
-    "temperature": (float, "0, the default, always takes the likeliest token"),
-    "top_k": (int, "sample from this many tokens"),
-    "top_p": (float, "sample from this share of the probability"),
-    "min_p": (float, "leave out tokens below this share of the likeliest one's probability"),
-    "repeat_penalty": (float, "above 1 discourages repeating"),
-    "seed": (int, "makes sampling repeatable"),
-    "regex": (str, "a regular expression that the answer must match"),
-    "timeout": (float, "give up after this many seconds"),
-}
+_LOAD_FLAGS = (
+    *("mmproj", "revision", "device", "vision_device", "gpu_layers"),
+    *("context_size", "threads", "accelerate", "chat_template"),
+)
+_NUMBER_FLAGS = ("max_tokens", *(name for name, spec in lv.OPTIONS.items() if spec.sampling), "timeout")
 
 
 def add_source_arguments(parser: ArgumentParser) -> None:
@@ -67,61 +51,65 @@ def load_model(arguments: Namespace, **options: Any) -> lv.Model:
     return lv.load(arguments.model, **flags | options)
 
 
-def add_answer_arguments(parser: ArgumentParser, *, detail: Detail = "auto") -> None:
+def add_question_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--system", help="a system message")
+    parser.add_argument("--option", action="append", dest="options", help="score this answer; repeatable")
+
+
+def messages(system: str | None, question: str) -> list[dict[str, str]]:
+    user = {"role": "user", "content": question}
+    return [{"role": "system", "content": system}, user] if system else [user]
+
+
+def add_answer_arguments(parser: ArgumentParser, *, detail: lv.Detail = "auto") -> None:
+    """A new flag must default to None, or it would change the settings hash in `batch`'s output."""
     group = parser.add_argument_group("answer")
-    group.add_argument(
-        "--detail",
-        type=read_detail,
-        default=detail,
-        help=f"low, auto, high or a cap on image tokens (default: {detail})",
-    )
-    for name, (kind, summary) in _ANSWER_FLAGS.items():
-        group.add_argument(f"--{name.replace('_', '-')}", type=kind, help=summary)
-    group.add_argument(
-        "--stop", action="append", metavar="TEXT", help="end the answer before this; repeatable"
-    )
-    group.add_argument(
-        "--schema", type=_read_schema, metavar="JSON_OR_FILE", help="a JSON Schema for the answer"
-    )
-    group.add_argument("--grammar", type=_read_text, metavar="FILE", help="a GBNF grammar for the answer")
+
+    def add(name: str, shown_default: object = None, note: str = "", **extra: Any) -> None:
+        note += "" if shown_default is None else f" (default: {shown_default})"
+        group.add_argument(f"--{name.replace('_', '-')}", help=lv.OPTIONS[name].description + note, **extra)
+
+    add("detail", detail, type=parse_detail, default=detail)
+    for name in _NUMBER_FLAGS:
+        add(name, lv.OPTIONS[name].default, type=lv.OPTIONS[name].number)
+    add("stop", note="; repeatable", action="append", metavar="TEXT")
+    add("schema", type=_read_schema, metavar="JSON_OR_FILE")
+    add("regex")
+    add("grammar", type=_read_text, metavar="FILE")
 
 
 def answer_options(arguments: Namespace) -> lv.Options:
     """Only the options that were given. A bad one raises here, so call this before loading a model."""
-    values = {
-        name: getattr(arguments, name) for name in [*_ANSWER_FLAGS, "detail", "stop", "schema", "grammar"]
-    }
-    Settings.read(values)
-    return {name: value for name, value in values.items() if value is not None}  # type: ignore[return-value]
+    options = {name: value for name in lv.OPTIONS if (value := getattr(arguments, name, None)) is not None}
+    lv.check_options(**options)
+    return cast(lv.Options, options)
 
 
-def read_detail(text: str) -> Detail:
+def parse_detail(text: str) -> lv.Detail:
     if text not in ("low", "auto", "high") and not text.isdecimal():
         raise ArgumentTypeError(f"use low, auto, high or a number, not {text!r}")
     return int(text) if text.isdecimal() else text  # type: ignore[return-value]
 
 
 def _read_text(path: str) -> str:
-    """A file as editors save it: UTF-8, or UTF-16 with its mark."""
+    """A file as editors save it: UTF-8 or UTF-16, with any line endings."""
     try:
         data = Path(path).read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise ArgumentTypeError(f"could not read {path}: {error.strerror}") from error
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise ArgumentTypeError(f"{path} is not UTF-8 text; save it as that")
-    if not text.strip():
-        raise ArgumentTypeError(f"{path} is empty")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError as error:
+        raise ArgumentTypeError(f"{path} is not UTF-8 text; save it as that") from error
+    if not text.strip() or "\0" in text:
+        raise ArgumentTypeError(f"{path} is empty, or is not UTF-8 text")
+    return text
 
 
 def _read_template(name: str) -> str:
-    if name in NAMED_FORMATS:
+    if name in (formats := get_args(lv.ChatFormat)):
         return name
     if not os.path.exists(name):  # noqa: PTH110 (never raises)
-        raise ArgumentTypeError(f"{name} is neither a file nor one of {', '.join(NAMED_FORMATS)}")
+        raise ArgumentTypeError(f"{name} is neither a file nor one of {', '.join(formats)}")
     text = _read_text(name)
     # Hub repos keep theirs inside chat_template.json or tokenizer_config.json.
     try:
@@ -141,34 +129,3 @@ def _read_schema(text: str) -> Any:
     if not isinstance(schema, dict):
         raise ArgumentTypeError("a JSON Schema is an object, in braces")
     return schema
-
-
-def reply_json(reply: lv.Reply) -> dict[str, Any]:
-    result = {"text": reply.text.strip(), "finish_reason": reply.finish_reason}
-    try:
-        parsed = {} if reply.parsed is None else {"parsed": reply.parsed}
-    except lv.IncompleteError:
-        parsed = {}
-    return result | parsed | {"usage": asdict(reply.usage), "timings": asdict(reply.timings)}
-
-
-def print_json(value: object) -> None:
-    print(json.dumps(value), flush=True)
-
-
-def print_files(files: lv.ModelFiles, as_json: bool) -> None:
-    if as_json:
-        print_json({"model": str(files.model), "mmproj": files.mmproj and str(files.mmproj)})
-    else:
-        print(*filter(None, [files.model, files.mmproj]), sep="\n")
-
-
-def print_stream(stream: lv.Stream) -> lv.Reply:
-    """Prints the answer as it comes, without the space that models put before it."""
-    started = False
-    for piece in stream:
-        piece = piece if started else piece.lstrip()
-        started |= bool(piece)
-        print(piece, end="", flush=True)
-    print(flush=True)
-    return stream.reply

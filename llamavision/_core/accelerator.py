@@ -1,15 +1,15 @@
-"""Our own CPU kernels, which the core takes as a device. They are in native/accelerator."""
+"""Our own CPU kernels, which llama.cpp uses as a ggml device. They are in native/accelerator."""
 
 import os
 from itertools import count, takewhile
 
-from llamavision._core.native import Handle, Pointer, ffi, lib, text
+from llamavision._core.native import Handle, Pointer, ffi, from_c_string, lib
 from llamavision.errors import DeviceError
 
 
 def kernel_names() -> list[str]:
     """The kernel sets that this processor can run, best first."""
-    return [text(name) for name in takewhile(bool, map(lib.lv_kernel_name, count()))]
+    return [from_c_string(name) for name in takewhile(bool, map(lib.lv_kernel_name, count()))]
 
 
 def kernel_name() -> str | None:
@@ -23,11 +23,11 @@ def kernel_name() -> str | None:
 
 
 class Accelerator(Handle):
-    def __init__(self, kernels: str, pool: Pointer, threads: int, stop: Pointer) -> None:
-        should_stop = ffi.addressof(lib, "lv_should_stop")
-        if not (device := lib.lv_accelerator_new(kernels.encode(), pool, threads, should_stop, stop)):
+    def __init__(self, kernels: str, pool: Pointer, threads: int, abort_flag: Pointer) -> None:
+        should_abort = ffi.addressof(lib, "lv_should_abort")
+        if not (device := lib.lv_accelerator_new(kernels.encode(), pool, threads, should_abort, abort_flag)):
             raise DeviceError(f"The {kernels} kernels could not be started. Load with accelerate=False.")
-        super().__init__(device, lib.lv_accelerator_free, pool, stop)
+        super().__init__(device, lib.lv_accelerator_free, pool, abort_flag)
 
     @property
     def n_operations(self) -> int:

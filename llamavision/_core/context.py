@@ -1,4 +1,4 @@
-"""The language model at work: batches in, logits out, and the memory between them."""
+"""A llama.cpp context: it decodes batches, and holds the KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,97 +7,99 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from llamavision._core.logs import core_call, forward_logs, reason
+from llamavision._core.logs import forward_logs, last_error, native_call
 from llamavision._core.native import Handle, Pointer, ffi, lib
-from llamavision._core.placement import Stopped
-from llamavision._core.rope import Rope
+from llamavision._core.placement import AbortedError
+from llamavision._core.rope import RopeScaling
 from llamavision._core.weights import Weights
 from llamavision.errors import ModelError
 
 Floats: TypeAlias = NDArray[np.float32]
 Integers: TypeAlias = NDArray[np.int32]
 
-_BATCH_ROWS = 512
+_BATCH_TOKENS = 512
 _SEQUENCES = 64
-_RECURRENT_SEQUENCES = 16  # each has a full state of its own
-_STOPPED, _INVALID = 2, -1
+_RECURRENT_SEQUENCES = 16  # fewer, as each needs a whole recurrent state
+_ABORTED, _INVALID = 2, -1
 
 
-class InvalidBatch(ModelError):
-    """The core refused a batch before computing any of it."""
+class InvalidBatchError(ModelError):
+    """llama.cpp refused a batch before computing any of it."""
 
 
 @dataclass(slots=True)
-class Run:
-    """Consecutive rows of one sequence: `tokens` from `position` on, or `embeddings` at `positions`."""
+class Segment:
+    """Consecutive tokens of one sequence: `tokens` from `position` on, or `embeddings` at `positions`."""
 
     sequence: int
     position: int = 0
     tokens: list[int] | None = None
     embeddings: Floats | None = None
     positions: Integers | None = None
-    logits: Floats | None = None  # filled for as many of the last rows as it has
+    logits: Floats | None = None  # output: n rows receive the logits of the last n tokens
 
 
 class Context(Handle):
-    """For one thread at a time."""
+    """Not thread-safe."""
 
-    def __init__(self, weights: Weights, size: int, *, whole_rows: int = 0, rope: Rope | None = None) -> None:
-        """`whole_rows` is the largest image that must be attended to in one piece."""
+    def __init__(
+        self, weights: Weights, size: int, max_non_causal_tokens: int, rope: RopeScaling | None
+    ) -> None:
+        """`max_non_causal_tokens` is the largest non-causal tile, which must fit in one batch."""
         self.weights = weights
         self.size = size
         self.n_sequences = _RECURRENT_SEQUENCES if weights.recurrent else _SEQUENCES
-        placement, workers = weights.placement, weights.placement.workers
+        placement, cpu = weights.placement, weights.placement.cpu
 
         params = lib.llama_context_default_params()
         params.n_ctx = max(size, 256)
-        params.n_batch = params.n_ubatch = max(_BATCH_ROWS, whole_rows)
+        params.n_batch = params.n_ubatch = max(_BATCH_TOKENS, max_non_causal_tokens)
         params.n_seq_max = self.n_sequences
-        params.n_threads = params.n_threads_batch = workers.threads
+        params.n_threads = params.n_threads_batch = cpu.threads
         params.kv_unified = params.swa_full = True
         params.flash_attn_type = placement.flash_attention
         params.type_k = params.type_v = lib.GGML_TYPE_F32 if placement.exact else lib.GGML_TYPE_F16
-        params.abort_callback = ffi.addressof(lib, "lv_should_stop")
-        params.abort_callback_data = workers.stop.pointer
+        params.abort_callback = ffi.addressof(lib, "lv_should_abort")
+        params.abort_callback_data = cpu.abort_flag.pointer
         if rope:
             rope.apply(params)
 
         self._params = params
         self._open()
 
-    def wipe(self) -> None:
-        """Start again with zeroed memory. Removing a sequence leaves its numbers in the cells."""
+    def reset(self) -> None:
+        """Start again with a zeroed KV cache. Removing a sequence would leave its values in the cells."""
         self.close()
         self._open()
 
     def _open(self) -> None:
-        weights, workers = self.weights, self.weights.placement.workers
-        with core_call():
+        weights, cpu = self.weights, self.weights.placement.cpu
+        with native_call():
             if not (context := lib.lv_context_new(weights.pointer, self._params)):
-                raise ModelError(f"Could not make a context of {self.size:,} tokens: {reason()}")
+                raise ModelError(f"Could not make a context of {self.size:,} tokens: {last_error()}")
             super().__init__(context, lib.llama_free, weights.pointer)
             if not lib.llama_get_memory(context):
                 raise ModelError("The model keeps no context, so it cannot generate text.")
             if not (batch := lib.lv_batch_new(context)):
-                raise ModelError(f"Could not make a batch: {reason()}")
-        lib.llama_attach_threadpool(context, workers.pool.pointer, workers.pool.pointer)
+                raise ModelError(f"Could not make a batch: {last_error()}")
+        lib.llama_attach_threadpool(context, cpu.pool.pointer, cpu.pool.pointer)
         self._batch = Handle(batch, lib.llama_batch_ext_free, self.pointer)
-        self.batch_rows: int = lib.llama_n_ubatch(context)
+        self.max_batch_tokens: int = lib.llama_n_ubatch(context)
 
     def close(self) -> None:
         self._batch.close()
         super().close()
 
-    def decode(self, runs: Sequence[Run], *, causal: bool = True) -> None:
-        fields = [_fields(run) for run in runs]
-        with core_call():
-            code = lib.lv_decode(self.pointer, self._batch.pointer, fields, len(runs), causal)
-            if code == _STOPPED:
+    def decode(self, segments: Sequence[Segment], *, causal: bool = True) -> None:
+        fields = [_fields(segment) for segment in segments]
+        with native_call():
+            code = lib.lv_decode(self.pointer, self._batch.pointer, fields, len(segments), causal)
+            if code == _ABORTED:
                 forward_logs(expected=True)
-                raise Stopped
+                raise AbortedError
             if code:
-                kind = InvalidBatch if code == _INVALID else ModelError
-                raise kind(f"The language model failed with code {code}: {reason()}")
+                kind = InvalidBatchError if code == _INVALID else ModelError
+                raise kind(f"The language model failed with code {code}: {last_error()}")
 
     def copy(self, source: int, target: int, end: int) -> None:
         """Share the positions before `end` with an empty sequence."""
@@ -108,7 +110,7 @@ class Context(Handle):
         return bool(lib.llama_memory_seq_rm(self._memory, sequence, start, -1))
 
     def first_position(self, sequence: int) -> int:
-        """The oldest position still held: a sliding window lets the ones behind it go."""
+        """The oldest position still held: a sliding window evicts earlier ones."""
         return int(lib.llama_memory_seq_pos_min(self._memory, sequence))
 
     @property
@@ -116,16 +118,16 @@ class Context(Handle):
         return lib.llama_get_memory(self.pointer)
 
 
-def _fields(run: Run) -> dict[str, object]:
-    fields: dict[str, object] = {"sequence": run.sequence, "position": run.position}
-    if run.embeddings is not None:
-        fields["n_rows"] = len(run.embeddings)
-        fields["embeddings"] = ffi.from_buffer("float[]", run.embeddings)
-        fields["positions"] = ffi.from_buffer("int32_t[]", run.positions)
-    elif run.tokens is not None:
-        fields["n_rows"] = len(run.tokens)
-        fields["tokens"] = ffi.new("int32_t[]", run.tokens)
-    if run.logits is not None:
-        fields["n_logits"] = len(run.logits)
-        fields["logits"] = ffi.from_buffer("float[]", run.logits)
+def _fields(segment: Segment) -> dict[str, object]:
+    fields: dict[str, object] = {"sequence": segment.sequence, "position": segment.position}
+    if segment.embeddings is not None:
+        fields["n_tokens"] = len(segment.embeddings)
+        fields["embeddings"] = ffi.from_buffer("float[]", segment.embeddings)
+        fields["positions"] = ffi.from_buffer("int32_t[]", segment.positions)
+    elif segment.tokens is not None:
+        fields["n_tokens"] = len(segment.tokens)
+        fields["tokens"] = ffi.new("int32_t[]", segment.tokens)
+    if segment.logits is not None:
+        fields["n_logits"] = len(segment.logits)
+        fields["logits"] = ffi.from_buffer("float[]", segment.logits)
     return fields

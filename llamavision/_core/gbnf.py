@@ -1,11 +1,11 @@
-"""Finds the usual mistakes in a GBNF grammar. The core would print them on stderr, and give no reason."""
+"""Finds the usual mistakes in a GBNF grammar. llama.cpp prints them to stderr, and returns no message."""
 
 import re
 from typing import NoReturn
 
 from llamavision.errors import PromptError
 
-# The core takes a higher limit for no limit at all.
+# llama.cpp treats a higher limit as unlimited.
 _MAX_REPEATS = 2000
 
 _ESCAPE = r"""\\(?:[trn\\"\[\]-]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})"""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def open_library(path: Path) -> ctypes.CDLL:
-    """Load `path` for good, or raise OSError. Whoever opens it next, or needs it by name, gets this copy."""
+    """Load `path`, or raise OSError. Later loads of it, by path or by name, get this copy."""
     if sys.platform == "win32":
         try:
             return ctypes.CDLL(str(path))
@@ -20,7 +20,7 @@ def open_library(path: Path) -> ctypes.CDLL:
                     if folder.is_absolute() and os.path.isdir(folder):  # noqa: PTH112
                         stack.enter_context(os.add_dll_directory(str(folder)))
                 return ctypes.CDLL(str(path))
-    return ctypes.CDLL(str(path), os.RTLD_LOCAL | _binding())
+    return ctypes.CDLL(str(path), os.RTLD_LOCAL | _deepbind_flag())
 
 
 def close_library(library: ctypes.CDLL) -> None:
@@ -30,10 +30,10 @@ def close_library(library: ctypes.CDLL) -> None:
         _ctypes.dlclose(library._handle)
 
 
-def _binding() -> int:
-    """On Linux a ggml that was loaded globally serves every later library's calls, whatever the files' names.
+def _deepbind_flag() -> int:
+    """On Linux, another ggml that was loaded with RTLD_GLOBAL would take over our libraries' symbols.
 
-    Symbol versions do not stop that, and deep binding does. It also bypasses a preloaded allocator or
+    RTLD_DEEPBIND prevents that, and symbol versions do not. But it also bypasses a preloaded allocator or
     sanitizer, so it is used only when needed.
     """
     return getattr(os, "RTLD_DEEPBIND", 0) if hasattr(ctypes.CDLL(None), "ggml_init") else 0

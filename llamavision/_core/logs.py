@@ -1,30 +1,31 @@
-"""Passes the core's log to `logging`, and its reasons to exceptions."""
+"""Forwards llama.cpp's log to `logging`, and reads its error messages."""
 
 import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from llamavision._core.native import ffi, lib, text
+from llamavision._core.native import ffi, from_c_string, lib
 
 logger = logging.getLogger("llamavision")
 logger.addHandler(logging.NullHandler())
 
-# What the core calls info is hundreds of lines for each model.
+# llama.cpp logs hundreds of info lines for each model, so those become debug lines.
 _LEVELS = {lib.GGML_LOG_LEVEL_ERROR: logging.ERROR, lib.GGML_LOG_LEVEL_WARN: logging.INFO}
 _FUNCTION_NAME = re.compile(r"^(\w+_\w+: )+")
 
 
 def forward_logs(*, expected: bool = False) -> None:
-    """The core logs a computation that we stopped as an error; `expected` makes that a detail."""
+    """llama.cpp logs an abort as an error. With `expected`, every line is logged at debug level."""
     level = ffi.new("enum ggml_log_level *")
     while line := lib.lv_take_log(level):
-        logger.log(logging.DEBUG if expected else _LEVELS.get(level[0], logging.DEBUG), "%s", text(line))
+        severity = logging.DEBUG if expected else _LEVELS.get(level[0], logging.DEBUG)
+        logger.log(severity, "%s", from_c_string(line))
 
 
 @contextmanager
-def core_call() -> Iterator[None]:
-    """Surrounds a call that may fail, so that `reason` speaks of that call alone."""
+def native_call() -> Iterator[None]:
+    """Surrounds a call that may fail, so that `last_error` reports only that call's errors."""
     lib.lv_take_error()
     try:
         yield
@@ -32,7 +33,7 @@ def core_call() -> Iterator[None]:
         forward_logs()
 
 
-def reason() -> str:
-    """Why the core's last call on this thread failed, on one line."""
-    lines = (_FUNCTION_NAME.sub("", line).strip() for line in text(lib.lv_take_error()).splitlines())
-    return "; ".join(dict.fromkeys(filter(None, lines))) or "the core gave no reason"
+def last_error() -> str:
+    """Why llama.cpp's last call on this thread failed, on one line."""
+    lines = (_FUNCTION_NAME.sub("", line).strip() for line in from_c_string(lib.lv_take_error()).splitlines())
+    return "; ".join(dict.fromkeys(filter(None, lines))) or "llama.cpp gave no reason"

@@ -21,7 +21,7 @@ os.environ.setdefault("GGML_NO_BACKTRACE", "1")
 
 def _import_module(name: str) -> ModuleType:
     if (spec := importlib.util.find_spec(name)) and spec.origin:
-        # Each after those it needs, so that the loader searches for none of them.
+        # In dependency order, so that the dynamic loader never has to search for one.
         for part in ("ggml-base", "ggml", "llama", "mtmd"):
             for path in Path(spec.origin).with_name("lib").glob(f"*llamavision-{part}.*"):
                 open_library(path)
@@ -43,23 +43,23 @@ lib: Any = _module.lib
 LIBRARY_DIR = Path(str(_module.__file__)).with_name("lib")
 
 
-def text(string: Pointer) -> str:
+def from_c_string(string: Pointer) -> str:
     return str(ffi.string(string).decode(errors="replace"))
 
 
 def path_bytes(path: Path) -> bytes:
-    """The core takes UTF-8 on Windows, and the file system's own bytes elsewhere."""
+    """llama.cpp takes UTF-8 on Windows, and the file system's own bytes elsewhere."""
     return os.fsencode(path)
 
 
 def return_freed_memory() -> None:
-    """glibc keeps tens of megabytes of a closed model's buffers from the system, unless it is asked."""
+    """Without this, glibc holds on to tens of megabytes after a model is closed."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
 
 
 class Handle:
-    """Owns a pointer. It is freed once closed and out of use, and before the parents it depends on.
+    """Owns a pointer. It is freed once it is closed and unused, and keeps its `parents` alive until then.
 
     Whoever reads `pointer` holds a reference, so closing never frees it under a call in another thread.
     """
@@ -68,7 +68,7 @@ class Handle:
         owner, getpid, held = os.getpid(), os.getpid, list(parents)
 
         def release(pointer: Pointer) -> None:
-            # In a forked child the threads that freeing would join do not exist.
+            # Freeing joins threads, which a forked child does not have.
             if getpid() == owner:
                 free(pointer)
                 held.clear()

@@ -1,4 +1,4 @@
-"""Where, and how, one half of a model is computed."""
+"""Where the language model or the vision encoder runs: its device, threads and kernels."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ from llamavision._core.backends.devices import device_pointers
 from llamavision._core.native import Handle, Pointer, ffi, lib
 
 
-class Stop:
-    """A flag that cuts the core's current computation short. Any thread may set it."""
+class AbortFlag:
+    """Aborts llama.cpp's current computation. Any thread may set it."""
 
     def __init__(self) -> None:
-        self.pointer = ffi.new("lv_stop *")
+        self.pointer = ffi.new("lv_abort_flag *")
 
     @property
     def requested(self) -> bool:
@@ -22,26 +22,25 @@ class Stop:
         self.pointer.requested = value
 
 
-class Stopped(Exception):
-    """A computation ended early because its `Stop` was set."""
+class AbortedError(Exception):
+    """A computation ended early because its `AbortFlag` was set."""
 
 
-class Workers:
-    """One model's CPU threads. Its halves take turns, so they share them."""
+class CpuRuntime:
+    """One model's thread pool and accelerator, which its language model and vision encoder share."""
 
     def __init__(self, threads: int, *, accelerate: bool) -> None:
-        device_pointers()  # the pool comes from the CPU backend
+        device_pointers()  # loads the CPU backend, which makes the pool
         self.threads = threads
-        self.stop = Stop()
+        self.abort_flag = AbortFlag()
         self.pool = Handle(lib.lv_threadpool_new(threads), lib.lv_threadpool_free)
         kernels = kernel_name() if accelerate else None
-        self.accelerator = (
-            Accelerator(kernels, self.pool.pointer, threads, self.stop.pointer) if kernels else None
-        )
+        pool, abort_flag = self.pool.pointer, self.abort_flag.pointer
+        self.accelerator = Accelerator(kernels, pool, threads, abort_flag) if kernels else None
 
     def pointers(self) -> list[Pointer]:
         """What must outlive anything that computes on these threads."""
-        return [self.stop.pointer, *(handle.pointer for handle in (self.accelerator, self.pool) if handle)]
+        return [self.abort_flag.pointer, *(one.pointer for one in (self.accelerator, self.pool) if one)]
 
     def close(self) -> None:
         for handle in filter(None, [self.accelerator, self.pool]):
@@ -51,8 +50,8 @@ class Workers:
 @dataclass(frozen=True)
 class Placement:
     device: str
-    workers: Workers
-    # F32 weights are a reference, so nothing on their way is rounded to 16 bits.
+    cpu: CpuRuntime
+    # F32 weights are the reference for tests, so they get no 16-bit cache, attention or kernels.
     exact: bool = False
 
     @property
@@ -61,17 +60,15 @@ class Placement:
 
     @property
     def accelerator(self) -> Accelerator | None:
-        return self.workers.accelerator if self.on_cpu and not self.exact else None
+        return self.cpu.accelerator if self.on_cpu and not self.exact else None
 
     @property
-    def offload_to(self) -> Pointer:
-        """The ggml device to give the core, or NULL for its stock CPU backend."""
+    def ggml_device(self) -> Pointer:
+        """The ggml device to give llama.cpp, or NULL for its stock CPU backend."""
         if self.accelerator:
             return self.accelerator.pointer
         return ffi.NULL if self.on_cpu else device_pointers()[self.device]
 
     @property
     def flash_attention(self) -> int:
-        if self.exact:
-            return int(lib.LLAMA_FLASH_ATTN_TYPE_DISABLED)
-        return int(lib.LLAMA_FLASH_ATTN_TYPE_AUTO)
+        return int(lib.LLAMA_FLASH_ATTN_TYPE_DISABLED if self.exact else lib.LLAMA_FLASH_ATTN_TYPE_AUTO)

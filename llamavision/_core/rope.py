@@ -19,8 +19,8 @@ _NUMBERS = ("factor", "base", "original_context_size")
 
 
 @dataclass(frozen=True)
-class Rope:
-    """In the core's terms, where 0 means the model's own value."""
+class RopeScaling:
+    """llama.cpp's parameters, where 0 means the model's own value."""
 
     kind: int
     base: float
@@ -34,7 +34,7 @@ class Rope:
         params.yarn_orig_ctx = self.original_context
 
 
-def read_rope(option: object, metadata: Mapping[str, Any], context_size: int) -> Rope:
+def parse_rope(option: object, metadata: Mapping[str, Any], context_size: int) -> RopeScaling:
     if not isinstance(option, Mapping) or not set(option) <= {"type", *_NUMBERS}:
         raise ModelError(f"rope= takes a dict with the keys type, {', '.join(_NUMBERS)}; got {option!r}.")
     kind = option.get("type")
@@ -48,13 +48,13 @@ def read_rope(option: object, metadata: Mapping[str, Any], context_size: int) ->
 
     factor, base, original = (option.get(name, 0) for name in _NUMBERS)
     if kind != "dynamic":
-        return Rope(_TYPES[kind], base, 1 / factor if factor else 0, int(original))
+        return RopeScaling(_TYPES[kind], base, 1 / factor if factor else 0, int(original))
 
-    def own(key: str, default: Any = None) -> Any:
+    def stored(key: str, default: Any = None) -> Any:
         return metadata.get(f"{metadata['general.architecture']}.{key}", default)
 
-    # Dynamic NTK raises the base as a sequence grows. The core's is fixed, so take a full context's.
-    stretch = max(1, factor * context_size / (original or own("context_length")) - (factor - 1))
-    dimensions = own("rope.dimension_count") or own("embedding_length") // own("attention.head_count")
-    base = (base or own("rope.freq_base", 10_000)) * math.pow(stretch, dimensions / (dimensions - 2))
-    return Rope(_TYPES[kind], base, 1, 0)
+    # Dynamic NTK raises the base as a sequence grows. llama.cpp's is fixed, so use that of a full context.
+    stretch = max(1, factor * context_size / (original or stored("context_length")) - (factor - 1))
+    head_size = stored("rope.dimension_count") or stored("embedding_length") // stored("attention.head_count")
+    base = (base or stored("rope.freq_base", 10_000)) * math.pow(stretch, head_size / (head_size - 2))
+    return RopeScaling(_TYPES[kind], base, 1, 0)

@@ -1,10 +1,10 @@
-"""The core's samplers. Each is for one thread at a time."""
+"""llama.cpp's samplers. They are not thread-safe."""
 
 import numpy as np
 
 from llamavision._core.context import Floats
 from llamavision._core.gbnf import check_gbnf
-from llamavision._core.logs import core_call, reason
+from llamavision._core.logs import last_error, native_call
 from llamavision._core.native import Handle, ffi, lib
 from llamavision._core.vocab import Vocab, encode_text
 from llamavision.errors import ModelError, PromptError
@@ -13,37 +13,36 @@ from llamavision.errors import ModelError, PromptError
 class _Sampler(Handle):
     def accept(self, token: int) -> None:
         if not lib.lv_sampler_accept(self.pointer, token):
-            raise ModelError(f"The sampler refused token {token}: {reason()}")
+            raise ModelError(f"The sampler refused token {token}: {last_error()}")
 
 
-class Chain(_Sampler):
-    """Steps that reshape the logits, in the order added. The last must be `greedy` or `draw`."""
+class SamplerChain(_Sampler):
+    """Samplers, applied in the order added. It must end with `add_greedy` or `add_random`."""
 
     def __init__(self) -> None:
-        super().__init__(
-            lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params()), lib.llama_sampler_free
-        )
+        params = lib.llama_sampler_chain_default_params()
+        super().__init__(lib.llama_sampler_chain_init(params), lib.llama_sampler_free)
 
-    def penalize(
-        self, vocab_size: int, window: int, repeat: float, frequency: float, presence: float
+    def add_penalties(
+        self, n_vocab: int, window: int, repeat: float, frequency: float, presence: float
     ) -> None:
-        self._add(lib.llama_sampler_init_penalties(vocab_size, window, repeat, frequency, presence))
+        self._add(lib.llama_sampler_init_penalties(n_vocab, window, repeat, frequency, presence))
 
-    def greedy(self) -> None:
+    def add_greedy(self) -> None:
         self._add(lib.llama_sampler_init_greedy())
 
-    def draw(self, temperature: float, top_k: int, top_p: float, min_p: float, seed: int) -> None:
+    def add_random(self, temperature: float, top_k: int, top_p: float, min_p: float, seed: int) -> None:
         self._add(lib.llama_sampler_init_temp(temperature))
         self._add(lib.llama_sampler_init_top_k(top_k))
         self._add(lib.llama_sampler_init_top_p(top_p, 1))
         self._add(lib.llama_sampler_init_min_p(min_p, 1))
-        # The largest 32-bit seed would ask the core for a random one.
+        # The largest 32-bit seed would ask llama.cpp for a random one.
         self._add(lib.llama_sampler_init_dist(seed % (2**32 - 1)))
 
     def pick(self, logits: Floats) -> int:
         token: int = lib.lv_sampler_pick(self.pointer, ffi.from_buffer("float[]", logits), len(logits))
         if token < 0:
-            raise ModelError(f"The sampler chose no token: {reason()}")
+            raise ModelError(f"The sampler chose no token: {last_error()}")
         return token
 
     def _add(self, step: object) -> None:
@@ -58,9 +57,9 @@ class Grammar(_Sampler):
             raise PromptError("The grammar is empty, or holds a NUL character.")
         check_gbnf(source)
         model, pointer = vocab.pointers()
-        with core_call():
+        with native_call():
             if not (grammar := lib.lv_grammar_new(pointer, encode_text(source))):
-                raise PromptError(f"The grammar is not valid GBNF: {reason()}")
+                raise PromptError(f"The grammar is not valid GBNF: {last_error()}")
         super().__init__(grammar, lib.llama_sampler_free, model)
 
     def allows(self, token: int) -> bool:
@@ -68,8 +67,6 @@ class Grammar(_Sampler):
         self.mask(logit, token)
         return bool(logit[0] == 0)
 
-    def mask(self, logits: Floats, first_token: int = 0) -> None:
-        if not lib.lv_sampler_mask(
-            self.pointer, ffi.from_buffer("float[]", logits), len(logits), first_token
-        ):
-            raise PromptError(f"The grammar cannot be followed: {reason()}")
+    def mask(self, logits: Floats, first: int = 0) -> None:
+        if not lib.lv_sampler_mask(self.pointer, ffi.from_buffer("float[]", logits), len(logits), first):
+            raise PromptError(f"The grammar cannot be followed: {last_error()}")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from llamavision._core.logs import core_call, reason
+from llamavision._core.logs import last_error, native_call
 from llamavision._core.native import Pointer, ffi, lib
 from llamavision._core.weights import Weights
 from llamavision.errors import ModelError, PromptError
@@ -15,7 +15,7 @@ class Vocab:
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
         _model, vocab = self.pointers()
-        self.size: int = lib.llama_vocab_n_tokens(vocab)
+        self.size = weights.vocab_size
         if lib.llama_vocab_type(vocab) == lib.LLAMA_VOCAB_TYPE_NONE or not self.size:
             raise ModelError("The model has no tokenizer.")
         tokens = range(self.size)
@@ -29,7 +29,7 @@ class Vocab:
         self.suppressed_tokens = [suppressed[i] for i in range(count[0]) if suppressed[i] in tokens]
 
     def pointers(self) -> tuple[Pointer, Pointer]:
-        """The model and its vocabulary; hold the first while using the second."""
+        """The model and its vocabulary; keep the first alive while using the second."""
         model = self.weights.pointer
         return model, lib.llama_model_get_vocab(model)
 
@@ -37,14 +37,13 @@ class Vocab:
         data = encode_text(text)
         _model, vocab = self.pointers()
         count, tokens = len(data) + 4, np.empty(0, np.int32)
-        with core_call():
+        with native_call():
             while count > len(tokens):
                 tokens = np.empty(count, np.int32)
-                count = lib.lv_tokenize(
-                    vocab, data, len(data), bool(special), ffi.from_buffer("int32_t[]", tokens), count
-                )
+                output = ffi.from_buffer("int32_t[]", tokens)
+                count = lib.lv_tokenize(vocab, data, len(data), bool(special), output, count)
             if count < 0:
-                raise PromptError(f"The model's tokenizer cannot read this text: {reason()}")
+                raise PromptError(f"The model's tokenizer cannot read this text: {last_error()}")
         return list(tokens[:count].tolist())
 
     def tokenize_continuation(self, text: str) -> list[int]:
@@ -54,16 +53,19 @@ class Vocab:
 
     def piece(self, token: int) -> bytes:
         _model, vocab = self.pointers()
-        size, room = 64, 0
-        while size > room:
-            buffer = ffi.new("char[]", room := size)
-            size = lib.lv_token_piece(vocab, token, buffer, room)
+        size, capacity = 64, 0
+        while size > capacity:
+            buffer = ffi.new("char[]", capacity := size)
+            size = lib.lv_token_piece(vocab, token, buffer, capacity)
         if size < 0:
-            raise ModelError(f"The model's vocabulary has no text for token {token}: {reason()}")
+            raise ModelError(f"The model's vocabulary has no text for token {token}: {last_error()}")
         return bytes(ffi.unpack(buffer, size))
 
-    def checked(self, token: object) -> int:
-        """A caller's token id, which the core would not check."""
+    def text(self, token: int) -> str:
+        return self.piece(token).decode(errors="replace")
+
+    def check_token(self, token: object) -> int:
+        """Validates a caller's token id, as llama.cpp does not."""
         if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < self.size:
             raise PromptError(f"A token id is an integer from 0 to {self.size - 1}, not {token!r:.60}.")
         return int(token)
@@ -73,9 +75,7 @@ def encode_text(text: str) -> bytes:
     try:
         data = text.encode()
     except UnicodeEncodeError as error:
-        raise PromptError(
-            f"The text is not valid Unicode: a lone surrogate at index {error.start}."
-        ) from None
+        raise PromptError(f"The text is not Unicode: a lone surrogate at index {error.start}.") from None
     if len(data) > _MAX_TEXT_BYTES:
         raise PromptError(f"The text has {len(data):,} bytes; the limit is {_MAX_TEXT_BYTES:,}.")
     return data

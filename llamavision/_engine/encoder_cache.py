@@ -1,12 +1,12 @@
-"""The encoder's output, kept by content."""
+"""Keeps tiles' embeddings, by the hash of their pixels."""
 
 from collections import OrderedDict
 
 from llamavision._core import Floats
 
 
-class EmbeddingCache:
-    """Drops the least recently used. One thread changes it; any may ask what it holds."""
+class EncoderCache:
+    """An LRU cache. Only the scheduler's thread changes it, but any thread may test for a key."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes

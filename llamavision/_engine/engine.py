@@ -1,22 +1,35 @@
-"""The door to the scheduler: accepts or refuses work, on the caller's thread."""
+"""The scheduler's interface for callers' threads: it accepts, starts and counts jobs."""
 
 import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from llamavision._core import Context, Encoder, return_freed_memory
-from llamavision._engine.encoder_cache import EmbeddingCache
-from llamavision._engine.job import Job, Steps
-from llamavision._engine.job_context import Work
-from llamavision._engine.kv_cache import Memory, Slot
+from llamavision._core import Context, return_freed_memory
+from llamavision._engine.encoder import Encoder
+from llamavision._engine.encoder_cache import EncoderCache
+from llamavision._engine.job import Job, Result, Steps
+from llamavision._engine.job_context import JobContext
+from llamavision._engine.kv_cache import KVCache, Slot
 from llamavision._engine.scheduler import Scheduler
-from llamavision._generation.reply import Stats
 from llamavision._prompt.content import Item, tiles_of
 from llamavision.errors import BusyError, ModelError
 
-Result = TypeVar("Result")
+Plan: TypeAlias = Callable[[JobContext], Steps[Result]]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a model is doing now, and has done since it was loaded."""
+
+    pending: int  # requests accepted and not finished
+    sequences: int  # in use, by requests and by the caller
+    context_used: int  # tokens that those hold; prefixes kept for reuse are not counted
+    cache_bytes: int
+    tiles_encoded: int
+    tokens_decoded: int  # prompt and answer tokens that the language model computed
 
 
 class Engine:
@@ -24,19 +37,17 @@ class Engine:
         self,
         context: Context,
         encoder: Encoder | None,
-        vocab_size: int,
-        *,
         cache_bytes: int,
         reuse_prefix: bool,
         max_pending: int | None,
     ) -> None:
         self.context_size = context.size
         self.max_pending = max_pending
-        self._vocab_size = vocab_size
-        self._memory = Memory(context, reuse=reuse_prefix)
-        self._cache = EmbeddingCache(cache_bytes)
-        self._scheduler = Scheduler(context, encoder, self._memory, self._cache)
-        self._helpers = ThreadPoolExecutor(4, thread_name_prefix="llamavision-prepare")
+        self._vocab_size = context.weights.vocab_size
+        self._kv_cache = KVCache(context, reuse=reuse_prefix)
+        self._encoder_cache = EncoderCache(cache_bytes)
+        self._scheduler = Scheduler(context, encoder, self._kv_cache, self._encoder_cache)
+        self.executor = ThreadPoolExecutor(4, thread_name_prefix="llamavision-prepare")
         self._process = os.getpid()
         self._closed = False
         self._lock = threading.Lock()
@@ -55,69 +66,65 @@ class Engine:
             raise ModelError("The model is closed.")
 
     def accept(self, job: Job[Result]) -> Job[Result]:
-        """Counts the job as pending until it is done. Refusing comes before any work on its images."""
+        """Counts the job as pending until it is done. Call this before reading its images."""
         self.check_usable()
         with self._lock:
             if self.max_pending is not None and self._count_pending() >= self.max_pending:
-                raise BusyError(
-                    f"The model already has max_pending={self.max_pending} requests. Try again later."
-                )
+                raise BusyError(f"The model has max_pending={self.max_pending} requests. Try again later.")
             self._pending.add(job)
         job.on_done(lambda: self._pending.discard(job))
         return job
 
-    def start(
-        self, job: Job[Result], plan: Callable[[Work], Steps[Result]], *, in_background: bool = False
-    ) -> None:
-        """Calls `plan`, which may be slow and may raise, and hands its steps to the scheduler."""
+    def start(self, job: Job[Result], plan: Plan[Result], executor: Executor | None = None) -> Job[Result]:
+        """Calls `plan`, which may be slow and may raise, here or on `executor`. Then submits its steps."""
 
         def begin() -> None:
             try:
                 if not job.done:
-                    self._scheduler.submit(job, plan(Work(job, self._memory, self._cache, self._vocab_size)))
+                    context = JobContext(job, self._kv_cache, self._encoder_cache, self._vocab_size)
+                    self._scheduler.submit(job, plan(context))
             except BaseException as error:
                 job.fail(error)
                 raise
 
-        if not in_background:
-            return begin()
+        if executor is None:
+            begin()
+            return job
         try:
-            self._helpers.submit(begin)
+            executor.submit(begin)
         except RuntimeError:
             job.fail(ModelError("The model is closed."))
+        return job
 
-    def run(
-        self, plan: Callable[[Work], Steps[Result]], *, timeout: float | None = None, counted: bool = True
-    ) -> Result:
+    def run(self, plan: Plan[Result], *, timeout: float | None = None, counted: bool = True) -> Result:
         self.check_usable()
         job = Job[Result](timeout)
-        self.start(self.accept(job) if counted else job, plan)
-        return job.result()
+        return self.start(self.accept(job) if counted else job, plan).result()
 
-    def warm(self, content: Iterable[Item]) -> None:
-        """Resize, on this thread, the images that the encoder will need, so that the scheduler need not."""
+    def preprocess(self, content: Iterable[Item]) -> None:
+        """Resizes the images that are not cached, so that the scheduler's thread does not have to."""
         for tile in tiles_of(content):
-            if tile.key not in self._cache:
-                tile.warm()
+            if tile.key not in self._encoder_cache:
+                tile.preprocess()
 
     def release_later(self, slots: list[Slot]) -> None:
         def release() -> None:
-            # Read only now, since an interrupted job may open its slot after its caller has gone.
+            # The list is read late, as an interrupted job may still open its slot after its caller has left.
             for slot in slots:
-                self._memory.release(slot)
+                self._kv_cache.release(slot)
 
         self._scheduler.post(release)
 
     def rewind_later(self, slot: Slot, n_items: int) -> None:
-        self._scheduler.post(lambda: self._memory.rewind(slot, n_items))
+        self._scheduler.post(lambda: self._kv_cache.rewind(slot, n_items))
 
     def stats(self) -> Stats:
-        scheduler, memory = self._scheduler, self._memory
+        scheduler, kv_cache = self._scheduler, self._kv_cache
         return Stats(
             self._count_pending(),
-            len(memory.active),
-            memory.active_cells,
-            self._cache.n_bytes,
+            len(kv_cache.active),
+            kv_cache.used_by_active,
+            self._encoder_cache.n_bytes,
             scheduler.tiles_encoded,
             scheduler.tokens_decoded,
         )
@@ -125,7 +132,7 @@ class Engine:
     def close(self) -> None:
         self._closed = True
         if os.getpid() == self._process:
-            self._helpers.shutdown(wait=False, cancel_futures=True)
+            self.executor.shutdown(wait=False, cancel_futures=True)
             self._scheduler.close()
             for job in self._pending.copy():
                 job.fail(ModelError("The model was closed."))

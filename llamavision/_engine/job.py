@@ -1,4 +1,4 @@
-"""A job is a generator that the scheduler drives: it yields what it needs next, and returns its result."""
+"""A job is a generator that the scheduler drives: it yields each operation that it needs."""
 
 import math
 import time
@@ -16,21 +16,21 @@ from llamavision.errors import DeadlineError
 Result = TypeVar("Result")
 
 # A wait with no timeout cannot be interrupted by Ctrl-C on Windows.
-_LONGEST_WAIT = 0.25
+_MAX_POLL_SECONDS = 0.25
 
 
 @dataclass(eq=False)
-class Feed:
-    """Bring a slot, which holds a prefix of `content`, to hold all of it."""
+class DecodeRequest:
+    """Asks to decode the rest of `content` into a slot that holds a prefix of it."""
 
     slot: Slot
     content: Content
-    logits: Floats | None = None  # filled for the content's last rows
-    n_rows: int = 0  # of the whole content
+    logits: Floats | None = None  # output: n rows receive the logits of the last n tokens
+    n_tokens: int = 0  # of the whole content
 
     @property
     def done(self) -> bool:
-        return self.slot.n_settled == len(self.content)
+        return self.slot.n_computed == len(self.content)
 
 
 @dataclass(frozen=True)
@@ -44,34 +44,34 @@ class Encode:
 class Decode:
     """The job resumes after each batch that it had a part in."""
 
-    feeds: list[Feed]
+    requests: list[DecodeRequest]
 
 
 @dataclass(frozen=True)
 class Wait:
-    """The job resumes whenever something may have changed. If it waits for room, so do later jobs."""
+    """The job resumes at every scheduler step. While it waits for capacity, later jobs wait too."""
 
-    for_room: bool
+    for_capacity: bool
 
 
-Need: TypeAlias = Encode | Decode | Wait
-Steps: TypeAlias = Generator[Need, None, Result]
+Operation: TypeAlias = Encode | Decode | Wait
+Steps: TypeAlias = Generator[Operation, None, Result]
 
 
 @dataclass(eq=False)
 class Job(Generic[Result]):
-    """Any thread may end a job; the first outcome stands, and the scheduler then frees what the job held."""
+    """Any thread may end a job. The first outcome counts, and the scheduler then frees the job's slots."""
 
     timeout: float | None = None
     started: float = field(default_factory=time.perf_counter)
     future: "Future[Result]" = field(default_factory=Future)
 
-    # These belong to the scheduler's thread.
+    # Only the scheduler's thread uses these.
     steps: Steps[Result] | None = None
-    need: Need = Wait(for_room=False)
-    behind_others: bool = False  # an earlier job is waiting for room
-    passed_over: bool = False  # the last batch had no place for it
-    alone: bool = False  # a batch that it shared has failed
+    operation: Operation = Wait(for_capacity=False)
+    blocked: bool = False  # an earlier job is waiting for capacity
+    skipped: bool = False  # it did not fit in the last batch
+    isolated: bool = False  # a shared batch failed, so it retries in a batch of its own
     embeddings: dict[bytes, Floats] = field(default_factory=dict)
     encode_seconds: float = 0
     decode_seconds: float = 0
@@ -91,18 +91,18 @@ class Job(Generic[Result]):
     def on_done(self, callback: Callable[[], Any]) -> None:
         self.future.add_done_callback(lambda _: callback())
 
-    def patience(self) -> float:
-        """How long to wait before asking again. Ends the job if its deadline has passed."""
+    def poll_timeout(self) -> float:
+        """How long a waiter may sleep before calling this again. Fails the job if its deadline has passed."""
         left = math.inf if self.timeout is None else self.started + self.timeout - time.perf_counter()
         if left <= 0:
             self.fail(DeadlineError(f"The request did not finish within its timeout of {self.timeout:g} s."))
-        return max(0, min(left, _LONGEST_WAIT))
+        return max(0, min(left, _MAX_POLL_SECONDS))
 
     def result(self) -> Result:
         """Waits for the outcome. Ctrl-C ends the job too."""
         try:
             while not self.done:
-                wait([self.future], self.patience())
+                wait([self.future], self.poll_timeout())
         except BaseException as interruption:
             self.fail(interruption)
             raise

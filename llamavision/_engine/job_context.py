@@ -1,105 +1,103 @@
-"""The steps that jobs are made of. All of them run on the scheduler's thread."""
+"""The steps that jobs are made of: admission, encoding and decoding. They run on the scheduler's thread."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from llamavision._core import Floats
-from llamavision._engine.encoder_cache import EmbeddingCache
-from llamavision._engine.job import Decode, Encode, Feed, Job, Steps, Wait
-from llamavision._engine.kv_cache import Memory, Slot, keys_of
-from llamavision._prompt.content import Content, Tile, count_rows, tiles_of
+from llamavision._engine.encoder_cache import EncoderCache
+from llamavision._engine.job import Decode, DecodeRequest, Encode, Job, Steps, Wait
+from llamavision._engine.kv_cache import KVCache, Slot, keys_of
+from llamavision._prompt.content import Content, Tile, count_tokens, tiles_of
 from llamavision.errors import BusyError, ContextOverflowError
 
 # A shorter common prefix is quicker to compute twice than to wait for.
-_WORTH_WAITING_ROWS = 48
+_MIN_SHARED_PREFIX = 48
 
 
-class Work:
-    """One job's view of the engine."""
+@dataclass(frozen=True)
+class JobContext:
+    """One job's access to the KV cache and the encoder cache."""
 
-    def __init__(self, job: Job[Any], memory: Memory, cache: EmbeddingCache, vocab_size: int) -> None:
-        self._job = job
-        self._cache = cache
-        self._vocab_size = vocab_size
-        self.memory = memory
+    _job: Job[Any]
+    kv_cache: KVCache
+    _encoder_cache: EncoderCache
+    _vocab_size: int
 
-    def new_logits(self, n_rows: int = 1) -> Floats:
-        return np.empty((n_rows, self._vocab_size), np.float32)
+    def new_logits(self, n_tokens: int = 1) -> Floats:
+        return np.empty((n_tokens, self._vocab_size), np.float32)
 
-    def admit(self, content: Content, *, wanted: int, least: int = 0) -> Steps[Slot]:
-        """A slot with the longest known prefix, promised room for the rest and up to `wanted` more rows."""
-        memory, keys, n_rows = self.memory, keys_of(content), count_rows(content)
+    def admit(self, content: Content, *, max_new_tokens: int, min_new_tokens: int = 0) -> Steps[Slot]:
+        """Waits for a slot with the longest cached prefix. Reserves capacity for the rest and the answer."""
+        kv_cache, keys, n_tokens = self.kv_cache, keys_of(content), count_tokens(content)
         while True:
-            if self._job.behind_others:
-                yield Wait(for_room=True)
+            if self._job.blocked:
+                yield Wait(for_capacity=True)
                 continue
             # The last item is always computed, for its logits.
-            source, n_items = memory.best_prefix(keys[:-1])
-            if count_rows(content[n_items : memory.planned_prefix(keys[:-1])]) >= _WORTH_WAITING_ROWS:
-                yield Wait(for_room=False)
+            source, n_items = kv_cache.best_prefix(keys[:-1])
+            if count_tokens(content[n_items : kv_cache.pending_prefix(keys[:-1])]) >= _MIN_SHARED_PREFIX:
+                yield Wait(for_capacity=False)
                 continue
-            available = min(memory.size, memory.room + memory.active_rows(source, n_items))
-            if (
-                memory.spare_slots and available >= min(memory.size, n_rows + wanted)
-            ) or not memory.will_free:
+            available = min(kv_cache.size, kv_cache.free_capacity + kv_cache.active_tokens(source, n_items))
+            fits = kv_cache.available_slots and available >= min(kv_cache.size, n_tokens + max_new_tokens)
+            if fits or not kv_cache.has_running_requests:
                 break
-            yield Wait(for_room=True)
-        self.require(n_rows + least, available, slots=1)
-        slot = memory.open(source, n_items)
-        slot.reserved, slot.plan = min(available, n_rows + wanted), keys
+            yield Wait(for_capacity=True)
+        self._require(n_tokens + min_new_tokens, available, slots=1)
+        slot = kv_cache.open(source, n_items)
+        slot.reserved, slot.pending_prompt = min(available, n_tokens + max_new_tokens), keys
         return slot
 
-    def wait_for(self, *, rows: int = 0, slots: int = 0) -> Steps[None]:
-        memory = self.memory
-        while memory.will_free and (
-            self._job.behind_others or memory.room < rows or memory.spare_slots < slots
+    def wait_for_capacity(self, *, n_tokens: int = 0, slots: int = 0) -> Steps[None]:
+        kv_cache = self.kv_cache
+        while kv_cache.has_running_requests and (
+            self._job.blocked or kv_cache.free_capacity < n_tokens or kv_cache.available_slots < slots
         ):
-            yield Wait(for_room=True)
-        self.require(rows, memory.room, slots=slots)
+            yield Wait(for_capacity=True)
+        self._require(n_tokens, kv_cache.free_capacity, slots=slots)
 
-    def require(self, rows: int, available: int, *, slots: int) -> None:
-        if self.memory.spare_slots < slots:
-            raise BusyError(
-                f"All {len(self.memory.active)} of the model's sequences are open. Close one first."
-            )
-        if rows > available:
+    def _require(self, n_tokens: int, available: int, *, slots: int) -> None:
+        if self.kv_cache.available_slots < slots:
+            raise BusyError(f"All {len(self.kv_cache.active)} sequences are open. Close one first.")
+        if n_tokens > available:
             raise ContextOverflowError(
-                f"This needs {rows:,} tokens, but open sequences leave only {available:,} of the context's "
-                f"{self.memory.size:,}. Close or truncate them, or raise context_size.",
-                rows,
+                f"This needs {n_tokens:,} tokens, but open sequences leave only {available:,} of the "
+                f"context's {self.kv_cache.size:,}. Close or truncate them, or raise context_size.",
+                n_tokens,
                 available,
             )
 
-    def embed(self, tiles: list[Tile]) -> Steps[list[Floats]]:
-        if not self._gather(tiles):
+    def encode(self, tiles: list[Tile]) -> Steps[list[Floats]]:
+        if not self._load_cached(tiles):
             yield Encode(tiles)
         return [self._job.embeddings[tile.key] for tile in tiles]
 
-    def feed(self, *feeds: Feed) -> Steps[None]:
-        """A slot may lose its state to a failed batch; it is then simply computed again."""
-        while unfinished := [feed for feed in feeds if not feed.done]:
-            if self.memory.room < 0:
+    def decode(self, *requests: DecodeRequest) -> Steps[None]:
+        """Encodes and decodes until every request is done. State that a failed batch loses is recomputed."""
+        while unfinished := [request for request in requests if not request.done]:
+            if self.kv_cache.free_capacity < 0:
                 raise ContextOverflowError(
                     "An interrupted batch undid the prefix that this shared with other sequences, and the "
                     "context cannot hold a copy for each. Try again, or raise context_size.",
-                    self.memory.size - self.memory.room,
-                    self.memory.size,
+                    self.kv_cache.size - self.kv_cache.free_capacity,
+                    self.kv_cache.size,
                 )
             tiles = []
-            for feed in unfinished:
-                rest = feed.content[feed.slot.n_settled :]
-                feed.n_rows = feed.slot.rows(feed.slot.n_settled) + count_rows(rest)
+            for request in unfinished:
+                rest = request.content[request.slot.n_computed :]
+                request.n_tokens = request.slot.n_tokens(request.slot.n_computed) + count_tokens(rest)
                 tiles += tiles_of(rest)
-            yield Decode(unfinished) if self._gather(tiles) else Encode(tiles)
-        for feed in feeds:
-            feed.slot.plan = []
+            yield Decode(unfinished) if self._load_cached(tiles) else Encode(tiles)
+        for request in requests:
+            request.slot.pending_prompt = []
 
-    def _gather(self, tiles: list[Tile]) -> bool:
-        """Gives the job the embeddings that need no encoding, and says whether that is all of them."""
+    def _load_cached(self, tiles: list[Tile]) -> bool:
+        """Gives the job the embeddings that are known already, and returns whether that is all of them."""
         known = self._job.embeddings
         for tile in tiles:
-            embeddings = self._cache.get(tile.key) if callable(tile.source) else tile.source
+            embeddings = self._encoder_cache.get(tile.key) if tile.embeddings is None else tile.embeddings
             if embeddings is not None:
                 known.setdefault(tile.key, embeddings)
         return all(tile.key in known for tile in tiles)

@@ -1,4 +1,4 @@
-"""Keeps the books of the context: what each sequence holds, what they share, and what may be evicted."""
+"""Tracks the KV cache: what each sequence holds, which prefixes they share, and what may be evicted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,46 +20,46 @@ def common_length(first: Sequence[Key], second: Sequence[Key]) -> int:
 
 
 @dataclass(slots=True, eq=False)
-class _Entry:
-    """The cells of one token or tile, which sequences with a common prefix share."""
+class _Block:
+    """The KV cells of one token or one tile. Sequences with a common prefix share its blocks."""
 
-    n_rows: int
-    end_row: int
+    n_tokens: int
+    end_token: int
     end_position: int
-    holders: int = 1
-    active_holders: int = 1
+    ref_count: int = 1
+    active_ref_count: int = 1
 
 
 @dataclass(eq=False)
 class Slot:
-    """One of the core's sequences."""
+    """One of llama.cpp's sequence ids, and the content that the KV cache holds for it."""
 
     id: int
     keys: list[Key] = field(default_factory=list)
-    entries: list[_Entry] = field(default_factory=list)
-    # The rows of the last entry that are still to be computed: a tile may span batches.
-    rows_owed: int = 0
-    # A request's slot is promised room for this many rows. The caller's own sequences have no promise.
+    blocks: list[_Block] = field(default_factory=list)
+    # The tokens of the last block that are still to be computed, as a tile may span batches.
+    pending_tokens: int = 0
+    # The capacity reserved for a running request, in tokens. It is 0 for a caller's idle Sequence.
     reserved: int = 0
     # The prompt that a request is computing, which others may wait to share.
-    plan: list[Key] = field(default_factory=list)
+    pending_prompt: list[Key] = field(default_factory=list)
 
     @property
-    def n_settled(self) -> int:
+    def n_computed(self) -> int:
         """How many items are wholly computed."""
-        return len(self.entries) - bool(self.rows_owed)
+        return len(self.blocks) - bool(self.pending_tokens)
 
-    def rows(self, n_items: int | None = None) -> int:
-        n_items = len(self.entries) if n_items is None else n_items
-        return self.entries[n_items - 1].end_row if n_items else 0
+    def n_tokens(self, n_items: int | None = None) -> int:
+        n_items = len(self.blocks) if n_items is None else n_items
+        return self.blocks[n_items - 1].end_token if n_items else 0
 
     def position(self, n_items: int) -> int:
         """The position that follows the first `n_items`."""
-        return self.entries[n_items - 1].end_position if n_items else 0
+        return self.blocks[n_items - 1].end_position if n_items else 0
 
 
-class Memory:
-    """A slot is active while a request or the caller uses it. Then it idles, as a prefix to reuse."""
+class KVCache:
+    """A slot is active while a request or the caller uses it. After that it is idle: a cached prefix."""
 
     def __init__(self, context: Context, *, reuse: bool) -> None:
         self._context = context
@@ -68,50 +68,50 @@ class Memory:
         self._free_ids = list(reversed(range(context.n_sequences)))
         self._idle: list[Slot] = []  # least recently used first
         self.active: list[Slot] = []
-        self._cells = 0
-        self.active_cells = 0
+        self._used_tokens = 0
+        self.used_by_active = 0
 
     @property
-    def room(self) -> int:
-        """The cells that no active slot holds or was promised."""
-        promised = sum(max(0, slot.reserved - slot.rows()) for slot in self.active)
-        return self.size - self.active_cells - promised
+    def free_capacity(self) -> int:
+        """The tokens that no active slot holds or has reserved."""
+        reserved = sum(max(0, slot.reserved - slot.n_tokens()) for slot in self.active)
+        return self.size - self.used_by_active - reserved
 
     @property
-    def spare_slots(self) -> int:
+    def available_slots(self) -> int:
         return len(self._free_ids) + len(self._idle)
 
     @property
-    def will_free(self) -> bool:
-        """Whether waiting can help: requests finish, while the caller's sequences may never close."""
+    def has_running_requests(self) -> bool:
+        """Whether waiting can free capacity. Requests finish, but a caller's Sequence may never close."""
         return any(slot.reserved for slot in self.active)
 
     def best_prefix(self, keys: Sequence[Key]) -> tuple[Slot | None, int]:
         """The slot that can supply the most items of `keys`, and how many."""
         best: tuple[Slot | None, int] = (None, 0)
         for slot in [*self.active, *self._idle] if self._reuse else []:
-            length = min(common_length(slot.keys, keys), slot.n_settled)
+            length = min(common_length(slot.keys, keys), slot.n_computed)
             if length > best[1] and self._can_rewind(slot, length):
                 best = slot, length
         return best
 
-    def planned_prefix(self, keys: Sequence[Key]) -> int:
+    def pending_prefix(self, keys: Sequence[Key]) -> int:
         """How many items of `keys` a running request is about to compute."""
         if not self._reuse or self._context.weights.recurrent:
             return 0
-        return max((common_length(slot.plan, keys) for slot in self.active), default=0)
+        return max((common_length(slot.pending_prompt, keys) for slot in self.active), default=0)
 
-    def active_rows(self, slot: Slot | None, n_items: int) -> int:
-        """The rows of a prefix that are already counted against the room."""
-        return sum(entry.n_rows for entry in slot.entries[:n_items] if entry.active_holders) if slot else 0
+    def active_tokens(self, slot: Slot | None, n_items: int) -> int:
+        """The tokens of a prefix that an active slot holds already, and so need no more capacity."""
+        return sum(block.n_tokens for block in slot.blocks[:n_items] if block.active_ref_count) if slot else 0
 
     def open(self, source: Slot | None = None, n_items: int = 0) -> Slot:
-        """An active slot holding the first `n_items` of `source`, if that state can be had. Needs a spare."""
+        """Takes an available slot. It starts with the first `n_items` of `source`, or empty if it cannot."""
         if source in self._idle:
             self._idle.remove(source)
             self._idle.append(source)
-            # Keep an idle slot's tail for others, unless it is the only slot left.
-            if n_items == len(source.entries) or self.spare_slots == 1:
+            # Take over the idle slot only if that loses nothing, or if no other is available.
+            if n_items == len(source.blocks) or self.available_slots == 1:
                 self._idle.remove(source)
                 self._activate(source, +1)
                 self.rewind(source, n_items)
@@ -119,50 +119,49 @@ class Memory:
         if not self._free_ids:
             self._evict()
         slot = Slot(self._free_ids.pop())
-        if source and n_items and n_items <= source.n_settled and self._can_rewind(source, n_items):
+        if source and n_items and n_items <= source.n_computed and self._can_rewind(source, n_items):
             self._context.copy(source.id, slot.id, source.position(n_items))
-            slot.keys, slot.entries = source.keys[:n_items], source.entries[:n_items]
-            for entry in slot.entries:
-                entry.holders += 1
+            slot.keys, slot.blocks = source.keys[:n_items], source.blocks[:n_items]
+            for block in slot.blocks:
+                block.ref_count += 1
         self._activate(slot, +1)
         return slot
 
     def release(self, slot: Slot, *, keep: bool = True) -> None:
-        self.rewind(slot, slot.n_settled if keep and self._reuse else 0)
+        self.rewind(slot, slot.n_computed if keep and self._reuse else 0)
         self._activate(slot, -1)
-        slot.reserved, slot.plan = 0, []
+        slot.reserved, slot.pending_prompt = 0, []
         self._idle.append(slot)
-        if not slot.entries or any(self._covers(other, slot) for other in self._idle[:-1]):
+        if not slot.blocks or any(self._covers(other, slot) for other in self._idle[:-1]):
             self._evict(-1)
 
     def append(self, slot: Slot, item: Item) -> None:
-        """Book the cells of an item that is about to be computed."""
+        """Allocates the cells of an item that is about to be computed."""
         if isinstance(item, Tile):
             key: Key = item.key
-            n_rows, n_positions = item.geometry.n_rows, item.geometry.n_positions
+            n_tokens, n_positions = item.geometry.n_tokens, item.geometry.n_positions
         else:
-            key, n_rows, n_positions = item, 1, 1
-        slot.entries.append(
-            _Entry(n_rows, slot.rows() + n_rows, slot.position(len(slot.entries)) + n_positions)
-        )
+            key, n_tokens, n_positions = item, 1, 1
+        end_position = slot.position(len(slot.blocks)) + n_positions
+        slot.blocks.append(_Block(n_tokens, slot.n_tokens() + n_tokens, end_position))
         slot.keys.append(key)
-        self._cells += n_rows
-        self.active_cells += n_rows
-        while self._cells > self.size and self._idle:
+        self._used_tokens += n_tokens
+        self.used_by_active += n_tokens
+        while self._used_tokens > self.size and self._idle:
             self._evict()
 
     def rewind(self, slot: Slot, n_items: int) -> None:
         """Cut an active slot to `n_items`; or to nothing, where the model cannot go back to that state."""
-        if n_items >= len(slot.entries):
+        if n_items >= len(slot.blocks):
             return
         if not (self._can_rewind(slot, n_items) and self._context.remove(slot.id, slot.position(n_items))):
             n_items = 0
             self._context.remove(slot.id, 0)
-        self._count_active(slot.entries[n_items:], -1)
+        self._count_active(slot.blocks[n_items:], -1)
         self._drop(slot, n_items)
 
-    def forget_all(self) -> None:
-        """Every slot loses its state. The active ones are computed again when they are next fed."""
+    def clear(self) -> None:
+        """Every slot loses its state. The active ones are recomputed at their next decode."""
         while self._idle:
             self._evict()
         for slot in self.active:
@@ -170,7 +169,7 @@ class Memory:
 
     def _can_rewind(self, slot: Slot, n_items: int) -> bool:
         weights = self._context.weights
-        if n_items in (0, len(slot.entries)):
+        if n_items in (0, len(slot.blocks)):
             return True
         if weights.recurrent:
             return False
@@ -187,22 +186,22 @@ class Memory:
         self._free_ids.append(slot.id)
 
     def _drop(self, slot: Slot, n_items: int) -> None:
-        for entry in slot.entries[n_items:]:
-            entry.holders -= 1
-            if not entry.holders:
-                self._cells -= entry.n_rows
-        del slot.entries[n_items:], slot.keys[n_items:]
-        slot.rows_owed = 0
+        for block in slot.blocks[n_items:]:
+            block.ref_count -= 1
+            if not block.ref_count:
+                self._used_tokens -= block.n_tokens
+        del slot.blocks[n_items:], slot.keys[n_items:]
+        slot.pending_tokens = 0
 
     def _activate(self, slot: Slot, change: int) -> None:
         if change > 0:
             self.active.append(slot)
         else:
             self.active.remove(slot)
-        self._count_active(slot.entries, change)
+        self._count_active(slot.blocks, change)
 
-    def _count_active(self, entries: list[_Entry], change: int) -> None:
-        for entry in entries:
-            before = bool(entry.active_holders)
-            entry.active_holders += change
-            self.active_cells += entry.n_rows * (bool(entry.active_holders) - before)
+    def _count_active(self, blocks: list[_Block], change: int) -> None:
+        for block in blocks:
+            before = bool(block.active_ref_count)
+            block.active_ref_count += change
+            self.used_by_active += block.n_tokens * (bool(block.active_ref_count) - before)

@@ -1,0 +1,34 @@
+"""One record for each model family. To add a family, write its module here and list it below."""
+
+import re
+
+from llamavision._families import gemma, internvl, lfm2, llava, minicpm, others, qwen, smolvlm
+from llamavision._families.common.family import Family
+from llamavision._families.common.projector import check_projector
+from llamavision._store.gguf.checks import check_gguf_pair
+from llamavision._store.gguf.header import GgufHeader
+from llamavision._store.model_files import ModelFiles
+
+FAMILIES = {
+    family.projector_type: family
+    for module in (gemma, internvl, lfm2, llava, minicpm, others, qwen, smolvlm)
+    for family in module.FAMILIES
+}
+
+
+def find_family(mmproj: GgufHeader) -> Family:
+    """A projector that has no record takes the general path."""
+    kind = mmproj.metadata.get("clip.projector_type") or mmproj.metadata.get("clip.vision.projector_type", "")
+    return FAMILIES.get(kind) or Family(kind)
+
+
+def check_files(files: ModelFiles) -> tuple[GgufHeader, GgufHeader | None]:
+    """Raises ModelError for bad files. Returns the headers of the model's first shard and the projector."""
+    model, mmproj = check_gguf_pair(files.model, files.mmproj)
+    for family in FAMILIES.values():
+        for pattern, check in family.architectures.items():
+            if re.fullmatch(pattern, model.architecture):
+                check(model)
+    if mmproj and (spec := find_family(mmproj).projector):
+        check_projector(mmproj, spec, model)
+    return model, mmproj

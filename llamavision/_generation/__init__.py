@@ -1,0 +1,1 @@
+"""Turns logits into a Reply: options, sampling, constraints and detokenizing."""

@@ -1,22 +1,21 @@
-"""Constraints on a reply: llguidance for JSON Schema and regular expressions, the core for GBNF."""
+"""Constraints on a reply: llguidance for JSON Schema and regular expressions, llama.cpp for GBNF."""
 
 import json
 import threading
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from llamavision._core import Floats, Grammar, Vocab, encode_text
-from llamavision._generation.options import Settings
+from llamavision._generation.options import GenerationParams
 from llamavision._generation.schema_references import check_references
-from llamavision._generation.schemas import read_schema
+from llamavision._generation.schemas import ReplyParser, parse_schema
 from llamavision.errors import PromptError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# Free whitespace would let a model pad its answer for ever. The rest would relax what is enforced.
+# Unlimited whitespace would let a model pad its answer for ever. The last two would weaken the schema.
 _JSON_OPTIONS = {
     "whitespace_flexible": True,
     "whitespace_pattern": "[ ]?",
@@ -36,7 +35,7 @@ class Constraint(Protocol):
     def accept(self, token: int) -> None: ...
 
 
-class Constraints:
+class ConstraintCompiler:
     """Compiles constraints for one vocabulary."""
 
     def __init__(self, vocab: Vocab) -> None:
@@ -44,31 +43,29 @@ class Constraints:
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
 
-    def compile(self, settings: Settings) -> tuple[Constraint | None, Callable[[str], Any] | None]:
-        """The constraint that the settings ask for, and how to parse the reply."""
-        if settings.schema is None and settings.regex is None and settings.grammar is None:
+    def compile(self, params: GenerationParams) -> tuple[Constraint | None, ReplyParser | None]:
+        """The constraint that the options ask for, and how to parse the reply."""
+        if params.schema is None and params.regex is None and params.grammar is None:
             return None, None
         if not self._vocab.end_tokens:
             raise PromptError("This model has no end token, so a constrained reply could never finish.")
-        if settings.grammar is not None:
-            return Grammar(self._vocab, settings.grammar), None
+        if params.grammar is not None:
+            return Grammar(self._vocab, params.grammar), None
 
         from llguidance import LLMatcher
 
-        if settings.regex is not None:
-            return self._matcher(
-                "regex", LLMatcher.grammar_from_regex(encode_text(settings.regex).decode())
-            ), None
-        schema, parse = read_schema(settings.schema)
+        if params.regex is not None:
+            source = LLMatcher.grammar_from_regex(encode_text(params.regex).decode())
+            return self._matcher("regex", source), None
+        schema, parse = parse_schema(params.schema)
         try:
-            source = json.dumps(
-                {"grammars": [{"json_schema": schema | {"x-guidance": _JSON_OPTIONS}}]}, allow_nan=False
-            )
+            grammar = {"json_schema": schema | {"x-guidance": _JSON_OPTIONS}}
+            source = json.dumps({"grammars": [grammar]}, allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise PromptError(f"The schema is not JSON: {error}") from error
         check_references(json.loads(source))
         matcher = self._matcher("schema", source)
-        json.loads(source, object_hook=_refuse_loopholes)
+        json.loads(source, object_hook=_refuse_unenforced)
         return matcher, parse
 
     def _matcher(self, what: str, source: str) -> Constraint:
@@ -76,12 +73,12 @@ class Constraints:
 
         with self._lock:
             if self._tokenizer is None:
-                self._tokenizer = LLTokenizer(TokenizerWrapper(_Spelling(self._vocab)))
+                self._tokenizer = LLTokenizer(TokenizerWrapper(_TokenizerAdapter(self._vocab)))
         try:
             matcher = LLMatcher(self._tokenizer, source, log_level=0)
         except ValueError as error:
             raise PromptError(f"The {what} cannot be enforced: {error}") from error
-        # A refusal does not raise, and a warning means that some part would be ignored.
+        # llguidance does not raise for a bad grammar. A warning means that some part would be ignored.
         if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
             raise PromptError(f"The {what} cannot be enforced: {' '.join(' '.join(problems).split()):.500}")
         matcher.compute_bitmask()
@@ -90,8 +87,8 @@ class Constraints:
         return _Matcher(matcher, self._vocab)
 
 
-def _refuse_loopholes(part: dict[str, Any]) -> None:
-    """What llguidance accepts in a part of a schema, and then does not hold to."""
+def _refuse_unenforced(part: dict[str, Any]) -> None:
+    """Refuses the keywords that llguidance accepts and then does not enforce."""
     least, required = part.get("minProperties"), part.get("required")
     if isinstance(least, int) and least > max(1, len(required) if isinstance(required, list) else 0):
         raise PromptError("The schema cannot be enforced: a repeated key would count towards minProperties.")
@@ -102,7 +99,7 @@ def _refuse_loopholes(part: dict[str, Any]) -> None:
         )
 
 
-class _Spelling:
+class _TokenizerAdapter:
     """The vocabulary, as llguidance's TokenizerWrapper reads it."""
 
     def __init__(self, vocab: Vocab) -> None:
@@ -114,7 +111,7 @@ class _Spelling:
 
     def __call__(self, text: str) -> list[int]:
         if not isinstance(text, str):
-            raise TypeError("llguidance then passes text, and spells out partial characters itself")
+            raise TypeError("text only")  # llguidance tries bytes first, and passes text if that fails
         return self._vocab.tokenize_continuation(text)
 
 
@@ -142,6 +139,5 @@ class _Matcher:
     def _check(self) -> None:
         if self._matcher.is_error():
             # Its later lines quote the reply so far, which must stay out of errors and logs.
-            raise PromptError(
-                f"The constraint cannot be followed: {self._matcher.get_error().splitlines()[0]}"
-            )
+            first_line = self._matcher.get_error().splitlines()[0]
+            raise PromptError(f"The constraint cannot be followed: {first_line}")

@@ -7,21 +7,21 @@ from typing import TypeAlias
 import numpy as np
 
 from llamavision._core import Vocab
-from llamavision._engine.job import Feed, Steps
-from llamavision._engine.job_context import Work
+from llamavision._engine.job import DecodeRequest, Steps
+from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
-from llamavision._generation.sampler import check_logits, log_softmax
+from llamavision._engine.logits import check_logits, log_softmax
 from llamavision._prompt.content import Content
 from llamavision.errors import PromptError
 
-Spelling: TypeAlias = tuple[int, ...]
+Tokens: TypeAlias = tuple[int, ...]
 
-# Each row scored takes a whole vocabulary of logits.
-_ROWS_AT_ONCE = 128
+# How many tokens to score at once. Each takes a whole vocabulary of logits.
+_MAX_SCORED_TOKENS = 128
 
 
-def spell_options(vocab: Vocab, options: Iterable[str]) -> dict[str, set[Spelling]]:
-    """The ways a model might write each option. A spelling that two could claim goes to the exact one."""
+def tokenize_options(vocab: Vocab, options: Iterable[str]) -> dict[str, set[Tokens]]:
+    """Each option's variants in case and leading space. One that fits two options goes to its exact match."""
     listed = list(options) if np.iterable(options) and not isinstance(options, str) else []
     if not listed or not all(isinstance(option, str) and option.strip() for option in listed):
         raise PromptError("options is a list of one or more strings, none of them blank.")
@@ -29,89 +29,83 @@ def spell_options(vocab: Vocab, options: Iterable[str]) -> dict[str, set[Spellin
     if len(exact) < len(listed):
         raise PromptError("The options must all differ.")
 
-    claims = defaultdict(set)
+    owners = defaultdict(set)
     for text, option in exact.items():
-        for variant in (
-            text,
-            text.lower(),
-            text[0].upper() + text[1:],
-            text.capitalize(),
-            text.title(),
-            text.upper(),
-        ):
-            claims[variant].add(exact.get(variant, option))
-    spellings: dict[str, set[Spelling]] = {option: set() for option in listed}
-    for variant, (option, *rivals) in claims.items():
-        if not rivals:
-            spellings[option] |= {
-                tuple(vocab.tokenize_continuation(space + variant)) for space in ("", " ")
-            } - {()}
-    return spellings
+        first_upper = text[0].upper() + text[1:]
+        for cased in (text, text.lower(), first_upper, text.capitalize(), text.title(), text.upper()):
+            owners[cased].add(exact.get(cased, option))
+    variants: dict[str, set[Tokens]] = {option: set() for option in listed}
+    for cased, (option, *others) in owners.items():
+        if not others:
+            tokenized = map(vocab.tokenize_continuation, (cased, f" {cased}"))
+            variants[option] |= set(map(tuple, filter(None, tokenized)))
+    return variants
 
 
-def longest_spelling(spellings: dict[str, set[Spelling]]) -> int:
-    return max(len(spelling) for ways in spellings.values() for spelling in ways)
+def longest_variant(variants: dict[str, set[Tokens]]) -> int:
+    return max(len(variant) for tokens in variants.values() for variant in tokens)
 
 
-def choose(work: Work, prompt: Content, spellings: dict[str, set[Spelling]]) -> Steps[dict[str, float]]:
-    scores = yield from _score(work, prompt, set().union(*spellings.values()))
-    # An answer that starts with "cat food" also starts with "cat", but is only the longer option.
-    own = {spelling: np.exp(score - max(scores.values())) for spelling, score in scores.items()}
-    for spelling, chance in list(own.items()):
-        if shorter := next(
-            (spelling[:n] for n in range(len(spelling) - 1, 0, -1) if spelling[:n] in own), None
-        ):
-            own[shorter] -= chance
-    chances = {option: sum(max(0, own[spelling]) for spelling in ways) for option, ways in spellings.items()}
-    ranked = sorted(chances, key=chances.__getitem__, reverse=True)
-    return {option: float(chances[option] / sum(chances.values())) for option in ranked}
+def choose(context: JobContext, prompt: Content, variants: dict[str, set[Tokens]]) -> Steps[dict[str, float]]:
+    scores = yield from _score(context, prompt, set().union(*variants.values()))
+    # An answer that starts with "cat food" also starts with "cat", but must count only for the longer option.
+    exclusive = {variant: np.exp(score - max(scores.values())) for variant, score in scores.items()}
+    for variant, probability in list(exclusive.items()):
+        prefixes = (variant[:n] for n in range(len(variant) - 1, 0, -1))
+        if shorter := next(filter(exclusive.__contains__, prefixes), None):
+            exclusive[shorter] -= probability
+    totals = {option: sum(max(0, exclusive[one]) for one in tokens) for option, tokens in variants.items()}
+    ranked = sorted(totals, key=totals.__getitem__, reverse=True)
+    return {option: float(totals[option] / sum(totals.values())) for option in ranked}
 
 
-def _score(work: Work, prompt: Content, spellings: set[Spelling]) -> Steps[dict[Spelling, float]]:
-    """Each spelling's log-probability."""
-    # What must be fed to score the tokens after each first one. Spellings often share it.
-    stems = sorted({spelling[:-1] for spelling in spellings} - {()})
-    longest = max(map(len, stems), default=0)
-    wanted = max(longest, min(_ROWS_AT_ONCE, sum(map(len, stems))))
-    slot = yield from work.admit(prompt, wanted=wanted, least=longest)
+def _score(context: JobContext, prompt: Content, variants: set[Tokens]) -> Steps[dict[Tokens, float]]:
+    """Each variant's log-probability."""
+    # The prompt's logits score a variant's first token. The rest need all but its last token decoded.
+    prefixes = sorted({variant[:-1] for variant in variants} - {()})
+    longest = max(map(len, prefixes), default=0)
+    wanted = max(longest, min(_MAX_SCORED_TOKENS, sum(map(len, prefixes))))
+    slot = yield from context.admit(prompt, max_new_tokens=wanted, min_new_tokens=longest)
     try:
-        yield from work.feed(Feed(slot, prompt, logits := work.new_logits()))
+        yield from context.decode(DecodeRequest(slot, prompt, logits := context.new_logits()))
         check_logits(logits)
         first = log_softmax(logits)[0]
-        scores = {spelling: float(first[spelling[0]]) for spelling in spellings}
-        by_stem = defaultdict(list)
-        for spelling in spellings:
-            by_stem[spelling[:-1]].append(spelling)
-        while stems:
-            for stem, feed in (yield from _feed_some(work, slot, prompt, stems)).items():
-                assert feed.logits is not None
-                logprobs = log_softmax(feed.logits)
-                for spelling in by_stem[stem]:
-                    scores[spelling] += float(logprobs[range(len(stem)), spelling[1:]].sum())
+        scores = {variant: float(first[variant[0]]) for variant in variants}
+        by_prefix = defaultdict(list)
+        for variant in variants:
+            by_prefix[variant[:-1]].append(variant)
+        while prefixes:
+            for prefix, request in (yield from _decode_prefixes(context, slot, prompt, prefixes)).items():
+                assert request.logits is not None
+                logprobs = log_softmax(request.logits)
+                for variant in by_prefix[prefix]:
+                    scores[variant] += float(logprobs[range(len(prefix)), variant[1:]].sum())
         return scores
     finally:
-        work.memory.release(slot)
+        context.kv_cache.release(slot)
 
 
-def _feed_some(work: Work, slot: Slot, prompt: Content, stems: list[Spelling]) -> Steps[dict[Spelling, Feed]]:
-    """Takes stems from the list, as many as there are slots and room for, and feeds them side by side."""
-    memory, promised = work.memory, slot.reserved
-    yield from work.feed(Feed(slot, prompt))
-    feeds: dict[Spelling, Feed] = {}
+def _decode_prefixes(
+    context: JobContext, slot: Slot, prompt: Content, prefixes: list[Tokens]
+) -> Steps[dict[Tokens, DecodeRequest]]:
+    """Pops as many prefixes as there are slots and capacity for, and decodes them in forks of the prompt."""
+    kv_cache, reserved = context.kv_cache, slot.reserved
+    yield from context.decode(DecodeRequest(slot, prompt))
+    requests: dict[Tokens, DecodeRequest] = {}
     try:
-        while stems and memory.spare_slots and slot.rows() + len(stems[-1]) <= slot.reserved:
-            stem, fork = stems.pop(), memory.open(slot, len(prompt))
-            slot.reserved -= len(stem)
-            fork.reserved = slot.rows() + len(stem)
-            feeds[stem] = Feed(fork, [*prompt, *stem], work.new_logits(len(stem)))
-        if not feeds:
-            stem = stems.pop()
-            feeds[stem] = Feed(slot, [*prompt, *stem], work.new_logits(len(stem)))
-        yield from work.feed(*feeds.values())
-        return feeds
+        while prefixes and kv_cache.available_slots and slot.n_tokens() + len(prefixes[-1]) <= slot.reserved:
+            prefix, fork = prefixes.pop(), kv_cache.open(slot, len(prompt))
+            slot.reserved -= len(prefix)
+            fork.reserved = slot.n_tokens() + len(prefix)
+            requests[prefix] = DecodeRequest(fork, [*prompt, *prefix], context.new_logits(len(prefix)))
+        if not requests:
+            prefix = prefixes.pop()
+            requests[prefix] = DecodeRequest(slot, [*prompt, *prefix], context.new_logits(len(prefix)))
+        yield from context.decode(*requests.values())
+        return requests
     finally:
-        for feed in feeds.values():
-            if feed.slot is not slot:
-                memory.release(feed.slot, keep=False)
-        memory.rewind(slot, len(prompt))
-        slot.reserved = promised
+        for request in requests.values():
+            if request.slot is not slot:
+                kv_cache.release(request.slot, keep=False)
+        kv_cache.rewind(slot, len(prompt))
+        slot.reserved = reserved

@@ -1,126 +1,117 @@
-"""The options of a generation, declared once for every way of asking."""
+"""The generation options. Each is declared once, in `Options`, for the library, command line and server."""
 
 import difflib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, TypedDict
+from types import MappingProxyType, SimpleNamespace
+from typing import Annotated, Any, TypedDict, get_type_hints
+
+from typing_extensions import Self, Unpack
 
 from llamavision._families.common.image_processor import Detail, check_detail
 from llamavision.errors import PromptError
 
-MAX_TOP_LOGPROBS = 100
-_LARGEST_INT = 2**31 - 1
+
+@dataclass(frozen=True)
+class OptionSpec:
+    """Describes one option, for programs that make flags, forms or request fields from them."""
+
+    description: str
+    default: Any = None
+    # For an option that is a number: int or float, and its range.
+    number: type[int] | type[float] | None = None
+    minimum: float = -math.inf
+    maximum: float = math.inf
+    # Whether it is a number that sets up the sampler. Each of those is also a flag and a server field.
+    sampling: bool = False
+
+
+def _sampling(description: str, default: float | None, number: Any, low: float, high: float) -> OptionSpec:
+    return OptionSpec(description, default, number, low, high, sampling=True)
+
+
+def check_number(name: str, value: Any, kind: type[int] | type[float], low: float, high: float) -> Any:
+    noun, abstract = ("an integer", Integral) if kind is int else ("a number", Real)
+    if isinstance(value, bool) or not isinstance(value, abstract) or not low <= value <= high:  # type: ignore[operator]
+        end = "up" if high == math.inf else f"to {high}"
+        span = "" if low == -math.inf == -high else f" from {low} {end}"
+        raise PromptError(f"{name} is {noun}{span}, not {value!r:.60}.")
+    return int(value) if kind is int else float(max(-1e30, min(value, 1e9)))  # type: ignore[arg-type, call-overload]
 
 
 class Options(TypedDict, total=False):
-    """For type checkers; `Settings` has the defaults and the limits. None means the default."""
+    """The options of `Model.generate` and its relatives. None means the default."""
 
-    detail: Detail | None
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repeat_penalty: float | None
-    frequency_penalty: float | None
-    presence_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    logprobs: bool | int | None
-    schema: Mapping[str, Any] | type | None
-    regex: str | None
-    grammar: str | None
-    timeout: float | None
+    detail: Annotated[Detail | None, OptionSpec("low, auto, high or a cap on image tokens", "auto")]
+    max_tokens: Annotated[int | None, OptionSpec("the longest answer", 512, int, 1)]
+    temperature: Annotated[float | None, _sampling("0 always takes the likeliest token", 0, float, 0, 1000)]
+    top_k: Annotated[int | None, _sampling("sample from this many tokens; 0 for all", 0, int, 0, 2**31 - 1)]
+    top_p: Annotated[float | None, _sampling("sample from this share of the probability", 1, float, 0, 1)]
+    min_p: Annotated[float | None, _sampling("drop tokens below this share of the best one", 0, float, 0, 1)]
+    repeat_penalty: Annotated[float | None, _sampling("above 1 discourages repeating", 1, float, 0.001, 1000)]
+    frequency_penalty: Annotated[float | None, _sampling("penalty for each use", 0, float, -1000, 1000)]
+    presence_penalty: Annotated[float | None, _sampling("penalty for any use", 0, float, -1000, 1000)]
+    logit_bias: Annotated[Mapping[int, float] | None, OptionSpec("what to add to tokens' logits")]
+    seed: Annotated[int | None, _sampling("makes sampling repeatable", None, int, -math.inf, math.inf)]
+    stop: Annotated[str | Sequence[str] | None, OptionSpec("end the answer before this", ())]
+    logprobs: Annotated[bool | int | None, OptionSpec("list this many likeliest tokens", None, int, 0, 100)]
+    schema: Annotated[Mapping[str, Any] | type | None, OptionSpec("a JSON Schema for the answer")]
+    regex: Annotated[str | None, OptionSpec("a regular expression that the answer must match")]
+    grammar: Annotated[str | None, OptionSpec("a GBNF grammar for the answer")]
+    timeout: Annotated[float | None, OptionSpec("give up after this many seconds", None, float, 0)]
+
+
+OPTIONS: Mapping[str, OptionSpec] = MappingProxyType(
+    {name: hint.__metadata__[0] for name, hint in get_type_hints(Options, include_extras=True).items()}
+)
 
 
 class UnknownOptionError(PromptError, TypeError):
-    """Also what Python raises for an unknown keyword."""
+    """It is a TypeError too, as Python raises for an unknown keyword."""
 
 
-def _number(default: float | None, kind: type, low: float, high: float) -> Any:
-    return field(default=default, metadata={"limits": (kind, low, high)})
-
-
-@dataclass(frozen=True)
-class Settings:
-    detail: Detail = "auto"
-    max_tokens: int = _number(512, Integral, 1, math.inf)
-    temperature: float = _number(0, Real, 0, 1000)
-    top_k: int = _number(0, Integral, 0, _LARGEST_INT)
-    top_p: float = _number(1, Real, 0, 1)
-    min_p: float = _number(0, Real, 0, 1)
-    repeat_penalty: float = _number(1, Real, 0.001, 1000)
-    frequency_penalty: float = _number(0, Real, -1000, 1000)
-    presence_penalty: float = _number(0, Real, -1000, 1000)
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = _number(None, Integral, -math.inf, math.inf)
-    stop: tuple[str, ...] = ()
-    logprobs: int | None = _number(None, Integral, 0, MAX_TOP_LOGPROBS)
-    schema: object = None
-    regex: str | None = None
-    grammar: str | None = None
-    timeout: float | None = _number(None, Real, 0, math.inf)
+class GenerationParams(SimpleNamespace):
+    """Every option as an attribute, checked, and with its default if it was not given."""
 
     @classmethod
-    def read(cls, options: Mapping[str, Any]) -> "Settings":
-        known = {option.name: option.metadata.get("limits") for option in fields(cls)}
-        values = {}
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        values = {name: spec.default for name, spec in OPTIONS.items()}
         for name, value in options.items():
-            if name not in known:
-                hint = "".join(
-                    f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1)
-                )
-                raise UnknownOptionError(f"There is no option {name!r}.{hint}")
-            if name == "logprobs" and isinstance(value, bool):
-                value = 0 if value else None
+            if name not in OPTIONS:
+                hints = (f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, OPTIONS, 1))
+                raise UnknownOptionError(f"There is no option {name!r}.{''.join(hints)}")
             if value is not None:
-                limits = known[name]
-                values[name] = check_number(name, value, *limits) if limits else _READERS[name](value)
-        if len(constraints := [name for name in ("schema", "regex", "grammar") if name in values]) > 1:
+                values[name] = _parse_value(name, value)
+        constraints = [name for name in ("schema", "regex", "grammar") if values[name] is not None]
+        if len(constraints) > 1:
             raise PromptError(f"Give only one of {' and '.join(constraints)}.")
         return cls(**values)
 
 
-def check_number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
-    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
-        noun = "an integer" if kind is Integral else "a number"
-        span = (
-            ""
-            if low == -math.inf == -high
-            else f" from {low} " + ("up" if high == math.inf else f"to {high}")
-        )
-        raise PromptError(f"{name} is {noun}{span}, not {value!r:.60}.")
-    return int(value) if kind is Integral else float(max(-1e30, min(value, 1e9)))  # type: ignore[call-overload]
+def check_options(**options: Unpack[Options]) -> None:
+    """Raise PromptError for an unknown or invalid option, with no model. A constraint is not compiled."""
+    GenerationParams.parse(options)
 
 
-def _read_stop(stop: object) -> tuple[str, ...]:
-    words = [stop] if isinstance(stop, str) else stop
-    if not isinstance(words, list | tuple | set) or not all(isinstance(word, str) and word for word in words):
-        raise PromptError(f"stop is a string or a list of strings, none of them empty, not {stop!r:.60}.")
-    return tuple(words)
-
-
-def _read_bias(bias: object) -> dict[int, float]:
-    if not isinstance(bias, Mapping):
-        raise PromptError(f"logit_bias is a dict from token id to bias, not {type(bias).__name__}.")
-    read = {token: check_number("A logit bias", value, Real, -math.inf, 1e6) for token, value in bias.items()}
-    return read | {token: -math.inf for token, value in bias.items() if value == -math.inf}
-
-
-def _read_source(source: object) -> str:
-    if not isinstance(source, str):
-        raise PromptError(f"A regex or grammar is a string, not {type(source).__name__}.")
-    return source
-
-
-_READERS: dict[str, Any] = {
-    "detail": check_detail,
-    "logit_bias": _read_bias,
-    "stop": _read_stop,
-    "schema": lambda schema: schema,
-    "regex": _read_source,
-    "grammar": _read_source,
-}
+def _parse_value(name: str, value: Any) -> Any:
+    if name == "logprobs" and isinstance(value, bool):
+        return 0 if value else None
+    if (spec := OPTIONS[name]).number:
+        return check_number(name, value, spec.number, spec.minimum, spec.maximum)
+    if name == "detail":
+        return check_detail(value)
+    if name == "stop":
+        words = [value] if isinstance(value, str) else value
+        if not isinstance(words, list | tuple | set) or not all(isinstance(w, str) and w for w in words):
+            raise PromptError(f"stop is a string or a list of strings, none empty, not {value!r:.60}.")
+        return tuple(words)
+    if name == "logit_bias":
+        if not isinstance(value, Mapping):
+            raise PromptError(f"logit_bias is a dict from token id to bias, not {type(value).__name__}.")
+        bias = {key: check_number("A logit bias", one, float, -math.inf, 1e6) for key, one in value.items()}
+        return bias | {key: -math.inf for key, one in value.items() if one == -math.inf}
+    if name in ("regex", "grammar") and not isinstance(value, str):
+        raise PromptError(f"A regex or grammar is a string, not {type(value).__name__}.")
+    return value

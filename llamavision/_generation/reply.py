@@ -7,11 +7,12 @@ from typing import Any, Literal, TypeAlias
 from llamavision.errors import IncompleteError
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
+_CAUSES = {"stop": "a stop string", "length": "max_tokens or the context's end", "cancelled": "close()"}
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Exact token counts. `prompt_tokens` includes the image rows, and those that were cached."""
+    """Exact token counts. `prompt_tokens` includes the image tokens and the cached tokens."""
 
     prompt_tokens: int
     image_tokens: int
@@ -64,27 +65,9 @@ class Reply:
         if self._parse is None:
             return None
         if not self._whole:
-            cause = {
-                "stop": "a stop string",
-                "length": "max_tokens or the context's end",
-                "cancelled": "close()",
-            }
-            raise IncompleteError(
-                f"The reply was cut short by {cause[self.finish_reason]}: {self.text!r:.200}"
-            )
+            cause = _CAUSES[self.finish_reason]
+            raise IncompleteError(f"The reply was cut short by {cause}: {self.text!r:.200}")
         return self._parse(self.text)
 
     def __str__(self) -> str:
         return self.text
-
-
-@dataclass(frozen=True)
-class Stats:
-    """What a model is doing now, and has done since it was loaded."""
-
-    pending: int  # requests accepted and not finished
-    sequences: int  # in use, by requests and by the caller
-    context_used: int  # tokens that those hold; prefixes kept for reuse are not counted
-    cache_bytes: int
-    tiles_encoded: int
-    tokens_decoded: int  # prompt and answer rows that the language model computed

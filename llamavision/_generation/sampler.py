@@ -4,43 +4,41 @@ import secrets
 
 import numpy as np
 
-from llamavision._core import Chain, Floats, Vocab
+from llamavision._core import Floats, SamplerChain, Vocab
+from llamavision._engine.logits import check_logits, log_softmax
 from llamavision._generation.constraints import Constraint
-from llamavision._generation.options import Settings
+from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import TokenLogprob
-from llamavision.errors import ModelError, PromptError
+from llamavision.errors import PromptError
 
-_GREEDY_BELOW = 1e-5  # dividing by less overflows
-
-
-class NotFinite(ModelError):
-    def __str__(self) -> str:
-        return "The model gave logits that are not finite; its weights or the embeddings are bad."
+_GREEDY_BELOW = 1e-5  # a lower temperature would overflow the logits
 
 
 class Sampler:
-    def __init__(self, vocab: Vocab, settings: Settings, constraint: Constraint | None, window: int) -> None:
+    def __init__(
+        self, vocab: Vocab, params: GenerationParams, constraint: Constraint | None, window: int
+    ) -> None:
         """Penalties count the last `window` tokens of the reply, and none of the prompt."""
         self._constraint = constraint
         self._end_tokens = vocab.end_tokens
 
-        # Control tokens leave no text, so a constraint must not count their spelling.
+        # Control tokens leave no text, so a constraint must not match them as text.
         banned = [*vocab.suppressed_tokens, *(vocab.control_tokens - vocab.end_tokens if constraint else ())]
-        bias = {vocab.checked(token): value for token, value in settings.logit_bias.items()}
+        bias = {vocab.check_token(token): value for token, value in (params.logit_bias or {}).items()}
         bias |= dict.fromkeys(banned, -np.inf)
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array(list(bias.values()), np.float32)
 
-        greedy = settings.temperature < _GREEDY_BELOW
-        penalties = (settings.repeat_penalty, settings.frequency_penalty, settings.presence_penalty)
-        self._chain = None if greedy and penalties == (1, 0, 0) else Chain()
+        greedy = params.temperature < _GREEDY_BELOW
+        penalties = (params.repeat_penalty, params.frequency_penalty, params.presence_penalty)
+        self._chain = None if greedy and penalties == (1, 0, 0) else SamplerChain()
         if self._chain:
-            self._chain.penalize(vocab.size, window, *penalties)
+            self._chain.add_penalties(vocab.size, window, *penalties)
             if greedy:
-                self._chain.greedy()
+                self._chain.add_greedy()
             else:
-                seed = secrets.randbits(32) if settings.seed is None else settings.seed
-                self._chain.draw(settings.temperature, settings.top_k, settings.top_p, settings.min_p, seed)
+                seed = secrets.randbits(32) if params.seed is None else params.seed
+                self._chain.add_random(params.temperature, params.top_k, params.top_p, params.min_p, seed)
 
     def sample(self, logits: Floats) -> int:
         check_logits(logits)
@@ -54,8 +52,8 @@ class Sampler:
             self._constraint.mask(logits)
             token = self._pick(logits)
         if token not in self._end_tokens:
-            for follower in filter(None, [self._chain, self._constraint]):
-                follower.accept(token)
+            for stateful in filter(None, [self._chain, self._constraint]):
+                stateful.accept(token)
         return token
 
     def _pick(self, logits: Floats) -> int:
@@ -66,18 +64,7 @@ class Sampler:
         return token if logits[token] > -np.inf else best
 
 
-def check_logits(logits: Floats) -> None:
-    if not np.isfinite(logits.max()):
-        raise NotFinite
-
-
-def log_softmax(logits: Floats) -> Floats:
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    result: Floats = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return result
-
-
-def describe(vocab: Vocab, logits: Floats, token: int, n_top: int) -> TokenLogprob:
+def token_logprob(vocab: Vocab, logits: Floats, token: int, n_top: int) -> TokenLogprob:
     logprobs = log_softmax(logits)
     n_top = min(n_top, len(logprobs))
     best = np.argpartition(-logprobs, n_top - 1)[:n_top].tolist() if n_top else []

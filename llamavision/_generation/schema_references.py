@@ -10,7 +10,7 @@ _MAX_LEVELS = 800
 
 
 def check_references(schema: Any) -> None:
-    """A chain follows each reference at most once, so their depths together bound its own."""
+    """A chain follows each reference at most once, so the sum of their depths bounds its depth."""
     depths: dict[tuple[int, str], int] = {}
     for reference, depth in _references(schema):
         depths[reference] = max(depth, depths.get(reference, 0))

@@ -1,7 +1,7 @@
 """What `schema=` accepts, as a JSON Schema and a way to read the answer."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,8 @@ _SHAPING_KEYS = {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "pr
 
 
 @dataclass(frozen=True)
-class Schema:
-    """Callable on a reply's text. It holds no closure, so that replies can be pickled."""
+class ReplyParser:
+    """Parses a reply's text. It is a class and not a closure, so that replies can be pickled."""
 
     kind: Any = None  # a class or type; None for plain JSON
 
@@ -27,12 +27,10 @@ class Schema:
                 return self.kind.model_validate_json(text)
             return msgspec.json.decode(text, type=self.kind)
         except (ValueError, msgspec.MsgspecError) as error:
-            raise PromptError(
-                f"The reply fits the JSON Schema, but not the type's own checks: {error}"
-            ) from error
+            raise PromptError(f"The reply fits the schema, but not the type's own checks: {error}") from error
 
 
-def read_schema(schema: Any) -> tuple[dict[str, Any], Callable[[str], Any]]:
+def parse_schema(schema: Any) -> tuple[dict[str, Any], ReplyParser]:
     if isinstance(schema, Mapping):
         if schema and _SHAPING_KEYS.isdisjoint(schema):
             raise PromptError(
@@ -41,22 +39,19 @@ def read_schema(schema: Any) -> tuple[dict[str, Any], Callable[[str], Any]]:
             )
         # By the standard, properties with no type allow a number or a string too. No one means that.
         implied = {"type": "object"} if _SHAPING_KEYS.intersection(schema) == {"properties"} else {}
-        return implied | dict(schema), Schema()
+        return implied | dict(schema), ReplyParser()
     import msgspec
 
     expected = "schema= takes a JSON Schema as a dict, a dataclass or a pydantic model"
     if not isinstance(schema, type) and not hasattr(schema, "__origin__"):
         raise PromptError(f"{expected}, not {schema!r:.60}.")
     try:
-        described = (
-            schema.model_json_schema()
-            if hasattr(schema, "model_json_schema")
-            else msgspec.json.schema(schema)
-        )
+        is_pydantic = hasattr(schema, "model_json_schema")
+        described = schema.model_json_schema() if is_pydantic else msgspec.json.schema(schema)
     except Exception as error:
         raise PromptError(f"{expected}; {schema!r:.60} has no JSON Schema: {error}") from error
     # A class has no place for other keys, and small models would make them up.
     for part in [described, *described.get("$defs", {}).values()]:
         if "properties" in part:
             part.setdefault("additionalProperties", False)
-    return described, Schema(schema)
+    return described, ReplyParser(schema)

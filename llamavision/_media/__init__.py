@@ -1,0 +1,1 @@
+"""Reads images, videos and cameras into pixels. It knows no model."""

@@ -5,19 +5,20 @@ import re
 import sys
 from pathlib import Path
 
-from llamavision._media.video_reader import Origin, import_av
+from llamavision._media.video_reader import VideoInput, import_av
 from llamavision.errors import ImageError
 
-_PATIENCE = 10.0
+_READ_TIMEOUT = 10.0
 _SCHEMES = ("rtsp", "rtsps", "http", "https", "rtmp", "rtmps", "srt", "tcp", "udp")
 _STREAM_OPTIONS = {
     "rtsp_flags": "prefer_tcp",  # over UDP, a busy machine loses packets and gets smeared frames
-    "analyzeduration": "200000",  # microseconds; the usual five seconds would all be lag
+    "analyzeduration": "200000",  # microseconds; the default of five seconds would delay the first frame
 }
+_STREAM_REMEDY = "Check the address and the password, and that the stream is running."
 _CAMERA_REMEDY = "Check that it is plugged in and not in use, and that this user may use it."
 
 
-def live_origin(source: object) -> Origin | None:
+def live_input(source: object) -> VideoInput | None:
     """The camera or stream that `source` names, if it does. Nothing is opened."""
     if isinstance(source, int) and not isinstance(source, bool):
         return _camera(source)
@@ -31,23 +32,18 @@ def live_origin(source: object) -> Origin | None:
     return None
 
 
-def _stream(scheme: str, rest: str) -> Origin:
+def _stream(scheme: str, rest: str) -> VideoInput:
     if scheme not in _SCHEMES:
         raise ImageError(f"Cannot watch a {scheme}:// address. Use a path, or one of {', '.join(_SCHEMES)}.")
     # Only the host is ever shown, as cameras also take passwords in the path and the query. If an @ comes
     # later, there is no telling which part is the host.
     authority, *later = re.split(r"[/?#]", rest, maxsplit=1)
     host = "..." if "@" in "".join(later) else authority.rpartition("@")[2]
-    return Origin(
-        f"{scheme}://{rest}",
-        f"the stream {scheme}://{host}",
-        "Check the address and the password, and that the stream is running.",
-        _STREAM_OPTIONS,
-        patience=_PATIENCE,
-    )
+    name = f"the stream {scheme}://{host}"
+    return VideoInput(f"{scheme}://{rest}", name, _STREAM_REMEDY, _STREAM_OPTIONS, timeout=_READ_TIMEOUT)
 
 
-def _camera(index: int) -> Origin:
+def _camera(index: int) -> VideoInput:
     if index < 0:
         raise ImageError(f"Cameras are numbered from 0, so there is no camera {index}.")
     if sys.platform == "darwin":
@@ -64,7 +60,7 @@ def _camera(index: int) -> Origin:
     return _linux_camera(f"/dev/video{index}")
 
 
-def _linux_camera(path: str) -> Origin:
+def _linux_camera(path: str) -> VideoInput:
     if not _is_device(path):
         found = ", ".join(sorted(map(str, Path("/dev").glob("video*")))) or "none"
         raise ImageError(
@@ -73,8 +69,8 @@ def _linux_camera(path: str) -> Origin:
     return _device(path, f"the camera {path}", "v4l2")
 
 
-def _device(target: str, name: str, driver: str, **options: str) -> Origin:
-    return Origin(target, name, _CAMERA_REMEDY, options, driver, _PATIENCE)
+def _device(target: str, name: str, driver: str, **options: str) -> VideoInput:
+    return VideoInput(target, name, _CAMERA_REMEDY, options, driver, _READ_TIMEOUT)
 
 
 def _is_device(path: str) -> bool:

@@ -9,44 +9,45 @@ from typing import TypeAlias
 from llamavision._media.video_reader import Frame
 
 Frames: TypeAlias = Generator[Frame, None, None]
+Capture: TypeAlias = Callable[[threading.Event], Frames]
 
 _POLL_SECONDS = 0.25
-# A source that has hung is left to its thread, which closes it when the read returns.
+# How long to wait for the thread at the end. If the source hangs, the thread closes it later.
 _RELEASE_SECONDS = 2.0
 
 
-def newest(capture: Callable[[threading.Event], Frames], every: float, check: Callable[[], None]) -> Frames:
-    """No frame twice, at most one in `every` seconds, and the last one before the source's end or error.
+def latest_frames(capture: Capture, every: float, check_open: Callable[[], None]) -> Frames:
+    """Yields the newest frame, at most once in `every` seconds. The source's last frame is never dropped.
 
-    `capture` is given an event that says when to stop waiting. `check` may raise to end a wait for a frame.
+    `capture` is given an event that is set when it should stop. `check_open` is polled, and may raise.
     """
-    slot = _Slot(capture)
+    thread = _CaptureThread(capture)
     try:
-        while frame := slot.take(check):
+        while frame := thread.take(check_open):
             due = time.perf_counter() + every
             yield frame
-            while (left := due - time.perf_counter()) > 0 and not slot.ended.wait(min(left, _POLL_SECONDS)):
-                check()
+            while (left := due - time.perf_counter()) > 0 and not thread.ended.wait(min(left, _POLL_SECONDS)):
+                check_open()
     finally:
-        slot.close()
+        thread.close()
 
 
-class _Slot:
-    def __init__(self, capture: Callable[[threading.Event], Frames]) -> None:
+class _CaptureThread:
+    def __init__(self, capture: Capture) -> None:
         self.ended = threading.Event()
         self._stop = threading.Event()
         self._changed = threading.Condition()
         self._frame: Frame | None = None
         self._error: BaseException | None = None
         self._thread = threading.Thread(
-            target=self._fill, args=[capture(self._stop)], name="llamavision-capture", daemon=True
+            target=self._capture, args=[capture(self._stop)], name="llamavision-capture", daemon=True
         )
         self._thread.start()
 
-    def take(self, check: Callable[[], None]) -> Frame | None:
+    def take(self, check_open: Callable[[], None]) -> Frame | None:
         with self._changed:
             while not self._changed.wait_for(lambda: self._frame or self.ended.is_set(), _POLL_SECONDS):
-                check()
+                check_open()
             frame, self._frame = self._frame, None
         if frame is None and self._error:
             raise self._error
@@ -58,7 +59,7 @@ class _Slot:
         if threading.current_thread() is not self._thread:
             self._thread.join(_RELEASE_SECONDS)
 
-    def _fill(self, frames: Frames) -> None:
+    def _capture(self, frames: Frames) -> None:
         try:
             with closing(frames):
                 for frame in frames:

@@ -12,9 +12,10 @@ from typing import BinaryIO, TypeAlias
 import numpy as np
 from PIL import Image
 
-from llamavision._media import data_urls as urls
+from llamavision._media.data_urls import decode_data_url, is_data_url
+from llamavision._media.fetch import fetch_blocking, is_http_url, redact_url
 from llamavision._media.images import MAX_BYTES, Channels, ImageSource, Pixels, read_image
-from llamavision._media.video_reader import Footage, Frame, Origin, video_file
+from llamavision._media.video_reader import Frame, VideoInput, VideoReader, video_file
 from llamavision.errors import ImageError
 
 VideoSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
@@ -45,8 +46,8 @@ class Clip:
         if isinstance(source, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "read"):
             if fps is not None:
                 raise ImageError("fps is for a list of frames; a video knows its own. Use max_frames.")
-            with _opened(source) as origin:  # type: ignore[arg-type]
-                kept, self._duration = _sample_video(origin, max_frames)
+            with _opened(source) as video:  # type: ignore[arg-type]
+                kept, self._duration = _sample_video(video, max_frames)
         else:
             kept, self._duration = _sample_list(source, max_frames, 1 if fps is None else fps, channels)
         self._times = tuple(time for time, _ in kept)
@@ -72,7 +73,7 @@ class Clip:
 
 
 def list_frames(source: object) -> Iterable[ImageSource]:
-    """Refuses what Python can iterate over, but holds no frames."""
+    """Refuses iterables that are not frames, such as bytes or a single image."""
     if isinstance(source, Image.Image) or (isinstance(source, np.ndarray) and source.ndim != 4):
         raise ImageError("This is one image, not a video. Pass a list of frames.")
     if not isinstance(source, Iterable) or isinstance(source, Mapping | bytes | bytearray | io.IOBase):
@@ -83,21 +84,21 @@ def list_frames(source: object) -> Iterable[ImageSource]:
 _Sample: TypeAlias = tuple[list[tuple[float, Pixels]], float]
 
 
-def _sample_video(origin: Origin, max_frames: int) -> _Sample:
-    with closing(Footage(origin)) as footage:
-        index = footage.index()
+def _sample_video(video: VideoInput, max_frames: int) -> _Sample:
+    with closing(VideoReader(video)) as reader:
+        index = reader.index()
     if index:
         times = index.times
     else:
-        with closing(Footage(origin)) as footage:
-            times = [frame.time for frame in footage.frames()]
-    wanted = _spread(times, max_frames)
-    with closing(Footage(origin)) as footage:
-        frames = footage.frames_at(wanted, index) if index else footage.frames()
-        kept = [_keep(frame) for frame in frames if index or frame.time in wanted]
+        with closing(VideoReader(video)) as reader:
+            times = [frame.time for frame in reader.frames()]
+    wanted = _evenly_spaced(times, max_frames)
+    with closing(VideoReader(video)) as reader:
+        frames = reader.frames_at(wanted, index) if index else reader.frames()
+        kept = [_load_frame(frame) for frame in frames if index or frame.time in wanted]
     if not kept:
-        raise ImageError(f"Cannot decode {origin.name}. {origin.remedy}")
-    return kept, round(times[-1] - times[0] + footage.frame_seconds, 3)
+        raise ImageError(f"Cannot decode {video.name}. {video.remedy}")
+    return kept, round(times[-1] - times[0] + reader.frame_duration, 3)
 
 
 def _sample_list(source: object, max_frames: int, fps: float, channels: Channels) -> _Sample:
@@ -109,21 +110,20 @@ def _sample_list(source: object, max_frames: int, fps: float, channels: Channels
     if not len(images):
         raise ImageError("A Clip needs at least one frame.")
     readers = {n / fps: partial(read_image, image, channels=channels) for n, image in enumerate(images)}
-    return [_keep(Frame(time, readers[time])) for time in _spread(list(readers), max_frames)], len(
-        images
-    ) / fps
+    times = _evenly_spaced(list(readers), max_frames)
+    return [_load_frame(Frame(time, readers[time])) for time in times], len(images) / fps
 
 
-def _spread(times: list[float], count: int) -> list[float]:
-    """Those nearest to evenly spaced moments. A lone one comes from the middle."""
+def _evenly_spaced(times: list[float], count: int) -> list[float]:
+    """The `count` times that are nearest to even spacing. A single one comes from the middle."""
     if len(times) <= count:
         return times
     moments = np.linspace(times[0], times[-1], count) if count > 1 else [(times[0] + times[-1]) / 2]
-    places = np.interp(moments, times, np.arange(len(times)))
-    return [times[place] for place in sorted(set(np.rint(places).astype(int)))]
+    indices = np.interp(moments, times, np.arange(len(times)))
+    return [times[index] for index in sorted(set(np.rint(indices).astype(int)))]
 
 
-def _keep(frame: Frame) -> tuple[float, Pixels]:
+def _load_frame(frame: Frame) -> tuple[float, Pixels]:
     pixels = frame.read()
     if max(pixels.shape) > _MAX_SIDE:
         picture = Image.fromarray(pixels)
@@ -134,24 +134,24 @@ def _keep(frame: Frame) -> tuple[float, Pixels]:
 
 
 @contextmanager
-def _opened(source: VideoSource) -> Iterator[Origin]:
-    if isinstance(source, str) and urls.is_data_url(source):
-        yield Origin(io.BytesIO(urls.unpack(source, MAX_BYTES)), "the data URL")
-    elif isinstance(source, str) and urls.is_remote(source):
-        yield Origin(io.BytesIO(urls.fetch(source)), urls.describe(source))
+def _opened(source: VideoSource) -> Iterator[VideoInput]:
+    if isinstance(source, str) and is_data_url(source):
+        yield VideoInput(io.BytesIO(decode_data_url(source, MAX_BYTES)), "the data URL")
+    elif isinstance(source, str) and is_http_url(source):
+        yield VideoInput(io.BytesIO(fetch_blocking(source)), redact_url(source))
     elif isinstance(source, str) and "://" in source:
         raise ImageError("A Clip is a video with an end. For a stream, use Model.watch.")
     elif isinstance(source, str | os.PathLike):
-        with video_file(source) as origin:
-            yield Origin(_rewindable(origin.target), origin.name)  # type: ignore[arg-type]
+        with video_file(source) as video:
+            yield VideoInput(_seekable(video.target), video.name)  # type: ignore[arg-type]
     elif isinstance(source, bytes | bytearray | memoryview):
-        yield Origin(io.BytesIO(source), "the video data")
+        yield VideoInput(io.BytesIO(source), "the video data")
     else:
-        yield Origin(_rewindable(source), "the video file")
+        yield VideoInput(_seekable(source), "the video file")
 
 
-def _rewindable(file: BinaryIO) -> BinaryIO:
-    """A video is gone through twice, which a pipe does not allow."""
+def _seekable(file: BinaryIO) -> BinaryIO:
+    """A video is read twice, so a pipe is copied into memory."""
     try:
         if not isinstance(file.read(0), bytes):
             raise ValueError("it is open as text")

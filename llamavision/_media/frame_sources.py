@@ -1,4 +1,4 @@
-"""Whatever is being watched, as the frames that should be looked at."""
+"""Opens whatever `watch` is given, and selects the frames to ask about."""
 
 import logging
 import os
@@ -13,31 +13,31 @@ from typing import TypeAlias
 
 import numpy as np
 
-from llamavision._media.cameras import live_origin
-from llamavision._media.capture import Frames, newest
+from llamavision._media.cameras import live_input
+from llamavision._media.capture import Capture, Frames, latest_frames
 from llamavision._media.clip import list_frames
 from llamavision._media.images import Channels, ImageSource, read_image, snapshot
-from llamavision._media.video_reader import TIME_SLACK, Footage, Frame, Origin, import_av, video_file
+from llamavision._media.video_reader import TIME_SLACK, Frame, VideoInput, VideoReader, import_av, video_file
 from llamavision.errors import ImageError
 
 logger = logging.getLogger("llamavision")
 
-Watchable: TypeAlias = int | str | os.PathLike[str] | Iterable[ImageSource]
+WatchSource: TypeAlias = int | str | os.PathLike[str] | Iterable[ImageSource]
 
-_FIRST_RETRY, _SLOWEST_RETRY = 0.25, 8.0
+_FIRST_RETRY, _MAX_RETRY = 0.25, 8.0
 
 
 @dataclass(frozen=True)
-class Pace:
+class FrameSelector:
     live: bool | None
     every: float | None
-    check: Callable[[], None]  # raises once there is no point in waiting for a frame
+    check_open: Callable[[], None]  # raises once the model is closed
 
-    def is_live(self, usually: bool) -> bool:
-        return usually if self.live is None else self.live
+    def is_live(self, default: bool) -> bool:
+        return default if self.live is None else self.live
 
-    def keep_up(self, capture: Callable[[threading.Event], Frames]) -> Frames:
-        return newest(lambda stop: _clocked(capture(stop)), self.every or 0, self.check)
+    def latest(self, capture: Capture) -> Frames:
+        return latest_frames(lambda stop: _timed_by_arrival(capture(stop)), self.every or 0, self.check_open)
 
     def sample(self, frames: Frames) -> Frames:
         """The first frame at or after each multiple of `every`."""
@@ -49,9 +49,9 @@ class Pace:
                     yield frame
 
 
-def check_source(source: object) -> None:
-    """Raises what can be known with no device or connection opened."""
-    if live_origin(source):
+def check_watch_source(source: WatchSource) -> None:
+    """Raises ImageError for a missing camera or file, or a bad address. It opens no camera or stream."""
+    if live_input(source):
         import_av()
     elif isinstance(source, str | os.PathLike):
         import_av()
@@ -62,51 +62,51 @@ def check_source(source: object) -> None:
         list_frames(source)
 
 
-def frames_of(source: Watchable, channels: Channels, pace: Pace) -> Frames:
-    if origin := live_origin(source):
-        return _from_origin(origin, pace)
+def frames_to_watch(source: WatchSource, channels: Channels, selector: FrameSelector) -> Frames:
+    if video := live_input(source):
+        return _from_live_input(video, selector)
     if isinstance(source, str | os.PathLike):
-        return _from_file(source, pace)
+        return _from_file(source, selector)
     images = list_frames(source)
-    if pace.is_live(not isinstance(images, Sequence | np.ndarray)):
-        return pace.keep_up(lambda _: _from_images(images, channels, snapshot))
-    return pace.sample(_from_images(images, channels, lambda image: image))
+    if selector.is_live(not isinstance(images, Sequence | np.ndarray)):
+        return selector.latest(lambda _: _from_images(images, channels, snapshot))
+    return selector.sample(_from_images(images, channels, lambda image: image))
 
 
 def _from_images(
-    images: Iterable[ImageSource], channels: Channels, hold: Callable[[ImageSource], ImageSource]
+    images: Iterable[ImageSource], channels: Channels, copy: Callable[[ImageSource], ImageSource]
 ) -> Frames:
-    """With no clock of their own, frames count as a second apart."""
+    """Images have no timestamps, so they count as a second apart."""
     iterator = iter(images)
     with ExitStack() as stack:
         if isinstance(iterator, Generator):  # its own `finally` may release a camera
             stack.callback(iterator.close)
         for index, image in enumerate(iterator):
-            yield Frame(float(index), partial(read_image, hold(image), channels=channels))
+            yield Frame(float(index), partial(read_image, copy(image), channels=channels))
 
 
-def _from_file(path: str | os.PathLike[str], pace: Pace) -> Frames:
+def _from_file(path: str | os.PathLike[str], selector: FrameSelector) -> Frames:
     def frames() -> Frames:
-        with video_file(path) as origin:
-            yield from _play(Footage(origin))
+        with video_file(path) as video:
+            yield from _play(VideoReader(video))
 
-    return pace.keep_up(lambda stop: _in_real_time(frames(), stop)) if pace.live else pace.sample(frames())
+    return selector.latest(partial(_in_real_time, frames())) if selector.live else selector.sample(frames())
 
 
-def _from_origin(origin: Origin, pace: Pace) -> Frames:
-    footage = Footage(origin)
-    # An address may turn out to be a recording's.
-    if not pace.is_live(not footage.has_end):
-        yield from pace.sample(_play(footage))
-    elif footage.has_end:
-        yield from pace.keep_up(lambda stop: _in_real_time(_play(footage), stop))
+def _from_live_input(video: VideoInput, selector: FrameSelector) -> Frames:
+    reader = VideoReader(video)
+    # A URL may turn out to be a recording, which has a duration.
+    if not selector.is_live(not reader.has_duration):
+        yield from selector.sample(_play(reader))
+    elif reader.has_duration:
+        yield from selector.latest(partial(_in_real_time, _play(reader)))
     else:
-        yield from pace.keep_up(partial(_reconnecting, origin, footage))
+        yield from selector.latest(partial(_reconnecting, video, reader))
 
 
-def _play(footage: Footage, *, keep_up: bool = False) -> Frames:
-    with closing(footage):
-        yield from footage.frames(keep_up=keep_up)
+def _play(reader: VideoReader, *, drop_backlog: bool = False) -> Frames:
+    with closing(reader):
+        yield from reader.frames(drop_backlog=drop_backlog)
 
 
 def _in_real_time(frames: Frames, stop: threading.Event) -> Frames:
@@ -119,28 +119,28 @@ def _in_real_time(frames: Frames, stop: threading.Event) -> Frames:
             yield replace(frame, arrived=time.perf_counter())
 
 
-def _reconnecting(origin: Origin, footage: Footage | None, stop: threading.Event) -> Frames:
+def _reconnecting(video: VideoInput, reader: VideoReader | None, stop: threading.Event) -> Frames:
     delay, lost = _FIRST_RETRY, False
     while True:
         try:
-            with closing(_play(footage or Footage(origin), keep_up=True)) as frames:
+            with closing(_play(reader or VideoReader(video), drop_backlog=True)) as frames:
                 for frame in frames:
                     if lost:
-                        logger.warning("Frames are coming from %s again.", origin.name)
-                    # A server that hangs up after each frame is still asked less and less often.
+                        logger.warning("Frames are coming from %s again.", video.name)
+                    # Reset the backoff only after a second of video, as some servers hang up after a frame.
                     delay, lost = _FIRST_RETRY if frame.time > 1 else delay, False
                     yield frame
-            reason = f"There are no more frames in {origin.name}."
+            reason = f"There are no more frames in {video.name}."
         except ImageError as error:
             reason = str(error)
         logger.log(logging.INFO if lost else logging.WARNING, "%s Trying again in %g s.", reason, delay)
         if stop.wait(delay):
             return
-        footage, delay, lost = None, min(2 * delay, _SLOWEST_RETRY), True
+        reader, delay, lost = None, min(2 * delay, _MAX_RETRY), True
 
 
-def _clocked(frames: Frames) -> Frames:
-    """Times by arrival, which run on through a reconnection."""
+def _timed_by_arrival(frames: Frames) -> Frames:
+    """Unlike a stream's own timestamps, arrival times do not start again after a reconnection."""
     started = None
     with closing(frames):
         for frame in frames:

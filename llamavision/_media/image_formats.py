@@ -1,7 +1,5 @@
 """Recognises image files by their content and decodes them, leaving Pillow's global settings alone."""
 
-from __future__ import annotations
-
 import importlib
 import io
 import re
@@ -18,9 +16,8 @@ from llamavision.errors import ImageError
 
 _HEAD_SIZE = 64
 
-# A format, how its files begin, and the class that reads them. The classes are used directly because
-# `Image.open` would apply Pillow's pixel limit, which is below a phone's largest photo, and would try
-# rarely used decoders, one of which runs an outside program.
+# A format, how its files begin, and the class that reads them. `Image.open(formats=)` will not do: it applies
+# Pillow's global pixel limit, which warns about a 108-megapixel phone photo and refuses a 200-megapixel one.
 _READERS = (
     ("JPEG", rb"\xff\xd8\xff", "PIL.JpegImagePlugin", "JpegImageFile"),
     ("PNG", rb"\x89PNG\r\n\x1a\n", "PIL.PngImagePlugin", "PngImageFile"),
@@ -44,8 +41,9 @@ _LOOKALIKES = (
     (rb"data:", "It is a data URL: pass it as a string."),
 )
 
-# Pillow rescales these PNG samples to 8 bits, but not the colour that stands for transparent.
-_KEY_SCALES = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
+# By mode and bit depth. Pillow rescales these samples to 8 bits, but not the colour that means transparent.
+_PNG_SCALES = {("L", 2): 85, ("L", 4): 17, ("RGB", 16): 1 / 256}
+_PNG_BIT_DEPTH_OFFSET = 24
 
 
 @contextmanager
@@ -64,14 +62,14 @@ def decoding(name: str) -> Iterator[None]:
 def decode(file: IO[bytes], name: str, max_pixels: int | None = None) -> NDArray[np.uint8]:
     """The first picture in a seekable `file`. `name` is what errors call it."""
     with decoding(name), closing(_open(file, name, max_pixels)) as picture:
-        return pixels.from_picture(picture)
+        return pixels.from_picture(picture, in_place=True)
 
 
 def detach(picture: Image.Image) -> Image.Image:
     """A copy of `picture` that needs neither it nor its file. A JPEG or PNG not yet decoded stays so."""
     pixels.check_size(*picture.size)
     copy = _reopen(picture) or picture.copy()
-    if copy.format != "PNG":  # whose metadata may follow its pixels, so asking would decode it
+    if copy.format != "PNG":  # a PNG's metadata may follow its pixels, so reading it would decode them
         copy.getexif()[ExifTags.Base.Orientation] = pixels.orientation(picture)
     return copy
 
@@ -93,12 +91,12 @@ def _open(file: IO[bytes], name: str, max_pixels: int | None = None) -> ImageFil
     picture = _reader(head, name)(file)
     pixels.check_size(*picture.size, max_pixels)
     if picture.format == "TIFF":
-        # Given its memory, a TIFF does not apply Pillow's pixel limit as it loads.
+        # A TIFF checks Pillow's pixel limit again when it allocates its memory, so allocate that here.
         tags = picture.getexif()
         stored = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
         picture.im = Image.new(picture.mode, stored, None).im
     if picture.format == "PNG" and "transparency" in picture.info:
-        _rescale_key(picture)
+        _rescale_transparent_colour(picture, head)
     return picture
 
 
@@ -117,8 +115,8 @@ def _reader(head: bytes, name: str) -> type[ImageFile.ImageFile]:
     raise ImageError(f"Cannot find a picture in {name}. {hint}")
 
 
-def _rescale_key(picture: ImageFile.ImageFile) -> None:
-    scale = _KEY_SCALES.get(str(picture.tile[0].args))
+def _rescale_transparent_colour(picture: Image.Image, head: bytes) -> None:
+    scale = _PNG_SCALES.get((picture.mode, head[_PNG_BIT_DEPTH_OFFSET]))
     key = picture.info["transparency"]
     if scale and isinstance(key, tuple):
         picture.info["transparency"] = tuple(int(value * scale) for value in key)

@@ -1,9 +1,8 @@
 """Turns whatever a caller has for a picture into upright RGB pixels."""
 
-from __future__ import annotations
-
 import io
 import os
+import re
 import stat
 from pathlib import Path
 from typing import BinaryIO, Literal, TypeAlias, TypeGuard
@@ -12,13 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from llamavision._media import data_urls as urls
-from llamavision._media import image_formats as formats
-from llamavision._media import pixels
-from llamavision._media.data_urls import is_data_url
+from llamavision._media import image_formats, pixels
+from llamavision._media.data_urls import decode_data_url, is_data_url
+from llamavision._media.fetch import fetch_blocking, is_http_url, redact_url
 from llamavision.errors import ImageError
-
-__all__ = ["Channels", "ImageSource", "Pixels", "is_data_url", "is_image_source", "read_image", "snapshot"]
 
 ImageSource: TypeAlias = (
     str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image.Image | NDArray[np.generic]
@@ -38,8 +34,7 @@ def read_image(image: ImageSource, *, channels: Channels = "rgb", max_pixels: in
     `max_pixels` refuses a larger picture before it is decoded, as a small file can hold a vast one.
     Anything that cannot be read raises `ImageError`.
     """
-    if not isinstance(channels, str) or channels not in ("rgb", "bgr"):
-        raise ImageError(f'channels must be "rgb" or "bgr", not {channels!r}.')
+    check_channels(channels)
     if max_pixels is not None and (type(max_pixels) is not int or max_pixels < 0):
         raise ImageError(f"max_pixels must be a number of pixels, not {max_pixels!r:.60}.")
     try:
@@ -49,12 +44,12 @@ def read_image(image: ImageSource, *, channels: Channels = "rgb", max_pixels: in
             return pixels.from_array(image, reverse=channels == "bgr")
         if isinstance(image, Image.Image):
             pixels.check_size(*image.size, max_pixels)
-            with formats.decoding("the PIL image"):
+            with image_formats.decoding("the PIL image"):
                 return pixels.from_picture(image)
         if isinstance(image, str) and is_data_url(image):
-            return _decode(urls.unpack(image, MAX_BYTES), "the data URL", max_pixels)
-        if isinstance(image, str) and urls.is_remote(image):
-            return _decode(urls.fetch(image), urls.describe(image), max_pixels)
+            return _decode(decode_data_url(image, MAX_BYTES), "the data URL", max_pixels)
+        if isinstance(image, str) and is_http_url(image):
+            return _decode(fetch_blocking(image), redact_url(image), max_pixels)
         if isinstance(image, str | os.PathLike):
             return _decode_path(image, max_pixels)
         return _decode(_contents(image), "the image data", max_pixels)
@@ -62,8 +57,13 @@ def read_image(image: ImageSource, *, channels: Channels = "rgb", max_pixels: in
         raise ImageError("There is not enough memory to read this image. Shrink it first.") from error
 
 
+def check_channels(channels: object) -> None:
+    if not isinstance(channels, str) or channels not in ("rgb", "bgr"):
+        raise ImageError(f'channels must be "rgb" or "bgr", not {channels!r:.60}.')
+
+
 def is_image_source(value: object) -> TypeGuard[ImageSource]:
-    """Whether `value` is a kind of image that cannot be taken for text, as a string could."""
+    """Whether `value` is an image by its type. Strings do not count, as they may be text."""
     kinds = (os.PathLike, bytes, bytearray, memoryview, Image.Image, np.ndarray)
     return isinstance(value, kinds) or callable(getattr(value, "read", None))
 
@@ -79,30 +79,39 @@ def snapshot(image: ImageSource) -> ImageSource:
         pixels.channels_last(image)  # refuses a vast view before it is copied
         return np.array(image)
     if isinstance(image, Image.Image):
-        with formats.decoding("the PIL image"):
-            return formats.detach(image)
+        with image_formats.decoding("the PIL image"):
+            return image_formats.detach(image)
     return _contents(image)
 
 
 def _decode(data: bytes, name: str, max_pixels: int | None) -> Pixels:
-    return formats.decode(io.BytesIO(data), name, max_pixels)
+    return image_formats.decode(io.BytesIO(data), name, max_pixels)
 
 
 def _decode_path(path: str | os.PathLike[str], max_pixels: int | None) -> Pixels:
     text = os.fsdecode(path)
     name = repr(text if len(text) <= 200 else text[:60] + "...")
     try:
-        with Path(os.path.expanduser(text)).open("rb") as file:  # noqa: PTH111 - Path's raises for "~name.png"
+        with Path(os.path.expanduser(text)).open("rb") as file:  # noqa: PTH111 (Path's raises for "~a.png")
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 return _decode(_read_to_end(file), name, max_pixels)
             _check_bytes(status.st_size)
-            return formats.decode(file, name, max_pixels)
+            return image_formats.decode(file, name, max_pixels)
     except ImageError:
         raise
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise ImageError(f"Cannot open the image {name}: {reason}. {urls.advice(text)}") from error
+        raise ImageError(f"Cannot open the image {name}: {reason}. {_path_hint(text)}") from error
+
+
+def _path_hint(text: str) -> str:
+    """Advice for a string that named no file."""
+    if re.match(r"[A-Za-z][\w+.-]+://", text):
+        return "Only data, http and https URLs are read: pass a path, or the file's bytes."
+    if re.match(r"[\w+/=\s-]{64,256}", text) and "." not in text:
+        return 'If this is base64, put "data:image/png;base64," before it.'
+    return "A string must be a path, a data URL or an http(s) URL."
 
 
 def _contents(image: object) -> bytes:

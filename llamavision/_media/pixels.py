@@ -3,14 +3,12 @@
 The work goes band by band, so that a large photo costs little more than itself and the result.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from llamavision.errors import ImageError
 
@@ -19,19 +17,7 @@ MAX_SIDE = 1_000_000
 
 _BAND_PIXELS = 1 << 19
 _CHANNEL_COUNTS = (1, 3, 4)
-_FLOAT_SLACK = 1e-3  # rounding takes honest values just past 0 and 1
-
-# EXIF orientation: the turn that undoes it, and whether upright rows are stored as columns, and last first.
-_UPRIGHT = {
-    1: (None, False, False),
-    2: (Image.Transpose.FLIP_LEFT_RIGHT, False, False),
-    3: (Image.Transpose.ROTATE_180, False, True),
-    4: (Image.Transpose.FLIP_TOP_BOTTOM, False, True),
-    5: (Image.Transpose.TRANSPOSE, True, False),
-    6: (Image.Transpose.ROTATE_270, True, False),
-    7: (Image.Transpose.TRANSVERSE, True, True),
-    8: (Image.Transpose.ROTATE_90, True, True),
-}
+_FLOAT_SLACK = 1e-3  # rounding can take valid values just past 0 and 1
 
 
 def check_size(width: int, height: int, max_pixels: int | None = None) -> None:
@@ -48,22 +34,25 @@ def check_size(width: int, height: int, max_pixels: int | None = None) -> None:
 def orientation(picture: Image.Image) -> int:
     try:
         value = picture.getexif().get(ExifTags.Base.Orientation)
-        return int(value) if value in _UPRIGHT else 1
+        return int(value) if value and value in range(1, 9) else 1
     except Exception:  # damaged metadata fails in many ways, and viewers show the picture as stored
         return 1
 
 
-def from_picture(picture: Image.Image) -> NDArray[np.uint8]:
+def from_picture(picture: Image.Image, *, in_place: bool = False) -> NDArray[np.uint8]:
+    """`in_place` allows changing `picture`, which saves a copy."""
     check_size(*picture.size)
-    picture.load()  # before the size and orientation are read: a TIFF turns itself upright here
-    turn, sideways, backwards = _UPRIGHT[orientation(picture)]
+    picture.load()  # before the orientation is read: a TIFF turns itself upright here
+    if (turn := orientation(picture)) != 1:
+        picture = picture if in_place else picture.copy()
+        # exif_transpose writes the metadata back, and fails if it is damaged. So keep only what is needed.
+        picture.info = {key: value for key, value in picture.info.items() if key == "transparency"}
+        picture.getexif()[ExifTags.Base.Orientation] = turn
+        ImageOps.exif_transpose(picture, in_place=True)
     white = _white_level(picture)
-    width, height = picture.size[::-1] if sideways else picture.size
-    result = np.empty((height, width, 3), np.uint8)
-    for top, bottom in _bands(width, height):
-        start, stop = (height - bottom, height - top) if backwards else (top, bottom)
-        band = picture.crop((start, 0, stop, width) if sideways else (0, start, width, stop))
-        result[top:bottom] = _flatten(band if turn is None else band.transpose(turn), white)
+    result = np.empty((picture.height, picture.width, 3), np.uint8)
+    for top, bottom in _bands(*picture.size):
+        result[top:bottom] = _flatten(picture.crop((0, top, picture.width, bottom)), white)
     return result
 
 

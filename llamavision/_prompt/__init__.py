@@ -1,0 +1,1 @@
+"""Turns messages into a Prompt: chat templates, special tokens and image tiles."""

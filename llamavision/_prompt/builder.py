@@ -1,98 +1,92 @@
-"""Messages to a Prompt: pixels, tiles, template and exact token count, with no model run."""
+"""Builds a Prompt from messages: it reads the images, renders the template and tokenizes. No model runs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+import numpy as np
 
 from llamavision._core import Vocab, encode_text
 from llamavision._families.common.family import Family
-from llamavision._families.common.video_format import FramePair, lay_out_pair, spell_out_clips
 from llamavision._media.clip import Clip
 from llamavision._media.images import read_image
-from llamavision._prompt.chat_template import IMAGE_MARK, NAMED_FORMATS, ChatTemplate
-from llamavision._prompt.content import Content, Item, Prompt, Tile, count_rows
+from llamavision._prompt.chat_template import CHAT_FORMATS, IMAGE_MARKER, ChatTemplate
+from llamavision._prompt.content import Content, Item, Prompt, count_tokens
 from llamavision._prompt.encoded_image import EncodedImage
-from llamavision._prompt.image_encoder import Vision
-from llamavision._prompt.messages import Message, PassingFrame, Picture
-from llamavision._prompt.special_tokens import LiteralText
+from llamavision._prompt.image_encoder import ImageEncoder
+from llamavision._prompt.messages import Message, Part, Picture
+from llamavision._prompt.special_tokens import SpecialTokenEscaper
 from llamavision.errors import ContextOverflowError, ImageError, PromptError
 
-# Resizing waits for the encoder, which a cache may spare. Past this much, memory matters more.
-_WHOLE_PICTURE_BYTES = 128 << 20
-# Tokenizing takes some hundred times a text's size, so one that has no hope of fitting is not counted.
+# Resizing is put off, as a cached image needs none. Past this many bytes it is done at once, to save memory.
+_MAX_UNRESIZED_BYTES = 128 << 20
+# Tokenizing takes about 100 times a text's size in memory, so a text that cannot fit is refused first.
 _ALWAYS_COUNTED_CHARACTERS = 1 << 20
-_MOST_CHARACTERS_PER_TOKEN = 64
+_MAX_CHARACTERS_PER_TOKEN = 64
 
 
-class Preparer:
+class PromptBuilder:
     """Safe to share between threads."""
 
-    def __init__(self, vocab: Vocab, vision: Vision | None, template: str | None) -> None:
+    def __init__(self, vocab: Vocab, encoder: ImageEncoder | None, template: str | None) -> None:
         self._vocab = vocab
-        self._vision = vision
-        self._family = vision.family if vision else Family()
-        bos, eos = (
-            "" if token is None else vocab.piece(token).decode(errors="replace")
-            for token in (vocab.bos, vocab.eos)
-        )
-        template = template or self._family.default_template(bos, vocab.weights.trained_context)
+        self._encoder = encoder
+        self._family = encoder.family if encoder else Family("")
+        bos, eos = ("" if token is None else vocab.text(token) for token in (vocab.bos, vocab.eos))
+        template = template or self._family.default_chat_format(bos, vocab.weights.trained_context)
         self._template = ChatTemplate(template, bos, eos) if template else None
-        self._literal = LiteralText(vocab, self._template.placeholder if self._template else "")
+        self._escaper = SpecialTokenEscaper(vocab, self._template.placeholder if self._template else "")
         self.stop_words = self._template.stop if self._template else ()
 
     @property
-    def vision(self) -> Vision:
-        if self._vision is None:
-            raise ImageError(
-                "This model reads only text: it was loaded with no projector. Pass mmproj= to load."
-            )
-        return self._vision
+    def encoder(self) -> ImageEncoder:
+        if self._encoder is None:
+            raise ImageError("This model reads only text: it has no projector. Pass mmproj= to load.")
+        return self._encoder
 
-    def prepare(self, messages: Sequence[Message], context_size: int, *, raw: bool = False) -> Prompt:
+    def build(self, messages: Sequence[Message], context_size: int, *, raw: bool = False) -> Prompt:
         _check_length(messages, context_size)
-        messages = [spell_out_clips(message, self._family.video) for message in messages]
+        messages = [_expand_clips(message, self._family) for message in messages]
         pictures = [picture for message in messages for picture in message.pictures]
         if self._family.numbers_images and len(pictures) > 1:
             raise PromptError("llamavision can show this model only one image in a prompt.")
-        layouts = self._lay_out(pictures, context_size)
+        images = self._tokenize_pictures(pictures, context_size)
 
-        text = _join(messages) if raw else self._render(messages)
-        if not raw:
-            text = text.replace(IMAGE_MARK, self._family.before_image + IMAGE_MARK + self._family.after_image)
+        delimited = self._family.before_image + IMAGE_MARKER + self._family.after_image
+        text = _join(messages) if raw else self._render(messages).replace(IMAGE_MARKER, delimited)
         content: list[Item] = []
-        for piece, layout in zip(text.split(IMAGE_MARK), [*layouts, []], strict=True):
-            content += [*self._literal.tokenize(piece), *layout]
+        for piece, image in zip(text.split(IMAGE_MARKER), [*images, []], strict=True):
+            content += [*self._escaper.tokenize(piece), *image]
         if self._vocab.bos is not None and self._vocab.adds_bos and content[:1] != [self._vocab.bos]:
             content.insert(0, self._vocab.bos)
         if not content:
             raise PromptError("The prompt is empty.")
         return Prompt(content, self)
 
-    def _lay_out(self, pictures: Sequence[Picture], context_size: int) -> list[list[Item]]:
-        layouts: list[list[Item]] = []
-        n_rows = n_bytes = 0
+    def _tokenize_pictures(self, pictures: Sequence[Picture], context_size: int) -> list[list[Item]]:
+        images: list[list[Item]] = []
+        n_tokens = n_bytes = 0
         for picture in pictures:
-            vision = self.vision
+            encoder = self.encoder
             if isinstance(picture.image, EncodedImage):
-                layouts.append(vision.lay_out_encoded(picture.image))
-            elif isinstance(picture, FramePair):
-                layouts.append(lay_out_pair(vision, picture))
+                images.append(encoder.tokenize_encoded(picture.image))
+            elif picture.next_frame is not None:
+                frames = np.asarray(picture.image), picture.next_frame
+                images.append(encoder.tokenize_frame_pair(frames, picture.detail))
             else:
                 assert not isinstance(picture.image, Clip)
                 pixels = read_image(picture.image)
-                size = vision.fit(pixels, picture.detail)
-                if n_rows > context_size:  # this prompt can be counted but never run, so it needs no pixels
+                size = encoder.target_size(pixels, picture.detail)
+                if n_tokens > context_size:  # this prompt can be counted but never run, so it needs no pixels
                     pixels = pixels[:1, :1].copy()
                 n_bytes += pixels.nbytes
-                layouts.append(vision.lay_out(pixels, size, shrink_now=n_bytes > _WHOLE_PICTURE_BYTES))
-            if isinstance(picture.image, PassingFrame):
-                layouts[-1] = [replace(i, cached=False) if isinstance(i, Tile) else i for i in layouts[-1]]
-            n_rows += count_rows(layouts[-1])
-        return layouts
+                resize_now = n_bytes > _MAX_UNRESIZED_BYTES
+                images.append(encoder.tokenize(pixels, size, resize_now, picture.cacheable))
+            n_tokens += count_tokens(images[-1])
+        return images
 
     def content(self, prompt: Prompt, *, at_start: bool = True) -> Content:
         if prompt._owner is not self:
             raise PromptError("This Prompt was prepared by another model. Prepare it again with this one.")
-        # Some formats open every turn with the BOS token; there it stays.
+        # A leading BOS is dropped in the middle of a sequence, unless the format opens every turn with one.
         only_first = self._vocab.adds_bos or (self._template is not None and self._template.opens_with_bos)
         if not at_start and only_first and prompt._content[0] == self._vocab.bos:
             return prompt._content[1:]
@@ -102,25 +96,39 @@ class Preparer:
         if self._template is None:
             raise PromptError(
                 "This model has no chat template. Load it with chat_template= as Jinja source or as one of "
-                f"{', '.join(NAMED_FORMATS)}; or write the whole prompt yourself, with prepare(raw=True)."
+                f"{', '.join(CHAT_FORMATS)}; or write the whole prompt yourself, with prepare(raw=True)."
             )
-        guard = self._literal.guard
-        guarded = [
-            Message(
-                message.role, tuple(guard(part) if isinstance(part, str) else part for part in message.parts)
-            )
-            for message in messages
-        ]
-        return self._template.render(guarded)
+        return self._template.render([self._escape(message) for message in messages])
+
+    def _escape(self, message: Message) -> Message:
+        parts = (self._escaper.escape(part) if isinstance(part, str) else part for part in message.parts)
+        return Message(message.role, tuple(parts))
+
+
+def _expand_clips(message: Message, family: Family) -> Message:
+    """The message with text and frames in place of each clip."""
+    parts: list[Part] = []
+    for part in message.parts:
+        if isinstance(part, str) or not isinstance(part.image, Clip):
+            parts.append(part)
+            continue
+        one_tile = part.detail == "auto" or (part.detail == "high" and not family.tiles_video_frames)
+        detail = "low" if one_tile else part.detail
+        for piece in family.video_format(part.image):
+            if isinstance(piece, str):
+                parts.append(piece)
+            else:
+                parts.append(Picture(piece[0], detail, next_frame=piece[1] if len(piece) > 1 else None))
+    return Message.of(message.role, parts)
 
 
 def _check_length(messages: Sequence[Message], context_size: int) -> None:
     length = sum(len(part) for message in messages for part in message.parts if isinstance(part, str))
-    if length > max(_ALWAYS_COUNTED_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN * context_size):
+    if length > max(_ALWAYS_COUNTED_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * context_size):
         raise ContextOverflowError(
             f"The prompt has {length:,} characters, far more than a context of {context_size:,} tokens "
             "holds. Shorten it, or raise context_size.",
-            length // _MOST_CHARACTERS_PER_TOKEN + 1,
+            length // _MAX_CHARACTERS_PER_TOKEN + 1,
             context_size,
         )
 
@@ -128,6 +136,5 @@ def _check_length(messages: Sequence[Message], context_size: int) -> None:
 def _join(messages: Sequence[Message]) -> str:
     if len(messages) > 1:
         raise PromptError("A raw prompt is a string, or a list of strings and images; not messages.")
-    return "".join(
-        encode_text(part).decode() if isinstance(part, str) else IMAGE_MARK for part in messages[0].parts
-    )
+    parts = messages[0].parts
+    return "".join(encode_text(part).decode() if isinstance(part, str) else IMAGE_MARKER for part in parts)

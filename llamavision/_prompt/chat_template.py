@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
@@ -15,7 +15,7 @@ from llamavision._prompt.messages import Message, Picture
 from llamavision.errors import ModelError, PromptError
 
 # Stands for an image in rendered text. A lone surrogate, so no valid text can hold it.
-IMAGE_MARK = "\udc01"
+IMAGE_MARKER = "\udc01"
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ _VICUNA_SYSTEM = (
     "The assistant gives helpful, detailed, and polite answers to the user's questions."
 )
 
-NAMED_FORMATS = {
+ChatFormat: TypeAlias = Literal["vicuna", "mistral", "chatml"]
+CHAT_FORMATS = {
     "vicuna": NamedFormat(
         "{% if messages[0].role != 'system' %}" + _VICUNA_SYSTEM + " {% endif %}"
         "{% for m in messages %}{% if m.role == 'system' %}{{ m.content + ' ' }}"
@@ -50,10 +51,10 @@ NAMED_FORMATS = {
 
 
 class ChatTemplate:
-    """Templates differ in the messages they understand, so each is tried out once, when it is loaded."""
+    """Templates differ in the messages they understand, so each is probed once, when it is loaded."""
 
     def __init__(self, source: str, bos: str, eos: str) -> None:
-        named = NAMED_FORMATS.get(source, NamedFormat(source))
+        named = CHAT_FORMATS.get(source, NamedFormat(source))
         self.stop = named.stop
         self._variables = {"bos_token": bos, "eos_token": eos, "add_generation_prompt": True}
         try:
@@ -64,39 +65,37 @@ class ChatTemplate:
             ) from error
 
         first, second = {"type": "text", "text": "⁅1⁆"}, {"type": "text", "text": "⁅2⁆"}
-        self._takes_strings = "⁅1⁆" in self._try(("user", "⁅1⁆"))
-        listed = self._try(("user", [first, {"type": "image"}, second]))
+        self._takes_strings = "⁅1⁆" in self._probe(("user", "⁅1⁆"))
+        listed = self._probe(("user", [first, {"type": "image"}, second]))
         if not self._takes_strings and "⁅1⁆" not in listed:
             raise ModelError(
                 "The chat template does not show the user's text. Pass chat_template= as Jinja source, "
-                f"or as one of {', '.join(NAMED_FORMATS)}."
+                f"or as one of {', '.join(CHAT_FORMATS)}."
             )
         # What the template writes for an image; empty if it drops or moves one, or just prints the list.
         between = listed.partition("⁅1⁆")[2].rpartition("⁅2⁆")[0].strip()
         self.placeholder = "" if "'type'" in listed else between
 
-        self._takes_system = "⁅1⁆" in self._try(("system", self._text("⁅1⁆")), ("user", self._text("a")))
-        turns = self._try(*((role, self._text("a")) for role in ("user", "assistant", "user")))
+        self._takes_system = "⁅1⁆" in self._probe(("system", self._text("⁅1⁆")), ("user", self._text("a")))
+        turns = self._probe(*((role, self._text("a")) for role in ("user", "assistant", "user")))
         self.opens_with_bos = bool(bos) and turns.startswith(bos) and turns.count(bos) == 1
 
     def render(self, messages: Sequence[Message]) -> str:
-        """The prompt, with IMAGE_MARK for each picture."""
+        """The prompt, with IMAGE_MARKER for each picture."""
         if not self._takes_system:
             messages = _fold_system(messages)
         n_pictures = sum(len(message.pictures) for message in messages)
-        # A template may drop typed images from some roles; marks in the text go wherever text does.
+        # Some templates drop image parts from some roles. Then try again with the markers inside the text.
         for typed in [True, False] if self.placeholder else [False]:
             try:
                 text = self._render([(message.role, self._content(message, typed)) for message in messages])
             except Exception as error:
                 raise PromptError(f"The model's chat template refused these messages: {error}") from error
             if typed:
-                text = text.replace(self.placeholder, IMAGE_MARK)
-            if text.count(IMAGE_MARK) == n_pictures:
+                text = text.replace(self.placeholder, IMAGE_MARKER)
+            if text.count(IMAGE_MARKER) == n_pictures:
                 return text
-        raise PromptError(
-            "The model's chat template would not show every image. Put images in user messages."
-        )
+        raise PromptError("The chat template would not show every image. Put images in user messages.")
 
     def _content(self, message: Message, typed: bool) -> object:
         if typed and message.pictures:
@@ -104,9 +103,7 @@ class ChatTemplate:
                 {"type": "image"} if isinstance(part, Picture) else {"type": "text", "text": part}
                 for part in message.parts
             ]
-        return self._text(
-            "".join(IMAGE_MARK if isinstance(part, Picture) else part for part in message.parts)
-        )
+        return self._text("".join(part if isinstance(part, str) else IMAGE_MARKER for part in message.parts))
 
     def _text(self, text: str) -> object:
         return text if self._takes_strings else [{"type": "text", "text": text}]
@@ -115,7 +112,7 @@ class ChatTemplate:
         messages = [{"role": role, "content": content} for role, content in turns]
         return self._template.render(messages=messages, **self._variables)
 
-    def _try(self, *turns: tuple[str, object]) -> str:
+    def _probe(self, *turns: tuple[str, object]) -> str:
         try:
             return self._render(turns)
         except Exception:
@@ -151,7 +148,7 @@ def _environment() -> ImmutableSandboxedEnvironment:
         raise ValueError(message)
 
     def to_json(value: object, **options: Any) -> str:
-        # Escaping would undo the guards that keep a caller's text literal.
+        # ASCII escapes would hide the marks that escape special tokens in a caller's text.
         options["ensure_ascii"] = False
         return json.dumps(value, **options)
 

@@ -1,4 +1,4 @@
-"""What a language model is fed: token ids, and tiles of images."""
+"""Content, the input of the engine: a list of token ids and image tiles."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,28 +11,27 @@ from llamavision._core import Chunk, Floats, Geometry, Integers
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """The rows of one encoder pass. Tiles with the same `key` have the same embeddings."""
+    """The tokens of one encoder pass. Tiles with the same `key` have the same embeddings."""
 
     key: bytes
     index: int  # among its image's tiles
     geometry: Geometry
-    # The embeddings, or how to get the encoder's input: pixels are only resized if a pass is needed.
-    source: Floats | Callable[[], Chunk]
-    # Does the slow part of `source` ahead, on the calling thread.
-    warm: Callable[[], object] = lambda: None
-    cached: bool = True  # whether its embeddings are kept for later requests
+    embeddings: Floats | None = None  # known already, for an EncodedImage
+    # Returns the encoder's input for every tile of the image. It resizes on the first call, on any thread.
+    preprocess: Callable[[], Sequence[Callable[[], Chunk]]] = list
+    cacheable: bool = True  # whether to keep its embeddings for later requests
 
 
 Item: TypeAlias = int | Tile
 Content: TypeAlias = Sequence[Item]
 
 
-def item_rows(item: Item) -> int:
-    return item.geometry.n_rows if isinstance(item, Tile) else 1
+def item_tokens(item: Item) -> int:
+    return item.geometry.n_tokens if isinstance(item, Tile) else 1
 
 
-def count_rows(content: Iterable[Item]) -> int:
-    return sum(map(item_rows, content))
+def count_tokens(content: Iterable[Item]) -> int:
+    return sum(map(item_tokens, content))
 
 
 def tiles_of(content: Iterable[Item]) -> list[Tile]:
@@ -46,23 +45,23 @@ class Prompt:
         """Use `Model.prepare`."""
         self._content = tuple(content)
         self._owner = owner
-        self._n_tokens = count_rows(content)
+        self._n_tokens = count_tokens(content)
 
     @property
     def n_tokens(self) -> int:
-        """The exact length: text tokens and image rows."""
+        """The exact length: text tokens and image tokens."""
         return self._n_tokens
 
     @property
     def image_tokens(self) -> int:
-        """How many of `n_tokens` are image rows."""
-        return count_rows(tiles_of(self._content))
+        """How many of `n_tokens` are image tokens."""
+        return count_tokens(tiles_of(self._content))
 
     @property
     def tokens(self) -> Integers:
-        """The token ids, with -1 for each image row."""
+        """The token ids, with -1 for each image token."""
         ids = [-1 if isinstance(item, Tile) else item for item in self._content]
-        return np.repeat(np.array(ids, np.int32), [item_rows(item) for item in self._content])
+        return np.repeat(np.array(ids, np.int32), [item_tokens(item) for item in self._content])
 
     def __repr__(self) -> str:
-        return f"<Prompt of {self.n_tokens} tokens, {self.image_tokens} of them image rows>"
+        return f"<Prompt of {self.n_tokens} tokens, {self.image_tokens} of them from images>"

@@ -27,20 +27,20 @@ class EncodedImage:
         """Use `Model.encode_image` or `EncodedImage.load`."""
         embeddings.flags.writeable = False
         self._embeddings = embeddings
-        self._size = _size  # as tiled: the model rebuilds the framing and positions from it
+        self._size = _size  # the processor's target size, from which the layout is rebuilt
         self._n_tiles = _n_tiles
         self._projector = _projector
 
     @property
     def embeddings(self) -> Floats:
-        """Read-only float32, rows by width, in prompt order."""
+        """Read-only float32, tokens by width, in prompt order."""
         view = self._embeddings.view()
         view.flags.writeable = False
         return view
 
     @property
     def n_tokens(self) -> int:
-        """The number of rows. In a prompt, the model's framing tokens come on top."""
+        """The number of image tokens. In a prompt, the model adds its delimiter tokens."""
         return len(self._embeddings)
 
     @property
@@ -61,13 +61,9 @@ class EncodedImage:
 
         if not isinstance(path, str | os.PathLike):
             raise ImageError(f"An encoded image is saved to a path, not to {type(path).__name__}.")
+        digest = self._digest.hex()
         layout = json.dumps({"size": self._size, "n_tiles": self._n_tiles, "projector": self._projector})
-        metadata = {
-            "format": _FORMAT,
-            "version": str(_VERSION),
-            "layout": layout,
-            "sha256": self._digest.hex(),
-        }
+        metadata = {"format": _FORMAT, "version": str(_VERSION), "layout": layout, "sha256": digest}
         partial = Path(path).parent / f".{uuid.uuid4().hex}.partial"
         try:
             partial.write_bytes(save({"embeddings": self._embeddings}, metadata))
@@ -93,17 +89,10 @@ class EncodedImage:
                     raise ValueError(f"it has format version {version}; upgrade llamavision")
                 embeddings = _checked(file.get_tensor("embeddings"))
             layout = json.loads(metadata["layout"])
-            width, height = map(int, layout["size"])
-            image = cls(
-                embeddings,
-                _size=(width, height),
-                _n_tiles=int(layout["n_tiles"]),
-                _projector=layout["projector"],
-            )
-            if (
-                image._digest.hex() != metadata["sha256"]
-                or not 0 < min(image._size) <= max(image._size) <= _MAX_SIDE
-            ):
+            (width, height), n_tiles = map(int, layout["size"]), int(layout["n_tiles"])
+            image = cls(embeddings, _size=(width, height), _n_tiles=n_tiles, _projector=layout["projector"])
+            sizes_fit = 0 < min(image._size) <= max(image._size) <= _MAX_SIDE
+            if image._digest.hex() != metadata["sha256"] or not sizes_fit:
                 raise ValueError("it is damaged")
         except (OSError, SafetensorError, ArithmeticError, KeyError, TypeError, ValueError) as error:
             raise ImageError(f"Could not load an encoded image from {path}: {error}") from error
@@ -116,7 +105,7 @@ class EncodedImage:
         return digest.digest()
 
     def __repr__(self) -> str:
-        return f"<EncodedImage of {self.n_tokens} rows in {self.n_tiles} tiles>"
+        return f"<EncodedImage of {self.n_tokens} tokens in {self.n_tiles} tiles>"
 
 
 def _checked(embeddings: ArrayLike) -> Floats:

@@ -1,120 +1,130 @@
-"""Turns pictures into content: framing tokens, and tiles named after their pixels."""
+"""Turns pictures into delimiter tokens and tiles, and tiles into embeddings, through libmtmd."""
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Sequence
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from llamavision._core import Chunk, Encoder, Floats, Geometry, Placement, Vocab
-from llamavision._families.common.family import find_family, projector_type
+from llamavision._core import Floats, Geometry, MtmdEncoder, Placement, Vocab
+from llamavision._families import find_family
 from llamavision._families.common.image_processor import (
-    CoreTiler,
-    Cut,
     Detail,
-    GridTiler,
-    Outline,
+    Layout,
     Size,
-    Tiler,
-    outline_rows,
+    TileInputs,
+    count_image_tokens,
+    inputs_of,
+    layout_of,
 )
 from llamavision._media.images import Pixels
 from llamavision._prompt.content import Item, Tile
 from llamavision._prompt.encoded_image import EncodedImage
+from llamavision._store.gguf.header import GgufHeader
 from llamavision.errors import ImageError, ModelError
 
-# Between them these show every framing token, and the largest tile.
+# Together, the layouts of these sizes have every delimiter token and the largest tile.
 _PROBE_SIZES = [(64, 64), (4096, 4096), (4096, 3072), (4096, 1024), (4096, 41)]
 
 
-class Vision:
-    def __init__(
-        self, path: Path, metadata: Mapping[str, Any], fingerprint: str, vocab: Vocab, placement: Placement
-    ) -> None:
-        self.family = find_family(metadata)
-        if self.family.unsupported:
-            raise ModelError(f"The projector {path} is not supported: {self.family.unsupported}.")
-        self._fingerprint = fingerprint
+class ImageEncoder:
+    """Implements the engine's `Encoder`."""
 
-        grid = projector_type(metadata) == "idefics3"
-        self.encoder = Encoder(
-            path, vocab.weights, placement, GridTiler.tile_rows(metadata) if grid else None
-        )
+    def __init__(self, mmproj: GgufHeader, vocab: Vocab, placement: Placement) -> None:
+        path, metadata = mmproj.path, mmproj.metadata
+        self.family = family = find_family(mmproj)
+        if family.unsupported:
+            raise ModelError(f"The projector {path} is not supported: {family.unsupported}.")
+        self._fingerprint = mmproj.fingerprint()
+        max_tokens = family.image_processor.mtmd_max_tokens(metadata)
+        self._mtmd = MtmdEncoder(path, vocab.weights, placement, max_tokens)
         try:
-            self.tiler: Tiler = (
-                GridTiler(self.encoder, vocab, metadata)
-                if grid
-                else CoreTiler(self.encoder, self.family, metadata)
-            )
-            probes = [
-                item for size in _PROBE_SIZES for item in self.tiler.outline(self.tiler.fit(size, "high"))
-            ]
+            caps = {"low": family.low_tokens, "auto": family.auto_tokens}
+            self._processor = processor = family.image_processor(self._mtmd, vocab, metadata, caps)
+            sizes = [processor.target_size(size, "high") for size in _PROBE_SIZES]
+            probes = [item for size in sizes for item in processor.layout(size)]
         except ImageError as error:
             raise ModelError(f"The projector {path} does not work: {error}") from error
         if any(isinstance(item, int) and not 0 <= item < vocab.size for item in probes):
             raise ModelError(
-                f"The language model lacks the image tokens of {path}, so that is not its projector."
+                f"The language model lacks the image tokens of {path}, which is not its projector."
             )
-        # The largest tile that the language model must attend to in one piece. It is rounded up, as other
-        # shapes than those probed may come closer to the model's cap.
-        self.whole_rows = math.ceil(max(map(_whole_rows, probes)) / 128) * 128
+        # Rounded up, as a shape that was not probed may come closer to the model's cap.
+        self.max_non_causal_tokens = math.ceil(_largest_non_causal_tile(probes) / 128) * 128
 
-    def fit(self, pixels: Pixels, detail: Detail) -> Size:
-        own = pixels.shape[1], pixels.shape[0]
-        size = self.tiler.fit(own, detail)
-        if max(map(_whole_rows, self.tiler.outline(size))) > self.whole_rows:
-            return self.tiler.fit(own, self.whole_rows)
+    def target_size(self, pixels: Pixels, detail: Detail) -> Size:
+        original = pixels.shape[1], pixels.shape[0]
+        size = self._processor.target_size(original, detail)
+        if _largest_non_causal_tile(self._processor.layout(size)) > self.max_non_causal_tokens:
+            return self._processor.target_size(original, self.max_non_causal_tokens)
         return size
 
-    def lay_out(self, pixels: Pixels, size: Size, *, shrink_now: bool = False) -> list[Item]:
-        digest = hashlib.sha256(repr((pixels.shape, size)).encode())
-        digest.update(pixels.data)
-        if shrink_now and pixels.size > 3 * math.prod(size):
-            pixels = np.asarray(self.tiler.resize(pixels, size))
-        cut = cache(partial(self.tiler.cut, pixels, size))
-        return fill(self.tiler.outline(size), digest.digest(), lambda index: partial(_chunk, cut, index), cut)
+    def tokenize(
+        self, pixels: Pixels, size: Size, resize_now: bool = False, cacheable: bool = True
+    ) -> list[Item]:
+        digest = _digest([pixels], size)
+        if resize_now and pixels.size > 3 * math.prod(size):
+            pixels = np.asarray(self._processor.resize(pixels, size))
+        preprocess = cache(partial(self._processor.preprocess, pixels, size))
+        return _with_tiles(self._processor.layout(size), digest, preprocess=preprocess, cacheable=cacheable)
 
-    def lay_out_encoded(self, image: EncodedImage) -> list[Item]:
+    def tokenize_frame_pair(self, frames: Sequence[Pixels], detail: Detail) -> list[Item]:
+        size = self.target_size(frames[0], detail)
+
+        @cache
+        def preprocess() -> TileInputs:
+            resized = [Image.fromarray(frame).resize(size, Image.Resampling.BICUBIC) for frame in frames]
+            return inputs_of(self._mtmd.tokenize(np.array(resized), video=True))
+
+        layout = layout_of(self._mtmd.layout(*size, n_frames=2, video=True))
+        return _with_tiles(layout, _digest(frames, size), preprocess=preprocess)
+
+    def tokenize_encoded(self, image: EncodedImage) -> list[Item]:
         if image._projector != self._fingerprint:
             raise ImageError("This EncodedImage was made by another projector. Encode the image again.")
-        outline = self.tiler.outline(image._size)
-        fits = max(map(_whole_rows, outline)) <= self.whole_rows
-        if not fits or image.embeddings.shape != (outline_rows(outline), self.encoder.width):
+        layout = self._processor.layout(image._size)
+        fits = _largest_non_causal_tile(layout) <= self.max_non_causal_tokens
+        if not fits or image.embeddings.shape != (count_image_tokens(layout), self._mtmd.width):
             raise ImageError("This EncodedImage does not have the shape that the model gives its size.")
-        ends = np.cumsum([item.n_rows for item in outline if isinstance(item, Geometry)])
-        return fill(outline, image._digest, np.split(image.embeddings, ends[:-1]).__getitem__)
+        ends = np.cumsum([item.n_tokens for item in layout if isinstance(item, Geometry)])
+        return _with_tiles(layout, image._digest, embeddings=np.split(image.embeddings, ends[:-1]))
 
-    def gather(self, tiles: Iterable[Floats], size: Size) -> EncodedImage:
-        tiles = list(tiles)
-        return EncodedImage(
-            np.concatenate(tiles), _size=size, _n_tiles=len(tiles), _projector=self._fingerprint
-        )
+    def encode(self, tile: Tile) -> Floats:
+        return self._mtmd.encode(tile.preprocess()[tile.index]())
+
+    def merge(self, tiles: Sequence[Floats], size: Size) -> EncodedImage:
+        embeddings = np.concatenate(tiles)
+        return EncodedImage(embeddings, _size=size, _n_tiles=len(tiles), _projector=self._fingerprint)
+
+    def close(self) -> None:
+        self._mtmd.close()
 
 
-def fill(
-    outline: Outline,
-    digest: bytes,
-    source: Callable[[int], Floats | Callable[[], Chunk]],
-    warm: Callable[[], object] = lambda: None,
+def _digest(frames: Sequence[Pixels], size: Size) -> bytes:
+    digest = hashlib.sha256(repr(([frame.shape for frame in frames], size)).encode())
+    for frame in frames:
+        digest.update(frame.data)
+    return digest.digest()
+
+
+def _with_tiles(
+    layout: Layout, digest: bytes, embeddings: Sequence[Floats] = (), **fields: Any
 ) -> list[Item]:
-    """Give each tile of an outline its key and its source."""
+    """The layout with a Tile in place of each geometry."""
     content: list[Item] = []
     index = 0
-    for item in outline:
+    for item in layout:
         if isinstance(item, Geometry):
-            content.append(Tile(b"%b%d" % (digest, index), index, item, source(index), warm))
+            known = embeddings[index] if embeddings else None
+            content.append(Tile(b"%b%d" % (digest, index), index, item, known, **fields))
             index += 1
         else:
             content.append(item)
     return content
 
 
-def _chunk(cut: Callable[[], Cut], index: int) -> Chunk:
-    return cut()[index]()
-
-
-def _whole_rows(item: int | Geometry) -> int:
-    return item.n_rows if isinstance(item, Geometry) and not item.causal else 0
+def _largest_non_causal_tile(layout: Layout) -> int:
+    return max((one.n_tokens for one in layout if isinstance(one, Geometry) and not one.causal), default=0)

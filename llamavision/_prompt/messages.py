@@ -1,15 +1,14 @@
-"""The forms a prompt may take, all read into messages."""
+"""Parses every form of prompt into a list of messages."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from llamavision._families.common.image_processor import Detail, check_detail
 from llamavision._media.clip import Clip
-from llamavision._media.images import ImageSource, is_image_source, snapshot
+from llamavision._media.data_urls import is_data_url
+from llamavision._media.images import ImageSource, Pixels, is_image_source, snapshot
 from llamavision._prompt.content import Prompt
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision.errors import ImageError, PromptError
@@ -22,14 +21,12 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 _MESSAGE_KEYS = {"role", "content", "name"}
 
 
-class PassingFrame(np.ndarray[Any, Any]):
-    """Pixels that will not come again, so their embeddings would only crowd the cache."""
-
-
 @dataclass(frozen=True, eq=False)
 class Picture:
     image: ImageLike
     detail: Detail
+    next_frame: Pixels | None = None  # in a video, a second frame that the encoder merges with this one
+    cacheable: bool = True  # false for a watched frame, which would only push others out of the encoder cache
 
 
 Part: TypeAlias = str | Picture
@@ -42,7 +39,7 @@ class Message:
 
     @classmethod
     def of(cls, role: str, parts: Iterable[Part]) -> "Message":
-        """Neighbouring texts become one, so that none can finish a control token that another began."""
+        """Joins adjacent texts, so that a control token that is split between them is still escaped."""
         merged: list[Part] = []
         for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
             neighbours = list(run)
@@ -53,9 +50,15 @@ class Message:
     def pictures(self) -> list[Picture]:
         return [part for part in self.parts if isinstance(part, Picture)]
 
+    def snapshot(self) -> "Message":
+        """A copy that is safe from later changes to the caller's buffers."""
+        buffers = {one: snapshot(one.image) for one in self.pictures if is_image_source(one.image)}
+        copies: dict[Part, Part] = {one: replace(one, image=image) for one, image in buffers.items()}
+        return Message(self.role, tuple(copies.get(part, part) for part in self.parts))
 
-def read_prompt(prompt: object, images: Images, detail: object) -> list[Message]:
-    """Checks the prompt's shape, and opens no image. `images` go before the last user message's own parts."""
+
+def parse_messages(prompt: object, images: Images, detail: object) -> list[Message]:
+    """Checks the prompt's shape, and opens no image."""
     detail = check_detail(detail)
     if isinstance(prompt, str):
         messages = [Message.of("user", [prompt])]
@@ -68,16 +71,21 @@ def read_prompt(prompt: object, images: Images, detail: object) -> list[Message]
             "Use images=[...], or wrap a file's name in pathlib.Path."
         )
     elif all(isinstance(item, Mapping) and "type" not in item for item in prompt):
-        messages = [_read_message(item, detail) for item in prompt]
+        messages = [_parse_message(item, detail) for item in prompt]
     else:
-        messages = [Message.of("user", [_read_part(item, detail) for item in prompt])]
+        messages = [Message.of("user", [_parse_part(item, detail) for item in prompt])]
 
-    if pictures := [Picture(image, detail) for image in list_images(images)]:
-        users = [index for index, message in enumerate(messages) if message.role == "user"]
-        if not users:
-            raise PromptError("images= needs a user message to go in.")
-        messages[users[-1]] = Message("user", (*pictures, *messages[users[-1]].parts))
-    return messages
+    return with_pictures(messages, [Picture(image, detail) for image in list_images(images)])
+
+
+def with_pictures(messages: list[Message], pictures: list[Picture]) -> list[Message]:
+    """The pictures go at the start of the last user message."""
+    if not pictures:
+        return messages
+    last = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
+    if last is None:
+        raise PromptError("images= needs a user message to go in.")
+    return [*messages[:last], Message("user", (*pictures, *messages[last].parts)), *messages[last + 1 :]]
 
 
 def list_images(images: object) -> list[ImageLike]:
@@ -100,18 +108,7 @@ def is_image(value: object) -> bool:
     return isinstance(value, EncodedImage | Clip) or is_image_source(value)
 
 
-def detach(message: Message) -> Message:
-    """A copy that later changes to the caller's buffers cannot reach."""
-    parts = [
-        replace(part, image=snapshot(part.image))
-        if isinstance(part, Picture) and is_image_source(part.image)
-        else part
-        for part in message.parts
-    ]
-    return Message(message.role, tuple(parts))
-
-
-def _read_message(message: Mapping[Any, Any], detail: Detail) -> Message:
+def _parse_message(message: Mapping[Any, Any], detail: Detail) -> Message:
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise PromptError(f"A message's role is system, user or assistant, not {role!r:.60}.")
@@ -120,13 +117,11 @@ def _read_message(message: Mapping[Any, Any], detail: Detail) -> Message:
     if isinstance(content, str):
         content = [content]
     if not isinstance(content, list | tuple):
-        raise PromptError(
-            f"A message's content is a string or a list of parts, not {type(content).__name__}."
-        )
-    return Message.of(_ROLES[role], [_read_part(part, detail) for part in content])
+        raise PromptError(f"A message's content is a string or a list, not {type(content).__name__}.")
+    return Message.of(_ROLES[role], [_parse_part(part, detail) for part in content])
 
 
-def _read_part(part: Any, detail: Detail) -> Part:
+def _parse_part(part: Any, detail: Detail) -> Part:
     if isinstance(part, str):
         return part
     if is_image(part):
@@ -145,7 +140,7 @@ def _read_part(part: Any, detail: Detail) -> Part:
                 f"or {{'type': 'image_url', 'image_url': {{'url': ...}}}}. This one ({kind}) is none of them."
             )
     # Apps forward messages from their own users, who must not be able to name a file or a host.
-    if not is_image(image) and not (isinstance(image, str) and image.lstrip()[:5].lower() == "data:"):
+    if not is_image(image) and not is_data_url(image):
         raise ImageError(
             "Inside a message, an image given as a string must be a data URL. "
             "For a file of your own, pass a pathlib.Path."

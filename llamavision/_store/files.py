@@ -1,4 +1,4 @@
-"""A model's files on disk: the pair, the cache folder, and writing that never leaves half a file."""
+"""Paths, shard names, the cache folder, and atomic writes."""
 
 import os
 import re
@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from llamavision.errors import ModelError
@@ -14,14 +13,6 @@ from llamavision.errors import ModelError
 StrPath = str | os.PathLike[str]
 
 SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-
-
-@dataclass(frozen=True)
-class ModelFiles:
-    """A language model's GGUF (its first shard, if it has several) and its vision projector's, if any."""
-
-    model: Path
-    mmproj: Path | None = None
 
 
 def shard_names(name: str) -> list[str]:
@@ -38,7 +29,7 @@ def shard_paths(path: Path) -> list[Path]:
 
 
 def absolute(path: StrPath) -> Path:
-    """Symlinks are kept: the core finds shards by name, and the hub's cache names its blobs by hash."""
+    """Symlinks are kept: llama.cpp finds shards by name, and the hub's cache names its blobs by hash."""
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib raises for an unknown user)
 
 
@@ -65,7 +56,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
-    """Yields a path to write. It becomes `target` once the block has ended well."""
+    """Yields a path to write. It is renamed to `target` if the block does not raise."""
     with scratch_folder(target.parent) as scratch:
         partial = scratch / target.name
         yield partial

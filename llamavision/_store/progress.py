@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 
 class Bar(tqdm):  # type: ignore[type-arg]
-    """Counts bytes. In a log file it writes seldom, as each update stays there."""
+    """Counts bytes. It updates rarely when stderr is a file, where every update would stay."""
 
     hidden = False
 

@@ -1,9 +1,7 @@
-"""Puts the routes and their guards together."""
+"""Assembles the app: each protocol's routes, the page, and the middleware."""
 
 import re
-import time
 from collections.abc import Iterable
-from functools import partial
 from importlib import resources
 from typing import NoReturn
 
@@ -15,16 +13,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 import llamavision as lv
-from llamavision._media.fetch import Fetcher
-from llamavision.server.errors import Refusal, check_open, json_response
-from llamavision.server.http.access import RequireKey, SameSite
-from llamavision.server.http.exchange import Reporting
-from llamavision.server.metrics import Metrics
-from llamavision.server.protocols.openai_chat.routes import ChatRoutes
-from llamavision.server.service import Limits, Prompts
+from llamavision.server.errors import check_open, json_response
+from llamavision.server.http.access import CheckHostAndOrigin, RequireKey
+from llamavision.server.http.exchange import ReportErrors
+from llamavision.server.http.limits import Limits
+from llamavision.server.protocols.openai_chat import routes as openai_chat
+from llamavision.server.service import Service
 
 _NAME = r"[a-z0-9_.-]+"
 _AUTHORITY = rf"({_NAME}|\[[0-9a-f:.]+\])(:[0-9]{{1,5}})?"
@@ -76,22 +72,11 @@ def create_app(
         raise ValueError(f"create_app takes what llamavision.load returns, not {type(model).__name__}.")
     if api_key is not None and not (isinstance(api_key, str) and re.fullmatch("[!-~]+", api_key)):
         raise ValueError("An API key is one or more ASCII letters, digits and signs, with no spaces.")
-    name = name or model.files.model.stem
     limits = Limits(max_body_bytes, max_images, max_pixels, max_pending)
-    hosts, origins = _listed("allowed_hosts", allowed_hosts), _listed("allowed_origins", allowed_origins)
-    prompts = Prompts(model, limits, Fetcher(_listed("image_hosts", image_hosts)))
-    metrics = Metrics(model)
-    chat = ChatRoutes(model, name, limits, prompts, metrics)
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "llamavision"}
-    card |= {"context_size": model.context_size, "device": model.device}
-
-    async def list_models(request: Request) -> Response:
-        return json_response({"object": "list", "data": [card]})
-
-    async def show_model(request: Request) -> Response:
-        if request.path_params["name"] != name:
-            raise Refusal(404, "model_not_found", f"This server's one model is {name!r}.", "model")
-        return json_response(card)
+    hosts = _check_entries("allowed_hosts", allowed_hosts)
+    origins = _check_entries("allowed_origins", allowed_origins)
+    image_hosts = _check_entries("image_hosts", image_hosts)
+    service = Service(model, name or model.files.model.stem, limits, image_hosts)
 
     async def health(request: Request) -> Response:
         check_open(model)
@@ -99,41 +84,22 @@ def create_app(
 
     async def show_metrics(request: Request) -> Response:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(metrics.registry), media_type=media_type)
+        return Response(encode(service.metrics.registry), media_type=media_type)
 
-    keyed = partial(Route, middleware=[Middleware(RequireKey, api_key)] if api_key else [])
-    routes = [
-        keyed("/v1/chat/completions", _Raw(chat.complete), methods=["POST"]),
-        keyed("/v1/chat/completions/input_tokens", _Raw(chat.count), methods=["POST"]),
-        keyed("/v1/models", list_models),
-        keyed("/v1/models/{name:path}", show_model),
-        keyed("/metrics", show_metrics),
-        Route("/health", health),
-        *(_page_route(path, *file) for path, file in _PAGE.items()),
-    ]
-    middleware = [Middleware(Reporting, metrics), Middleware(SameSite, hosts, origins)]
+    routes = [*openai_chat.routes(service), Route("/metrics", show_metrics)]
+    if api_key:
+        for route in routes:
+            route.app = RequireKey(route.app, api_key)
+    routes += [Route("/health", health), *(_page_route(path, *file) for path, file in _PAGE.items())]
+    middleware = [Middleware(ReportErrors, service.metrics), Middleware(CheckHostAndOrigin, hosts, origins)]
     if origins:
-        sharing = {
-            "allow_methods": ["GET", "POST"],
-            "allow_headers": ["*"],
-            "expose_headers": ["Retry-After"],
-        }
-        middleware.insert(0, Middleware(CORSMiddleware, origins, **sharing))  # type: ignore[arg-type]
-    return Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _pass_on})
+        cors = Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+        middleware.insert(0, cors)
+    return Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _reraise})
 
 
-class _Raw:
-    """Starlette hands a route the ASGI channels only if it is no plain function or method."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
-
-
-async def _pass_on(request: Request, error: Exception) -> NoReturn:
-    """Leaves Starlette's own 404 and 405 to `Reporting`, which gives every error one shape."""
+async def _reraise(request: Request, error: Exception) -> NoReturn:
+    """Leaves Starlette's own 404 and 405 to `ReportErrors`, which gives every error one shape."""
     raise error
 
 
@@ -146,7 +112,7 @@ def _page_route(path: str, file: str, media_type: str) -> Route:
     return Route(path, show)
 
 
-def _listed(argument: str, given: Iterable[str]) -> list[str]:
+def _check_entries(argument: str, given: Iterable[str]) -> list[str]:
     pattern, example = _ENTRIES[argument]
     entries = [str(entry).lower().rstrip("/") for entry in ([given] if isinstance(given, str) else given)]
     for entry in entries:

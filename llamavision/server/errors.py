@@ -16,8 +16,8 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-class Refusal(Exception):
-    """`code` is for programs, `param` names the field at fault, and `details` join them in the body."""
+class APIError(Exception):
+    """`code` is for programs, `param` names the field at fault, and `details` are added to the body."""
 
     def __init__(
         self, status: int, code: str, message: str, param: str | None = None, **details: int
@@ -32,11 +32,11 @@ class Refusal(Exception):
         return json_response(self.body, self.status, self.headers)
 
 
-def invalid(param: str, problem: str, code: str = "invalid_value") -> Refusal:
-    return Refusal(400, code, f"{param}: {problem}", param)
+def invalid(param: str, problem: str, code: str = "invalid_value") -> APIError:
+    return APIError(400, code, f"{param}: {problem}", param)
 
 
-def unsupported(param: str, remedy: str = "Leave it out.") -> Refusal:
+def unsupported(param: str, remedy: str = "Leave it out.") -> APIError:
     return invalid(param, f"This server cannot honour it. {remedy}", "unsupported_parameter")
 
 
@@ -44,35 +44,35 @@ def check_open(model: lv.Model) -> None:
     try:
         model.tokenize("")
     except lv.ModelError:
-        raise Refusal(503, "model_closed", "The model is closed; the server is stopping.") from None
+        raise APIError(503, "model_closed", "The model is closed; the server is stopping.") from None
 
 
-def to_refusal(error: Exception) -> Refusal:
+def to_api_error(error: Exception) -> APIError:
     match error:
-        case Refusal():
+        case APIError():
             return error
         case lv.ContextOverflowError(needed=needed, available=available):
             code = "context_length_exceeded"
-            return Refusal(400, code, str(error), "messages", needed=needed, available=available)
+            return APIError(400, code, str(error), "messages", needed=needed, available=available)
         case lv.PromptError():
-            return Refusal(400, "invalid_value", str(error))
+            return APIError(400, "invalid_value", str(error))
         case lv.ImageError():
-            return Refusal(400, "invalid_image", str(error), "messages")
+            return APIError(400, "invalid_image", str(error), "messages")
         case lv.BusyError():
-            return Refusal(429, "server_busy", str(error))
+            return APIError(429, "server_busy", str(error))
         case HTTPException():
             message = f"{error.detail}. Chat completions are at POST /v1/chat/completions."
-            refusal = Refusal(error.status_code, "unknown_route", message)
-            refusal.headers.update(error.headers or {})
-            return refusal
+            api_error = APIError(error.status_code, "unknown_route", message)
+            api_error.headers.update(error.headers or {})
+            return api_error
     # An error's own text may quote the prompt, which stays out of the log.
     log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
     told = str(error) if isinstance(error, lv.Error) else "The server failed. Its log shows where."
-    return Refusal(500, "internal_error", told)
+    return APIError(500, "internal_error", told)
 
 
 def to_json(value: Any) -> bytes:
-    """ASCII, as a message may quote half a character, and some clients split lines at U+2028."""
+    """ASCII, as a message may quote a lone surrogate, and some clients split lines at U+2028."""
     return json.dumps(value, separators=(",", ":")).encode()
 
 

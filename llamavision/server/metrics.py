@@ -8,8 +8,8 @@ import llamavision as lv
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 _TOKENS = {
-    "prompt_tokens": "Tokens in prompts, with their image rows and cached tokens",
-    "image_tokens": "Image rows in prompts",
+    "prompt_tokens": "Tokens in prompts, with their image tokens and cached tokens",
+    "image_tokens": "Image tokens in prompts",
     "cached_tokens": "Prompt tokens that did not have to be computed again",
     "completion_tokens": "Tokens generated",
 }

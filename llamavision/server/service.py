@@ -1,87 +1,155 @@
-"""From a request's messages to a Prompt, within the server's limits."""
+"""What every protocol needs: admission, preparing within the limits, generating, and metrics."""
 
-from dataclasses import dataclass
-from typing import Any
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from anyio import CapacityLimiter, to_thread
+from starlette.requests import Request
+from starlette.types import Scope
 
 import llamavision as lv
-from llamavision._media.fetch import Fetcher
-from llamavision.server.errors import Refusal, invalid
-from llamavision.server.protocols.openai_chat.request import Chat, ImageUrl, TextPart
+from llamavision.server.errors import APIError, check_open, invalid
+from llamavision.server.http.exchange import SUMMARY, cancel_on_disconnect
+from llamavision.server.http.limits import Limits, read_body
+from llamavision.server.metrics import Metrics
+
+FETCH_SECONDS = 30.0
 
 # Tokenising megabytes takes long, only to find that they do not fit. Prose has about 4 characters a token.
 _CHARACTERS_PER_TOKEN = 16
-_LEAST_TEXT_LIMIT = 1_000_000
+_MIN_TEXT_LIMIT = 1_000_000
 _THREADS = 4
 
-_Part = dict[str, Any]
+Body = TypeVar("Body")
+_Answer = Callable[[Body, int], Awaitable[None]]
 
 
 @dataclass(frozen=True)
-class Limits:
-    max_body_bytes: int
-    max_images: int
-    max_pixels: int
-    max_pending: int
+class Messages:
+    """A request's messages as the library takes them, except that each image is still a URL."""
 
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if type(value) is not int or value < 1:
-                raise ValueError(f"{name} is an integer from 1 up, not {value!r:.60}.")
+    messages: list[dict[str, Any]]
+    # The image parts inside `messages`, by the request field that an error should name.
+    images: dict[str, dict[str, Any]]
 
 
-class Prompts:
-    def __init__(self, model: lv.Model, limits: Limits, fetcher: Fetcher) -> None:
-        self._model = model
+@dataclass(frozen=True)
+class Generation:
+    stream: lv.Stream
+    prepare_seconds: float
+
+    async def reply(self) -> lv.Reply:
+        """With the time to fetch and decode the images, which the library's own clock does not see."""
+        reply = await self.stream
+        names = ("preprocess", "first_token", "total")
+        longer = {name: getattr(reply.timings, name) + self.prepare_seconds for name in names}
+        return replace(reply, timings=replace(reply.timings, **longer))
+
+
+class Service:
+    def __init__(self, model: lv.Model, name: str, limits: Limits, image_hosts: list[str]) -> None:
+        self.model = model
+        self.name = name
+        self.metrics = Metrics(model)
         self._limits = limits
-        self._fetcher = fetcher
+        self._hosts = image_hosts
         self._threads = CapacityLimiter(_THREADS)
+        self._pending: set[object] = set()
+        self.metrics.pending.set_function(lambda: len(self._pending))
 
-    async def prepare(self, chat: Chat, body_bytes: int) -> lv.Prompt:
-        messages, images = _arrange(chat)
-        self._check_size(messages, images)
+    async def admit(
+        self, request: Request, parse: Callable[[bytearray], Body], answer: _Answer[Body]
+    ) -> None:
+        """Calls `answer` with the parsed body and its size, and cancels it if the client disconnects.
+
+        A request beyond `max_pending` is refused before its body is read, so it costs no memory.
+        """
+        if len(self._pending) >= self._limits.max_pending:
+            message = f"The server already has {len(self._pending)} requests. Try again later."
+            raise APIError(429, "server_busy", message)
+
+        async def work() -> None:
+            await answer(parsed, body_bytes)
+            # Not only in `finally`: the client has its answer, and may send its next request at once.
+            self._pending.discard(ticket)
+
+        self._pending.add(ticket := object())
+        try:
+            body = await read_body(request, self._limits.max_body_bytes)
+            parsed, body_bytes = parse(body), len(body)
+            del body
+            await cancel_on_disconnect(request.receive, work)
+        except lv.ModelError:
+            check_open(self.model)
+            raise
+        finally:
+            self._pending.discard(ticket)
+
+    async def prepare(self, given: Messages, body_bytes: int) -> lv.Prompt:
+        self._check_size(given)
         bytes_left = self._limits.max_body_bytes - body_bytes
-        for param, part in images.items():
+        for param, part in given.images.items():
             # The library would take any other string for a file's name, or fetch it from any host.
-            if part["image"][:5].lower() != "data:":
-                part["image"] = await self._fetcher.fetch(part["image"], param, bytes_left)
+            if not lv.is_data_url(part["image"]):
+                part["image"] = await self._fetch(part["image"], param, bytes_left)
                 bytes_left -= len(part["image"])
-        return await to_thread.run_sync(self._decode, messages, images, limiter=self._threads)
+        return await to_thread.run_sync(self._decode, given, limiter=self._threads)
 
-    def _check_size(self, messages: list[dict[str, Any]], images: dict[str, _Part]) -> None:
-        if len(images) > self._limits.max_images:
-            problem = f"They hold {len(images)} images, and the limit is {self._limits.max_images}."
+    @asynccontextmanager
+    async def generate(
+        self, scope: Scope, given: Messages, body_bytes: int, options: lv.Options
+    ) -> AsyncIterator[Generation]:
+        """Leaving the block cancels the answer if it is unfinished, and records it in the metrics and log."""
+        started = time.perf_counter()
+        prompt = await self.prepare(given, body_bytes)
+        prepare_seconds = time.perf_counter() - started
+        generation = Generation(self.model.stream(prompt, **options), prepare_seconds)
+        given.messages.clear()  # the Prompt has what it needs of the pictures
+        given.images.clear()
+        try:
+            yield generation
+        finally:
+            generation.stream.close()
+            with suppress(lv.Error):
+                self.metrics.record(reply := await generation.reply())
+                usage = reply.usage
+                scope[SUMMARY] = (
+                    f": {usage.prompt_tokens} prompt tokens ({usage.image_tokens} image, "
+                    f"{usage.cached_tokens} cached), {usage.completion_tokens} generated"
+                )
+
+    def _check_size(self, given: Messages) -> None:
+        if len(given.images) > self._limits.max_images:
+            problem = f"They hold {len(given.images)} images, and the limit is {self._limits.max_images}."
             raise invalid("messages", problem, "too_many_images")
-        length = sum(len(part.get("text", "")) for message in messages for part in message["content"])
-        limit = max(_LEAST_TEXT_LIMIT, _CHARACTERS_PER_TOKEN * self._model.context_size)
+        length = sum(len(part.get("text", "")) for message in given.messages for part in message["content"])
+        limit = max(_MIN_TEXT_LIMIT, _CHARACTERS_PER_TOKEN * self.model.context_size)
         if length > limit:
             problem = f"The messages hold {length:,} characters, and the limit is {limit:,}."
-            raise Refusal(413, "request_too_large", problem, "messages")
+            raise APIError(413, "request_too_large", problem, "messages")
 
-    def _decode(self, messages: list[dict[str, Any]], images: dict[str, _Part]) -> lv.Prompt:
+    async def _fetch(self, url: str, param: str, max_bytes: int) -> bytes:
+        try:
+            return await lv.fetch(url, allowed_hosts=self._hosts, max_bytes=max_bytes, timeout=FETCH_SECONDS)
+        except lv.FetchError as error:
+            if error.reason == "size":
+                message = f"{param}: With this image the request is over the limit on its size."
+                raise APIError(413, "request_too_large", message, param) from None
+            if error.reason == "host":
+                problem = f"{error} Send a data URL, or list the host with --image-host."
+                raise invalid(param, problem, "image_host_not_allowed") from None
+            problem = f'{error} Send a data URL, like "data:image/png;base64,...".'
+            raise invalid(param, problem, "invalid_image") from None
+
+    def _decode(self, given: Messages) -> lv.Prompt:
         pixels_left = self._limits.max_pixels
-        for param, part in images.items():
+        for param, part in given.images.items():
             try:
                 part["image"] = lv.read_image(part["image"], max_pixels=pixels_left)
             except lv.ImageError as error:
                 raise invalid(param, str(error), "invalid_image") from None
             pixels_left -= part["image"].size // 3
-        return self._model.prepare(messages)
-
-
-def _arrange(chat: Chat) -> tuple[list[dict[str, Any]], dict[str, _Part]]:
-    """The messages as the library takes them, and their image parts by place in the request."""
-    messages, images = [], {}
-    for turn, message in enumerate(chat.messages):
-        parts: list[_Part] = []
-        for part in [TextPart(message.content)] if isinstance(message.content, str) else message.content:
-            if isinstance(part, TextPart):
-                parts.append({"type": "text", "text": part.text})
-                continue
-            image = ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url
-            detail = "high" if image.detail == "original" else image.detail
-            parts.append({"type": "image", "image": image.url.strip(), "detail": detail})
-            images[f"messages[{turn}].content[{len(parts) - 1}].image_url"] = parts[-1]
-        messages.append({"role": message.role, "content": parts})
-    return messages, images
+        return self.model.prepare(given.messages)

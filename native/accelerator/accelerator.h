@@ -12,9 +12,9 @@ extern "C" {
 const char * lv_kernel_name(int index);
 
 // The device is not registered, so only the models that are given it use it. Its backends compute on
-// `pool`, one at a time, and end early once `should_stop(stop)` is true. NULL if there are no such kernels.
+// `pool`, one at a time, and end early once `should_abort(abort_data)` is true. NULL if there are no such kernels.
 ggml_backend_dev_t lv_accelerator_new(const char * kernels, struct ggml_threadpool * pool, int n_threads,
-                                      bool (*should_stop)(void *), void * stop);
+                                      bool (*should_abort)(void *), void * abort_data);
 void lv_accelerator_free(ggml_backend_dev_t accelerator);
 // How many of ggml's operations our kernels have computed.
 uint64_t lv_accelerator_operations(ggml_backend_dev_t accelerator);

@@ -16,7 +16,7 @@ ggml_backend_dev_t cpu() { return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_T
 struct Accelerator : ggml_backend_device {
     ggml_threadpool * pool;
     int n_threads;
-    lv::Stop stop;
+    lv::AbortCallback abort;
     lv::Plan plan;
 };
 
@@ -30,7 +30,7 @@ ggml_status compute(ggml_backend_t base, ggml_cgraph * graph) try {
     auto & backend = *static_cast<Backend *>(base);
     ggml_cgraph rewritten = backend.accelerator.plan.rewrite(*graph);
     const ggml_status status = backend.stock->iface.graph_compute(backend.stock, &rewritten);
-    return backend.accelerator.stop.requested() ? GGML_STATUS_ABORTED : status;
+    return backend.accelerator.abort.requested() ? GGML_STATUS_ABORTED : status;
 } catch (const std::bad_alloc &) {
     return GGML_STATUS_ALLOC_FAILED;
 }
@@ -52,7 +52,7 @@ ggml_backend_t new_backend(ggml_backend_dev_t device, const char *) {
     if (!stock) return nullptr;
     configure("ggml_backend_set_n_threads", stock, accelerator.n_threads);
     configure("ggml_backend_cpu_set_threadpool", stock, accelerator.pool);
-    configure("ggml_backend_set_abort_callback", stock, accelerator.stop.callback, accelerator.stop.data);
+    configure("ggml_backend_set_abort_callback", stock, accelerator.abort.callback, accelerator.abort.data);
 
     auto * backend = new Backend{*stock, stock, accelerator};
     backend->iface.get_name = [](ggml_backend_t) { return "llamavision"; };
@@ -69,11 +69,11 @@ const char * lv_kernel_name(int index) {
 }
 
 ggml_backend_dev_t lv_accelerator_new(const char * name, ggml_threadpool * pool, int n_threads,
-                                      bool (*should_stop)(void *), void * stop_data) {
+                                      bool (*should_abort)(void *), void * abort_data) {
     for (int index = 0; const lv::Kernels * kernels = lv::supported_kernels(index); index++) {
         if (std::strcmp(kernels->name, name) != 0) continue;
-        const lv::Stop stop = {should_stop, stop_data};
-        auto * accelerator = new (std::nothrow) Accelerator{*cpu(), pool, n_threads, stop, {*kernels, n_threads, stop}};
+        const lv::AbortCallback abort = {should_abort, abort_data};
+        auto * accelerator = new (std::nothrow) Accelerator{*cpu(), pool, n_threads, abort, {*kernels, n_threads, abort}};
         if (accelerator) accelerator->iface.init_backend = new_backend;
         return accelerator;
     }

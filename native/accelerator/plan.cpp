@@ -75,7 +75,7 @@ void Plan::run(ggml_tensor *, int thread, int, void * data) {
     // ggml only stops between nodes, and attention over a large image is a long one.
     const bool long_running = step.operation.node->op == GGML_OP_FLASH_ATTN_EXT;
     for (int64_t item; (item = step.next_item.fetch_add(1, std::memory_order_relaxed)) < step.stage.n_items;) {
-        if (long_running && plan.stop.requested()) return;
+        if (long_running && plan.abort.requested()) return;
         step.stage.run(step.operation, scratch, item);
     }
 }

@@ -11,7 +11,7 @@
 
 namespace lv {
 
-struct Stop {
+struct AbortCallback {
     bool (*callback)(void *);
     void * data;
 
@@ -20,7 +20,7 @@ struct Stop {
 
 class Plan {
   public:
-    Plan(const Kernels & kernels, int n_threads, Stop stop) : kernels(kernels), n_threads(n_threads), stop(stop) {}
+    Plan(const Kernels & kernels, int n_threads, AbortCallback abort) : kernels(kernels), n_threads(n_threads), abort(abort) {}
 
     // The result lasts until the next call. The graph itself is left as it was.
     ggml_cgraph rewrite(const ggml_cgraph & graph);
@@ -44,7 +44,7 @@ class Plan {
 
     const Kernels & kernels;
     const int n_threads;
-    const Stop stop;
+    const AbortCallback abort;
     std::atomic<uint64_t> n_computed = 0;
 
     std::deque<Step> steps;  // kept from graph to graph; the first n_steps are in use

@@ -1,4 +1,4 @@
-// The part of the core's API that Python calls directly, in cffi's syntax: the compiler fills in
+// The part of llama.cpp's API that Python calls directly, in cffi's syntax: the compiler fills in
 // each "..." from the real headers. Whatever can throw goes through bridge.h instead.
 
 // ggml: backends and devices
@@ -8,8 +8,7 @@ typedef struct ggml_backend_device * ggml_backend_dev_t;
 struct ggml_tensor;
 struct ggml_threadpool;
 
-enum ggml_type { GGML_TYPE_F32, GGML_TYPE_F16, ... };
-enum ggml_log_level { GGML_LOG_LEVEL_DEBUG, GGML_LOG_LEVEL_INFO, GGML_LOG_LEVEL_WARN, GGML_LOG_LEVEL_ERROR, ... };
+enum ggml_log_level { GGML_LOG_LEVEL_WARN, GGML_LOG_LEVEL_ERROR, ... };
 enum ggml_backend_dev_type {
     GGML_BACKEND_DEVICE_TYPE_CPU, GGML_BACKEND_DEVICE_TYPE_GPU, GGML_BACKEND_DEVICE_TYPE_IGPU, ...
 };
@@ -17,12 +16,18 @@ struct ggml_backend_feature { const char * name; const char * value; };
 
 size_t ggml_backend_dev_count(void);
 ggml_backend_dev_t ggml_backend_dev_get(size_t);
-const char * ggml_backend_dev_name(ggml_backend_dev_t);
 const char * ggml_backend_dev_description(ggml_backend_dev_t);
 void ggml_backend_dev_memory(ggml_backend_dev_t, size_t * free, size_t * total);
 enum ggml_backend_dev_type ggml_backend_dev_type(ggml_backend_dev_t);
 ggml_backend_reg_t ggml_backend_dev_backend_reg(ggml_backend_dev_t);
-const char * ggml_backend_reg_name(ggml_backend_reg_t);
+
+// ggml: tensor types. A type must be below GGML_TYPE_COUNT.
+
+enum ggml_type { GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_Q8_1, GGML_TYPE_Q8_K, GGML_TYPE_COUNT, ... };
+
+const char * ggml_type_name(enum ggml_type);
+int64_t ggml_blck_size(enum ggml_type);
+size_t ggml_type_size(enum ggml_type);
 
 // llama: weights
 
@@ -42,10 +47,8 @@ void llama_model_free(struct llama_model *);
 const struct llama_vocab * llama_model_get_vocab(const struct llama_model *);
 int32_t llama_model_n_ctx_train(const struct llama_model *);
 int32_t llama_model_n_embd_inp(const struct llama_model *);
-int32_t llama_model_n_layer(const struct llama_model *);
 int32_t llama_model_n_swa(const struct llama_model *);
 bool llama_model_has_encoder(const struct llama_model *);
-bool llama_model_has_decoder(const struct llama_model *);
 bool llama_model_is_diffusion(const struct llama_model *);
 bool llama_model_is_hybrid(const struct llama_model *);
 bool llama_model_is_recurrent(const struct llama_model *);
@@ -70,9 +73,7 @@ struct llama_context;
 struct llama_batch_ext;
 typedef struct llama_memory_i * llama_memory_t;
 
-enum llama_flash_attn_type {
-    LLAMA_FLASH_ATTN_TYPE_AUTO, LLAMA_FLASH_ATTN_TYPE_DISABLED, LLAMA_FLASH_ATTN_TYPE_ENABLED, ...
-};
+enum llama_flash_attn_type { LLAMA_FLASH_ATTN_TYPE_AUTO, LLAMA_FLASH_ATTN_TYPE_DISABLED, ... };
 enum llama_rope_scaling_type {
     LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED, LLAMA_ROPE_SCALING_TYPE_NONE,
     LLAMA_ROPE_SCALING_TYPE_LINEAR, LLAMA_ROPE_SCALING_TYPE_YARN, ...
@@ -94,7 +95,7 @@ struct llama_context_params {
     enum ggml_type type_v;
     bool (*abort_callback)(void *);
     void * abort_callback_data;
-    bool op_offload;
+    bool op_offload;  // for the tests
     bool swa_full;
     bool kv_unified;
     ...;
@@ -103,7 +104,6 @@ struct llama_context_params {
 struct llama_context_params llama_context_default_params(void);
 void llama_free(struct llama_context *);
 void llama_attach_threadpool(struct llama_context *, struct ggml_threadpool *, struct ggml_threadpool *);
-uint32_t llama_n_batch(const struct llama_context *);
 uint32_t llama_n_ubatch(const struct llama_context *);
 void llama_batch_ext_free(struct llama_batch_ext *);
 llama_memory_t llama_get_memory(const struct llama_context *);
@@ -154,7 +154,6 @@ struct mtmd_context_params {
     int n_threads;
     enum llama_flash_attn_type flash_attn_type;
     bool warmup;
-    int image_min_tokens;
     int image_max_tokens;
     bool (*cb_eval)(struct ggml_tensor *, bool, void *);
     void * cb_eval_user_data;
@@ -174,7 +173,7 @@ const int32_t * mtmd_input_chunk_get_tokens_text(const mtmd_input_chunk *, size_
 size_t mtmd_input_chunk_get_n_tokens(const mtmd_input_chunk *);
 int32_t mtmd_input_chunk_get_n_pos(const mtmd_input_chunk *);
 
-// The core's own way to decode an image: the tests' reference for ours.
+// Only the tests call these: libmtmd's own way to decode an image, to compare with ours.
 int32_t mtmd_helper_eval_chunks(mtmd_context *, struct llama_context *, const mtmd_input_chunks *,
     int32_t n_past, int32_t sequence, int32_t n_batch, bool logits_last, int32_t * new_n_past);
 float * llama_get_logits_ith(struct llama_context *, int32_t);

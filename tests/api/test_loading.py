@@ -1,4 +1,4 @@
-"""`load`'s options, the core's log, and the default number of threads."""
+"""`load`'s options, llama.cpp's log, and the default number of threads."""
 
 import logging
 import os

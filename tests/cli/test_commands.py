@@ -1,5 +1,6 @@
 """`ask`, `chat` and `pull`."""
 
+import base64
 import json
 import signal
 import subprocess
@@ -68,10 +69,20 @@ def test_options_are_scored(command, tiny):
     assert command(*arguments).out.split()[1::2] == list(scores)
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])
-def test_files_are_read_as_editors_save_them(command, tmp_path, encoding, newline):
+def test_a_question_that_starts_like_a_data_url(command):
+    url = "data:image/png;base64," + base64.b64encode(CAT.read_bytes()).decode()
+    question, brief = "Data: what, if anything?", ("--regex", "[a-z]{20}")
+    expected = command("ask", CAT, question, *brief)
+    assert (expected.status, expected.out) == (0, command("ask", question, url, *brief).out)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "mark", "newline"),
+    [("utf-8", "", "\n"), ("utf-8-sig", "", "\r\n"), ("utf-16", "", "\r"), ("utf-16-be", "\ufeff", "\r\n")],
+)
+def test_files_are_read_as_editors_save_them(command, tmp_path, encoding, mark, newline):
     def ask(flag, text):
-        (path := tmp_path / "file").write_text(text, encoding, newline=newline)
+        (path := tmp_path / "file").write_text(mark + text, encoding, newline=newline)
         return json.loads(command("ask", "Hi", "--json", "--max-tokens", 40, flag, path).out)
 
     assert ask("--schema", json.dumps(SCHEMA, indent=2, ensure_ascii=False))["parsed"] == {"né": 1}

@@ -124,10 +124,10 @@ def test_a_cancel_stops_the_encoder_inside_a_tile(load_tiny, dtype, monkeypatch,
     model = load_tiny(dtype=dtype)
     encoder = model._engine._scheduler._encoder
 
-    def cancelled_as_it_starts(chunk):
+    def cancelled_as_it_starts(tile):
         monkeypatch.undo()
         stream.close()
-        return encoder.encode(chunk)
+        return encoder.encode(tile)
 
     monkeypatch.setattr(encoder, "encode", cancelled_as_it_starts)
     with paused(model):
@@ -214,7 +214,7 @@ def test_a_batch_stopped_in_the_core_harms_no_sequence(load_tiny, family, monkey
 
     def stopped_once(*arguments, **options):
         monkeypatch.undo()
-        scheduler._stop.requested = True
+        scheduler._abort_flag.requested = True
         scheduler._context.decode(*arguments, **options)
 
     # Recurrent memory moves other sequences' states aside, to bring these two together.

@@ -116,7 +116,7 @@ def interrupting(model):
 
     def interrupt():
         while not finished.is_set():
-            model._engine._scheduler._stop.requested = True
+            model._engine._scheduler._abort_flag.requested = True
             time.sleep(random.expovariate(1 / 0.02))
 
     thread = threading.Thread(target=interrupt)

@@ -111,7 +111,7 @@ def test_a_prefix_that_left_the_sliding_window_is_computed_again(load_tiny):
     with model.sequence() as other:
         model.decode_batch({other: [300]})
         model.generate(opening + "?", max_tokens=200)
-        # The core writes on from the cell that this frees, over those behind the answer's window.
+        # llama.cpp writes on from the cell that this frees, over those behind the answer's window.
         other.truncate(0)
         model.decode_batch({other: [300] * 50})
     prompt = model.prepare(opening + "!")

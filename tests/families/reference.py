@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from llamavision._core.backends.devices import device_pointers
-from llamavision._core.logs import reason
+from llamavision._core.logs import last_error
 from llamavision._core.native import LIBRARY_DIR, ffi, lib, path_bytes
 
 IMAGE = "<__media__>"
@@ -37,7 +37,9 @@ def _tokenize(encoder, text, images, stack):
     stack.callback(mtmd.mtmd_input_chunks_free, chunks)
     prompt = ctypes.byref(_Text(text.encode(), len(text.encode()), False, True))
     address = pointer(int(ffi.cast("uintptr_t", encoder)))
-    assert mtmd.mtmd_tokenize(address, chunks, prompt, bitmaps, ctypes.c_size_t(len(images))) == 0, reason()
+    assert mtmd.mtmd_tokenize(address, chunks, prompt, bitmaps, ctypes.c_size_t(len(images))) == 0, (
+        last_error()
+    )
     return ffi.cast("mtmd_input_chunks *", chunks.value)
 
 
@@ -58,7 +60,7 @@ def evaluate(files, text, images):
     with ExitStack() as stack:
 
         def own(pointer, free):
-            assert pointer, reason()
+            assert pointer, last_error()
             stack.callback(free, pointer)
             return pointer
 
@@ -81,8 +83,8 @@ def evaluate(files, text, images):
         params.op_offload, params.flash_attn_type = False, lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
         context = own(lib.lv_context_new(model, params), lib.llama_free)
 
-        rows, end = lib.llama_n_batch(context), ffi.new("int32_t *")
-        assert lib.mtmd_helper_eval_chunks(encoder, context, chunks, 0, 0, rows, True, end) == 0, reason()
+        rows, end = lib.llama_n_ubatch(context), ffi.new("int32_t *")
+        assert lib.mtmd_helper_eval_chunks(encoder, context, chunks, 0, 0, rows, True, end) == 0, last_error()
         size = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
         return tokens, np.array(ffi.unpack(lib.llama_get_logits_ith(context, -1), size), np.float32)
 

@@ -79,10 +79,10 @@ def test_gemma_3_sees_a_picture_stretched_not_padded(load_tiny):
 
 def test_minicpm_v_sees_a_small_picture_once_and_in_its_own_shape(load_tiny):
     model, image = load_tiny("minicpm-v-2.6"), noise(1, 451, 300)
-    # Its own processor fills a tile's area with whole patches. The core's overview of that is the picture.
+    # Its own processor fills a tile's area with whole patches. llama.cpp's overview of that is the picture.
     filled = np.asarray(Image.fromarray(image).resize((546, 364), Image.Resampling.BICUBIC))
-    encoder = model._requests.preparer.vision.encoder
-    overview = encoder.encode(encoder.split(filled[None])[1])
+    encoder = model._pipeline.builder.encoder._mtmd
+    overview = encoder.encode(encoder.tokenize(filled[None])[1])
     assert np.array_equal(model.encode_image(image).embeddings, overview)
     tokens = model.prepare([image], raw=True).tokens.tolist()
     assert tokens == [

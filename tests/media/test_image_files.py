@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from llamavision._media import pixels
 from llamavision._media.images import read_image, snapshot
@@ -78,6 +78,18 @@ def test_bands_join_exactly(orientation, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*EXIF")
 def test_damaged_metadata_leaves_the_picture(exif):
     assert_alike(read_image(saved(quarters(), "JPEG", exif=exif)), quarters())
+
+
+def test_a_photo_comes_upright_even_if_its_metadata_cannot_be_written_back():
+    # Orientation 6, and an XResolution that holds text.
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc\0")
+    data = saved(np.rot90(quarters()).copy(), "PNG", exif=b"II*\0\x08\0\0\0\x02\0" + tags + bytes(4))
+    opened = Image.open(io.BytesIO(data))
+    with pytest.raises((TypeError, ValueError)):
+        ImageOps.exif_transpose(opened)
+    assert_alike(read_image(data), quarters())
+    assert_alike(read_image(opened), quarters())
+    assert opened.getexif()[ExifTags.Base.Orientation] == 6
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "RGBa", "La", "PA"])

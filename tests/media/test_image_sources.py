@@ -1,5 +1,6 @@
 """Paths, buffers, open files and URLs."""
 
+import asyncio
 import base64
 import io
 import json
@@ -14,10 +15,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from llamavision._media import data_urls as urls
-from llamavision._media import images
-from llamavision._media.images import is_data_url, is_image_source, read_image, snapshot
-from llamavision.errors import ImageError
+from llamavision._media import fetch, images
+from llamavision._media.data_urls import is_data_url
+from llamavision._media.images import is_image_source, read_image, snapshot
+from llamavision.errors import FetchError, ImageError
+from tests.engine.tools import wait_until
 from tests.media.samples import noise, saved
 
 PIXELS = noise(7, 9)
@@ -208,7 +210,7 @@ def test_downloads(site, path):
     ],
 )
 def test_bad_downloads(site, path, why, monkeypatch):
-    monkeypatch.setattr(urls, "MAX_DOWNLOAD_BYTES", 1 << 20)
+    monkeypatch.setattr(fetch, "MAX_DOWNLOAD_BYTES", 1 << 20)
     with pytest.raises(ImageError, match=why) as caught:
         read_image(site + path)
     assert "secret" not in str(caught.value)
@@ -216,6 +218,39 @@ def test_bad_downloads(site, path, why, monkeypatch):
 
 @pytest.mark.parametrize("path", ["/slow-body", "/slow-head"])
 def test_the_time_limit_is_on_the_whole_download(site, path, monkeypatch):
-    monkeypatch.setattr(urls, "DOWNLOAD_SECONDS", 0.2)
+    monkeypatch.setattr(fetch, "DOWNLOAD_SECONDS", 0.2)
     with pytest.raises(ImageError, match=r"more than 0\.2 seconds"):
         read_image(site + path)
+
+
+def test_fetch_keeps_to_its_hosts_and_size(site):
+    def get(**limits):
+        return asyncio.run(fetch.fetch(site + "/moved", **limits))
+
+    host = site.removeprefix("http://")
+    assert get() == get(allowed_hosts=[host], max_bytes=len(DATA)) == get(allowed_hosts=host) == DATA
+    for limits, reason in [
+        ({"allowed_hosts": []}, "host"),
+        ({"allowed_hosts": ["127.0.0.1"]}, "host"),
+        ({"max_bytes": len(DATA) - 1}, "size"),
+        ({"max_bytes": "1"}, "failed"),
+        ({"allowed_hosts": 5}, "failed"),
+    ]:
+        with pytest.raises(FetchError) as caught:
+            get(**limits)
+        assert caught.value.reason == reason
+
+
+def test_a_cancelled_fetch_stops_downloading(site):
+    async def cancel():
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(fetch.fetch(site + "/slow-body"), 0.1)
+
+    earlier = set(threading.enumerate())
+    asyncio.run(cancel())
+    wait_until(lambda: not set(threading.enumerate()) - earlier)
+
+
+def test_a_socks_proxy_for_other_schemes_does_no_harm(site, monkeypatch):
+    monkeypatch.setenv("all_proxy", site.replace("http", "socks5"))
+    assert np.array_equal(read_image(site + "/moved"), PIXELS)

@@ -14,8 +14,8 @@ from itertools import islice
 import pytest
 
 import llamavision as lv
-from llamavision._media.cameras import live_origin
-from llamavision._media.video_reader import Footage, Origin
+from llamavision._media.cameras import live_input
+from llamavision._media.video_reader import VideoInput, VideoReader
 from tests.media.cameras import HttpCamera, RtspCamera
 from tests.media.videos import counting_video, number_of, numbered
 
@@ -81,8 +81,8 @@ def test_no_backlog_forms_behind_a_slow_reader(tiny, kind):
 
 
 def test_no_backlog_forms_behind_a_slow_decoder():
-    with RtspCamera() as camera, closing(Footage(live_origin(camera.url()))) as footage:
-        frames = footage.frames(keep_up=True)
+    with RtspCamera() as camera, closing(VideoReader(live_input(camera.url()))) as footage:
+        frames = footage.frames(drop_backlog=True)
         for _ in islice(frames, 12):
             time.sleep(0.2)  # ten frames' time, so that a hundred would pile up
         camera.showing = 77
@@ -90,7 +90,7 @@ def test_no_backlog_forms_behind_a_slow_decoder():
 
 
 def test_a_stream_that_falls_silent_is_reopened(tiny, monkeypatch):
-    monkeypatch.setattr("llamavision._media.cameras._PATIENCE", 1.0)
+    monkeypatch.setattr("llamavision._media.cameras._READ_TIMEOUT", 1.0)
     with HttpCamera() as camera, closing(tiny.watch(camera.url(), "?", max_tokens=1)) as watching:
         next(watching)
         camera.frozen = True
@@ -167,6 +167,6 @@ def test_frames_from_a_driver_outlive_it(tmp_path):
     path = tmp_path / "raw"
     path.write_bytes(b"".join(numbered(number).tobytes() for number in range(3)))
     options = {"video_size": "96x64", "pixel_format": "rgb24"}
-    with closing(Footage(Origin(str(path), "raw", options=options, driver="rawvideo"))) as footage:
+    with closing(VideoReader(VideoInput(str(path), "raw", options=options, driver="rawvideo"))) as footage:
         frames = list(footage.frames())
     assert [number_of(frame.read()) for frame in frames] == [0, 1, 2]

@@ -35,7 +35,7 @@ def stand_in(tmp_path_factory):
         ]
         if name == "gpu":
             if not GGML.is_dir():
-                pytest.skip("needs the core's headers, which building unpacks")
+                pytest.skip("needs llama.cpp's headers, which building unpacks")
             command += [f"-I{GGML}/include", f"-I{GGML}/src", f"-L{LIBRARY_DIR}"]
             command += ["-lllamavision-ggml", "-lllamavision-ggml-base"]
         subprocess.run(command, check=True)

@@ -5,7 +5,7 @@ import pytest
 import llamavision as lv
 from llamavision._core import choose_device
 from llamavision._core.backends import jetson
-from llamavision._core.backends.cuda import Driver, Gpu, unfit_gpus
+from llamavision._core.backends.cuda import Driver, Gpu, unsupported_gpus
 
 
 @pytest.mark.parametrize(
@@ -35,9 +35,9 @@ def test_which_gpus_a_cuda_12_8_build_runs_on(architectures, gpu, driver, refusa
     arguments = (12, 8), architectures.split(), Driver(driver, [Gpu("A GPU", gpu)])
     if refusal:
         with pytest.raises(lv.DeviceError, match=refusal):
-            unfit_gpus(*arguments)
+            unsupported_gpus(*arguments)
     else:
-        assert unfit_gpus(*arguments) == {}
+        assert unsupported_gpus(*arguments) == {}
 
 
 @pytest.mark.parametrize(

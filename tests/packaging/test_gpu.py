@@ -38,7 +38,7 @@ def test_the_core_places_each_half_as_reported(load_tiny, caplog, gpu, options, 
 
     assert model.device == (gpu if layers else "cpu")
     assert model.vision_device == (gpu if vision_on_gpu else "cpu")
-    # The core counts the output as a layer.
+    # llama.cpp counts the output as a layer.
     homes = dict(re.findall(r"layer +(\d+) assigned to device (\w+)", caplog.text))
     assert len(homes) == 3
     assert sum(home != "CPU" for home in homes.values()) == layers

@@ -48,7 +48,7 @@ def describe_class(name, kind):
 
 def describe_command(name):
     parser = argparse.ArgumentParser(add_help=False)
-    importlib.import_module(f"llamavision._cli.{name}").add_arguments(parser)
+    importlib.import_module(f"llamavision._cli.commands.{name}").add_arguments(parser)
     for action in parser._actions:
         spelling = " ".join(action.option_strings) or f"<{action.dest}>"
         default = "" if action.default is None or action.nargs == 0 else f" = {action.default!r}"
@@ -59,9 +59,12 @@ def describe():
     for module in map(importlib.import_module, MODULES):
         for name in sorted(module.__all__):
             value, name = getattr(module, name), f"{module.__name__}.{name}"
-            yield from (
-                describe_class(name, value) if inspect.isclass(value) else [f"{name}{signature(value)}"]
-            )
+            if inspect.isfunction(value):
+                yield f"{name}{signature(value)}"
+            elif inspect.isclass(value):
+                yield from describe_class(name, value)
+            else:
+                yield name
     for name in sorted(COMMANDS):
         yield from sorted(describe_command(name))
 

@@ -1,10 +1,11 @@
-"""Input that would make the core abort, throw past its callers or compute garbage.
+"""Input that would make llama.cpp abort, throw past its callers or compute garbage.
 
 Each must work, or raise a typed error and leave the model usable.
 """
 
 import math
 import shutil
+import sys
 from dataclasses import astuple
 
 import numpy as np
@@ -157,7 +158,7 @@ def test_embeddings_that_are_not_finite(model, value):
 
 
 def test_a_nan_that_arises_in_the_model_harms_no_other_request(load_tiny):
-    # The core's Qwen2-VL has no epsilon in its norms, so a row of zeros becomes NaN in the context.
+    # llama.cpp's Qwen2-VL has no epsilon in its norms, so a row of zeros becomes NaN in the context.
     model = load_tiny("qwen2-vl")
     image = model.encode_image(noise(0))
     zeros = image.with_embeddings(np.zeros_like(image.embeddings))
@@ -316,6 +317,27 @@ def test_bad_settings_in_a_file(tmp_path, key, value, message):
     refuse(written(tmp_path, model, projector), message)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="MSVC cannot throw through C")
+@pytest.mark.parametrize(
+    ("family", "key", "value", "setting"),
+    [
+        ("smolvlm-fast", "llama.block_count", 0, "n_layer_all > 0"),
+        ("smolvlm-fast", "llama.block_count", 513, "n_layer_all <= LLAMA_MAX_LAYERS"),
+        ("smolvlm-fast", "llama.expert_count", 4, "n_expert_used_max > 0"),
+        ("smolvlm-fast", "llama.expert_count", 2000, "n_expert <= LLAMA_MAX_EXPERTS"),
+        ("smolvlm-fast", "llama.expert_used_count", 2, "n_expert_used_max <= hparams.n_expert"),
+        ("smolvlm-fast", "llama.nextn_predict_layers", 99, "n_layer_nextn <="),
+        ("gemma4", "gemma4.block_count", 1, "n_layer_kv_from_start >= 2"),
+        ("internvl", "clip.vision.preproc_min_tiles", 99, "preproc_min_tiles <="),
+    ],
+)
+def test_llama_cpps_own_assertions_name_the_file_and_the_setting(tmp_path, family, key, value, setting):
+    model, projector = build_family(family)
+    in_projector = key.startswith("clip.")
+    (projector if in_projector else model).metadata[key] = value
+    refuse(written(tmp_path, model, projector), f"{'mmproj' if in_projector else 'model'}.gguf: .*{setting}")
+
+
 def test_llama_vision_is_refused_by_name():
     refuse("meta-llama/Llama-3.2-11B-Vision-Instruct", "Llama 3.2 Vision.*instead")
 
@@ -338,7 +360,6 @@ def test_llama_vision_is_refused_by_name():
         ("qwen2-vl", "qwen2vl.rope.dimension_sections", lambda sizes: [0] * 4),
         ("qwen3-vl", "qwen3vl.rope.dimension_sections", lambda sizes: [33] * 4),
         ("qwen3-vl", "qwen3vl.n_deepstack_layers", lambda count: 2**32 - 1),
-        ("gemma4", "gemma4.block_count", lambda count: 1),
         ("gemma3", "gemma3.attention.sliding_window_pattern", lambda layers: [False, False]),
         ("qwen2.5-vl", "clip.vision.projection_dim", lambda width: 2 * width),
         ("qwen2.5-vl", "clip.vision.n_wa_pattern", lambda count: 1),

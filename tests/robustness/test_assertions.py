@@ -1,12 +1,13 @@
-"""The net under our own checks: a failed assertion in the core is an error, and the process lives."""
+"""The net under our own checks: a failed assertion in llama.cpp is an error, and the process lives."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import llamavision as lv
-from llamavision._families.common import projector_checks as projectors
+from llamavision._families import FAMILIES
 from tests.pictures import noise
 from tests.robustness.test_aborts import answer, written
 from tests.tiny import build_family
@@ -19,7 +20,7 @@ def test_a_misshapen_projector_of_an_unlisted_family(load_tiny, tmp_path, monkey
     before = answer(healthy)
     model, projector = build_family("smolvlm-fast")
     projector.tensors[tensor] = np.ascontiguousarray(projector.tensors[tensor][..., 1:])
-    monkeypatch.delitem(projectors._LAYOUTS, "idefics3")
+    monkeypatch.setitem(FAMILIES, "idefics3", replace(FAMILIES["idefics3"], projector=None))
 
     with lv.load(written(tmp_path, model, projector), threads=2) as damaged:
         for seed in range(2):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from llamavision._prompt import builder as preparer
+from llamavision._prompt import builder
 from tests.families.reference import last_logits
 from tests.pictures import noise
 
@@ -65,5 +65,5 @@ def test_a_prompt_of_too_many_images_is_still_counted_exactly(load_tiny):
 def test_pictures_shrunk_early_to_save_memory_give_the_same_logits(load_tiny, family, monkeypatch):
     model = load_tiny(family, cache_bytes=0, reuse_prefix=False)
     expected = last_logits(model, model.prepare("Hi", noise(0, 900, 500), detail="low"))
-    monkeypatch.setattr(preparer, "_WHOLE_PICTURE_BYTES", 0)
+    monkeypatch.setattr(builder, "_MAX_UNRESIZED_BYTES", 0)
     assert np.array_equal(last_logits(model, model.prepare("Hi", noise(0, 900, 500), detail="low")), expected)

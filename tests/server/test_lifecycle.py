@@ -18,7 +18,7 @@ from starlette.routing import Mount
 
 import llamavision as lv
 from llamavision.server import create_app
-from llamavision.server.http import exchange as _exchange
+from llamavision.server.http import limits
 from tests.server.running import (
     CHAT,
     ENDLESS,
@@ -58,14 +58,14 @@ def test_half_a_body_does_not_keep_its_place(serve, monkeypatch):
     with server.send_raw(b"{", length=100):
         wait_until(lambda: server.metric("pending_requests") == 1)
     wait_until(lambda: server.metric("requests_total", status="499") == 1)
-    monkeypatch.setattr(_exchange, "CLIENT_SECONDS", 0.2)
+    monkeypatch.setattr(limits, "CLIENT_SECONDS", 0.2)
     with server.send_raw(b"{", length=100) as stalled:
         assert stalled.recv(12) == b"HTTP/1.1 408"
     assert server.metric("pending_requests") == 0
 
 
 def test_a_client_that_stops_reading_does_not_keep_its_place(serve, roomy, monkeypatch):
-    monkeypatch.setattr(_exchange, "CLIENT_SECONDS", 0.2)
+    monkeypatch.setattr(limits, "CLIENT_SECONDS", 0.2)
     server = serve(roomy, name="x" * 100_000)  # fills the socket's buffers quickly
     with server.send_raw(json.dumps(ENDLESS | {"stream": True}).encode()):
         wait_until(lambda: server.metric("requests_total", status="499") == 1)

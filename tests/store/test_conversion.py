@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
-from llamavision._store import check_files, convert, download, read_header
+from llamavision import convert, download
+from llamavision._families import check_files
+from llamavision._store.gguf.header import read_header
 from llamavision.errors import ModelError
 from tests.store.samples import contents, smolvlm_tensors, write_safetensors, write_smolvlm_checkpoint
 
@@ -91,8 +93,8 @@ def test_sharded_weights_give_the_same_files(checkpoint, tmp_path):
 
 def test_processes_that_start_together_convert_once_and_without_torch(checkpoint, cache):
     script = (
-        "import sys, llamavision._store as store; print(flush=True); input();"
-        "print(store.download(sys.argv[1])); assert 'torch' not in sys.modules"
+        "import sys, llamavision as lv; print(flush=True); input();"
+        "print(lv.download(sys.argv[1])); assert 'torch' not in sys.modules"
     )
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     processes = [subprocess.Popen([sys.executable, "-c", script, checkpoint], **pipes) for _ in range(3)]

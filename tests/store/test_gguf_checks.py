@@ -1,4 +1,4 @@
-"""Headers, and the files that must not reach the core."""
+"""Headers, and the files that must not reach llama.cpp."""
 
 import random
 
@@ -6,8 +6,10 @@ import gguf
 import numpy as np
 import pytest
 
-from llamavision._store import ModelFiles, check_files, read_header
-from llamavision._store.gguf.header import TENSOR_TYPES
+from llamavision import ModelFiles
+from llamavision._core import TENSOR_TYPES
+from llamavision._families import check_files
+from llamavision._store.gguf.header import read_header
 from llamavision.errors import ModelError
 from tests.store.samples import write_shards, write_typed
 from tests.tiny import FAMILIES, build_family, write_family
@@ -41,6 +43,11 @@ def test_tensor_sizes_agree_with_the_reference():
     for kind, sizes in gguf.GGML_QUANT_SIZES.items():
         if kind.name not in ("Q8_1", "Q8_K"):  # These exist only in memory.
             assert TENSOR_TYPES[kind] == (kind.name, *sizes)
+
+
+def test_tensor_types_that_are_newer_than_the_gguf_package():
+    assert (TENSOR_TYPES[42], TENSOR_TYPES[43]) == (("Q2_0", 64, 18), ("F8_E4M3", 1, 1))
+    assert not {4, 5, 9, 15} & TENSOR_TYPES.keys()  # removed, or only ever in memory
 
 
 def test_a_fingerprint_follows_the_weights_and_not_the_path(tmp_path):
@@ -141,10 +148,6 @@ def test_a_text_model_is_not_its_vision_sibling(tmp_path):
     [
         ("general.architecture", "mllama", "Llama 3.2 Vision.*qwen2.5-vl-7b"),
         ("llama.rope.scaling.type", "dynamic", "'dynamic'.*rope="),
-        ("llama.block_count", 0, "block_count"),
-        ("llama.block_count", 513, "block_count"),
-        ("llama.expert_count", 4, "experts"),
-        ("llama.expert_used_count", 2, "experts"),
         ("llama.attention.head_count_kv", 0, "heads"),
         ("llama.attention.head_count_kv", 7, "heads"),
         ("llama.attention.value_length", 2, "head sizes"),
@@ -193,7 +196,9 @@ def test_every_misshapen_projector_tensor(tmp_path, family):
     files = write(tmp_path, model, mmproj)
     for name, values in list(mmproj.tensors.items()):
         is_later_layer = name.startswith("v.blk.") and not name.startswith("v.blk.0.")
-        if not is_later_layer and name != "resampler.pos_embed_k":  # The core loads this one, and ignores it.
+        if (
+            not is_later_layer and name != "resampler.pos_embed_k"
+        ):  # llama.cpp loads this one, and ignores it.
             mmproj.tensors[name] = np.concatenate([values, values], axis=-1)
             mmproj.write(files.mmproj)
             refused(files, "wrong shape")

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from llamavision._store import ALIASES, ModelFiles, download
+from llamavision import ModelFiles, download
+from llamavision._store.hub.aliases import ALIASES
 from llamavision.errors import ModelError
 
 

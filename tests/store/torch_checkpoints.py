@@ -108,11 +108,11 @@ def minicpm(folder, version, model_type, queries):
 
 
 def qwen2_vl(folder):
-    """An architecture that the core's main script takes whole."""
+    """An architecture that llama.cpp's main script takes whole."""
     tags = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]}
     text = TEXT | {"vocab_size": _sentencepiece(folder, tags), "rope_parameters": rope}
-    text["rms_norm_eps"] = 1e-12  # The core does not read this architecture's, and uses 0.
+    text["rms_norm_eps"] = 1e-12  # llama.cpp does not read this architecture's, and uses 0.
     vision = {"depth": 3, "embed_dim": VISION_WIDTH, "hidden_size": WIDTH, "num_heads": 2}
     config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision)
     model = transformers.Qwen2VLForConditionalGeneration(config)
@@ -144,7 +144,7 @@ def _sentencepiece(folder, tags=()):
 
 
 def _byte_pairs(folder, tags):
-    """The core's script takes only the byte-pair vocabularies that it knows, so this is a real one."""
+    """llama.cpp's script takes only the byte-pair vocabularies that it knows, so this is a real one."""
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name), folder / name)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, chat_template=CHATML)

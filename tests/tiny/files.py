@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-# The core reads these with operations that take no quantised type.
+# llama.cpp reads these with operations that take no quantised type.
 _KEPT_WHOLE = ("position_embd", "pos_embed", "query", "ssm_conv1d", "shortconv.conv", "mm.input_projection")
 
 

@@ -1,0 +1,1 @@
+"""Finds and loads ggml's backends, and chooses a device."""

@@ -1,4 +1,4 @@
-"""Finds the CUDA backends that are installed, and readies one for loading."""
+"""Finds the CUDA backends that are installed, and prepares one for loading."""
 
 import json
 import sys
@@ -24,14 +24,14 @@ COMPANIONS = {
 
 def find_companions() -> dict[str, Path]:
     """The library of each installed companion, by its extra, best first."""
-    found = {extra: _installed(f"llamavision_{extra}/libggml-cuda.so") for extra in COMPANIONS}
+    found = {extra: _find_installed(f"llamavision_{extra}/libggml-cuda.so") for extra in COMPANIONS}
     return {extra: library for extra, library in found.items() if library}
 
 
 def prepare(library: Path, extra: str | None = None) -> dict[int, str]:
     """Check a companion, or a source build's backend, and load what it needs.
 
-    Gives the reason against each GPU that it cannot run on, and raises DeviceError if it can run on none.
+    Returns the problem with each unsupported GPU, by index. Raises DeviceError if no GPU is supported.
     """
     reinstall = f"Reinstall llamavision[{extra}]." if extra else "Reinstall llamavision."
     try:
@@ -50,23 +50,23 @@ def prepare(library: Path, extra: str | None = None) -> dict[int, str]:
 
     if extra:
         _check_jetpack(extra)
-    unfit = cuda.unfit_gpus((major, minor), architectures, cuda.find_driver())
+    unsupported = cuda.unsupported_gpus((major, minor), architectures, cuda.find_driver())
     # What pip did not install is left to the system's loader.
     for name in COMPANIONS[extra] if extra else []:
-        if path := _installed(f"nvidia/{name}"):
+        if path := _find_installed(f"nvidia/{name}"):
             open_library(path)
-    return unfit
+    return unsupported
 
 
 def _check_jetpack(extra: str) -> None:
-    """Before JetPack 7 a Jetson has a CUDA of its own. The Arm servers' loads, and then fails at a kernel."""
+    """Before JetPack 7, a Jetson needs its own CUDA build. One for Arm servers loads, then fails."""
     if (version := jetpack()) and (version != 6 if extra == "jetpack6" else version < 7):
         raise DeviceError(f"It is not for JetPack {version}. {cuda.how_to_install()}")
 
 
-def _installed(name: str) -> Path | None:
+def _find_installed(name: str) -> Path | None:
     """Look beside llamavision, then wherever Python would, except in the current directory."""
-    for folder in [LIBRARY_DIR.parents[1], *filter(_is_elsewhere, map(Path, map(str, sys.path)))]:
+    for folder in [LIBRARY_DIR.parents[1], *filter(_is_outside_cwd, map(Path, map(str, sys.path)))]:
         try:
             if (folder / name).is_file():
                 return folder / name
@@ -75,7 +75,7 @@ def _installed(name: str) -> Path | None:
     return None
 
 
-def _is_elsewhere(folder: Path) -> bool:
+def _is_outside_cwd(folder: Path) -> bool:
     try:
         return folder.is_absolute() and not folder.samefile(".")
     except OSError:

@@ -71,18 +71,18 @@ def find_driver() -> Driver:
     return Driver((version // 1000, version % 1000 // 10), gpus)
 
 
-def unfit_gpus(toolkit: Version, architectures: list[str], driver: Driver) -> dict[int, str]:
+def unsupported_gpus(toolkit: Version, architectures: list[str], driver: Driver) -> dict[int, str]:
     """Why each GPU, by index, cannot run this build. Raises DeviceError if none can."""
     if driver.cuda[0] < toolkit[0]:
         raise DeviceError(
             f"It was built for CUDA {toolkit[0]}, and the NVIDIA driver has CUDA {_dotted(driver.cuda)}. "
             + _remedy_for_old_driver(toolkit, driver)
         )
-    faults = (_fault(gpu, toolkit, architectures, driver.cuda) for gpu in driver.gpus)
-    unfit = {index: fault for index, fault in enumerate(faults) if fault}
-    if unfit and len(unfit) == len(driver.gpus):
-        raise DeviceError(" ".join(dict.fromkeys(unfit.values())))
-    return unfit
+    reasons = (_why_unsupported(gpu, toolkit, architectures, driver.cuda) for gpu in driver.gpus)
+    unsupported = {index: reason for index, reason in enumerate(reasons) if reason}
+    if unsupported and len(unsupported) == len(driver.gpus):
+        raise DeviceError(" ".join(dict.fromkeys(unsupported.values())))
+    return unsupported
 
 
 def how_to_install() -> str:
@@ -102,12 +102,12 @@ def _remedy_for_old_driver(toolkit: Version, driver: Driver) -> str:
     return f"{update}."
 
 
-def _fault(gpu: Gpu, toolkit: Version, architectures: list[str], driver: Version) -> str | None:
+def _why_unsupported(gpu: Gpu, toolkit: Version, architectures: list[str], driver: Version) -> str | None:
     parsed = [match for name in architectures if (match := _ARCHITECTURE.fullmatch(name))]
-    # "native" and "all" leave no record of what they meant.
+    # "native" and "all" do not say which architectures were built, so they cannot be checked.
     if len(parsed) < len(architectures):
         return None
-    # ggml plans its kernels for the newest architecture that is not above the GPU's, so that one must run.
+    # ggml picks kernels for the newest built architecture that is not above the GPU's, so check that one.
     built = [((int(match[1]), int(match[2])), match[3], match[4]) for match in parsed]
     newest = max((version for version, _, _ in built if version <= gpu.capability), default=None)
     needs_compiling = False

@@ -7,7 +7,7 @@ from functools import cache
 
 from llamavision._core.backends import cuda
 from llamavision._core.backends.loader import Backend, load_backends
-from llamavision._core.native import Pointer, ffi, lib, text
+from llamavision._core.native import Pointer, ffi, from_c_string, lib
 from llamavision.errors import DeviceError
 
 # Best first. A Jetson's GPU counts as integrated.
@@ -63,7 +63,7 @@ def choose_device(wanted: object) -> str:
         raise DeviceError(f"A device is a name such as 'auto', 'cpu' or 'cuda:0', not {wanted!r:.60}.")
     wanted, names = wanted.lower(), list(device_pointers())
     if wanted == "auto" and names == ["cpu"] and (problems := _problems("gpu")):
-        # Past `load`, to its caller.
+        # The stack level is that of `load`'s caller.
         warnings.warn(f"Running on the CPU. {problems}", RuntimeWarning, stacklevel=3)
     for name in names:
         if wanted in ("auto", name, name.partition(":")[0]) or (wanted == "gpu" and name != "cpu"):
@@ -75,7 +75,7 @@ def choose_device(wanted: object) -> str:
     )
 
 
-def unused_hardware() -> str | None:
+def unused_gpu_advice() -> str | None:
     """Advice, if there is an NVIDIA GPU and no backend for it is installed."""
     if any(backend.name == "cuda" for backend in installed_backends()):
         return None
@@ -91,13 +91,13 @@ def cpu_features() -> list[str]:
     feature = lib.lv_backend_features(lib.ggml_backend_dev_backend_reg(device_pointers()["cpu"]))
     names = []
     while feature and feature.name:
-        names.append(text(feature.name))
+        names.append(from_c_string(feature.name))
         feature += 1
     return names
 
 
 def core_commit() -> str:
-    return text(lib.lv_core_commit())
+    return from_c_string(lib.lv_core_commit())
 
 
 def _problems(kind: str) -> str:
@@ -109,7 +109,7 @@ def _problems(kind: str) -> str:
 
 
 def _remedy(kind: str) -> str:
-    """How to get a kind of backend, unless it is here already."""
+    """How to install this kind of backend; empty if it is installed already."""
     if any(backend.name == kind for backend in installed_backends()):
         return ""
     if kind == "cuda":
@@ -119,11 +119,11 @@ def _remedy(kind: str) -> str:
     if kind in _BUILT_BY_FLAG:
         return f"Build from a checkout with `CMAKE_ARGS=-DGGML_{kind.upper()}=ON pip install .`"
     if kind == "gpu":
-        return f"No GPU backend is installed. {unused_hardware() or 'See `llamavision doctor`.'}"
+        return f"No GPU backend is installed. {unused_gpu_advice() or 'See `llamavision doctor`.'}"
     return "The other choices are 'auto' and 'gpu'."
 
 
 def _describe(name: str, pointer: Pointer) -> Device:
     free, total = ffi.new("size_t *"), ffi.new("size_t *")
     lib.ggml_backend_dev_memory(pointer, free, total)
-    return Device(name, text(lib.ggml_backend_dev_description(pointer)).strip(), total[0], free[0])
+    return Device(name, from_c_string(lib.ggml_backend_dev_description(pointer)).strip(), total[0], free[0])

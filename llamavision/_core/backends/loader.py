@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llamavision._core.backends import companions
 from llamavision._core.libraries import close_library, open_library
-from llamavision._core.logs import core_call, reason
+from llamavision._core.logs import last_error, native_call
 from llamavision._core.native import LIBRARY_DIR, Pointer, lib, path_bytes
 from llamavision.errors import DeviceError
 
@@ -45,12 +45,12 @@ def load_backends() -> list[Backend]:
             others.append(_load("cuda", extra, library))
             if others[-1].devices:
                 break
-    # A maker's own backend is faster than a general one on the same GPU.
+    # A vendor's own backend is faster than OpenCL or Vulkan on the same GPU, so those come last.
     for name in sorted(modules, key=lambda name: name in ("opencl", "vulkan")):
         others.append(_load(name, None, modules[name]))
 
-    # Not sooner: with no backend loaded, this would search the current directory for some.
-    with core_call():
+    # This comes last: with no backend loaded, it would search the current directory for some.
+    with native_call():
         lib.llama_backend_init()
     return [*others, cpu]
 
@@ -72,7 +72,7 @@ def _load_cpu(variants: dict[str, Path]) -> Backend:
 
 
 def _score(path: Path) -> int:
-    """How much of this processor a variant uses; 0 if it needs more than there is."""
+    """Higher for a faster variant, and 0 for one that this processor cannot run."""
     library = open_library(path)
     try:
         return int(library.ggml_backend_score()) if hasattr(library, "ggml_backend_score") else 1
@@ -82,23 +82,23 @@ def _score(path: Path) -> int:
 
 def _load(name: str, variant: str | None, library: Path) -> Backend:
     try:
-        unfit = companions.prepare(library, variant) if name == "cuda" else {}
-        devices = {index: device for index, device in enumerate(_register(library)) if index not in unfit}
+        unsupported = companions.prepare(library, variant) if name == "cuda" else {}
+        devices = {index: one for index, one in enumerate(_register(library)) if index not in unsupported}
     except DeviceError as error:
         return Backend(name, variant, library, problem=str(error))
     except OSError as error:
         problem = f"It could not be loaded ({error}). Install the library that it lacks, or reinstall it."
         return Backend(name, variant, library, problem=problem)
-    return Backend(name, variant, library, devices, " ".join(dict.fromkeys(unfit.values())) or None)
+    return Backend(name, variant, library, devices, " ".join(dict.fromkeys(unsupported.values())) or None)
 
 
 def _register(library: Path) -> list[Pointer]:
-    # ggml then gets this copy, bound as `open_library` saw fit.
+    # Opened here first, so that ggml's own dlopen gets it with our binding flags.
     open_library(library)
     before = lib.ggml_backend_dev_count()
-    with core_call():
+    with native_call():
         if not lib.lv_load_backend(path_bytes(library)):
-            raise DeviceError(f"ggml refused it ({reason()}). Reinstall it.")
+            raise DeviceError(f"ggml refused it ({last_error()}). Reinstall it.")
         if (after := lib.ggml_backend_dev_count()) == before:
-            raise DeviceError(f"It found no device ({reason()}). Check the device's driver.")
+            raise DeviceError(f"It found no device ({last_error()}). Check the device's driver.")
     return [lib.ggml_backend_dev_get(index) for index in range(before, after)]

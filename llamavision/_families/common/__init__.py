@@ -1,0 +1,1 @@
+"""The Family record, and the parts that families' records are made of."""

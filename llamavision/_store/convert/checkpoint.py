@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -29,7 +28,7 @@ _TORCH_FILES = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Files are fetched as they are needed, so an unusable checkpoint is refused before its weights come."""
+    """Files are fetched as they are needed, so an unusable one is refused before its weights download."""
 
     source: Source
     progress: bool
@@ -62,7 +61,7 @@ class Checkpoint:
 
     @property
     def has_vision(self) -> bool:
-        """Omni models keep theirs a level down."""
+        """Omni models nest their vision_config inside thinker_config."""
         parts = [self.config, self.config.get("thinker_config")]
         return any(isinstance(part, dict) and part.get("vision_config") for part in parts)
 
@@ -128,9 +127,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_weights(folder: Path) -> dict[str, Weight]:
     """Every tensor of the checkpoint, by name. No data is read yet."""
     index = folder / "model.safetensors.index.json"
-    names: Iterable[str] = (
-        read_json(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
-    )
+    names = read_json(index)["weight_map"].values() if index.exists() else ["model.safetensors"]
     weights: dict[str, Weight] = {}
     for name in sorted(set(names)):
         if not (folder / name).is_file():

@@ -1,13 +1,14 @@
-"""Quantises a GGUF language model with the core."""
+"""Quantises a GGUF language model with llama.cpp."""
 
 import logging
 import shutil
 from pathlib import Path
 
-from llamavision._store.files import ModelFiles, atomically
-from llamavision._store.gguf.checks import check_files
-from llamavision._store.gguf.header import read_header
+from llamavision import _core
+from llamavision._store.files import atomically
+from llamavision._store.gguf.header import GgufHeader, read_header
 from llamavision._store.hub.file_names import FLOAT_TYPES, with_quant
+from llamavision._store.model_files import ModelFiles
 from llamavision.errors import ModelError
 
 logger = logging.getLogger("llamavision")
@@ -16,12 +17,10 @@ DIRECT_QUANTS = ("Q8_0", *FLOAT_TYPES)
 """What the converters write by themselves. Other types are made from F16."""
 
 
-def checked_quant(quant: str, *, f32: bool = True) -> str:
+def check_quant(quant: str, *, f32: bool = True) -> str:
     name = quant.upper() if isinstance(quant, str) else quant
     if f32 and name in DIRECT_QUANTS:
         return name
-    from llamavision import _core
-
     names = ["F32"] * f32 + _core.quant_names()
     if name not in names:
         raise ModelError(f"Cannot make the type {quant!r:.40}. Choose from {', '.join(names)}.")
@@ -29,26 +28,26 @@ def checked_quant(quant: str, *, f32: bool = True) -> str:
 
 
 def write_quantized(source: Path, target: Path, quant: str, progress: bool) -> None:
-    from llamavision import _core
-    from llamavision._store.progress import announce
+    from llamavision._store.progress import announce  # tqdm is slow to import
 
     announce(f"Quantising to {quant}", progress)
     _core.quantize(source, target, quant, _core.default_threads())
 
 
-def quantize_to_folder(files: ModelFiles, folder: Path, quant: str, progress: bool) -> ModelFiles:
-    model, mmproj = check_files(files)
-    target = folder / with_quant(files.model.name, quant)
-    if target.exists() and target.samefile(files.model):
+def quantize_to_folder(
+    model: GgufHeader, mmproj: GgufHeader | None, folder: Path, quant: str, progress: bool
+) -> ModelFiles:
+    target = folder / with_quant(model.path.name, quant)
+    if target.exists() and target.samefile(model.path):
         raise ModelError(f"{target} would replace its own source. Choose another type or folder.")
     copy = None if mmproj is None else folder / mmproj.path.name
     if mmproj and copy and copy.exists() and read_header(copy).fingerprint() != mmproj.fingerprint():
         raise ModelError(f"{copy} is another model's projector, and would be lost. Choose another folder.")
     if any(tensor.holds_weights and tensor.type not in FLOAT_TYPES for tensor in model.tensors.values()):
-        logger.warning("%s is already quantised. Starting from F16 would lose less.", files.model.name)
+        logger.warning("%s is already quantised. Starting from F16 would lose less.", model.path.name)
 
     with atomically(target) as path:
-        write_quantized(files.model, path, quant, progress)
+        write_quantized(model.path, path, quant, progress)
     if mmproj and copy and not copy.exists():
         with atomically(copy) as path:
             shutil.copyfile(mmproj.path, path)

@@ -1,9 +1,8 @@
 """Converts SmolVLM and SmolLM checkpoints with numpy alone, as llama.cpp's converter would."""
 
 import math
-import re
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,42 +15,6 @@ from llamavision._store.convert.checkpoint import Checkpoint, Weight, read_json,
 from llamavision._store.progress import bar_class
 from llamavision.errors import ModelError
 
-_FILE_TYPES = {
-    "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
-    "F16": gguf.LlamaFileType.MOSTLY_F16,
-    "BF16": gguf.LlamaFileType.MOSTLY_BF16,
-    "F32": gguf.LlamaFileType.ALL_F32,
-}
-
-_TEXT_NAMES = {
-    "embed_tokens": "token_embd",
-    "norm": "output_norm",
-    "lm_head": "output",
-    "layers.{}.input_layernorm": "blk.{}.attn_norm",
-    "layers.{}.self_attn.q_proj": "blk.{}.attn_q",
-    "layers.{}.self_attn.k_proj": "blk.{}.attn_k",
-    "layers.{}.self_attn.v_proj": "blk.{}.attn_v",
-    "layers.{}.self_attn.o_proj": "blk.{}.attn_output",
-    "layers.{}.post_attention_layernorm": "blk.{}.ffn_norm",
-    "layers.{}.mlp.gate_proj": "blk.{}.ffn_gate",
-    "layers.{}.mlp.up_proj": "blk.{}.ffn_up",
-    "layers.{}.mlp.down_proj": "blk.{}.ffn_down",
-}
-_VISION_NAMES = {
-    "embeddings.patch_embedding": "v.patch_embd",
-    "embeddings.position_embedding": "v.position_embd",
-    "encoder.layers.{}.layer_norm1": "v.blk.{}.ln1",
-    "encoder.layers.{}.self_attn.q_proj": "v.blk.{}.attn_q",
-    "encoder.layers.{}.self_attn.k_proj": "v.blk.{}.attn_k",
-    "encoder.layers.{}.self_attn.v_proj": "v.blk.{}.attn_v",
-    "encoder.layers.{}.self_attn.out_proj": "v.blk.{}.attn_out",
-    "encoder.layers.{}.layer_norm2": "v.blk.{}.ln2",
-    "encoder.layers.{}.mlp.fc1": "v.blk.{}.ffn_up",
-    "encoder.layers.{}.mlp.fc2": "v.blk.{}.ffn_down",
-    "post_layernorm": "v.post_ln",
-    "modality_projection.proj": "mm.model.fc",
-}
-_TENSOR_NAME = re.compile(r"(?:model\.)?(?:text_model\.|(vision_model\.|connector\.))?(.*)(\.\w+)")
 _ALWAYS_F32 = ("v.patch_embd.weight", "v.position_embd.weight")
 
 
@@ -64,12 +27,12 @@ class _Tensor:
         values = self.weight.read()
         if not self.rotary_heads:
             return values
-        # transformers rotates the two halves of a head against each other; the core rotates neighbours.
+        # transformers rotates the two halves of a head against each other; llama.cpp rotates neighbours.
         halves = values.reshape(self.rotary_heads, 2, -1, *values.shape[1:])
         return halves.swapaxes(1, 2).reshape(values.shape)
 
 
-_Describe = Callable[[gguf.GGUFWriter, Path], Mapping[str, _Tensor]]
+_Describe = Callable[[gguf.GGUFWriter, Path], dict[str, _Tensor]]
 
 
 def write_model(checkpoint: Checkpoint, quant: str, target: Path) -> None:
@@ -84,7 +47,7 @@ def _write(checkpoint: Checkpoint, writer: gguf.GGUFWriter, describe: _Describe,
     folder = checkpoint.fetch()
     with closing(writer):
         writer.add_name(checkpoint.name)
-        writer.add_file_type(_FILE_TYPES[quant])
+        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         try:
             _write_tensors(writer, describe(writer, folder), quant, checkpoint.progress)
@@ -92,9 +55,7 @@ def _write(checkpoint: Checkpoint, writer: gguf.GGUFWriter, describe: _Describe,
             raise ModelError(f"The checkpoint in {folder} is incomplete or malformed: {error!r}.") from error
 
 
-def _write_tensors(
-    writer: gguf.GGUFWriter, tensors: Mapping[str, _Tensor], quant: str, progress: bool
-) -> None:
+def _write_tensors(writer: gguf.GGUFWriter, tensors: dict[str, _Tensor], quant: str, progress: bool) -> None:
     """Declares every tensor, then converts them one by one, so that only one is in memory."""
     types = {name: _stored_type(name, tensor.weight.shape, quant) for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
@@ -120,19 +81,17 @@ def _stored_type(name: str, shape: tuple[int, ...], quant: str) -> gguf.GGMLQuan
 
 
 def _renamed_weights(folder: Path, *, vision: bool) -> dict[str, Weight]:
-    table = _VISION_NAMES if vision else _TEXT_NAMES
-    weights = {}
-    for name, weight in sorted(read_weights(folder).items()):
-        match = _TENSOR_NAME.fullmatch(name)
-        if match and bool(match[1]) == vision and match[3] != ".inv_freq":
-            layer = re.findall(r"(?<=layers\.)\d+", match[2])
-            pattern = re.sub(r"(?<=layers\.)\d+", "{}", match[2])
-            weights[table[pattern].format(*layer) + match[3]] = weight
-    return weights
+    weights, renamed = read_weights(folder), {}
+    names = gguf.TensorNameMap(gguf.MODEL_ARCH.MMPROJ if vision else gguf.MODEL_ARCH.LLAMA, len(weights))
+    for name, weight in sorted(weights.items()):
+        layer, _, suffix = name.removeprefix("model.").removeprefix("text_model.").rpartition(".")
+        if layer.startswith(("vision_model.", "connector.")) == vision and suffix != "inv_freq":
+            renamed[names[layer if layer == "lm_head" else f"model.{layer}"] + f".{suffix}"] = weight
+    return renamed
 
 
 def _describe_model(writer: gguf.GGUFWriter, folder: Path) -> dict[str, _Tensor]:
-    # A config leaves out what equals transformers' default. Sizes are safest read from the weights.
+    # A config omits values that equal transformers' defaults, so sizes are read from the weights.
     config = read_json(folder / "config.json")
     config = config.get("text_config", config)
     weights = _renamed_weights(folder, vision=False)
@@ -156,10 +115,8 @@ def _describe_model(writer: gguf.GGUFWriter, folder: Path) -> dict[str, _Tensor]
     writer.add_vocab_size(vocab_size)
     _describe_vocabulary(writer, folder, vocab_size)
 
-    rotary_heads = {"attn_q": heads, "attn_k": kv_heads}
-    return {
-        name: _Tensor(weight, rotary_heads.get(name.split(".")[-2], 0)) for name, weight in weights.items()
-    }
+    rotary = {"attn_q": heads, "attn_k": kv_heads}
+    return {name: _Tensor(weight, rotary.get(name.split(".")[-2], 0)) for name, weight in weights.items()}
 
 
 def _describe_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:

@@ -27,6 +27,7 @@ from llamavision.errors import ModelError
 logger = logging.getLogger("llamavision")
 
 _CORE_SCRIPTS = _core.LIBRARY_DIR / "converter"
+_LEGACY_SCRIPTS = _CORE_SCRIPTS / "legacy-models"
 _OUR_SCRIPTS = Path(__file__).with_name("scripts")
 _EXTRA = ("torch", "transformers", "sentencepiece")
 
@@ -54,9 +55,9 @@ _LLAVAS = {
     "mobilevlm": "llama",
 }  # fmt: skip
 _LLAVA_PROJECTORS = {"mlp2x_gelu": "mlp", "ldpnet": "ldp", "ldpnetv2": "ldpv2"}
-# MiniCPM-V's version, the core's number for it, and its language model.
+# MiniCPM-V's version, llama.cpp's number for it, and its language model.
 _MINICPMS = {"2.5": (2, "llama"), "2.6": (3, "qwen2")}
-# The script reads these from the file, where transformers leaves its defaults out.
+# The legacy script needs these keys, and transformers omits those that have their default values.
 _CLIP_DEFAULTS = {
     "hidden_size": 768, "intermediate_size": 3072, "projection_dim": 512, "num_hidden_layers": 12,
     "num_attention_heads": 12, "image_size": 224, "patch_size": 32, "hidden_act": "quick_gelu",
@@ -72,8 +73,8 @@ class Staged:
     text_folder: Path
     legacy_command: Sequence[str | Path] = ()
 
-    def nearest_type(self, projector_type: str) -> str:
-        return "F16" if self.legacy_command and projector_type == "BF16" else projector_type
+    def nearest_quant(self, mmproj_quant: str) -> str:
+        return "F16" if self.legacy_command and mmproj_quant == "BF16" else mmproj_quant
 
     def write_model(self, quant: str, target: Path) -> None:
         self._run_main_script("Converting the model", quant, target)
@@ -121,22 +122,17 @@ def _stage_llava(checkpoint: Checkpoint, scratch: Path) -> Staged:
 
     tower = checkpoint if "vision_config" in config else _named_tower(checkpoint, scratch)
     vision = _CLIP_DEFAULTS | tower.config.get("vision_config", tower.config)
-    vision["mm_vision_select_layer"] = config.get(
-        "vision_feature_layer", config.get("mm_vision_select_layer", -2)
-    )
+    layer = config.get("mm_vision_select_layer", -2)
+    vision["mm_vision_select_layer"] = config.get("vision_feature_layer", layer)
     if config["model_type"] == "llava_next" or config.get("image_aspect_ratio") == "anyres":
         vision["image_grid_pinpoints"] = config["image_grid_pinpoints"]
         vision["mm_patch_merge_type"] = config.get("mm_patch_merge_type", "spatial_unpad")
     _write_json(scratch / "tower" / "config.json", vision | {"model_type": "clip_vision_model"})
 
-    command: list[str | Path] = [_CORE_SCRIPTS / "legacy-models" / "convert_image_encoder_to_gguf.py"]
+    command: list[str | Path] = [_LEGACY_SCRIPTS / "convert_image_encoder_to_gguf.py"]
     command += ["--model-dir", scratch / "tower", "--clip-model-is-vision", *_normalization(tower)]
-    command += [
-        "--llava-projector",
-        scratch / "llava.projector",
-        "--projector-type",
-        _LLAVA_PROJECTORS[projector],
-    ]
+    command += ["--llava-projector", scratch / "llava.projector"]
+    command += ["--projector-type", _LLAVA_PROJECTORS[projector]]
     return Staged(checkpoint, scratch / "text", command)
 
 
@@ -153,7 +149,7 @@ def _named_tower(checkpoint: Checkpoint, scratch: Path) -> Checkpoint:
 
     try:
         address = Address.parse(beside if beside.is_dir() else name)
-        return address.visit(lambda source: use(Checkpoint(source, checkpoint.progress)))
+        return address.with_source(lambda source: use(Checkpoint(source, checkpoint.progress)))
     except ModelError as error:
         raise ModelError(
             f"Could not get the CLIP model that mm_vision_tower names in config.json. {error}"
@@ -169,9 +165,7 @@ def _stage_minicpm(checkpoint: Checkpoint, scratch: Path) -> Staged:
     _describe_text(checkpoint, config, text_type, scratch / "text")
     _write_json(scratch / "config.json", config)
 
-    command: list[str | Path] = [
-        _CORE_SCRIPTS / "legacy-models" / "minicpmv-convert-image-encoder-to-gguf.py"
-    ]
+    command: list[str | Path] = [_LEGACY_SCRIPTS / "minicpmv-convert-image-encoder-to-gguf.py"]
     command += ["--model-dir", scratch, "--minicpmv_version", str(number), *_normalization(checkpoint)]
     command += ["--minicpmv-projector", scratch / "minicpmv.projector"]
     return Staged(checkpoint, scratch / "text", command)
@@ -193,10 +187,8 @@ def _split(checkpoint: Checkpoint, rules: _Rules, scratch: Path) -> None:
 def _describe_text(checkpoint: Checkpoint, config: dict[str, Any], model_type: str, folder: Path) -> None:
     """Makes the language model's weights into a plain checkpoint, which names no code of its own."""
     plain = {key: value for key, value in config.items() if key not in ("auto_map", "vision_config")}
-    _write_json(
-        folder / "config.json",
-        plain | {"model_type": model_type, "architectures": [_ARCHITECTURES[model_type]]},
-    )
+    plain |= {"model_type": model_type, "architectures": [_ARCHITECTURES[model_type]]}
+    _write_json(folder / "config.json", plain)
     source = checkpoint.fetch()
     for name in checkpoint.small_names:
         if name != "config.json" and not name.endswith(".index.json"):
@@ -221,7 +213,7 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
 
 
 def _run(checkpoint: Checkpoint, step: str, *command: str | Path) -> None:
-    """In a process of its own, since torch and the core may each bring an OpenMP runtime."""
+    """In a process of its own, since torch and llama.cpp may each bring an OpenMP runtime."""
     announce(step, checkpoint.progress)
     paths = [str(_CORE_SCRIPTS / "gguf-py"), *filter(None, [os.environ.get("PYTHONPATH")])]
     result = subprocess.run(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from llamavision._core import TENSOR_TYPES
 from llamavision._store.files import StrPath
 from llamavision.errors import ModelError
 
@@ -18,18 +19,6 @@ _NUMBERS = {
     12: ("float64", "d"),
 }  # fmt: skip
 _STRING, _ARRAY = 8, 9
-
-# ggml type -> (name, values in a block, bytes in a block)
-TENSOR_TYPES = {
-    0: ("F32", 1, 4), 1: ("F16", 1, 2), 2: ("Q4_0", 32, 18), 3: ("Q4_1", 32, 20), 6: ("Q5_0", 32, 22),
-    7: ("Q5_1", 32, 24), 8: ("Q8_0", 32, 34), 10: ("Q2_K", 256, 84), 11: ("Q3_K", 256, 110),
-    12: ("Q4_K", 256, 144), 13: ("Q5_K", 256, 176), 14: ("Q6_K", 256, 210), 16: ("IQ2_XXS", 256, 66),
-    17: ("IQ2_XS", 256, 74), 18: ("IQ3_XXS", 256, 98), 19: ("IQ1_S", 256, 50), 20: ("IQ4_NL", 32, 18),
-    21: ("IQ3_S", 256, 110), 22: ("IQ2_S", 256, 82), 23: ("IQ4_XS", 256, 136), 24: ("I8", 1, 1),
-    25: ("I16", 1, 2), 26: ("I32", 1, 4), 27: ("I64", 1, 8), 28: ("F64", 1, 8), 29: ("IQ1_M", 256, 56),
-    30: ("BF16", 1, 2), 34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17),
-    40: ("NVFP4", 64, 36), 41: ("Q1_0", 128, 18), 42: ("Q2_0", 64, 18), 43: ("F8_E4M3", 1, 1),
-}  # fmt: skip
 
 LFS_POINTER = b"version https://git-lfs"
 _SAMPLE_BYTES = 4096
@@ -46,7 +35,7 @@ class TensorInfo:
 
     @property
     def holds_weights(self) -> bool:
-        """Whether the core can multiply by it."""
+        """Whether llama.cpp can multiply by it."""
         return self.type not in ("I8", "I16", "I32", "I64", "F64")
 
 
@@ -59,8 +48,26 @@ class GgufHeader:
     tensors: dict[str, TensorInfo] = field(repr=False)
     data_start: int
 
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture"))
+
+    @property
+    def is_projector(self) -> bool:
+        return self.architecture == "clip"
+
+    def hyperparameter(self, key: str, default: float = 0) -> float:
+        """One of a language model's numbers; `default` if it is absent, mistyped, or listed by layer."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        return value if isinstance(value, int | float) else default
+
+    def require(self, condition: bool, otherwise: str) -> None:
+        """Unless `condition` holds, raises that the file is damaged."""
+        if not condition:
+            raise damaged(self.path, otherwise)
+
     def fingerprint(self) -> str:
-        """A hash of the header and of a piece of every tensor: fine-tunes share a header, but not weights."""
+        """A hash of the header and of a piece of every tensor: fine-tunes differ only in their weights."""
         digest = hashlib.sha256()
         with self.path.open("rb") as file:
             digest.update(file.read(self.data_start))
@@ -123,7 +130,7 @@ class _Cursor:
         return self.numbers(code, 1)[0]
 
     def strings(self, count: int) -> list[str]:
-        # Nearly all of a header is its vocabulary, so this loop works on locals.
+        # Nearly all of a header is its vocabulary, so this loop uses local variables for speed.
         data, end, size, strings = self.data, self.position, len(self.data), []
         length_at = struct.Struct("<Q").unpack_from
         if count * 8 > size:

@@ -1,0 +1,1 @@
+"""Finds models by name, on the hub or in a folder."""

@@ -1,4 +1,4 @@
-"""Reads what the user calls a model: a path, an alias or `owner/repo@revision`, and then any `:TAG`."""
+"""Parses a model's name: a path, an alias or `owner/repo@revision`, and then any `:TAG`."""
 
 import os
 import re
@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Address:
-    place: Path | str
+    location: Path | str
     """A local path, or a repository's id."""
     tag: str | None = None
     revision: str = "main"
@@ -31,7 +31,7 @@ class Address:
     @classmethod
     def parse(cls, source: StrPath, revision: str | None = None) -> "Address":
         """What exists on this machine wins over an alias or a repository of the same name."""
-        text = checked_text("source", source)
+        text = check_text("source", source)
         name, _, tag = text.rpartition(":") if ":" in text[2:] else (text, "", "")
         for path, path_tag in ((absolute(text), ""), (absolute(name), tag)):
             if os.path.exists(path):  # noqa: PTH110 (Path's raises for a name that is too long)
@@ -54,20 +54,20 @@ class Address:
             raise ModelError(f"revision must be a branch, a tag or a commit, not {revision!r:.80}.")
         return cls(match["id"], tag or alias_tag or None, revision)
 
-    def visit(self, use: Callable[[Source], Result]) -> Result:
-        """The hub is asked only if what is cached will not do."""
-        if isinstance(self.place, Path):
-            return use(Folder.scan(self.place))
-        if remembered := Repo.remembered(self.place, self.revision):
+    def with_source(self, use: Callable[[Source], Result]) -> Result:
+        """Calls `use` with the folder or repository. The hub is asked only if the cache lacks a match."""
+        if isinstance(self.location, Path):
+            return use(Folder.scan(self.location))
+        if cached := Repo.from_listing(self.location, self.revision):
             with suppress(NoMatchError):
-                return use(remembered)
-        repo = Repo.current(self.place, self.revision)
+                return use(cached)
+        repo = Repo.current(self.location, self.revision)
         result = use(repo)
-        repo.remember(self.revision)
+        repo.save_listing(self.revision)
         return result
 
 
-def checked_text(argument: str, value: object) -> str:
+def check_text(argument: str, value: object) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text or "\0" in text:
         raise ModelError(f"{argument} must be a name or a path, not {value!r:.80}.")

@@ -21,11 +21,11 @@ _FILLER_WORDS = {"ggml", "gguf", "model", "text", "vision"}
 
 
 class NoMatchError(ModelError):
-    """The files on offer hold no single answer. A fresher list of them might."""
+    """No single file matches. If the list of files was cached, a fresh one might."""
 
 
 def quant_of(name: str) -> str | None:
-    """The type that a file's name, or else its folder's, announces."""
+    """The quantisation type in a file's name, or else in its folder's."""
     found = _QUANT.findall(name)
     return re.sub("^FP", "F", found[-1].upper()) if found else None
 
@@ -74,12 +74,12 @@ def pick_model(where: str, names: Sequence[str], tag: str | None) -> str:
 def pick_projector(where: str, names: Sequence[str], model: str) -> str | None:
     """The projector named after `model`; failing that, one that can belong to no other model here."""
     projectors = [name for name in projectors_in(names) if name != model]
-    family = _family(model)
-    others = {_family(name) for name in models_in(names)} - {family}
-    matches = [name for name in projectors if _family(name) == family]
+    base_name = _base_name(model)
+    others = {_base_name(name) for name in models_in(names)} - {base_name}
+    matches = [name for name in projectors if _base_name(name) == base_name]
     if not matches:
-        matches = [name for name in projectors if _family(name) not in others]
-        if len({_family(name) for name in matches}) > 1 or (matches and others):
+        matches = [name for name in projectors if _base_name(name) not in others]
+        if len({_base_name(name) for name in matches}) > 1 or (matches and others):
             raise NoMatchError(
                 f"Cannot tell which projector in {where} belongs to {model}. "
                 f"Pass one of these as mmproj=, or False for none: {', '.join(matches)}"
@@ -112,8 +112,8 @@ def _stem(name: str) -> str:
     return PurePosixPath(SHARD_SUFFIX.sub(".gguf", name)).stem
 
 
-def _family(name: str) -> str:
-    """What is left of a name without its type and role, which a model and its projector share."""
+def _base_name(name: str) -> str:
+    """A name without its type and role. A model and its projector have the same one."""
     words = re.split(r"[\W_]+", _QUANT.sub("", _PROJECTOR.sub("", _stem(name))).lower())
     return "".join(word for word in words if word not in _FILLER_WORDS)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import TypeAlias
 from urllib.parse import quote
 
 from llamavision._store.files import atomically, cache_folder
@@ -20,26 +20,10 @@ _LISTING_TIMEOUT = 15
 _WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin")
 
 
-class Source(Protocol):
-    @property
-    def label(self) -> str:
-        """What messages call it."""
-
-    @property
-    def names(self) -> Sequence[str]:
-        """Its files, as relative paths with forward slashes."""
-
-    def identity(self, names: Sequence[str]) -> str:
-        """Text that changes whenever one of these files does."""
-
-    def fetch(self, names: Sequence[str], progress: bool) -> Path:
-        """Returns a folder that holds these files."""
-
-
 @dataclass(frozen=True)
 class Folder:
     path: Path
-    names: Sequence[str]
+    names: Sequence[str]  # relative paths, with forward slashes
 
     @classmethod
     def scan(cls, path: Path, patterns: Sequence[str] = ("*", "*/*")) -> "Folder":
@@ -53,10 +37,9 @@ class Folder:
         return str(self.path)
 
     def identity(self, names: Sequence[str]) -> str:
-        stats = {name: (self.path / name).stat() for name in names}
-        return repr(
-            [str(self.path.resolve()), *((name, s.st_size, s.st_mtime_ns) for name, s in stats.items())]
-        )
+        """Text that changes whenever one of these files does. It keys the cache of converted models."""
+        stats = [(name, (stat := (self.path / name).stat()).st_size, stat.st_mtime_ns) for name in names]
+        return repr([str(self.path.resolve()), *stats])
 
     def fetch(self, names: Sequence[str], progress: bool) -> Path:
         return self.path
@@ -66,8 +49,8 @@ class Folder:
 class Repo:
     """One commit of a hub repository. The files live in huggingface_hub's cache.
 
-    That cache holds only what was downloaded, and choosing among those few could give another model than the
-    hub would. So the whole list of names is remembered beside it, in our own cache.
+    That cache holds only the files that were downloaded, and choosing among them could give another model
+    than choosing among all. So its full listing is kept in our own cache.
     """
 
     label: str
@@ -76,7 +59,7 @@ class Repo:
     offline_reason: str | None = None
 
     @classmethod
-    def remembered(cls, repo_id: str, revision: str) -> "Repo | None":
+    def from_listing(cls, repo_id: str, revision: str) -> "Repo | None":
         """The repository as it was last seen. It never touches the network."""
         try:
             listing = json.loads(_listing_path(repo_id, revision).read_bytes())
@@ -93,7 +76,7 @@ class Repo:
             info = HfApi().model_info(repo_id, revision=revision, timeout=_LISTING_TIMEOUT)
         except Exception as error:  # The client's network errors share no base class across its versions.
             reason = _explain(error)
-            known = cls.remembered(repo_id, revision) or cls._cached_snapshot(repo_id, revision)
+            known = cls.from_listing(repo_id, revision) or cls._cached_snapshot(repo_id, revision)
             if known is None:
                 raise ModelError(f"{repo_id} is not a local path, and {reason}.") from error
             return replace(known, offline_reason=reason)
@@ -109,7 +92,7 @@ class Repo:
         names = Folder.scan(root / "snapshots" / commit, ["**/*"]).names
         return cls(repo_id, commit, names) if names else None
 
-    def remember(self, revision: str) -> None:
+    def save_listing(self, revision: str) -> None:
         if self.offline_reason is None:
             try:
                 with atomically(_listing_path(self.label, revision)) as path:
@@ -121,6 +104,7 @@ class Repo:
         return f"{self.label}@{self.commit}"
 
     def fetch(self, names: Sequence[str], progress: bool) -> Path:
+        """Returns a folder that holds these files."""
         snapshot = _hub_folder(self.label) / "snapshots" / self.commit
         for name in names:
             if (snapshot / name).is_file():
@@ -139,6 +123,9 @@ class Repo:
             hf_hub_download(self.label, name, revision=self.commit, tqdm_class=bar_class(progress))
         except Exception as error:
             raise ModelError(f"Could not download {name} of {self.label}: {_explain(error)}.") from error
+
+
+Source: TypeAlias = Folder | Repo
 
 
 def _listing_path(repo_id: str, revision: str) -> Path:

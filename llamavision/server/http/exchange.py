@@ -1,4 +1,4 @@
-"""One request's trip over ASGI: its body, its client's leaving, and whatever goes wrong on the way."""
+"""One request's ASGI exchange: sending events, noticing a disconnect, and reporting errors."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -9,15 +9,14 @@ import anyio
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llamavision.server.errors import Refusal, log, to_json, to_refusal
+from llamavision.server.errors import APIError, log, to_api_error, to_json
+from llamavision.server.http import limits
 from llamavision.server.metrics import Metrics
 
-# How long a client may take to send its body, or to take a piece of its answer, while it holds a place.
-CLIENT_SECONDS = 60.0
 _DRAIN_SECONDS = 5.0
 _CLIENT_LEFT = 499  # nginx's convention
 
-# The key of the scope under which a route leaves the end of its line in the log.
+# The scope key under which a request's token counts are left for its log line.
 SUMMARY = "llamavision.summary"
 
 EVENT_HEADERS = [
@@ -33,25 +32,7 @@ def events(*values: Any, last: bool = False) -> Message:
     return {"type": "http.response.body", "body": b"".join(lines), "more_body": not last}
 
 
-async def read_body(request: Request, limit: int) -> bytearray:
-    # Other sites' forms can post any type but this one without the browser asking first.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise Refusal(415, "unsupported_media_type", "Send JSON, with `Content-Type: application/json`.")
-    too_large = f"The body is over the limit of {limit:,} bytes. Shrink or compress the images."
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and float(declared) > limit:
-        raise Refusal(413, "request_too_large", too_large)
-    body = bytearray()
-    with anyio.move_on_after(CLIENT_SECONDS):
-        async for piece in request.stream():
-            body += piece
-            if len(body) > limit:
-                raise Refusal(413, "request_too_large", too_large)
-        return body
-    raise Refusal(408, "request_timeout", f"The body did not arrive within {CLIENT_SECONDS:g} seconds.")
-
-
-async def while_connected(receive: Receive, work: Callable[[], Awaitable[None]]) -> None:
+async def cancel_on_disconnect(receive: Receive, work: Callable[[], Awaitable[None]]) -> None:
     """Runs `work`, and cancels it if the client leaves. The body must have been read."""
     failures = []
 
@@ -64,15 +45,25 @@ async def while_connected(receive: Receive, work: Callable[[], Awaitable[None]])
         group.start_soon(watch)
         try:
             await work()
-        except Exception as error:  # or the group would wrap it
+        except Exception as error:  # or the task group would wrap it in an ExceptionGroup
             failures.append(error)
         group.cancel_scope.cancel()
     if failures:
-        # No name may hold it: that would make a cycle, and keep the request's pictures until a collection.
+        # A variable holding the error would make a reference cycle, which would keep the pictures alive.
         raise failures.pop()
 
 
-class Reporting:
+class AsgiEndpoint:
+    """Starlette passes a route (scope, receive, send) only if its endpoint is not a function or method."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+
+class ReportErrors:
     """Tells the client of any error, and counts and logs each POST. The log gets nothing the client wrote."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
@@ -89,10 +80,10 @@ class Reporting:
             except ClientDisconnect:
                 raise
             except Exception as error:
-                refusal = to_refusal(error)
+                api_error = to_api_error(error)
                 # A stream keeps its error, whose traceback keeps the stream, and so the request's pictures.
                 error.__traceback__ = None
-                await exchange.refuse(refusal)
+                await exchange.send_error(api_error)
         if scope["method"] == "POST":
             status = exchange.status if exchange.finished else _CLIENT_LEFT
             self._metrics.requests.labels(status).inc()
@@ -117,19 +108,19 @@ class _Exchange:
     async def send(self, message: Message) -> None:
         self.status = message.get("status", self.status)
         try:
-            with anyio.fail_after(CLIENT_SECONDS):
+            with anyio.fail_after(limits.CLIENT_SECONDS):
                 await self._send(message)
-        except OSError:  # which a timeout is too
+        except OSError:  # TimeoutError is one too
             raise ClientDisconnect from None
         self.finished = message["type"] == "http.response.body" and not message.get("more_body", False)
 
-    async def refuse(self, refusal: Refusal) -> None:
+    async def send_error(self, api_error: APIError) -> None:
         if self.status:  # a stream has begun
-            self.status = refusal.status
-            await self.send(events(refusal.body, last=True))
+            self.status = api_error.status
+            await self.send(events(api_error.body, last=True))
         else:
             await self._drain()
-            await refusal.response()(self._scope, self.receive, self.send)
+            await api_error.response()(self._scope, self.receive, self.send)
 
     async def _drain(self) -> None:
         """Closing on a client that is still sending resets the connection, and it never sees the answer."""

@@ -1,14 +1,17 @@
-"""Reads the body of a chat request. No field that would change the answer is passed over in silence."""
+"""Reads the body of a chat request. A field that would change the answer is either honoured or refused."""
 
 import json
+import math
 import re
+from itertools import starmap
 from typing import Annotated, Any, Literal, NoReturn, cast
 
 import msgspec
 from msgspec import Meta, Struct
 
 import llamavision as lv
-from llamavision.server.errors import Refusal, invalid, unsupported
+from llamavision.server.errors import APIError, invalid, unsupported
+from llamavision.server.service import Messages
 
 # Each JSON value costs far more memory and time than its bytes do.
 MAX_VALUES = 500_000
@@ -26,7 +29,7 @@ _IGNORED = {
     "store",
     "user",
 }
-# These would, unless they have a value that asks for nothing. Many clients send one.
+# These are refused, except with the values here, which ask for nothing and which many clients send.
 _NEUTRAL: dict[str, list[object]] = {
     "n": [1],
     "tools": [[]],
@@ -37,21 +40,11 @@ _NEUTRAL: dict[str, list[object]] = {
     "reasoning_effort": ["none"],
     "verbosity": ["medium"],
 }
-# These mean what the library's options of the same names do.
-_SAMPLING = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repeat_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "seed",
-)
+# Each of the library's sampling options is a field. OpenAI allows these a narrower range.
+_SAMPLING = {name: spec for name, spec in lv.OPTIONS.items() if spec.sampling}
+_OPENAI_RANGES = {"temperature": (0, 2), "frequency_penalty": (-2, 2), "presence_penalty": (-2, 2)}
 
 _Count = Annotated[int, Meta(ge=1)]
-_Share = Annotated[float, Meta(ge=0, le=1)]
-_Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _StopText = Annotated[str, Meta(max_length=1000)]
 
 
@@ -117,30 +110,31 @@ class _StreamOptions(_Strict):
     include_obfuscation: bool | None = None
 
 
-class Chat(Struct):
+def _sampling_field(name: str, spec: lv.OptionSpec) -> tuple[str, Any, None]:
+    low, high = _OPENAI_RANGES.get(name, (spec.minimum, spec.maximum))
+    limits = Meta(ge=low if math.isfinite(low) else None, le=high if math.isfinite(high) else None)
+    return name, Annotated[spec.number, limits] | None, None
+
+
+_Sampling: Any = msgspec.defstruct("_Sampling", starmap(_sampling_field, _SAMPLING.items()), kw_only=True)
+
+
+class Chat(_Sampling):  # type: ignore[misc]
     messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
     model: str = ""
     stream: bool = False
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_k: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
-    top_p: _Share | None = None
-    min_p: _Share | None = None
-    repeat_penalty: Annotated[float, Meta(ge=0.001, le=1000)] | None = None
-    frequency_penalty: _Penalty | None = None
-    presence_penalty: _Penalty | None = None
-    seed: int | None = None
-    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = {}
-    stop: _StopText | Annotated[list[_StopText], Meta(max_length=64)] = []
+    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = msgspec.field(default_factory=dict)
+    stop: _StopText | Annotated[list[_StopText], Meta(max_length=64)] = ""
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
     response_format: _AnyText | _JsonObject | _JsonSchema | None = None
 
 
-def read_chat(body: bytes | bytearray) -> Chat:
-    fields = {name: _whole(value) for name, value in _parse(body).items() if value is not None}
+def parse_chat(body: bytes | bytearray) -> Chat:
+    fields = {name: _int_if_whole(value) for name, value in _parse(body).items() if value is not None}
     for name, value in fields.items():
         if name not in Chat.__struct_fields__ and name not in _IGNORED:
             neutral = _NEUTRAL.get(name, [])
@@ -148,13 +142,11 @@ def read_chat(body: bytes | bytearray) -> Chat:
                 hint = f", or send {json.dumps(neutral[0])}" if neutral else ""
                 raise unsupported(name[:100], f"Leave it out{hint}.")
     try:
-        return msgspec.convert(
-            {name: fields[name] for name in Chat.__struct_fields__ if name in fields}, Chat
-        )
+        return msgspec.convert(fields, Chat)  # it skips the fields that Chat lacks
     except msgspec.ValidationError as error:
-        raise _explain(str(error)) from None
+        raise _validation_error(str(error)) from None
     except UnicodeError:
-        raise Refusal(400, "invalid_json", "A name in the body holds half of a character.") from None
+        raise APIError(400, "invalid_json", "A name in the body holds half of a character.") from None
 
 
 def read_options(chat: Chat, vocab_size: int) -> lv.Options:
@@ -174,6 +166,24 @@ def read_options(chat: Chat, vocab_size: int) -> lv.Options:
     return cast(lv.Options, options)
 
 
+def take_messages(chat: Chat) -> Messages:
+    """Moves the messages out of `chat`, so that their large data URLs are freed once they are decoded."""
+    taken = Messages([], {})
+    for turn, message in enumerate(chat.messages):
+        parts: list[dict[str, Any]] = []
+        for part in [TextPart(message.content)] if isinstance(message.content, str) else message.content:
+            if isinstance(part, TextPart):
+                parts.append({"type": "text", "text": part.text})
+                continue
+            image = ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url
+            detail = "high" if image.detail == "original" else image.detail
+            parts.append({"type": "image", "image": image.url.strip(), "detail": detail})
+            taken.images[f"messages[{turn}].content[{len(parts) - 1}].image_url"] = parts[-1]
+        taken.messages.append({"role": message.role, "content": parts})
+    chat.messages.clear()
+    return taken
+
+
 def _schema(chat: Chat) -> dict[str, Any] | None:
     match chat.response_format:
         case _JsonSchema(json_schema=_NamedSchema(schema=schema)) | _JsonObject(schema=dict(schema)):
@@ -188,26 +198,26 @@ def _parse(body: bytes | bytearray) -> dict[str, Any]:
         raise ValueError(f"{constant} is not a JSON number")
 
     if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
-        raise Refusal(413, "request_too_large", f"The body holds more than {MAX_VALUES:,} values.")
+        raise APIError(413, "request_too_large", f"The body holds more than {MAX_VALUES:,} values.")
     try:
         # Unlike msgspec's parser, this one takes the byte-order marks and UTF-16 that Windows tools write.
         fields = json.loads(body, parse_constant=refuse)
     except (ValueError, RecursionError) as error:
-        raise Refusal(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+        raise APIError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
-        raise Refusal(400, "invalid_json", 'The body is a JSON object, such as {"messages": [...]}.')
+        raise APIError(400, "invalid_json", 'The body is a JSON object, such as {"messages": [...]}.')
     return fields
 
 
-def _whole(value: Any) -> Any:
+def _int_if_whole(value: Any) -> Any:
     """JSON has one kind of number, and some clients write 100 as 100.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _explain(complaint: str) -> Refusal:
-    """msgspec's complaints read like "Expected `str`, got `int` - at `$.messages[0].name`"."""
-    problem, found, place = complaint.rpartition(" - at `$.")
-    problem, path = (problem, [place.rstrip("`")]) if found else (complaint, [])
+def _validation_error(message: str) -> APIError:
+    """msgspec's messages read like "Expected `str`, got `int` - at `$.messages[0].name`"."""
+    problem, found, place = message.rpartition(" - at `$.")
+    problem, path = (problem, [place.rstrip("`")]) if found else (message, [])
     field = re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.DOTALL)
     if not field:
         return invalid(".".join(path)[:200] or "body", f"{problem:.200}.")

@@ -1,94 +1,68 @@
-"""The routes that take a chat request: one answers it, and one counts it."""
+"""The routes: one answers a chat request, one counts its tokens, and two describe the model."""
 
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 import llamavision as lv
-from llamavision.server.errors import Refusal, check_open, json_response
-from llamavision.server.http.exchange import EVENT_HEADERS, SUMMARY, events, read_body, while_connected
-from llamavision.server.metrics import Metrics
-from llamavision.server.protocols.openai_chat.request import Chat, read_chat, read_options
+from llamavision.server.errors import APIError, json_response
+from llamavision.server.http.exchange import EVENT_HEADERS, AsgiEndpoint, events
+from llamavision.server.protocols.openai_chat.request import Chat, parse_chat, read_options, take_messages
 from llamavision.server.protocols.openai_chat.response import Completion
-from llamavision.server.service import Limits, Prompts
+from llamavision.server.service import Service
 
 
-class ChatRoutes:
-    def __init__(
-        self, model: lv.Model, name: str, limits: Limits, prompts: Prompts, metrics: Metrics
-    ) -> None:
-        self._model = model
-        self._name = name
-        self._limits = limits
-        self._prompts = prompts
-        self._metrics = metrics
-        self._pending: set[object] = set()
-        metrics.pending.set_function(lambda: len(self._pending))
+def routes(service: Service) -> list[Route]:
+    card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "llamavision"}
+    card |= {"context_size": service.model.context_size, "device": service.model.device}
 
-    async def complete(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def answer(chat: Chat, body_bytes: int) -> None:
-            options = read_options(chat, self._model.vocab_size)
-            started = time.perf_counter()
-            prompt = await self._prompts.prepare(chat, body_bytes)
-            timed = partial(_with_preparation, time.perf_counter() - started)
-            stream = self._model.stream(prompt, **options)
-            chat.messages.clear()  # their data URLs are large, and the wait may be long
+    async def list_models(request: Request) -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    async def show_model(request: Request) -> Response:
+        if request.path_params["name"] != service.name:
+            raise APIError(404, "model_not_found", f"This server's one model is {service.name!r}.", "model")
+        return json_response(card)
+
+    return [
+        Route("/v1/chat/completions", AsgiEndpoint(partial(_complete, service)), methods=["POST"]),
+        Route("/v1/chat/completions/input_tokens", AsgiEndpoint(partial(_count, service)), methods=["POST"]),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{name:path}", show_model),
+    ]
+
+
+async def _complete(service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+    async def answer(chat: Chat, body_bytes: int) -> None:
+        options = read_options(chat, service.model.vocab_size)
+        async with service.generate(scope, take_messages(chat), body_bytes, options) as generation:
             include_usage = bool(chat.stream_options.include_usage)
-            completion = Completion(self._name, logprobs=chat.logprobs, include_usage=include_usage)
-            try:
-                if chat.stream:
-                    await _send_pieces(stream, completion, send)
-                    await send(events(*completion.closing(timed(stream.reply)), b"[DONE]", last=True))
-                else:
-                    await json_response(completion.whole(timed(await stream)))(scope, receive, send)
-            finally:
-                stream.close()
-                with suppress(lv.Error):
-                    self._metrics.record(timed(stream.reply))
-                    scope[SUMMARY] = _summary(stream.reply.usage)
+            completion = Completion(service.name, logprobs=chat.logprobs, include_usage=include_usage)
+            if chat.stream:
+                await _send_pieces(generation.stream, completion, send)
+                await send(events(*completion.closing(await generation.reply()), b"[DONE]", last=True))
+            else:
+                await json_response(completion.whole(await generation.reply()))(scope, receive, send)
 
-        await self._admit(Request(scope, receive), answer)
+    await service.admit(Request(scope, receive), parse_chat, answer)
 
-    async def count(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def answer(chat: Chat, body_bytes: int) -> None:
-            prompt = await self._prompts.prepare(chat, body_bytes)
-            counts = {
-                "object": "response.input_tokens",
-                "input_tokens": prompt.n_tokens,
-                "image_tokens": prompt.image_tokens,
-                "context_size": self._model.context_size,
-            }
-            await json_response(counts)(scope, receive, send)
 
-        await self._admit(Request(scope, receive), answer)
+async def _count(service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+    async def answer(chat: Chat, body_bytes: int) -> None:
+        prompt = await service.prepare(take_messages(chat), body_bytes)
+        counts = {
+            "object": "response.input_tokens",
+            "input_tokens": prompt.n_tokens,
+            "image_tokens": prompt.image_tokens,
+            "context_size": service.model.context_size,
+        }
+        await json_response(counts)(scope, receive, send)
 
-    async def _admit(self, request: Request, answer: Callable[[Chat, int], Awaitable[None]]) -> None:
-        """A request takes its place before its body is read, so that a crowd costs no memory."""
-        if len(self._pending) >= self._limits.max_pending:
-            message = f"The server already has {len(self._pending)} requests. Try again later."
-            raise Refusal(429, "server_busy", message)
-
-        async def work() -> None:
-            await answer(chat, body_bytes)
-            # At once: the client has its answer, and its next request must find the place free.
-            self._pending.discard(place)
-
-        self._pending.add(place := object())
-        try:
-            body = await read_body(request, self._limits.max_body_bytes)
-            chat, body_bytes = read_chat(body), len(body)
-            del body
-            await while_connected(request.receive, work)
-        except lv.ModelError:
-            check_open(self._model)
-            raise
-        finally:
-            self._pending.discard(place)
+    await service.admit(Request(scope, receive), parse_chat, answer)
 
 
 async def _send_pieces(stream: lv.Stream, completion: Completion, send: Send) -> None:
@@ -99,16 +73,3 @@ async def _send_pieces(stream: lv.Stream, completion: Completion, send: Send) ->
     while piece is not None:
         await send(events(completion.piece(piece, stream)))
         piece = await anext(stream, None)
-
-
-def _with_preparation(seconds: float, reply: lv.Reply) -> lv.Reply:
-    """The library's clock starts once the images are decoded, and the client has waited for that too."""
-    longer = {name: getattr(reply.timings, name) + seconds for name in ("preprocess", "first_token", "total")}
-    return replace(reply, timings=replace(reply.timings, **longer))
-
-
-def _summary(usage: lv.Usage) -> str:
-    return (
-        f": {usage.prompt_tokens} prompt tokens ({usage.image_tokens} image, {usage.cached_tokens} cached), "
-        f"{usage.completion_tokens} generated"
-    )

@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from llamavision import _store
-from llamavision._cli import flags as shared
+import llamavision as lv
+from llamavision._cli import output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,7 +15,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    files = _store.quantize(
-        arguments.source, arguments.out_dir, quant=arguments.quant, mmproj=arguments.mmproj
-    )
-    shared.print_files(files, arguments.json)
+    files = lv.quantize(arguments.source, arguments.out_dir, quant=arguments.quant, mmproj=arguments.mmproj)
+    output.print_files(files, arguments.json)

@@ -12,7 +12,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 import llamavision as lv
-from llamavision._cli import flags as shared
+from llamavision._cli import flags
 
 log = logging.getLogger("llamavision.server")
 
@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", type=_read_port, default=8000, help="0 takes a free one (default: 8000)")
     parser.add_argument("--name", help="what clients see the model called")
-    shared.add_model_arguments(parser)
+    flags.add_model_arguments(parser)
     group = parser.add_argument_group("access")
     group.add_argument(
         "--api-key",
@@ -64,7 +64,7 @@ def run(arguments: Namespace) -> None:
     # uvicorn raises the signal again once it has stopped. That would end the process before the model closes.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # Before loading, so that a port in use does not wait for a download.
-    with _listen(arguments.host, arguments.port) as listener, shared.load_model(arguments) as model:
+    with _listen(arguments.host, arguments.port) as listener, flags.load_model(arguments) as model:
         try:
             app = create_app(model, name=arguments.name or _hub_name(arguments.model), **options)
         except ValueError as error:
@@ -105,7 +105,7 @@ def _serve(app: Any, model: lv.Model, listener: socket.socket, *, keyed: bool) -
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             log.info("Stopping. Requests have %d s to finish.", _GRACE_SECONDS)
-            # Closing the model ends the requests that outstay the grace with a proper error.
+            # After the grace period, closing the model ends the remaining requests with a 503.
             asyncio.get_running_loop().call_later(_GRACE_SECONDS, threading.Thread(target=model.close).start)
             await super().shutdown(sockets)
 

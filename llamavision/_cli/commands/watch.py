@@ -9,8 +9,7 @@ from contextlib import closing
 from itertools import islice
 
 import llamavision as lv
-from llamavision._cli import flags as shared
-from llamavision._media.frame_sources import check_source
+from llamavision._cli import flags, output
 
 _RATE_WINDOW = 20  # answers
 
@@ -18,10 +17,7 @@ _RATE_WINDOW = 20  # answers
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", help="a camera's number or device, a stream's URL, or a video file")
     parser.add_argument("question", help="asked about each frame")
-    parser.add_argument("--system", help="a system message")
-    parser.add_argument(
-        "--option", action="append", dest="options", help="score this answer; repeat for each"
-    )
+    flags.add_question_arguments(parser)
     parser.add_argument(
         "--every", type=float, metavar="SECONDS", help="between frames (default: 1 in a file, 0 when live)"
     )
@@ -33,8 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--count", type=int, metavar="N", help="stop after this many frames")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each frame")
-    shared.add_model_arguments(parser)
-    shared.add_answer_arguments(parser, detail="low")
+    flags.add_model_arguments(parser)
+    flags.add_answer_arguments(parser, detail="low")
 
 
 def run(arguments: Namespace) -> None:
@@ -42,11 +38,10 @@ def run(arguments: Namespace) -> None:
         raise lv.PromptError("--count must be at least 1.")
     source = int(arguments.source) if arguments.source.isdecimal() else arguments.source
     # Before loading, so that a mistyped name does not wait for a download.
-    check_source(source)
-    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    messages.append({"role": "user", "content": arguments.question})
+    lv.check_watch_source(source)
+    messages = flags.messages(arguments.system, arguments.question)
 
-    with shared.load_model(arguments) as model:
+    with flags.load_model(arguments) as model:
         logging.basicConfig(format="llamavision: %(message)s")  # a lost stream is a warning
         watching = model.watch(
             source,
@@ -55,24 +50,24 @@ def run(arguments: Namespace) -> None:
             every=arguments.every,
             reuse=arguments.reuse,
             options=arguments.options,
-            **shared.answer_options(arguments),
+            **flags.answer_options(arguments),
         )
-        tally, was_reused = _Tally(), False
+        counter, was_reused = _FrameCounter(), False
         try:
             with closing(watching):
                 for seen in islice(watching, arguments.count):
-                    tally.add(seen)
+                    counter.add(seen)
                     if arguments.json:
-                        shared.print_json(_as_json(seen, tally.rate))
+                        output.print_json(_as_json(seen, counter.rate))
                     elif not (seen.reused and was_reused):
-                        print(f"{seen.time:8.1f} s {tally.rate:5.1f}/s  {_as_text(seen)}", flush=True)
+                        print(f"{seen.time:8.1f} s {counter.rate:5.1f}/s  {_as_text(seen)}", flush=True)
                     was_reused = seen.reused
         finally:
-            if tally.frames:
-                print(tally, file=sys.stderr)
+            if counter.frames:
+                print(counter, file=sys.stderr)
 
 
-class _Tally:
+class _FrameCounter:
     def __init__(self) -> None:
         self.frames = self._asked = 0
         self._started = time.perf_counter()
@@ -85,7 +80,7 @@ class _Tally:
 
     @property
     def rate(self) -> float:
-        """Frames answered a second, of late."""
+        """Frames answered a second, over the last few answers."""
         return (len(self._recent) - 1) / (self._recent[-1] - self._recent[0])
 
     def __str__(self) -> str:
@@ -105,5 +100,5 @@ def _as_text(seen: lv.Observation) -> str:
 
 
 def _as_json(seen: lv.Observation, rate: float) -> dict[str, object]:
-    answer = shared.reply_json(seen.reply) if seen.reply else {"scores": seen.scores}
+    answer = output.reply_json(seen.reply) if seen.reply else {"scores": seen.scores}
     return {"time": seen.time, "reused": seen.reused, "latency": seen.latency, "rate": rate, **answer}

@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import llamavision as lv
-from llamavision._cli import flags as shared
-from llamavision._store.files import shard_paths
+from llamavision._cli import flags, output
 
 _COSTS = {
     "model_bytes": ("Model, MB", 1e-6),
@@ -28,7 +27,7 @@ _COSTS = {
 
 @dataclass(frozen=True)
 class _Trace:
-    """What one model made of one picture."""
+    """One model's embeddings, logits and times for one picture."""
 
     embeddings: NDArray[np.float32]
     tokens: list[int]
@@ -48,7 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--max-tokens", type=int, default=64, metavar="N", help="of each answer (default: 64)"
     )
-    parser.add_argument("--detail", type=shared.read_detail, default="auto", help="as for ask")
+    parser.add_argument("--detail", type=flags.parse_detail, default="auto", help="as for ask")
     for side in ("reference", "candidate"):
         parser.add_argument(f"--{side}-mmproj", metavar="MMPROJ", help=f"the {side}'s projector")
     parser.add_argument("--device", default="auto", help="auto, cpu, gpu, or a name that doctor lists")
@@ -85,7 +84,7 @@ def run(arguments: Namespace) -> None:
         "candidate": _costs(candidate_files, [trace for _, trace in pairs]),
     }
     if arguments.json:
-        shared.print_json(report)
+        output.print_json(report)
     else:
         _print_tables(report)
 
@@ -162,7 +161,7 @@ def _costs(files: lv.ModelFiles, traces: Sequence[_Trace]) -> dict[str, Any]:
     return {
         "model": str(files.model),
         "mmproj": str(files.mmproj),
-        "model_bytes": sum(path.stat().st_size for path in shard_paths(files.model)),
+        "model_bytes": sum(path.stat().st_size for path in files.shards),
         "mmproj_bytes": files.mmproj.stat().st_size if files.mmproj else 0,
         "encode_seconds": sum(t.encode for t in traces) / len(traces),
         "prefill_tokens_per_second": sum(t.prompt_tokens for t in traces) / sum(t.prefill for t in traces),

@@ -15,15 +15,8 @@ from typing import Any
 from tqdm import tqdm
 
 import llamavision as lv
-from llamavision._api.question import Answer, Question, answer_each
-from llamavision._cli import flags as shared
-from llamavision._cli.batch_output import Results, Task
-from llamavision._store.gguf.header import read_header
-
-_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif"),
-    *(".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"),
-)
+from llamavision._cli import flags, output
+from llamavision._cli.batch_output import BatchOutput, Task
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,52 +25,63 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, required=True, help="a JSON Lines file; if it exists, the run goes on"
     )
-    parser.add_argument("--system", help="a system message")
-    parser.add_argument(
-        "--option", action="append", dest="options", help="score this answer; repeat for each"
-    )
+    flags.add_question_arguments(parser)
     parser.add_argument(
         "--jobs", type=int, default=8, metavar="N", help="pictures under way at once (default: 8)"
     )
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
-    shared.add_model_arguments(parser)
-    shared.add_answer_arguments(parser)
+    flags.add_model_arguments(parser)
+    flags.add_answer_arguments(parser)
 
 
 def run(arguments: Namespace) -> None:
-    folder, output = arguments.folder, arguments.output
+    folder = arguments.folder
     if not folder.is_dir():
         raise lv.ImageError(f"There is no folder {folder}. For one picture, use llamavision ask.")
     if not 1 <= arguments.jobs <= 256:
         raise lv.PromptError("--jobs is a number from 1 to 256.")
-    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    messages.append({"role": "user", "content": arguments.question})
 
     with closing(_Pending(_pictures(folder))) as pending:
         if not (total := len(pending)):
-            raise lv.ImageError(f"There are no pictures in {folder}: no name ends in {', '.join(_SUFFIXES)}.")
+            suffixes = ", ".join(flags.PICTURE_SUFFIXES)
+            raise lv.ImageError(f"There are no pictures in {folder}: no name ends in {suffixes}.")
         # No picture comes twice, so a cache of encoded ones would only fill up.
-        with shared.load_model(arguments, cache_bytes=0, progress=not arguments.quiet) as model:
-            question = Question(model, arguments.options, shared.answer_options(arguments))
-            with Results(output, _task(arguments, model.files)) as results:
+        with flags.load_model(arguments, cache_bytes=0, progress=not arguments.quiet) as model:
+            if model.vision_device is None:
+                raise lv.ImageError("This model reads only text: it has no projector. Pass --mmproj.")
+            names: dict[int, str] = {}  # of the running requests
+            answers = model.generate_each(
+                _requests(pending, names, arguments),
+                concurrency=arguments.jobs,
+                return_exceptions=True,
+                options=arguments.options,
+                **flags.answer_options(arguments),
+            )
+            with BatchOutput(arguments.output, _task(arguments, model.files.fingerprint())) as results:
                 pending.discard(results.resume())
                 earlier, failed = total - len(pending), 0
-                answers = answer_each(
-                    lambda name: question.ask(messages, folder / name), pending, arguments.jobs
-                )
                 with closing(answers), _bar(total, earlier, arguments.quiet) as bar:
-                    for name, outcome in answers:
+                    for index, outcome in answers:
                         fields = _fields(outcome)
-                        results.append(name, fields)
+                        results.append(names.pop(index), fields)
                         failed += "error" in fields
                         bar.update()
     if failed or not arguments.quiet:
-        done = total - earlier - failed
-        print(f"{output}: {done:,} answered, {failed:,} failed, {earlier:,} done before", file=sys.stderr)
+        counts = f"{total - earlier - failed:,} answered, {failed:,} failed, {earlier:,} done before"
+        print(f"{arguments.output}: {counts}", file=sys.stderr)
+
+
+def _requests(
+    pending: Iterable[str], names: dict[int, str], arguments: Namespace
+) -> Iterator[lv.BatchRequest]:
+    messages = flags.messages(arguments.system, arguments.question)
+    for index, name in enumerate(pending):
+        names[index] = name
+        yield messages, arguments.folder / name
 
 
 class _Pending:
-    """The names still to do, in order. They lie in a temporary file, so a huge folder costs no memory."""
+    """The names still to do, in order. They are in a temporary file, so a huge folder costs no memory."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._db = sqlite3.connect("")
@@ -113,42 +117,36 @@ def _pictures(folder: Path, prefix: str = "") -> Iterator[str]:
                     yield from _pictures(Path(entry), f"{prefix}{entry.name}/")
                 except OSError as error:
                     warnings.warn(f"Leaving out {entry.path}: {error.strerror}.", stacklevel=1)
-            elif entry.name.lower().endswith(_SUFFIXES) and _is_file_or_broken(entry):
+            elif entry.name.lower().endswith(flags.PICTURE_SUFFIXES) and _is_file_or_broken(entry):
                 yield prefix + entry.name
 
 
 def _is_file_or_broken(entry: os.DirEntry[str]) -> bool:
-    """A broken link deserves its error line; a pipe would hang the run."""
+    """A broken link gets an error line. A pipe is skipped, as it would hang the run."""
     return entry.is_file(follow_symlinks=False) or os.path.isfile(entry) or not os.path.exists(entry)  # noqa: PTH110, PTH113
 
 
-def _task(arguments: Namespace, files: lv.ModelFiles) -> Task:
-    """What decides the answers, as opposed to how soon they come."""
-    settings = shared.answer_options(arguments)
+def _task(arguments: Namespace, model: str) -> Task:
+    """What decides the answers. Only the flags that were given count, so a new one changes no hash."""
+    settings = flags.answer_options(arguments)
     settings.pop("timeout", None)
     named = {"system": arguments.system, "options": arguments.options, "template": arguments.chat_template}
-    weights = [read_header(path).fingerprint() for path in (files.model, files.mmproj) if path]
+    given = dict(settings) | {name: value for name, value in named.items() if value}
     folder = arguments.folder.resolve()
     if folder.drive == (home := arguments.output.resolve().parent).drive:
         folder = Path(os.path.relpath(folder, home))  # so that the two can be moved together
-    return Task(
-        folder=folder.as_posix(),
-        prompt=arguments.question,
-        model=_digest(weights),
-        settings=_digest(dict(settings) | {name: value for name, value in named.items() if value}),
-    )
+    digest = hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]
+    return Task(folder=folder.as_posix(), prompt=arguments.question, model=model, settings=digest)
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _fields(outcome: Answer | lv.Error) -> dict[str, Any]:
-    if isinstance(outcome, lv.Error):
+def _fields(outcome: lv.Reply | dict[str, float] | lv.Error) -> dict[str, Any]:
+    if isinstance(outcome, lv.ImageError | lv.DeadlineError):
         return {"error": str(outcome)}
+    if isinstance(outcome, lv.Error):
+        raise outcome  # the command's fault, not the picture's
     if not isinstance(outcome, lv.Reply):
         return {"scores": outcome}
-    fields = shared.reply_json(outcome)
+    fields = output.reply_json(outcome)
     del fields["timings"]  # they include waiting for the other pictures
     try:
         _ = outcome.parsed
@@ -158,6 +156,6 @@ def _fields(outcome: Answer | lv.Error) -> dict[str, Any]:
 
 
 def _bar(total: int, done: int, quiet: bool) -> "tqdm[Any]":
-    # In a log file it writes seldom, as each update stays there.
+    # Update rarely when stderr is a file, where every update would stay.
     interval = 0.1 if sys.stderr.isatty() else 10
     return tqdm(total=total, initial=done, unit=" pictures", mininterval=interval, disable=quiet)

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 import llamavision as lv
-from llamavision._cli import flags as shared
+from llamavision._cli import output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,4 +14,4 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    shared.print_files(lv.convert(arguments.source, arguments.out_dir, quant=arguments.quant), arguments.json)
+    output.print_files(lv.convert(arguments.source, arguments.out_dir, quant=arguments.quant), arguments.json)

@@ -6,7 +6,8 @@ from dataclasses import asdict
 
 import llamavision as lv
 from llamavision import _core
-from llamavision._cli import flags as shared
+from llamavision._cli import output
+from llamavision._core.backends.devices import installed_backends, unused_gpu_advice
 from llamavision._store.files import cache_folder
 
 
@@ -15,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    devices, backends = lv.devices(), _core.installed_backends()
+    devices, backends = lv.devices(), installed_backends()
     report = {
         "llamavision": lv.__version__,
         "core": f"llama.cpp {_core.core_commit()}",
@@ -27,14 +28,14 @@ def run(arguments: Namespace) -> None:
         "kernels": _core.kernel_name() or "none for this processor; the stock ones are used",
         "threads": _core.default_threads(),
         "converted_models": str(cache_folder()),
-        "advice": _core.unused_hardware(),
+        "advice": unused_gpu_advice(),
     }
     if arguments.json:
         loaded = [
             {"name": one.name, "variant": one.variant, "library": str(one.library), "problem": one.problem}
             for one in backends
         ]
-        shared.print_json(report | {"backends": loaded, "devices": list(map(asdict, devices))})
+        output.print_json(report | {"backends": loaded, "devices": list(map(asdict, devices))})
         return
     for name, value in report.items():
         if value is not None:

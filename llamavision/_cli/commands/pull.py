@@ -3,13 +3,13 @@
 from argparse import ArgumentParser, Namespace
 
 import llamavision as lv
-from llamavision._cli import flags as shared
+from llamavision._cli import flags, output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m")
     parser.add_argument("--json", action="store_true", help="print the files' paths as JSON")
-    shared.add_source_arguments(parser)
+    flags.add_source_arguments(parser)
 
 
 def run(arguments: Namespace) -> None:
@@ -18,4 +18,4 @@ def run(arguments: Namespace) -> None:
     files = lv.download(
         arguments.source or arguments.model, mmproj=arguments.mmproj, revision=arguments.revision
     )
-    shared.print_files(files, arguments.json)
+    output.print_files(files, arguments.json)

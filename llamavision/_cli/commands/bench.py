@@ -12,9 +12,7 @@ import numpy as np
 
 import llamavision as lv
 from llamavision import _core
-from llamavision._cli import flags as shared
-from llamavision._families.common.image_processor import Detail
-from llamavision._media.images import ImageSource
+from llamavision._cli import flags, output
 
 _PREFILL_TOKENS = 512
 _PROMPT_TOKENS, _STEPS = 64, 32
@@ -23,10 +21,10 @@ _SEQUENCES = (1, 4, 8)
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("picture", nargs="?", help="a file or URL (default: 512x384 of noise)")
-    parser.add_argument("--detail", type=shared.read_detail, default="auto", help="as for ask")
+    parser.add_argument("--detail", type=flags.parse_detail, default="auto", help="as for ask")
     parser.add_argument("--rounds", type=int, default=3, help="measure this often, after a warm-up")
     parser.add_argument("--json", action="store_true", help="print every measurement as JSON")
-    shared.add_model_arguments(parser)
+    flags.add_model_arguments(parser)
 
 
 def run(arguments: Namespace) -> None:
@@ -35,7 +33,7 @@ def run(arguments: Namespace) -> None:
     noise = np.random.default_rng(0).integers(0, 256, (384, 512, 3), np.uint8)
     image = lv.read_image(arguments.picture or noise)
 
-    with shared.load_model(arguments, cache_bytes=0, reuse_prefix=False) as model:
+    with flags.load_model(arguments, cache_bytes=0, reuse_prefix=False) as model:
         on_cpu = arguments.accelerate and "cpu" in (model.device, model.vision_device)
         setup = {
             "model": model.files.model.name,
@@ -52,10 +50,10 @@ def run(arguments: Namespace) -> None:
                 spread = f"({min(values):.4g} to {max(values):.4g})"
                 print(f"{name:<34}{statistics.median(values):>8.4g}  {spread}", flush=True)
     if arguments.json:
-        shared.print_json(setup | {"results": results})
+        output.print_json(setup | {"results": results})
 
 
-def _measures(model: lv.Model, image: ImageSource, detail: Detail) -> dict[str, Callable[[], float]]:
+def _measures(model: lv.Model, image: lv.ImageSource, detail: lv.Detail) -> dict[str, Callable[[], float]]:
     def first_token() -> float:
         return model.generate("What is this?", [image], detail=detail, max_tokens=1).timings.first_token
 
@@ -72,7 +70,7 @@ def _measures(model: lv.Model, image: ImageSource, detail: Detail) -> dict[str, 
     return measures
 
 
-def tile_seconds(model: lv.Model, image: ImageSource, detail: Detail) -> float:
+def tile_seconds(model: lv.Model, image: lv.ImageSource, detail: lv.Detail) -> float:
     started = time.perf_counter()
     n_tiles = model.encode_image(image, detail=detail).n_tiles
     return (time.perf_counter() - started) / n_tiles

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import llamavision as lv
-from llamavision._cli import flags as shared
+from llamavision._cli import flags, output
 
 _HELP = "Ask a question. /image FILE adds a picture to the next one, /clear starts again, /quit leaves."
 
@@ -16,14 +16,14 @@ _HELP = "Ask a question. /image FILE adds a picture to the next one, /clear star
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("pictures", nargs="*", metavar="PICTURE", help="files or URLs for the first question")
     parser.add_argument("--system", help="a system message")
-    shared.add_model_arguments(parser)
-    shared.add_answer_arguments(parser)
+    flags.add_model_arguments(parser)
+    flags.add_answer_arguments(parser)
 
 
 def run(arguments: Namespace) -> None:
     images = [lv.read_image(name) for name in arguments.pictures]
-    options = shared.answer_options(arguments)
-    with shared.load_model(arguments) as model:
+    options = flags.answer_options(arguments)
+    with flags.load_model(arguments) as model:
         chat = model.chat(arguments.system, overflow="drop")
         print(_HELP, file=sys.stderr)
         for line in _lines():
@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> None:
                     print(_HELP, file=sys.stderr)
                 else:
                     with chat.stream(line, images, **options) as stream:
-                        shared.print_stream(stream)
+                        output.print_stream(stream)
                     images = []
             except lv.Error as error:
                 print(f"llamavision: {error}", file=sys.stderr)

@@ -1,0 +1,38 @@
+"""How the commands print answers and files."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import llamavision as lv
+
+
+def reply_json(reply: lv.Reply) -> dict[str, Any]:
+    result = {"text": reply.text.strip(), "finish_reason": reply.finish_reason}
+    try:
+        parsed = {} if reply.parsed is None else {"parsed": reply.parsed}
+    except lv.IncompleteError:
+        parsed = {}
+    return result | parsed | {"usage": asdict(reply.usage), "timings": asdict(reply.timings)}
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value), flush=True)
+
+
+def print_files(files: lv.ModelFiles, as_json: bool) -> None:
+    if as_json:
+        print_json({"model": str(files.model), "mmproj": files.mmproj and str(files.mmproj)})
+    else:
+        print(*filter(None, [files.model, files.mmproj]), sep="\n")
+
+
+def print_stream(stream: lv.Stream) -> lv.Reply:
+    """Prints the answer as it comes, without the space that models put before it."""
+    started = False
+    for piece in stream:
+        piece = piece if started else piece.lstrip()
+        started |= bool(piece)
+        print(piece, end="", flush=True)
+    print(flush=True)
+    return stream.reply

@@ -1,0 +1,63 @@
+"""MiniCPM-V."""
+
+import math
+
+from llamavision._core import Chunk
+from llamavision._families.common.family import Family
+from llamavision._families.common.image_processor import ImageProcessor, Size
+from llamavision._families.common.language_checks import check_equal_head_sizes
+from llamavision._families.common.projector import POSITIONS, ProjectorSpec, Sizes, linear, norm
+from llamavision._store.gguf.header import GgufHeader
+
+
+class SliceProcessor(ImageProcessor):
+    """A picture of up to one tile's area keeps its shape, and takes one pass. libmtmd would not do either."""
+
+    def input_size(self, size: Size) -> Size:
+        if math.prod(size) > self.tile_side**2:
+            return size
+        aspect, patch = size[0] / size[1], self.metadata["clip.vision.patch_size"]
+        height = int(self.tile_side / math.sqrt(aspect))
+        columns, rows = (max(1, round(side / patch)) for side in (int(height * aspect), height))
+        return columns * patch, rows * patch
+
+    def select(self, items: list[int | Chunk], size: Size) -> list[int | Chunk]:
+        # libmtmd slices whatever is longer than a tile. The overview comes first, between its two tags.
+        return items if math.prod(size) > self.tile_side**2 else items[:3]
+
+
+def _check_resampler(mmproj: GgufHeader, sizes: Sizes) -> None:
+    default_queries = 64 if mmproj.metadata.get("clip.minicpmv_version", 2) > 2 else 96
+    queries = mmproj.metadata.get("clip.minicpmv_query_num") or default_queries
+    mmproj.require(sizes["queries"] == queries, f"resampler.query has the wrong shape for {queries} queries")
+    mmproj.require(sizes["positions"] >= 70 * 70, "it has too few position embeddings for its image size")
+    mmproj.require(sizes["image"] >= sizes["patch"], "its image size is below its patch size")
+    mmproj.require(sizes["output"] % 128 == 0, "its resampler's width is not a multiple of 128")
+
+
+_RESAMPLER = (
+    {POSITIONS: "width positions", "resampler.query": "output queries"}
+    | {"resampler.kv.weight": "width output", "resampler.proj.weight": "output output"}
+    | linear("resampler.attn.q resampler.attn.k resampler.attn.v resampler.attn.out", "output", "output")
+    | norm("resampler.ln_q resampler.ln_kv resampler.ln_post", "output")
+)
+_MINICPM_V = Family(
+    "resampler",
+    image_processor=SliceProcessor,
+    low_tokens=1,
+    auto_tokens=None,
+    after_image="\n",
+    projector=ProjectorSpec(
+        _RESAMPLER,
+        forbidden=("v.class_embd",),
+        f32_tensors=("resampler.query",),
+        check=_check_resampler,
+        required_token="<image>",
+    ),
+    architectures={"minicpm": check_equal_head_sizes},
+)
+_LATER_VERSIONS = [
+    Family(kind, low_tokens=1, auto_tokens=None, numbers_images=True)
+    for kind in ("minicpmv4_6", "minicpmv4_7", "minicpm_ocr_1_0")
+]
+FAMILIES = [_MINICPM_V, *_LATER_VERSIONS]

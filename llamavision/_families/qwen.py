@@ -1,0 +1,77 @@
+"""Qwen2-VL, Qwen2.5-VL, and Qwen3-VL, whose projector Qwen3.5 also uses."""
+
+from dataclasses import replace
+from functools import partial
+
+from llamavision._families.common.family import Family
+from llamavision._families.common.language_checks import check_equal_head_sizes, check_rotary_size, head_sizes
+from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, Sizes, linear, norm
+from llamavision._families.common.video_format import VideoParts
+from llamavision._media.clip import Clip
+from llamavision._store.gguf.header import GgufHeader
+
+
+def _frame_pairs(clip: Clip, label: str = "") -> VideoParts:
+    for first in range(0, len(clip.frames), 2):
+        second = min(first + 1, len(clip.frames) - 1)
+        yield label.format((clip.times[first] + clip.times[second]) / 2)
+        yield clip.frames[first], clip.frames[second]
+
+
+def _check_window_attention(mmproj: GgufHeader, sizes: Sizes) -> None:
+    if pattern := mmproj.metadata.get("clip.vision.n_wa_pattern"):
+        mmproj.require(pattern > 1, "none of its layers attends in windows")
+        stated_width = mmproj.metadata.get("clip.vision.projection_dim")
+        mmproj.require(stated_width == sizes["output"], "its widths disagree")
+
+
+def _check_mrope_sections(model: GgufHeader) -> None:
+    if model.types.get(key := f"{model.architecture}.rope.dimension_sections") == "int32[]":
+        sections, key_size = model.metadata[key], head_sizes(model)[0]
+        fits = any(sections[:3]) and min(sections) >= 0 and sum(sections) <= key_size
+        model.require(fits, "its M-RoPE sections do not fit its heads")
+
+
+def _check_qwen35(model: GgufHeader) -> None:
+    number = model.hyperparameter
+    state_size = number("ssm.state_size") * number("ssm.time_step_rank")
+    model.require(number("ssm.inner_size") == state_size, "the sizes of its recurrent state disagree")
+    check_rotary_size(model)
+
+
+_MERGER = {"v.patch_embd.weight.1": "patch patch 3 width"}
+_MERGER |= linear("mm.0", "4*width", "middle") | linear("mm.2", "middle", "output")
+_DEEPSTACK = (
+    norm("v.deepstack.{}.norm", "4*width")
+    | linear("v.deepstack.{}.fc1", "4*width", "deep", "?")
+    | linear("v.deepstack.{}.fc2", "deep", "output", "?")
+)
+
+_QWEN2_VL = Family(
+    "qwen2vl_merger",
+    video_format=_frame_pairs,
+    projector=ProjectorSpec(
+        _MERGER,
+        attention=SEPARATE_QKV | {f"attn_{part}.bias": "width" for part in "qkv"},
+        forbidden=("v.class_embd", "v.patch_embd.bias"),
+        check=_check_window_attention,
+        required_token="<|vision_start|>",
+        needs_mrope=True,
+    ),
+    architectures={"qwen.*": _check_mrope_sections, "qwen2(vl)?": check_equal_head_sizes},
+)
+_QWEN3_VL = Family(
+    "qwen3vl_merger",
+    video_format=partial(_frame_pairs, label="<{:.1f} seconds>"),
+    projector=ProjectorSpec(
+        _MERGER | {POSITIONS: "width positions", "v.patch_embd.bias": "width"} | _DEEPSTACK,
+        attention={"attn_qkv.weight": "width 3*width", "attn_qkv.bias": "3*width"},
+        forbidden=("v.class_embd",),
+        f32_tensors=(POSITIONS,),
+        square_positions=True,
+        required_token="<|vision_start|>",
+        needs_mrope=True,
+    ),
+    architectures={"qwen3(vl)?": check_equal_head_sizes, "qwen35": _check_qwen35},
+)
+FAMILIES = [_QWEN2_VL, replace(_QWEN2_VL, projector_type="qwen2.5vl_merger"), _QWEN3_VL]

@@ -1,0 +1,142 @@
+"""SmolVLM, SmolVLM2 and Idefics3."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from llamavision._core import Chunk
+from llamavision._families.common.family import Family
+from llamavision._families.common.image_processor import (
+    MAX_SIDE,
+    Detail,
+    ImageProcessor,
+    Layout,
+    Size,
+    TileInputs,
+    check_token_cap,
+    count_image_tokens,
+)
+from llamavision._families.common.language_checks import check_equal_head_sizes
+from llamavision._families.common.projector import POSITIONS, ProjectorSpec
+from llamavision._families.common.video_format import VideoParts, minutes_and_seconds
+from llamavision._media.clip import Clip
+from llamavision._media.images import Pixels
+from llamavision.errors import ModelError
+
+_ONES = (  # noqa: SIM905
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen"
+).split()
+_TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
+
+
+class GridProcessor(ImageProcessor):
+    """Makes the grid of tiles as transformers does. libmtmd's own takes two encoder passes at least."""
+
+    resample = Image.Resampling.LANCZOS
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._longest: int = self.metadata.get("clip.vision.preproc_image_size") or 4 * self.tile_side
+        if not self.tile_side <= self._longest <= MAX_SIDE:
+            raise ModelError(f"The projector's {self.tile_side} px tiles cannot fill {self._longest} px.")
+        self._tile = _last_chunk(self.encoder.layout(self.tile_side, self.tile_side)).geometry
+
+    @staticmethod
+    def mtmd_max_tokens(metadata: Mapping[str, Any]) -> int:
+        """One tile's tokens. With that cap, libmtmd does not resize a tile."""
+        patches = metadata["clip.vision.image_size"] // metadata["clip.vision.patch_size"]
+        return int(patches // metadata.get("clip.vision.projector.scale_factor", 1)) ** 2
+
+    def target_size(self, size: Size, detail: Detail) -> Size:
+        check_token_cap(detail, self._tile.n_tokens)
+        sides = [*range(self.tile_side, self._longest, self.tile_side), self._longest]
+        sizes = [self._with_longest(size, side) for side in sides]
+        if isinstance(detail, int):
+            return [size for size in sizes if count_image_tokens(self.layout(size)) <= detail][-1]
+        no_downscaling = min(math.ceil(max(size) / self.tile_side), len(sizes)) - 1
+        return sizes[{"low": 0, "auto": no_downscaling, "high": -1}[detail]]
+
+    def layout(self, size: Size) -> Layout:
+        columns, rows = self._grid(size)
+        layout: Layout = []
+        text = ""
+        for row in range(rows):
+            for column in range(columns):
+                text += f"<fake_token_around_image><row_{row + 1}_col_{column + 1}>"
+                layout += [*self.vocab.tokenize(text, special=True), self._tile]
+                text = ""
+            text += "\n\n" if row == rows - 1 else "\n"
+        layout += self.vocab.tokenize(text + "<fake_token_around_image><global-img>", special=True)
+        return [*layout, self._tile, *self.vocab.tokenize("<fake_token_around_image>", special=True)]
+
+    def preprocess(self, pixels: Pixels, size: Size) -> TileInputs:
+        side, (columns, rows) = self.tile_side, self._grid(size)
+        image = self.resize(pixels, size)
+        if rows:
+            image = image.resize((columns * side, rows * side), self.resample)
+        corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
+        tiles = [image.crop((x, y, x + side, y + side)) for x, y in corners]
+        return [partial(self._chunk, tile) for tile in [*tiles, image.resize((side, side), self.resample)]]
+
+    def _chunk(self, tile: Image.Image) -> Chunk:
+        # libmtmd makes a one-tile grid and an overview of it, which are the same.
+        return _last_chunk(self.encoder.tokenize(np.asarray(tile)[None]))
+
+    def _with_longest(self, size: Size, side: int) -> Size:
+        if side == self.tile_side:
+            return side, side
+        width, height = size
+        shorter = int(side / (width / height)) if width >= height else int(side * (width / height))
+        shorter = max(1, shorter + shorter % 2)
+        return (side, shorter) if width >= height else (shorter, side)
+
+    def _grid(self, size: Size) -> tuple[int, int]:
+        """Columns and rows. A picture that fits one tile has no grid, only the overview."""
+        if max(size) <= self.tile_side:
+            return 0, 0
+        return math.ceil(size[0] / self.tile_side), math.ceil(size[1] / self.tile_side)
+
+
+def _last_chunk(items: list[int | Chunk]) -> Chunk:
+    return next(item for item in reversed(items) if isinstance(item, Chunk))
+
+
+def _video_format(clip: Clip) -> VideoParts:
+    hours, seconds = divmod(int(clip.duration), 3600)
+    yield (
+        f"You are provided the following series of {_in_words(len(clip.frames))} frames "
+        f"from a {hours}:{minutes_and_seconds(seconds)} [H:MM:SS] video.\n"
+    )
+    for time, frame in zip(clip.times, clip.frames, strict=True):
+        yield from (f"\nFrame from {minutes_and_seconds(time)}:", (frame,))
+    yield "\n\n"
+
+
+def _in_words(number: int) -> str:
+    """Up to 999, in British English, as transformers writes it."""
+    if number < 20:
+        return _ONES[number]
+    if number < 100:
+        return _TENS[number // 10 - 2] + (f"-{_ONES[number % 10]}" if number % 10 else "")
+    return f"{_ONES[number // 100]} hundred" + (f" and {_in_words(number % 100)}" if number % 100 else "")
+
+
+_SMOLVLM = Family(
+    "idefics3",
+    image_processor=GridProcessor,
+    video_format=_video_format,
+    tiles_video_frames=False,
+    projector=ProjectorSpec(
+        {POSITIONS: "width grid*grid", "mm.model.fc.weight": "merge*merge*width output"},
+        f32_tensors=(POSITIONS,),
+        merge=1,
+        required_token="<fake_token_around_image>",
+    ),
+    architectures={"llama": check_equal_head_sizes},
+)
+FAMILIES = [_SMOLVLM]
