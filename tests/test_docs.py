@@ -70,3 +70,16 @@ def test_every_public_name_is_documented():
     names = {re.match(r"[\w.]+", line)[0].rpartition(".")[2] for line in describe() if line[0] != "$"}
     assert {name for name in names if not name.startswith("_")} - words == set()
     assert [name for name in COMMANDS if f"`{name}`" not in read(ROOT / "docs" / "cli.md")] == []
+
+
+def test_the_architecture_page_has_the_contracts_layers_and_names_real_files():
+    text = read(ROOT / "docs" / "architecture.md")
+    table = text.partition("| Part |")[2].partition("\n\n")[0]
+    parts = [re.findall(r"`(\w+)", row.split("|")[1]) for row in table.splitlines()[2:]]
+    layers = re.search(r"layers = \[(.*?)]", read(ROOT / "pyproject.toml"), re.DOTALL)[1]
+    assert [["__main__"], *parts] == [re.findall(r"\w+", layer) for layer in layers.split(",")[:-1]]
+
+    paths = re.findall(r"`(\w+/[\w./]+)`", text)
+    assert [
+        path for path in paths if not any((top / path).exists() for top in (ROOT, ROOT / "llamavision"))
+    ] == []
