@@ -7,7 +7,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from llamavision._api.batch import BatchRequest
 from llamavision._api.conversation import Conversation
-from llamavision._api.conversion import convert, quantize
+from llamavision._api.model_tools import convert, quantize
 from llamavision._api.sequence import Sequence
 from llamavision._api.stream import Stream
 from llamavision._api.watch import Observation
@@ -16,11 +16,11 @@ from llamavision._engine.engine import Stats
 from llamavision._families.common.image_processor import Detail
 from llamavision._generation.options import OPTIONS, Options, OptionSpec, check_options
 from llamavision._generation.reply import FinishReason, Reply, Timings, TokenLogprob, Usage
-from llamavision._media.clip import Clip
 from llamavision._media.data_urls import is_data_url
 from llamavision._media.fetch import fetch
 from llamavision._media.frame_sources import WatchSource, check_watch_source
 from llamavision._media.images import ImageSource, read_image
+from llamavision._media.video_clip import Clip
 from llamavision._prompt.chat_template import ChatFormat
 from llamavision._prompt.content import Prompt
 from llamavision._prompt.encoded_image import EncodedImage

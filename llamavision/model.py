@@ -11,9 +11,9 @@ from llamavision import _core
 from llamavision._api.batch import CONCURRENCY, BatchRequest, answer_batch
 from llamavision._api.conversation import Conversation, Overflow
 from llamavision._api.pipeline import Pipeline
-from llamavision._api.question import Answer, Question
 from llamavision._api.sequence import Items, Sequence, decode_batch, list_tokens
 from llamavision._api.stream import Stream
+from llamavision._api.submitter import Answer, Submitter
 from llamavision._api.watch import Observation, watch
 from llamavision._core import Floats
 from llamavision._engine.engine import Engine, Stats
@@ -28,9 +28,9 @@ from llamavision._prompt.content import Prompt
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.image_encoder import ImageEncoder
 from llamavision._prompt.messages import ImageLike, Images, PromptLike
-from llamavision._store.files import StrPath
 from llamavision._store.gguf.header import GgufHeader
 from llamavision._store.model_files import ModelFiles
+from llamavision._store.paths import StrPath
 from llamavision._store.resolve import download
 from llamavision.errors import DeviceError, Error, ModelError, PromptError
 
@@ -111,9 +111,9 @@ class Model:
         self, requests: Iterable[BatchRequest], *, return_exceptions: bool = False, **options: Unpack[Options]
     ) -> Any:
         """Answer many requests together, in order. Each is a prompt, or a tuple `(prompt, images)`."""
-        question = Question(self._pipeline, None, options)
-        # Each request's images are read before the next is taken, so a generator may reuse a file.
-        results = dict(answer_batch(question, requests, CONCURRENCY, return_exceptions, threaded=False))
+        submitter = Submitter(self._pipeline, None, options)
+        # Not threaded, because an iterator may overwrite a file between requests.
+        results = dict(answer_batch(submitter, requests, CONCURRENCY, return_exceptions, threaded=False))
         return [results[index] for index in range(len(results))]
 
     def generate_each(
@@ -130,8 +130,8 @@ class Model:
         concurrency: how many requests run at once. Their paths and URLs are read on other threads.
         options: score these answers, as `choose` does, and yield the scores in place of a reply.
         """
-        question = Question(self._pipeline, options, settings)
-        return answer_batch(question, requests, concurrency, return_exceptions, threaded=True)
+        submitter = Submitter(self._pipeline, options, settings)
+        return answer_batch(submitter, requests, concurrency, return_exceptions, threaded=True)
 
     def choose(
         self,
@@ -173,8 +173,8 @@ class Model:
         options: score these answers, as `choose` does. The other settings are those of `generate`.
         """
         settings["detail"] = "low" if settings.get("detail") is None else settings["detail"]
-        question = Question(self._pipeline, options, settings)
-        return watch(question, source, prompt, live, channels, every, reuse)
+        submitter = Submitter(self._pipeline, options, settings)
+        return watch(submitter, source, prompt, live, channels, every, reuse)
 
     def prepare(
         self, prompt: PromptLike, images: Images = (), *, detail: Detail = "auto", raw: bool = False
@@ -318,7 +318,7 @@ def load(
     builder = PromptBuilder(vocab, encoder, chat_template or header.metadata.get("tokenizer.chat_template"))
 
     size = context_size or min(weights.trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
-    scaling = None if rope is None else _core.parse_rope(rope, header.metadata, size)
+    scaling = {} if rope is None else _core.parse_rope(rope, header.metadata, size)
     context = _core.Context(weights, size, encoder.max_non_causal_tokens if encoder else 0, scaling)
     engine = Engine(context, encoder, cache_bytes, reuse_prefix, max_pending)
     return Model(Pipeline(engine, builder, vocab), files, text_device, image_device if encoder else None)

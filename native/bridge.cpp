@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "guard.h"
+#include "exception_guard.h"
 
 using lv::guarded;
 
@@ -44,7 +44,7 @@ llama_token_data_array apply(llama_sampler * sampler, const float * logits, int3
 
 }  // namespace
 
-const char * lv_core_commit(void) { return LV_CORE_COMMIT; }
+const char * lv_llama_cpp_commit(void) { return LV_CORE_COMMIT; }
 
 ggml_backend_reg_t lv_load_backend(const char * path) {
     return guarded<ggml_backend_reg_t>(nullptr, [&] { return ggml_backend_load(path); });

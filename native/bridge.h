@@ -10,7 +10,7 @@
 extern "C" {
 #endif
 
-const char * lv_core_commit(void);
+const char * lv_llama_cpp_commit(void);
 
 // Logs are queued, and Python collects them: a callback into Python would be unsafe at exit.
 void lv_capture_logs(void);

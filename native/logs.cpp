@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "bridge.h"
-#include "guard.h"
+#include "exception_guard.h"
 #include "mtmd-helper.h"
 
 namespace {

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from llamavision._api.question import Question
+from llamavision._api.submitter import Submitter
 from llamavision._engine.job import Job
 from llamavision._generation.options import check_number
 from llamavision._prompt.content import Prompt
@@ -19,13 +19,13 @@ CONCURRENCY = 16
 
 
 def answer_batch(
-    question: Question, requests: Iterable[Any], concurrency: int, keep_errors: bool, *, threaded: bool
+    submitter: Submitter, requests: Iterable[Any], concurrency: int, keep_errors: bool, *, threaded: bool
 ) -> Generator[tuple[int, Any], None, None]:
     """Yields each request's index and result as it finishes. `threaded` reads images on other threads."""
     if isinstance(requests, str | bytes | Mapping) or not np.iterable(requests):
         raise PromptError(f"A batch is a list of requests, not {type(requests).__name__}.")
     concurrency = check_number("concurrency", concurrency, int, 1, 256)
-    pipeline, detail = question.pipeline, question.params.detail
+    pipeline, detail = submitter.pipeline, submitter.params.detail
     running: dict[Job[Any], int] = {}
 
     def collect(*, block: bool) -> Iterator[tuple[int, Any]]:
@@ -41,9 +41,12 @@ def answer_batch(
             for index, request in enumerate(requests):
                 try:
                     build = pipeline.lazy_prompt(*_split(request), detail, snapshot=threaded)
+                    if executor:
+                        # Start no clock until a thread is free. A timed-out request may still hold one.
+                        executor.submit(lambda: None).result()
                     while index not in running.values():
                         try:
-                            running[question.start(build, executor)] = index
+                            running[submitter.start(build, executor)] = index
                         except BusyError:
                             if not running:
                                 raise

@@ -17,8 +17,8 @@ from llamavision._generation.constraints import ConstraintCompiler
 from llamavision._generation.generation import Generation
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
-from llamavision._media.clip import Clip
 from llamavision._media.images import read_image
+from llamavision._media.video_clip import Clip
 from llamavision._prompt.builder import PromptBuilder
 from llamavision._prompt.content import Content, Prompt, tiles_of
 from llamavision._prompt.encoded_image import EncodedImage
@@ -93,7 +93,7 @@ class Pipeline:
             self.engine.preprocess(tiles)
 
             def steps() -> Steps[EncodedImage]:
-                return encoder.merge((yield from context.encode(tiles)), size)
+                return encoder.to_encoded_image((yield from context.encode(tiles)), size)
 
             return steps()
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from llamavision._api.question import Question
+from llamavision._api.submitter import Submitter
 from llamavision._generation.options import check_number
 from llamavision._generation.reply import Reply
 from llamavision._media.change_detection import Scene
@@ -33,7 +33,7 @@ class Observation:
 
 
 def watch(
-    question: Question,
+    submitter: Submitter,
     source: WatchSource,
     prompt: PromptLike,
     live: bool | None,
@@ -42,7 +42,8 @@ def watch(
     reuse: bool,
 ) -> Generator[Observation, None, None]:
     """Checks its arguments now. The source is opened when the first observation is asked for."""
-    pipeline, detail = question.pipeline, question.params.detail
+    pipeline, detail = submitter.pipeline, submitter.params.detail
+    context_size = pipeline.engine.context_size
     _ = pipeline.builder.encoder  # raises for a text-only model
     parse_messages(prompt, (), detail)
     if live not in (None, True, False):
@@ -55,7 +56,7 @@ def watch(
     def ask(pixels: Pixels) -> Any:
         frame = Picture(pixels, detail, cacheable=False)
         messages = with_pictures(parse_messages(prompt, (), detail), [frame])
-        return question.start(lambda: pipeline.builder.build(messages, pipeline.engine.context_size)).result()
+        return submitter.start(lambda: pipeline.builder.build(messages, context_size)).result()
 
     def observe() -> Generator[Observation, None, None]:
         answered: Scene | None = None

@@ -43,7 +43,7 @@ class BatchOutput:
             self._close = stack.pop_all().close
 
     def resume(self) -> Iterator[str]:
-        """Yields the pictures that are done. A last line that was cut off is removed, once the rest pass."""
+        """Yields the pictures that are done. If all lines are this task's, a cut-off last one is removed."""
         self._file.seek(0)
         end, line = 0, b"\n"
         for number, line in enumerate(self._file, 1):
@@ -83,7 +83,9 @@ class BatchOutput:
                 if task == self._task:
                     return image
             case _:
-                raise lv.PromptError(f"{where} is not a result of llamavision batch. {remedy}, or delete it.")
+                raise lv.PromptError(
+                    f"{where} is not a result of llamavision batch. {remedy}, or delete the line."
+                )
         differences = {
             "folder": f"another folder ({task.get('folder')}, seen from that file)",
             "prompt": f"another prompt ({task.get('prompt')!r:.200})",

@@ -1,7 +1,7 @@
 """The binding to llama.cpp: the only code that touches cffi."""
 
 from llamavision._core.accelerator import kernel_name, kernel_names
-from llamavision._core.backends.devices import Device, choose_device, core_commit, cpu_features, devices
+from llamavision._core.backends.devices import Device, choose_device, cpu_features, devices, llama_cpp_commit
 from llamavision._core.backends.jetson import jetpack
 from llamavision._core.context import Context, Floats, Integers, InvalidBatchError, Segment
 from llamavision._core.mtmd import Chunk, Geometry, MtmdEncoder

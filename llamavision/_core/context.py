@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from llamavision._core.logs import forward_logs, last_error, native_call
 from llamavision._core.native import Handle, Pointer, ffi, lib
 from llamavision._core.placement import AbortedError
-from llamavision._core.rope import RopeScaling
 from llamavision._core.weights import Weights
 from llamavision.errors import ModelError
 
@@ -43,7 +42,7 @@ class Context(Handle):
     """Not thread-safe."""
 
     def __init__(
-        self, weights: Weights, size: int, max_non_causal_tokens: int, rope: RopeScaling | None
+        self, weights: Weights, size: int, max_non_causal_tokens: int, rope: dict[str, float]
     ) -> None:
         """`max_non_causal_tokens` is the largest non-causal tile, which must fit in one batch."""
         self.weights = weights
@@ -61,8 +60,8 @@ class Context(Handle):
         params.type_k = params.type_v = lib.GGML_TYPE_F32 if placement.exact else lib.GGML_TYPE_F16
         params.abort_callback = ffi.addressof(lib, "lv_should_abort")
         params.abort_callback_data = cpu.abort_flag.pointer
-        if rope:
-            rope.apply(params)
+        for name, value in rope.items():
+            setattr(params, name, value)
 
         self._params = params
         self._open()

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from llamavision._core.native import Pointer, lib
+from llamavision._core.native import lib
 from llamavision.errors import ModelError
 
 _TYPES = {
@@ -18,23 +17,8 @@ _TYPES = {
 _NUMBERS = ("factor", "base", "original_context_size")
 
 
-@dataclass(frozen=True)
-class RopeScaling:
-    """llama.cpp's parameters, where 0 means the model's own value."""
-
-    kind: int
-    base: float
-    scale: float
-    original_context: int
-
-    def apply(self, params: Pointer) -> None:
-        params.rope_scaling_type = self.kind
-        params.rope_freq_base = self.base
-        params.rope_freq_scale = self.scale
-        params.yarn_orig_ctx = self.original_context
-
-
-def parse_rope(option: object, metadata: Mapping[str, Any], context_size: int) -> RopeScaling:
+def parse_rope(option: object, metadata: Mapping[str, Any], context_size: int) -> dict[str, float]:
+    """Returns llama.cpp's context parameters, where 0 means the model's own value."""
     if not isinstance(option, Mapping) or not set(option) <= {"type", *_NUMBERS}:
         raise ModelError(f"rope= takes a dict with the keys type, {', '.join(_NUMBERS)}; got {option!r}.")
     kind = option.get("type")
@@ -47,14 +31,15 @@ def parse_rope(option: object, metadata: Mapping[str, Any], context_size: int) -
         raise ModelError("A rope factor goes with the types linear, yarn and dynamic, and they need one.")
 
     factor, base, original = (option.get(name, 0) for name in _NUMBERS)
+    params = {"rope_scaling_type": _TYPES[kind], "rope_freq_base": base}
     if kind != "dynamic":
-        return RopeScaling(_TYPES[kind], base, 1 / factor if factor else 0, int(original))
+        return params | {"rope_freq_scale": 1 / factor if factor else 0, "yarn_orig_ctx": int(original)}
 
     def stored(key: str, default: Any = None) -> Any:
         return metadata.get(f"{metadata['general.architecture']}.{key}", default)
 
     # Dynamic NTK raises the base as a sequence grows. llama.cpp's is fixed, so use that of a full context.
     stretch = max(1, factor * context_size / (original or stored("context_length")) - (factor - 1))
-    head_size = stored("rope.dimension_count") or stored("embedding_length") // stored("attention.head_count")
-    base = (base or stored("rope.freq_base", 10_000)) * math.pow(stretch, head_size / (head_size - 2))
-    return RopeScaling(_TYPES[kind], base, 1, 0)
+    n_rotary = stored("rope.dimension_count") or stored("embedding_length") // stored("attention.head_count")
+    base = (base or stored("rope.freq_base", 10_000)) * math.pow(stretch, n_rotary / (n_rotary - 2))
+    return params | {"rope_freq_base": base, "rope_freq_scale": 1}

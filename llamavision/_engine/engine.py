@@ -17,6 +17,7 @@ from llamavision._engine.scheduler import Scheduler
 from llamavision._prompt.content import Item, tiles_of
 from llamavision.errors import BusyError, ModelError
 
+# Builds a request's prompt, and returns its job's generator.
 Plan: TypeAlias = Callable[[JobContext], Steps[Result]]
 
 

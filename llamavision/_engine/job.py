@@ -66,7 +66,7 @@ class Job(Generic[Result]):
     started: float = field(default_factory=time.perf_counter)
     future: "Future[Result]" = field(default_factory=Future)
 
-    # Only the scheduler's thread uses these.
+    # Once it is submitted, only the scheduler's thread writes these.
     steps: Steps[Result] | None = None
     operation: Operation = Wait(for_capacity=False)
     blocked: bool = False  # an earlier job is waiting for capacity

@@ -3,8 +3,8 @@
 from PIL import Image
 
 from llamavision._families.common.family import Family
+from llamavision._families.common.head_size_checks import check_rotary_size
 from llamavision._families.common.image_processor import Detail, ImageProcessor, Size
-from llamavision._families.common.language_checks import check_rotary_size
 from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, norm
 from llamavision._store.gguf.header import GgufHeader
 

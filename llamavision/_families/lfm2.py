@@ -1,7 +1,7 @@
 """LFM2-VL."""
 
 from llamavision._families.common.family import Family
-from llamavision._families.common.language_checks import check_rotary_size
+from llamavision._families.common.head_size_checks import check_rotary_size
 from llamavision._families.common.projector import POSITIONS, ProjectorSpec, linear, norm
 
 _PROJECTOR = ProjectorSpec(

@@ -8,7 +8,7 @@ from llamavision._store.gguf.header import GgufHeader
 
 
 def _default_chat_format(bos: str, context_size: int) -> str | None:
-    """Only for Llama 2's kind. These projectors also come with Mistral, Yi and Phi, whose formats differ."""
+    """Vicuna, for Llama 2 models only. These projectors also come with Mistral, Yi and Phi."""
     return "vicuna" if bos == "<s>" and context_size <= 4096 else None
 
 

@@ -4,8 +4,8 @@ import math
 
 from llamavision._core import Chunk
 from llamavision._families.common.family import Family
+from llamavision._families.common.head_size_checks import check_equal_head_sizes
 from llamavision._families.common.image_processor import ImageProcessor, Size
-from llamavision._families.common.language_checks import check_equal_head_sizes
 from llamavision._families.common.projector import POSITIONS, ProjectorSpec, Sizes, linear, norm
 from llamavision._store.gguf.header import GgufHeader
 

@@ -1,4 +1,4 @@
-"""Families that take the general path, with a limit."""
+"""Families with the default processing, and one restriction each."""
 
 from llamavision._families.common.family import Family
 

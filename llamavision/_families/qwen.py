@@ -4,10 +4,14 @@ from dataclasses import replace
 from functools import partial
 
 from llamavision._families.common.family import Family
-from llamavision._families.common.language_checks import check_equal_head_sizes, check_rotary_size, head_sizes
+from llamavision._families.common.head_size_checks import (
+    check_equal_head_sizes,
+    check_rotary_size,
+    head_sizes,
+)
 from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, Sizes, linear, norm
 from llamavision._families.common.video_format import VideoParts
-from llamavision._media.clip import Clip
+from llamavision._media.video_clip import Clip
 from llamavision._store.gguf.header import GgufHeader
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from llamavision._core import Chunk
 from llamavision._families.common.family import Family
+from llamavision._families.common.head_size_checks import check_equal_head_sizes
 from llamavision._families.common.image_processor import (
     MAX_SIDE,
     Detail,
@@ -20,11 +21,10 @@ from llamavision._families.common.image_processor import (
     check_token_cap,
     count_image_tokens,
 )
-from llamavision._families.common.language_checks import check_equal_head_sizes
 from llamavision._families.common.projector import POSITIONS, ProjectorSpec
 from llamavision._families.common.video_format import VideoParts, minutes_and_seconds
-from llamavision._media.clip import Clip
 from llamavision._media.images import Pixels
+from llamavision._media.video_clip import Clip
 from llamavision.errors import ModelError
 
 _ONES = (  # noqa: SIM905
@@ -137,6 +137,6 @@ _SMOLVLM = Family(
         merge=1,
         required_token="<fake_token_around_image>",
     ),
-    architectures={"llama": check_equal_head_sizes},
+    architectures={"llama": check_equal_head_sizes},  # which also covers LLaVA and MiniCPM-V 2.5
 )
 FAMILIES = [_SMOLVLM]

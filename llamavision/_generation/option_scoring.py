@@ -21,7 +21,7 @@ _MAX_SCORED_TOKENS = 128
 
 
 def tokenize_options(vocab: Vocab, options: Iterable[str]) -> dict[str, set[Tokens]]:
-    """Each option's variants in case and leading space. One that fits two options goes to its exact match."""
+    """Each option's variants in case and leading space. A shared variant counts only for an exact match."""
     listed = list(options) if np.iterable(options) and not isinstance(options, str) else []
     if not listed or not all(isinstance(option, str) and option.strip() for option in listed):
         raise PromptError("options is a list of one or more strings, none of them blank.")

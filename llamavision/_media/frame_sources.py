@@ -15,8 +15,8 @@ import numpy as np
 
 from llamavision._media.cameras import live_input
 from llamavision._media.capture import Capture, Frames, latest_frames
-from llamavision._media.clip import list_frames
 from llamavision._media.images import Channels, ImageSource, read_image, snapshot
+from llamavision._media.video_clip import list_frames
 from llamavision._media.video_reader import TIME_SLACK, Frame, VideoInput, VideoReader, import_av, video_file
 from llamavision.errors import ImageError
 

@@ -62,7 +62,7 @@ def decoding(name: str) -> Iterator[None]:
 def decode(file: IO[bytes], name: str, max_pixels: int | None = None) -> NDArray[np.uint8]:
     """The first picture in a seekable `file`. `name` is what errors call it."""
     with decoding(name), closing(_open(file, name, max_pixels)) as picture:
-        return pixels.from_picture(picture, in_place=True)
+        return pixels.from_picture(picture)
 
 
 def detach(picture: Image.Image) -> Image.Image:

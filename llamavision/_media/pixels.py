@@ -39,20 +39,22 @@ def orientation(picture: Image.Image) -> int:
         return 1
 
 
-def from_picture(picture: Image.Image, *, in_place: bool = False) -> NDArray[np.uint8]:
-    """`in_place` allows changing `picture`, which saves a copy."""
+def from_picture(picture: Image.Image) -> NDArray[np.uint8]:
     check_size(*picture.size)
-    picture.load()  # before the orientation is read: a TIFF turns itself upright here
-    if (turn := orientation(picture)) != 1:
-        picture = picture if in_place else picture.copy()
+    picture.load()  # before the size and orientation are read: a TIFF turns itself upright here
+    turn, white = orientation(picture), _white_level(picture)
+    # Whether the upright picture's rows are stored as columns, and whether they are stored last first.
+    sideways, backwards = turn >= 5, turn in (3, 4, 7, 8)
+    width, height = picture.size[::-1] if sideways else picture.size
+    result = np.empty((height, width, 3), np.uint8)
+    for top, bottom in _bands(width, height):
+        start, stop = (height - bottom, height - top) if backwards else (top, bottom)
+        band = picture.crop((start, 0, stop, width) if sideways else (0, start, width, stop))
         # exif_transpose writes the metadata back, and fails if it is damaged. So keep only what is needed.
-        picture.info = {key: value for key, value in picture.info.items() if key == "transparency"}
-        picture.getexif()[ExifTags.Base.Orientation] = turn
-        ImageOps.exif_transpose(picture, in_place=True)
-    white = _white_level(picture)
-    result = np.empty((picture.height, picture.width, 3), np.uint8)
-    for top, bottom in _bands(*picture.size):
-        result[top:bottom] = _flatten(picture.crop((0, top, picture.width, bottom)), white)
+        band.info = {key: value for key, value in band.info.items() if key == "transparency"}
+        band.getexif()[ExifTags.Base.Orientation] = turn
+        ImageOps.exif_transpose(band, in_place=True)
+        result[top:bottom] = _flatten(band, white)
     return result
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from llamavision._core import Vocab, encode_text
 from llamavision._families.common.family import Family
-from llamavision._media.clip import Clip
 from llamavision._media.images import read_image
+from llamavision._media.video_clip import Clip
 from llamavision._prompt.chat_template import CHAT_FORMATS, IMAGE_MARKER, ChatTemplate
 from llamavision._prompt.content import Content, Item, Prompt, count_tokens
 from llamavision._prompt.encoded_image import EncodedImage
@@ -19,7 +19,7 @@ from llamavision.errors import ContextOverflowError, ImageError, PromptError
 # Resizing is put off, as a cached image needs none. Past this many bytes it is done at once, to save memory.
 _MAX_UNRESIZED_BYTES = 128 << 20
 # Tokenizing takes about 100 times a text's size in memory, so a text that cannot fit is refused first.
-_ALWAYS_COUNTED_CHARACTERS = 1 << 20
+_MIN_TEXT_LIMIT = 1 << 20
 _MAX_CHARACTERS_PER_TOKEN = 64
 
 
@@ -112,8 +112,8 @@ def _expand_clips(message: Message, family: Family) -> Message:
         if isinstance(part, str) or not isinstance(part.image, Clip):
             parts.append(part)
             continue
-        one_tile = part.detail == "auto" or (part.detail == "high" and not family.tiles_video_frames)
-        detail = "low" if one_tile else part.detail
+        use_low = part.detail == "auto" or (part.detail == "high" and not family.tiles_video_frames)
+        detail = "low" if use_low else part.detail
         for piece in family.video_format(part.image):
             if isinstance(piece, str):
                 parts.append(piece)
@@ -124,7 +124,7 @@ def _expand_clips(message: Message, family: Family) -> Message:
 
 def _check_length(messages: Sequence[Message], context_size: int) -> None:
     length = sum(len(part) for message in messages for part in message.parts if isinstance(part, str))
-    if length > max(_ALWAYS_COUNTED_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * context_size):
+    if length > max(_MIN_TEXT_LIMIT, _MAX_CHARACTERS_PER_TOKEN * context_size):
         raise ContextOverflowError(
             f"The prompt has {length:,} characters, far more than a context of {context_size:,} tokens "
             "holds. Shorten it, or raise context_size.",

@@ -148,7 +148,7 @@ def _environment() -> ImmutableSandboxedEnvironment:
         raise ValueError(message)
 
     def to_json(value: object, **options: Any) -> str:
-        # ASCII escapes would hide the marks that escape special tokens in a caller's text.
+        # `ensure_ascii` would turn the marker that escapes special tokens into plain text.
         options["ensure_ascii"] = False
         return json.dumps(value, **options)
 

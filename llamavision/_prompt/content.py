@@ -16,7 +16,7 @@ class Tile:
     key: bytes
     index: int  # among its image's tiles
     geometry: Geometry
-    embeddings: Floats | None = None  # known already, for an EncodedImage
+    embeddings: Floats | None = None  # set for an EncodedImage, which has nothing to preprocess
     # Returns the encoder's input for every tile of the image. It resizes on the first call, on any thread.
     preprocess: Callable[[], Sequence[Callable[[], Chunk]]] = list
     cacheable: bool = True  # whether to keep its embeddings for later requests

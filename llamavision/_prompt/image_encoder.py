@@ -95,7 +95,7 @@ class ImageEncoder:
     def encode(self, tile: Tile) -> Floats:
         return self._mtmd.encode(tile.preprocess()[tile.index]())
 
-    def merge(self, tiles: Sequence[Floats], size: Size) -> EncodedImage:
+    def to_encoded_image(self, tiles: Sequence[Floats], size: Size) -> EncodedImage:
         embeddings = np.concatenate(tiles)
         return EncodedImage(embeddings, _size=size, _n_tiles=len(tiles), _projector=self._fingerprint)
 

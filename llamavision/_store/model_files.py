@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from llamavision._store.files import shard_paths
 from llamavision._store.gguf.header import read_header
+from llamavision._store.paths import shard_paths
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class ModelFiles:
         return shard_paths(Path(self.model))
 
     def fingerprint(self) -> str:
-        """A short hash of the headers and of samples of the weights, but not of the paths."""
+        """A short hash of the first shard and the projector: their headers, and a sample of each tensor."""
         # Batch output stores this, so it must never change.
         parts = [read_header(path).fingerprint() for path in (self.model, self.mmproj) if path]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

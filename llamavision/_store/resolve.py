@@ -7,12 +7,12 @@ from typing import Literal
 from llamavision._store.convert.checkpoint import Checkpoint
 from llamavision._store.convert.conversion import DEFAULT_QUANT, convert_in_cache
 from llamavision._store.convert.quantization import check_quant
-from llamavision._store.files import StrPath, absolute, shard_names, shard_paths
 from llamavision._store.hub import file_names
 from llamavision._store.hub.address import Address, check_text
 from llamavision._store.hub.aliases import DEFAULT_MODEL
 from llamavision._store.hub.sources import Folder, Source
 from llamavision._store.model_files import ModelFiles
+from llamavision._store.paths import StrPath, absolute, shard_names, shard_paths
 
 # None: find the matching projector. False: use none. Text: a file or a type in the model's own source.
 _Projector = Path | str | Literal[False] | None

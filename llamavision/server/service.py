@@ -19,7 +19,7 @@ from llamavision.server.metrics import Metrics
 FETCH_SECONDS = 30.0
 
 # Tokenising megabytes takes long, only to find that they do not fit. Prose has about 4 characters a token.
-_CHARACTERS_PER_TOKEN = 16
+_MAX_CHARACTERS_PER_TOKEN = 16
 _MIN_TEXT_LIMIT = 1_000_000
 _THREADS = 4
 
@@ -126,7 +126,7 @@ class Service:
             problem = f"They hold {len(given.images)} images, and the limit is {self._limits.max_images}."
             raise invalid("messages", problem, "too_many_images")
         length = sum(len(part.get("text", "")) for message in given.messages for part in message["content"])
-        limit = max(_MIN_TEXT_LIMIT, _CHARACTERS_PER_TOKEN * self.model.context_size)
+        limit = max(_MIN_TEXT_LIMIT, _MAX_CHARACTERS_PER_TOKEN * self.model.context_size)
         if length > limit:
             problem = f"The messages hold {length:,} characters, and the limit is {limit:,}."
             raise APIError(413, "request_too_large", problem, "messages")

@@ -11,7 +11,7 @@ namespace {
 // With fewer rows, packing the weights costs more than it saves.
 constexpr int64_t min_float_matmul_rows = 12;
 
-// The stock backend may have repacked a tensor into a layout of its own.
+// Also requires a host buffer, which excludes weights that the stock backend has repacked.
 bool has_contiguous_rows(const ggml_tensor * tensor, std::initializer_list<ggml_type> types) {
     const ggml_tensor * owner = tensor->view_src ? tensor->view_src : tensor;
     return std::count(types.begin(), types.end(), tensor->type) && tensor->nb[0] == ggml_type_size(tensor->type) &&

@@ -1,5 +1,7 @@
 """The lazy form of `generate_batch`."""
 
+import os
+import threading
 from itertools import count
 
 import pytest
@@ -7,7 +9,7 @@ from PIL import Image
 
 import llamavision as lv
 from tests.engine.tools import ENDLESS, assert_fresh, assert_idle, paused, wait_until
-from tests.pictures import noise
+from tests.pictures import CAT, noise
 
 
 def test_every_request_gets_its_own_answer_under_its_index(tiny):
@@ -19,9 +21,13 @@ def test_every_request_gets_its_own_answer_under_its_index(tiny):
         assert_fresh(tiny, tiny.prepare("What?", noise(index)), reply)
 
 
-def test_a_slow_request_does_not_hold_back_the_others(tiny):
-    results = tiny.generate_each(["x" * 3000, "Hi"], max_tokens=1, concurrency=2)
-    assert [index for index, _ in results] == [1, 0]
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="it needs a named pipe")
+def test_a_slow_request_does_not_hold_back_the_others(tiny, tmp_path):
+    os.mkfifo(pipe := tmp_path / "slow.png")
+    results = tiny.generate_each([("What?", pipe), "Hi"], max_tokens=1)
+    assert next(results)[0] == 1
+    pipe.write_bytes(CAT.read_bytes())
+    assert [index for index, _ in results] == [0]
 
 
 def test_it_takes_no_more_requests_than_run_at_once(tiny):
@@ -55,6 +61,17 @@ def test_errors_are_raised_or_yielded(tiny):
 def test_a_deadline_passes_even_while_the_model_is_busy(tiny):
     with paused(tiny), pytest.raises(lv.DeadlineError):
         next(tiny.generate_each(["Hi"], timeout=0.02))
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="it needs a named pipe")
+def test_a_slow_image_uses_up_no_other_requests_time(tiny, tmp_path):
+    os.mkfifo(pipe := tmp_path / "slow.png")
+    threading.Timer(3, pipe.write_bytes, [CAT.read_bytes()]).start()
+    requests = [("What?", pipe), ("What?", noise(0))]
+    results = dict(
+        tiny.generate_each(requests, concurrency=1, timeout=1, max_tokens=1, return_exceptions=True)
+    )
+    assert (type(results[0]), type(results[1])) == (lv.DeadlineError, lv.Reply)
 
 
 def test_options_are_scored(tiny):

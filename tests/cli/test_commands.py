@@ -71,7 +71,7 @@ def test_options_are_scored(command, tiny):
 
 def test_a_question_that_starts_like_a_data_url(command):
     url = "data:image/png;base64," + base64.b64encode(CAT.read_bytes()).decode()
-    question, brief = "Data: what, if anything?", ("--regex", "[a-z]{20}")
+    question, brief = "Data:\n1,2,3\nDoes the chart match?", ("--regex", "[a-z]{20}")
     expected = command("ask", CAT, question, *brief)
     assert (expected.status, expected.out) == (0, command("ask", question, url, *brief).out)
 

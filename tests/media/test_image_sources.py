@@ -4,12 +4,15 @@ import asyncio
 import base64
 import io
 import json
+import logging
 import os
 import threading
 import time
-from contextlib import suppress
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
+from urllib.request import Request
 
 import numpy as np
 import pytest
@@ -17,6 +20,7 @@ from PIL import Image
 
 from llamavision._media import fetch, images
 from llamavision._media.data_urls import is_data_url
+from llamavision._media.http_client import HttpClient
 from llamavision._media.images import is_image_source, read_image, snapshot
 from llamavision.errors import FetchError, ImageError
 from tests.engine.tools import wait_until
@@ -154,6 +158,8 @@ def test_data_urls_as_people_paste_them(name):
 class Site(BaseHTTPRequestHandler):
     def do_GET(self):
         ok = b"HTTP/1.0 200 OK\r\n"
+        missing = b"HTTP/1.0 404 Not Found\r\n\r\n", b"", 0
+        is_me = self.headers["Authorization"] == "Basic " + base64.b64encode(b"me:se@cret").decode()
         start, more, pause = {
             "/a%20caf%C3%A9.png?size=2": (ok + b"\r\n" + DATA, b"", 0),
             "/moved": (
@@ -167,13 +173,15 @@ class Site(BaseHTTPRequestHandler):
                 b"",
                 0,
             ),
+            "/sloppy": (ok + b"Pragma : no-cache\r\n\r\n" + DATA, b"", 0),
+            "/private": (ok + b"\r\n" + DATA, b"", 0) if is_me else missing,
             "/page": (ok + b"\r\n<html>", b"", 0),
             "/cut": (ok + b"Content-Length: 9999\r\n\r\n" + DATA, b"", 0),
             "/vast": (ok + b"Content-Length: 999999999999\r\n\r\n", b"", 0),
             "/endless": (ok + b"\r\n", bytes(99999), 0),
             "/slow-body": (ok + b"\r\n", b"x", 0.02),
             "/slow-head": (ok + b"Header: ", b"x", 0.02),
-        }.get(self.path, (b"HTTP/1.0 404 Not Found\r\n\r\n", b"", 0))
+        }.get(self.path, missing)
         with suppress(OSError):
             self.wfile.write(start)
             while more and not self.server.closing:
@@ -192,7 +200,9 @@ def site():
         server.shutdown()
 
 
-@pytest.mark.parametrize("path", ["/a café.png?size=2", "/a%20caf%C3%A9.png?size=2#top\n", "/moved"])
+@pytest.mark.parametrize(
+    "path", ["/a café.png?size=2", "/a%20caf%C3%A9.png?size=2#top\n", "/moved", "/sloppy"]
+)
 def test_downloads(site, path):
     assert np.array_equal(read_image(site + path), PIXELS)
 
@@ -241,16 +251,40 @@ def test_fetch_keeps_to_its_hosts_and_size(site):
         assert caught.value.reason == reason
 
 
-def test_a_cancelled_fetch_stops_downloading(site):
+@pytest.mark.parametrize("path", ["/slow-body", "/slow-head"])
+def test_a_cancelled_fetch_hangs_up(site, path):
     async def cancel():
         with pytest.raises(asyncio.TimeoutError):
-            await asyncio.wait_for(fetch.fetch(site + "/slow-body"), 0.1)
+            await asyncio.wait_for(fetch.fetch(site + path, timeout=600), 0.1)
 
     earlier = set(threading.enumerate())
     asyncio.run(cancel())
+    # The site's own thread ends only when its connection does.
     wait_until(lambda: not set(threading.enumerate()) - earlier)
 
 
-def test_a_socks_proxy_for_other_schemes_does_no_harm(site, monkeypatch):
-    monkeypatch.setenv("all_proxy", site.replace("http", "socks5"))
-    assert np.array_equal(read_image(site + "/moved"), PIXELS)
+@pytest.mark.parametrize(
+    ("url", "listed", "is_allowed"),
+    [
+        ("http://A.test/", "a.test", True),
+        ("http://a.test:80/", "a.test", True),
+        ("https://a.test/", "a.test:443", True),
+        ("http://[::1]/", "[::1]", True),
+        ("http://bücher.test/", "xn--bcher-kva.test", True),
+        ("http://a.test/", "a.test:443", False),
+        ("http://a.test:443/", "a.test", False),
+        ("http://a.test:81:80/", "a.test:81", False),
+        ("http://a.test.b.test/", "a.test", False),
+    ],
+)
+def test_how_hosts_are_matched(url, listed, is_allowed):
+    with nullcontext() if is_allowed else pytest.raises(FetchError, match="not allowed"):
+        assert HttpClient([listed], Future())._checked(Request(url), "it names").full_url == url
+
+
+def test_a_password_is_sent_and_never_logged_or_shown(site, caplog):
+    with caplog.at_level(logging.DEBUG):
+        assert np.array_equal(read_image(site.replace("//", "//me:se%40cret@") + "/private"), PIXELS)
+        with pytest.raises(ImageError, match="404") as caught:
+            read_image(site.replace("//", "//me:secret@") + "/private")
+    assert "cret" not in caplog.text + str(caught.value)

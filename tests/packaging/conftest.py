@@ -10,7 +10,7 @@ import pytest
 
 import llamavision as lv
 from llamavision._core import LIBRARY_DIR
-from llamavision._core.backends.companions import find_companions
+from llamavision._core.backends.cuda_wheels import find_companions
 
 ROOT = Path(__file__).parents[2]
 GGML = ROOT / "vendor/llama.cpp/upstream/ggml"

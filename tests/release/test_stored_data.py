@@ -16,8 +16,8 @@ from llamavision._store.hub.sources import Folder
 from tests.families.reference import last_logits
 from tests.release.record import BATCHES, REPO, batch_arguments, picture
 
-# The model is Q8_0, so another processor's kernels round a little differently.
-TOLERANCE = 0.01
+# Other kernels move this Q8_0 model's logits by 0.002, and another picture moves them by 0.02.
+TOLERANCE = 0.007
 
 
 @pytest.fixture

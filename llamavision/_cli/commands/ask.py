@@ -68,6 +68,6 @@ def _split(words: list[str]) -> tuple[list[str], str]:
 def _names_picture(word: str) -> bool:
     if word == "-" or word.startswith(("http://", "https://")) or os.path.isfile(word):  # noqa: PTH113 (never raises)
         return True
-    if lv.is_data_url(word):
-        return not word.partition(":")[2].startswith(" ")  # "Data: what does it show?" is a question
+    if lv.is_data_url(word) and word[0].islower():  # "Data: what does it show?" is a question
+        return True
     return " " not in word and Path(word).suffix.lower() in flags.PICTURE_SUFFIXES

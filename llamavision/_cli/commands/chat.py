@@ -5,7 +5,6 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import llamavision as lv
 from llamavision._cli import flags, output
@@ -62,5 +61,4 @@ def _lines() -> Iterator[str]:
 
 def _source(typed: str) -> str:
     """A file dropped on a terminal arrives quoted, or with its spaces escaped."""
-    name = typed.strip().strip("'\"").replace("\\ ", " ")
-    return str(Path.home() / name[2:]) if name.startswith("~/") else name
+    return typed.strip().strip("'\"").replace("\\ ", " ")

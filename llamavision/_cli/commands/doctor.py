@@ -8,7 +8,7 @@ import llamavision as lv
 from llamavision import _core
 from llamavision._cli import output
 from llamavision._core.backends.devices import installed_backends, unused_gpu_advice
-from llamavision._store.files import cache_folder
+from llamavision._store.paths import cache_folder
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> None:
     devices, backends = lv.devices(), installed_backends()
     report = {
         "llamavision": lv.__version__,
-        "core": f"llama.cpp {_core.core_commit()}",
+        "core": f"llama.cpp {_core.llama_cpp_commit()}",
         "python": platform.python_version(),
         "system": platform.platform(),
         "jetpack": _core.jetpack(),

@@ -49,12 +49,8 @@ def device_pointers() -> dict[str, Pointer]:
         for backend in installed_backends()
         for index, pointer in backend.devices.items()
     }
-    return {
-        name: pointer
-        for kind in _DEVICE_TYPES
-        for name, pointer in named.items()
-        if lib.ggml_backend_dev_type(pointer) == kind
-    }
+    kinds = {name: lib.ggml_backend_dev_type(pointer) for name, pointer in named.items()}
+    return {name: named[name] for kind in _DEVICE_TYPES for name in named if kinds[name] == kind}
 
 
 def choose_device(wanted: object) -> str:
@@ -96,8 +92,8 @@ def cpu_features() -> list[str]:
     return names
 
 
-def core_commit() -> str:
-    return from_c_string(lib.lv_core_commit())
+def llama_cpp_commit() -> str:
+    return from_c_string(lib.lv_llama_cpp_commit())
 
 
 def _problems(kind: str) -> str:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llamavision._core.backends import companions
+from llamavision._core.backends import cuda_wheels
 from llamavision._core.libraries import close_library, open_library
 from llamavision._core.logs import last_error, native_call
 from llamavision._core.native import LIBRARY_DIR, Pointer, lib, path_bytes
@@ -41,7 +41,7 @@ def load_backends() -> list[Backend]:
 
     others = []
     if "cuda" not in modules:
-        for extra, library in companions.find_companions().items():
+        for extra, library in cuda_wheels.find_companions().items():
             others.append(_load("cuda", extra, library))
             if others[-1].devices:
                 break
@@ -82,7 +82,7 @@ def _score(path: Path) -> int:
 
 def _load(name: str, variant: str | None, library: Path) -> Backend:
     try:
-        unsupported = companions.prepare(library, variant) if name == "cuda" else {}
+        unsupported = cuda_wheels.prepare(library, variant) if name == "cuda" else {}
         devices = {index: one for index, one in enumerate(_register(library)) if index not in unsupported}
     except DeviceError as error:
         return Backend(name, variant, library, problem=str(error))

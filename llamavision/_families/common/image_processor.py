@@ -69,7 +69,7 @@ class ImageProcessor:
         return layout_of(self.select(self.encoder.layout(*self.input_size(size)), size))
 
     def resize(self, pixels: Pixels, size: Size) -> Image.Image:
-        """The first step of `preprocess`, which gives the same result if this was done beforehand."""
+        """Resizes as `preprocess` does, so a caller may do it early to save memory."""
         return Image.fromarray(pixels).resize(self.input_size(size), self.resample)
 
     def preprocess(self, pixels: Pixels, size: Size) -> TileInputs:

@@ -46,9 +46,9 @@ class ProjectorSpec:
     tensors: Shapes
     attention: Shapes = field(default_factory=lambda: SEPARATE_QKV)
     forbidden: tuple[str, ...] = ()
-    # The matrices that the graph needs in F32. Vectors always are.
+    # The matrices that must be F32, as every vector must.
     f32_tensors: tuple[str, ...] = ()
-    # How many patches along a side become one token, unless the metadata says; None if it has no such key.
+    # The default for `projector.scale_factor`, the patches along one token's side. None skips its check.
     merge: int | None = None
     square_positions: bool = False  # whether its position embeddings must make a square grid
     # Any further checks, given the named sizes.

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from llamavision._media.clip import Clip
 from llamavision._media.images import Pixels
+from llamavision._media.video_clip import Clip
 
 # Text, or the frames of one image: a single frame, or two that the encoder merges.
 VideoParts: TypeAlias = Iterator[str | tuple[Pixels, ...]]

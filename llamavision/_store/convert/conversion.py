@@ -8,9 +8,9 @@ from pathlib import Path
 
 from llamavision._store.convert.checkpoint import Checkpoint
 from llamavision._store.convert.quantization import DIRECT_QUANTS, write_quantized
-from llamavision._store.files import atomically, cache_folder, move_into_place, scratch_folder
 from llamavision._store.hub.file_names import FLOAT_TYPES
 from llamavision._store.model_files import ModelFiles
+from llamavision._store.paths import atomically, cache_folder, move_into_place, scratch_folder
 from llamavision.errors import ModelError
 
 # Raise the version whenever the same checkpoint would give different files.
@@ -53,7 +53,7 @@ def convert_to_folder(
             if checkpoint.has_vision:
                 _write_smol(checkpoint, mmproj_quant, mmproj, projector=True)
         else:
-            from llamavision._store.convert.upstream import stage
+            from llamavision._store.convert.llama_cpp_scripts import stage
 
             staged = stage(checkpoint, scratch / "staged")
             mmproj = mmproj.with_name(f"mmproj-{checkpoint.name}-{staged.nearest_quant(mmproj_quant)}.gguf")

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 from llamavision import _core
-from llamavision._store.files import atomically
 from llamavision._store.gguf.header import GgufHeader, read_header
 from llamavision._store.hub.file_names import FLOAT_TYPES, with_quant
 from llamavision._store.model_files import ModelFiles
+from llamavision._store.paths import atomically
 from llamavision.errors import ModelError
 
 logger = logging.getLogger("llamavision")

@@ -64,9 +64,9 @@ def _write_tensors(writer: gguf.GGUFWriter, tensors: dict[str, _Tensor], quant: 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    half = "projector" if writer.arch == "clip" else "model"
+    part = "projector" if writer.arch == "clip" else "model"
     total = sum(tensor.weight.n_bytes for tensor in tensors.values())
-    with bar_class(progress)(desc=f"Converting the {half} to {quant}", total=total) as bar:
+    with bar_class(progress)(desc=f"Converting the {part} to {quant}", total=total) as bar:
         for name, tensor in tensors.items():
             writer.write_tensor_data(gguf.quantize(tensor.read(), types[name]))
             bar.update(tensor.weight.n_bytes)

@@ -8,9 +8,9 @@ import math
 import re
 from pathlib import Path
 
-from llamavision._store.files import shard_paths
 from llamavision._store.gguf.header import GgufHeader, read_header
 from llamavision._store.gguf.projector_metadata import check_projector_metadata
+from llamavision._store.paths import shard_paths
 from llamavision.errors import ModelError
 
 _LLAMA_VISION = re.compile(r"^mllama$|llama[-_ ]?3[._]2[-_ ]((11|90)b[-_ ])?vision", re.IGNORECASE)

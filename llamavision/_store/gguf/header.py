@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llamavision._core import TENSOR_TYPES
-from llamavision._store.files import StrPath
+from llamavision._store.paths import StrPath
 from llamavision.errors import ModelError
 
 # GGUF value type -> (name, struct code)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from llamavision._store.files import StrPath, absolute
 from llamavision._store.gguf.checks import refuse_llama_vision
 from llamavision._store.hub.aliases import ALIASES
 from llamavision._store.hub.file_names import NoMatchError
 from llamavision._store.hub.sources import Folder, Repo, Source
+from llamavision._store.paths import StrPath, absolute
 from llamavision.errors import ModelError
 
 _REPO = re.compile(r"(?P<id>\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@(?P<revision>.+))?", re.ASCII)

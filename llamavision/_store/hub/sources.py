@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TypeAlias
 from urllib.parse import quote
 
-from llamavision._store.files import atomically, cache_folder
 from llamavision._store.hub.file_names import NoMatchError
+from llamavision._store.paths import atomically, cache_folder
 from llamavision.errors import ModelError
 
 logger = logging.getLogger("llamavision")

@@ -25,7 +25,7 @@ class Limits:
 
 
 async def read_body(request: Request, limit: int) -> bytearray:
-    # Other sites' forms can post any type but this one without the browser asking first.
+    # Requiring JSON forces a CORS preflight, which blocks other sites' form posts.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise APIError(415, "unsupported_media_type", "Send JSON, with `Content-Type: application/json`.")
     too_large = f"The body is over the limit of {limit:,} bytes. Shrink or compress the images."

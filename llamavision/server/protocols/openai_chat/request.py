@@ -40,7 +40,7 @@ _NEUTRAL: dict[str, list[object]] = {
     "reasoning_effort": ["none"],
     "verbosity": ["medium"],
 }
-# Each of the library's sampling options is a field. OpenAI allows these a narrower range.
+# Each of the library's sampling options is a field. OpenAI's API has narrower ranges for three.
 _SAMPLING = {name: spec for name, spec in lv.OPTIONS.items() if spec.sampling}
 _OPENAI_RANGES = {"temperature": (0, 2), "frequency_penalty": (-2, 2), "presence_penalty": (-2, 2)}
 

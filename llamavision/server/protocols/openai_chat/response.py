@@ -14,7 +14,7 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Completion:
-    """Many models begin with a space, which belongs to their chat template. It is left out."""
+    """Builds one response. It drops the leading space that many models write."""
 
     def __init__(self, model_name: str, *, logprobs: bool, include_usage: bool) -> None:
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}

@@ -54,12 +54,8 @@ async def _complete(service: Service, scope: Scope, receive: Receive, send: Send
 async def _count(service: Service, scope: Scope, receive: Receive, send: Send) -> None:
     async def answer(chat: Chat, body_bytes: int) -> None:
         prompt = await service.prepare(take_messages(chat), body_bytes)
-        counts = {
-            "object": "response.input_tokens",
-            "input_tokens": prompt.n_tokens,
-            "image_tokens": prompt.image_tokens,
-            "context_size": service.model.context_size,
-        }
+        counts = {"object": "response.input_tokens", "input_tokens": prompt.n_tokens}
+        counts |= {"image_tokens": prompt.image_tokens, "context_size": service.model.context_size}
         await json_response(counts)(scope, receive, send)
 
     await service.admit(Request(scope, receive), parse_chat, answer)

@@ -6,9 +6,9 @@ from llamavision._families import check_files
 from llamavision._store.convert.checkpoint import Checkpoint
 from llamavision._store.convert.conversion import DEFAULT_QUANT, convert_to_folder
 from llamavision._store.convert.quantization import check_quant, quantize_to_folder
-from llamavision._store.files import StrPath, absolute
 from llamavision._store.hub.address import Address, check_text
 from llamavision._store.model_files import ModelFiles
+from llamavision._store.paths import StrPath, absolute
 from llamavision._store.resolve import find_files, parse_projector
 
 

@@ -26,8 +26,8 @@ from llamavision.errors import ModelError
 
 logger = logging.getLogger("llamavision")
 
-_CORE_SCRIPTS = _core.LIBRARY_DIR / "converter"
-_LEGACY_SCRIPTS = _CORE_SCRIPTS / "legacy-models"
+_LLAMA_CPP_SCRIPTS = _core.LIBRARY_DIR / "converter"
+_LEGACY_SCRIPTS = _LLAMA_CPP_SCRIPTS / "legacy-models"
 _OUR_SCRIPTS = Path(__file__).with_name("scripts")
 _EXTRA = ("torch", "transformers", "sentencepiece")
 
@@ -92,7 +92,7 @@ class Staged:
 
     def _run_main_script(self, step: str, quant: str, target: Path, *options: str) -> None:
         options += ("--outtype", quant.lower(), f"--model-name={self.checkpoint.name}")
-        script = _CORE_SCRIPTS / "convert_hf_to_gguf.py"
+        script = _LLAMA_CPP_SCRIPTS / "convert_hf_to_gguf.py"
         _run(self.checkpoint, step, script, self.text_folder, "--outfile", target, *options)
 
 
@@ -199,7 +199,7 @@ def _describe_text(checkpoint: Checkpoint, config: dict[str, Any], model_type: s
 
 
 def _normalization(checkpoint: Checkpoint) -> list[str]:
-    """Where the checkpoint is silent, each script's default is its family's."""
+    """Without `image_mean` and `image_std`, the script's own defaults apply."""
     settings = checkpoint.read("preprocessor_config.json") or {}
     if "image_mean" not in settings or "image_std" not in settings:
         return []
@@ -215,7 +215,7 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
 def _run(checkpoint: Checkpoint, step: str, *command: str | Path) -> None:
     """In a process of its own, since torch and llama.cpp may each bring an OpenMP runtime."""
     announce(step, checkpoint.progress)
-    paths = [str(_CORE_SCRIPTS / "gguf-py"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(_LLAMA_CPP_SCRIPTS / "gguf-py"), *filter(None, [os.environ.get("PYTHONPATH")])]
     result = subprocess.run(
         [sys.executable, *command],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUTF8": "1"},

@@ -1,4 +1,4 @@
-"""The same question about many pictures, for `watch` and batches."""
+"""Starts many requests with the same options, for `watch` and batches."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
@@ -13,7 +13,7 @@ from llamavision.errors import PromptError
 Answer: TypeAlias = Reply | dict[str, float]
 
 
-class Question:
+class Submitter:
     """Asks for a Reply or, given `options`, for their scores."""
 
     def __init__(self, pipeline: Pipeline, options: Iterable[str] | None, given: Mapping[str, Any]) -> None:

@@ -66,7 +66,7 @@ def _check_jetpack(extra: str) -> None:
 
 def _find_installed(name: str) -> Path | None:
     """Look beside llamavision, then wherever Python would, except in the current directory."""
-    for folder in [LIBRARY_DIR.parents[1], *filter(_is_outside_cwd, map(Path, map(str, sys.path)))]:
+    for folder in [LIBRARY_DIR.parents[1], *filter(_is_absolute_and_not_cwd, map(Path, map(str, sys.path)))]:
         try:
             if (folder / name).is_file():
                 return folder / name
@@ -75,7 +75,7 @@ def _find_installed(name: str) -> Path | None:
     return None
 
 
-def _is_outside_cwd(folder: Path) -> bool:
+def _is_absolute_and_not_cwd(folder: Path) -> bool:
     try:
         return folder.is_absolute() and not folder.samefile(".")
     except OSError:

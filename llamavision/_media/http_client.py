@@ -1,0 +1,89 @@
+"""The HTTP client. It is urllib, which tolerates the malformed headers that cameras send."""
+
+import base64
+import io
+import re
+import socket
+from collections.abc import Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+from urllib import error, request
+from urllib.parse import quote, unquote_to_bytes
+
+from llamavision.errors import FetchError
+
+_MAX_REDIRECTS = 10
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_HEADERS = {"User-Agent": "llamavision", "Accept": "image/*,*/*;q=0.5"}
+
+
+class HttpClient(request.HTTPHandler, request.HTTPSHandler, request.HTTPRedirectHandler):
+    """For one download. Its connections are shut down as soon as `result` is done or cancelled."""
+
+    max_repeats = _MAX_REDIRECTS  # so that a loop meets our own limit first
+
+    def __init__(self, hosts: Iterable[str] | None, result: Future[bytes]) -> None:
+        super().__init__()
+        hosts = [hosts] if isinstance(hosts, str) else hosts
+        self._hosts = None if hosts is None else {host.lower() for host in hosts}
+        self._result = result
+        self._redirects = 0
+
+    def get(self, url: str, max_bytes: int, timeout: float) -> bytes:
+        if not (parts := re.fullmatch(r"(https?://)(?:([^/?#]*)@)?([^/?#]*)(.*)", url, re.I | re.S)):
+            raise ValueError("it is not an http(s) URL")
+        scheme, credentials, host, rest = parts.groups()
+        asked = request.Request(scheme + host + quote(rest, safe="%/:=&?~#+!$,;'@()*[]"), headers=_HEADERS)
+        if credentials:
+            token = base64.b64encode(unquote_to_bytes(credentials)).decode()
+            asked.add_unredirected_header("Authorization", f"Basic {token}")
+        try:
+            response = request.build_opener(self).open(self._checked(asked, "it names"), timeout=timeout)
+        except error.HTTPError as refusal:
+            refusal.close()
+            raise
+        with response, io.BytesIO() as data:
+            while data.tell() + (response.length or 0) <= max_bytes:
+                if not data.write(response.read1(1 << 16)):
+                    if response.length:
+                        raise ValueError("the connection closed before the end")
+                    return data.getvalue()
+        raise FetchError(f"it is over the limit of {max_bytes:,} bytes", "size")
+
+    def redirect_request(self, req: request.Request, fp: Any, *rest: Any) -> request.Request | None:
+        fp.close()  # or its body would be read, without limit
+        self._redirects += 1
+        if self._redirects > _MAX_REDIRECTS:
+            raise ValueError(f"it redirects more than {_MAX_REDIRECTS} times")
+        redirected = super().redirect_request(req, fp, *rest)
+        return redirected and self._checked(redirected, "it redirects to")
+
+    def do_open(self, http_class: Any, req: request.Request, **options: Any) -> Any:
+        result = self._result
+
+        class Connection(http_class):  # type: ignore[misc]
+            def connect(self) -> None:
+                super().connect()
+                # A duplicate, since urllib gives up its own handle once the headers are read.
+                duplicate = socket.fromfd(self.sock.fileno(), self.sock.family, self.sock.type)
+                result.add_done_callback(lambda _: _shut_down(duplicate))
+
+        return super().do_open(Connection, req, **options)
+
+    def _checked(self, asked: request.Request, lead: str) -> request.Request:
+        if (port := _DEFAULT_PORTS.get(asked.type)) is None:
+            raise ValueError(f"{lead} something other than http(s)")
+        if self._hosts is not None:
+            # The very text that urllib connects to is compared, so no second parser can disagree.
+            host = asked.host.encode("idna").decode().lower()
+            name = host.removesuffix(port)
+            spellings = [host] if re.search(r":\d*$", name) else [name, name + port]
+            if self._hosts.isdisjoint(spellings):
+                raise FetchError(f"{lead} a host that is not allowed", "host")
+        return asked
+
+
+def _shut_down(connection: socket.socket) -> None:
+    with connection, suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
