@@ -7,7 +7,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from llamavision._api.batch import BatchRequest
 from llamavision._api.conversation import Conversation
-from llamavision._api.model_tools import convert, quantize
+from llamavision._api.convert_and_quantize import convert, quantize
 from llamavision._api.sequence import Sequence
 from llamavision._api.stream import Stream
 from llamavision._api.watch import Observation
