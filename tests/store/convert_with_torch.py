@@ -17,7 +17,7 @@ from tests.store.samples import contents
 WIDE = np.random.default_rng(0).integers(0, 256, (672, 672, 3), np.uint8)
 SMALL = WIDE[:336, :336]
 
-# How to write a checkpoint, a picture, and the rows that the family publishes for it.
+# How to write a checkpoint, a picture, and the number of tokens that the family publishes for it.
 FAMILIES = {
     "llava-1.5": (checkpoints.llava, WIDE, 576),
     "llava-1.5-hf": (partial(checkpoints.llava_hf, name="Llava"), WIDE, 576),
@@ -40,7 +40,7 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_converts_and_loads(family, folder, tmp_path):
-    write, image, n_rows = FAMILIES[family]
+    write, image, image_tokens = FAMILIES[family]
     original = write(folder)
     before = contents(folder)
     files = lv.convert(folder, tmp_path / "out", quant="F32")
@@ -54,8 +54,8 @@ def test_converts_and_loads(family, folder, tmp_path):
         logits = model.decode_batch({sequence: tokens})[0]
         np.testing.assert_allclose(logits, expected, atol=1e-3)
         encoded = model.encode_image(image, detail="high")
-        assert encoded.embeddings.shape == (n_rows, checkpoints.WIDTH)
-        assert model.generate("What is it?", encoded, max_tokens=2).usage.image_tokens == n_rows
+        assert encoded.embeddings.shape == (image_tokens, checkpoints.WIDTH)
+        assert model.generate("What is it?", encoded, max_tokens=2).usage.image_tokens == image_tokens
 
 
 def test_quantises_on_the_way(folder, tmp_path):

@@ -19,7 +19,7 @@ TEXT = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "max_position_embeddings": 8192,
+    "max_position_embeddings": 4096,  # As in Llama 2. With more, LLaVA does not get the Vicuna format.
     "rms_norm_eps": 1e-5,
     "initializer_range": 0.1,
     "tie_word_embeddings": False,
