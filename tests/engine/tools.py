@@ -20,11 +20,11 @@ RECURRENT = {"hybrid", "lfm2-vl"}
 ENDLESS = 7000
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
+def wait_until(condition, seconds=120, interval=0.001):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.001)
+        time.sleep(interval)
 
 
 @contextmanager

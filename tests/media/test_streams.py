@@ -9,6 +9,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -16,6 +17,7 @@ import pytest
 import llamavision as lv
 from llamavision._media.cameras import live_input
 from llamavision._media.video_reader import VideoInput, VideoReader
+from tests.engine.tools import wait_until
 from tests.media.cameras import HttpCamera, RtspCamera
 from tests.media.videos import counting_video, number_of, numbered
 
@@ -29,11 +31,7 @@ def _no_proxy(monkeypatch):
     monkeypatch.delenv("http_proxy", raising=False)
 
 
-def until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+until = partial(wait_until, seconds=20, interval=0.01)
 
 
 def first_showing(watching, number):

@@ -9,8 +9,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx2
@@ -19,6 +19,7 @@ import uvicorn
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.engine import tools
 from tests.pictures import noise
 
 CHAT = "/v1/chat/completions"
@@ -47,11 +48,7 @@ def about(*urls, text="What is this?", **options):
     return [{"role": "user", "content": [*images, {"type": "text", "text": text}]}]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+wait_until = partial(tools.wait_until, seconds=60, interval=0.01)
 
 
 def refusal(response, status):
