@@ -52,9 +52,13 @@ class Message:
 
     def snapshot(self) -> "Message":
         """A copy that is safe from later changes to the caller's buffers."""
-        buffers = {one: snapshot(one.image) for one in self.pictures if is_image_source(one.image)}
-        copies: dict[Part, Part] = {one: replace(one, image=image) for one, image in buffers.items()}
-        return Message(self.role, tuple(copies.get(part, part) for part in self.parts))
+        parts = (
+            replace(part, image=snapshot(part.image))
+            if isinstance(part, Picture) and is_image_source(part.image)
+            else part
+            for part in self.parts
+        )
+        return Message(self.role, tuple(parts))
 
 
 def parse_messages(prompt: object, images: Images, detail: object) -> list[Message]:

@@ -196,9 +196,8 @@ def test_every_misshapen_projector_tensor(tmp_path, family):
     files = write(tmp_path, model, mmproj)
     for name, values in list(mmproj.tensors.items()):
         is_later_layer = name.startswith("v.blk.") and not name.startswith("v.blk.0.")
-        if (
-            not is_later_layer and name != "resampler.pos_embed_k"
-        ):  # llama.cpp loads this one, and ignores it.
+        # llama.cpp loads resampler.pos_embed_k, and ignores it.
+        if not is_later_layer and name != "resampler.pos_embed_k":
             mmproj.tensors[name] = np.concatenate([values, values], axis=-1)
             mmproj.write(files.mmproj)
             refused(files, "wrong shape")

@@ -58,9 +58,8 @@ def _two_layers(file, first, second, inputs, output):
 
 def _depthwise(file, name, width, *, bias=False):
     file.linear(name, width, 1, 3, 3, bias=bias)
-    file.tensors[f"{name}.weight"] = file.tensors[f"{name}.weight"].astype(
-        np.float16
-    )  # as llama.cpp requires
+    # llama.cpp requires F16 here.
+    file.tensors[f"{name}.weight"] = file.tensors[f"{name}.weight"].astype(np.float16)
 
 
 def idefics3(file, output, *, size=512, patch=16, merge=4):

@@ -31,10 +31,10 @@ def convert_in_cache(checkpoint: Checkpoint, quant: str, *, with_projector: bool
             f"{label} is a checkpoint that must be converted first. Use a GGUF copy of the model, or "
             f"install 'llamavision[convert]' and run `llamavision convert {label} FOLDER`."
         )
-    _make_once(model, partial(_write_smol, checkpoint, quant))
+    _make_once(model, partial(_write_smol_model, checkpoint, quant))
     if not with_projector or not (mmproj.exists() or checkpoint.has_vision):
         return ModelFiles(model)
-    _make_once(mmproj, partial(_write_smol, checkpoint, _mmproj_quant(quant), projector=True))
+    _make_once(mmproj, partial(_write_smol_projector, checkpoint, _mmproj_quant(quant)))
     return ModelFiles(model, mmproj)
 
 
@@ -49,9 +49,9 @@ def convert_to_folder(
         model = scratch / f"{checkpoint.name}-{quant}.gguf"
         mmproj = scratch / f"mmproj-{checkpoint.name}-{mmproj_quant}.gguf"
         if checkpoint.is_smol():
-            _write_smol(checkpoint, quant, model)
+            _write_smol_model(checkpoint, quant, model)
             if checkpoint.has_vision:
-                _write_smol(checkpoint, mmproj_quant, mmproj, projector=True)
+                _write_smol_projector(checkpoint, mmproj_quant, mmproj)
         else:
             from llamavision._store.convert.llama_cpp_scripts import stage
 
@@ -97,10 +97,13 @@ def _write_as(write: Callable[[str, Path], None], quant: str, target: Path, prog
         write_quantized(target.with_suffix(".f16"), target, quant, progress)
 
 
-def _write_smol(checkpoint: Checkpoint, quant: str, target: Path, *, projector: bool = False) -> None:
+def _write_smol_model(checkpoint: Checkpoint, quant: str, target: Path) -> None:
     from llamavision._store.convert import smol  # gguf is slow to import
 
-    if projector:
-        smol.write_projector(checkpoint, quant, target)
-    else:
-        _write_as(partial(smol.write_model, checkpoint), quant, target, checkpoint.progress)
+    _write_as(partial(smol.write_model, checkpoint), quant, target, checkpoint.progress)
+
+
+def _write_smol_projector(checkpoint: Checkpoint, quant: str, target: Path) -> None:
+    from llamavision._store.convert import smol
+
+    smol.write_projector(checkpoint, quant, target)
