@@ -41,9 +41,14 @@ def paused(model):
 
 def assert_idle(model):
     """Nothing is left running or held. Cancelled work is freed a moment after its caller is told."""
-    wait_until(lambda: not (model.stats.pending or model.stats.sequences))
-    with paused(model):
-        assert model.stats.context_used == 0
+
+    def is_idle():
+        # Paused, since in the middle of a step a cancelled job may be about to open its slot.
+        with paused(model):
+            stats = model.stats
+        return not (stats.pending or stats.sequences or stats.context_used)
+
+    wait_until(is_idle)
 
 
 def fresh_logits(model, *parts):
