@@ -22,9 +22,9 @@ from llamavision._media.frame_sources import WatchSource, check_watch_source
 from llamavision._media.images import ImageSource, read_image
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.chat_template import ChatFormat
-from llamavision._prompt.content import Prompt
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.messages import ImageLike, PromptLike
+from llamavision._prompt.prompt import Prompt
 from llamavision._store.model_files import ModelFiles
 from llamavision._store.resolve import download
 from llamavision.errors import (

@@ -24,10 +24,11 @@ from llamavision._generation.reply import Reply
 from llamavision._media.frame_sources import WatchSource
 from llamavision._media.images import Channels
 from llamavision._prompt.builder import PromptBuilder
-from llamavision._prompt.content import Prompt
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.image_encoder import ImageEncoder
 from llamavision._prompt.messages import ImageLike, Images, PromptLike
+from llamavision._prompt.prompt import Prompt
+from llamavision._store.gguf.checks import is_all_f32
 from llamavision._store.gguf.header import GgufHeader
 from llamavision._store.model_files import ModelFiles
 from llamavision._store.paths import StrPath
@@ -310,7 +311,7 @@ def load(
     cpu = _core.CpuRuntime(threads or _core.default_threads(), accelerate=accelerate)
 
     def place(name: str, file: GgufHeader) -> _core.Placement:
-        return _core.Placement(name, cpu, exact=_all_f32(file))
+        return _core.Placement(name, cpu, exact=is_all_f32(file))
 
     weights = _core.Weights(files.model, place(text_device, header), gpu_layers)
     vocab = _core.Vocab(weights)
@@ -322,11 +323,6 @@ def load(
     context = _core.Context(weights, size, encoder.max_non_causal_tokens if encoder else 0, scaling)
     engine = Engine(context, encoder, cache_bytes, reuse_prefix, max_pending)
     return Model(Pipeline(engine, builder, vocab), files, text_device, image_device if encoder else None)
-
-
-def _all_f32(header: GgufHeader) -> bool:
-    # Converters store a convolution's kernel as F16 whatever they are asked for.
-    return all(tensor.type == "F32" for tensor in header.tensors.values() if len(tensor.shape) == 2)
 
 
 def _check_count(name: str, value: object, low: int, high: int, *, optional: bool = True) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 from llamavision._api.submitter import Submitter
 from llamavision._engine.job import Job
 from llamavision._generation.options import check_number
-from llamavision._prompt.content import Prompt
 from llamavision._prompt.messages import Images, PromptLike
+from llamavision._prompt.prompt import Prompt
 from llamavision.errors import BusyError, Error, PromptError
 
 BatchRequest: TypeAlias = PromptLike | tuple[PromptLike, Images]

@@ -13,8 +13,8 @@ from llamavision._generation.generation import Generation
 from llamavision._generation.options import GenerationParams, Options
 from llamavision._generation.reply import Reply
 from llamavision._media.images import is_image_source, read_image
-from llamavision._prompt.content import Prompt
 from llamavision._prompt.messages import Images, Message, Part, Picture, PromptLike, parse_messages
+from llamavision._prompt.prompt import Prompt
 from llamavision.errors import BusyError, PromptError
 
 Overflow: TypeAlias = Literal["raise", "drop"]

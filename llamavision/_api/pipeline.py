@@ -20,9 +20,10 @@ from llamavision._generation.reply import Reply
 from llamavision._media.images import read_image
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.builder import PromptBuilder
-from llamavision._prompt.content import Content, Prompt, tiles_of
+from llamavision._prompt.content import Content, tiles_of
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.messages import ImageLike, Images, Message, list_images, parse_messages
+from llamavision._prompt.prompt import Prompt
 from llamavision.errors import ContextOverflowError, ImageError, PromptError
 
 LazyPrompt: TypeAlias = Callable[[], Prompt]

@@ -15,8 +15,9 @@ from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
 from llamavision._engine.logits import check_logits
 from llamavision._generation.options import check_number
-from llamavision._prompt.content import Content, Item, Prompt, Tile, count_tokens, item_tokens
+from llamavision._prompt.content import Content, Item, Tile, count_tokens, item_tokens
 from llamavision._prompt.encoded_image import EncodedImage
+from llamavision._prompt.prompt import Prompt
 from llamavision.errors import ContextOverflowError, PromptError
 
 Items: TypeAlias = Prompt | Iterable[int | EncodedImage]

@@ -1,6 +1,8 @@
 """Builds a Prompt from messages: it reads the images, renders the template and tokenizes. No model runs."""
 
+import re
 from collections.abc import Sequence
+from itertools import count
 
 import numpy as np
 
@@ -9,10 +11,11 @@ from llamavision._families.common.family import Family
 from llamavision._media.images import read_image
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.chat_template import CHAT_FORMATS, IMAGE_MARKER, ChatTemplate
-from llamavision._prompt.content import Content, Item, Prompt, count_tokens
+from llamavision._prompt.content import Content, Item, count_tokens
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.image_encoder import ImageEncoder
 from llamavision._prompt.messages import Message, Part, Picture
+from llamavision._prompt.prompt import Prompt
 from llamavision._prompt.special_tokens import SpecialTokenEscaper
 from llamavision.errors import ContextOverflowError, ImageError, PromptError
 
@@ -50,8 +53,7 @@ class PromptBuilder:
             raise PromptError("llamavision can show this model only one image in a prompt.")
         images = self._tokenize_pictures(pictures, context_size)
 
-        delimited = self._family.before_image + IMAGE_MARKER + self._family.after_image
-        text = _join(messages) if raw else self._render(messages).replace(IMAGE_MARKER, delimited)
+        text = _join(messages) if raw else self._delimit_images(self._render(messages))
         content: list[Item] = []
         for piece, image in zip(text.split(IMAGE_MARKER), [*images, []], strict=True):
             content += [*self._escaper.tokenize(piece), *image]
@@ -99,6 +101,10 @@ class PromptBuilder:
                 f"{', '.join(CHAT_FORMATS)}; or write the whole prompt yourself, with prepare(raw=True)."
             )
         return self._template.render([self._escape(message) for message in messages])
+
+    def _delimit_images(self, rendered: str) -> str:
+        indexes = count()
+        return re.sub(IMAGE_MARKER, lambda _: self.encoder.delimit(IMAGE_MARKER, next(indexes)), rendered)
 
     def _escape(self, message: Message) -> Message:
         parts = (self._escaper.escape(part) if isinstance(part, str) else part for part in message.parts)

@@ -55,6 +55,10 @@ class ImageEncoder:
         # Rounded up, as a shape that was not probed may come closer to the model's cap.
         self.max_non_causal_tokens = math.ceil(_largest_non_causal_tile(probes) / 128) * 128
 
+    def delimit(self, marker: str, index: int) -> str:
+        """The text that the model's own processor puts around a prompt's image number `index`."""
+        return self.family.before_image + marker + self.family.after_image
+
     def target_size(self, pixels: Pixels, detail: Detail) -> Size:
         original = pixels.shape[1], pixels.shape[0]
         size = self._processor.target_size(original, detail)

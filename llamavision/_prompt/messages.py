@@ -9,8 +9,8 @@ from llamavision._families.common.image_processor import Detail, check_detail
 from llamavision._media.data_urls import is_data_url
 from llamavision._media.images import ImageSource, Pixels, is_image_source, snapshot
 from llamavision._media.video_clip import Clip
-from llamavision._prompt.content import Prompt
 from llamavision._prompt.encoded_image import EncodedImage
+from llamavision._prompt.prompt import Prompt
 from llamavision.errors import ImageError, PromptError
 
 ImageLike: TypeAlias = ImageSource | EncodedImage | Clip

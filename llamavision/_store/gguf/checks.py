@@ -54,6 +54,11 @@ def check_gguf_pair(model_path: Path, mmproj_path: Path | None) -> tuple[GgufHea
     return model, mmproj
 
 
+def is_all_f32(header: GgufHeader) -> bool:
+    # Converters store a convolution's kernel as F16 whatever they are asked for.
+    return all(tensor.type == "F32" for tensor in header.tensors.values() if len(tensor.shape) == 2)
+
+
 def refuse_llama_vision(name: str) -> None:
     """`name` is an architecture, or the name of a repository."""
     if _LLAMA_VISION.search(name):
