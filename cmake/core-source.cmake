@@ -1,21 +1,34 @@
-# Sets core_dir, the llama.cpp tree to build; core_commit, which names it; and build_id, which a companion must share.
+# Sets core_dir, the patched llama.cpp tree to build; core_commit, which names it; and build_id, which a companion
+# must share.
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
+file(REAL_PATH "${CMAKE_CURRENT_LIST_DIR}/../vendor/llama.cpp" vendor_dir)
+
+function(run_vendor_script script output)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -B "${vendor_dir}/${script}" ${ARGN}
+    OUTPUT_VARIABLE printed OUTPUT_STRIP_TRAILING_WHITESPACE
+    COMMAND_ERROR_IS_FATAL ANY)
+  set(${output} "${printed}" PARENT_SCOPE)
+endfunction()
 
 if(LLAMAVISION_CORE)
   if(NOT EXISTS "${LLAMAVISION_CORE}/include/llama.h")
     message(FATAL_ERROR "LLAMAVISION_CORE=${LLAMAVISION_CORE} is not a checkout of llama.cpp")
   endif()
-  file(REAL_PATH "${LLAMAVISION_CORE}" core_dir)
+  file(REAL_PATH "${LLAMAVISION_CORE}" unpatched_dir)
+  set(core_dir "${CMAKE_BINARY_DIR}/patched")
   set(core_commit custom)
 else()
-  set(core_dir "${CMAKE_CURRENT_LIST_DIR}/../vendor/llama.cpp")
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" "${core_dir}/fetch.py"
-    OUTPUT_VARIABLE core_commit OUTPUT_STRIP_TRAILING_WHITESPACE
-    COMMAND_ERROR_IS_FATAL ANY)
-  file(REAL_PATH "${core_dir}/upstream" core_dir)
+  run_vendor_script(fetch.py core_commit)
+  set(unpatched_dir "${vendor_dir}/upstream")
+  # Not in the build folder: pip makes a new one each time, and ccache needs the same paths.
+  set(core_dir "${vendor_dir}/patched")
 endif()
 
+file(GLOB patches CONFIGURE_DEPENDS "${vendor_dir}/patches/*.patch")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${patches})
+run_vendor_script(patch.py patches_hash "${unpatched_dir}" "${core_dir}")
+
 file(STRINGS "${PROJECT_SOURCE_DIR}/pyproject.toml" version REGEX "^version = " LIMIT_COUNT 1)
-string(REGEX REPLACE ".*\"(.*)\".*" "\\1+${core_commit}" build_id "${version}")
+string(REGEX REPLACE ".*\"(.*)\".*" "\\1+${core_commit}.${patches_hash}" build_id "${version}")

@@ -83,6 +83,14 @@ llama_context * lv_context_new(llama_model * model, llama_context_params params)
     return guarded<llama_context *>(nullptr, [&] { return llama_init_from_model(model, params); });
 }
 
+llama_adapter_lora * lv_load_adapter(llama_model * model, const char * path) {
+    return guarded<llama_adapter_lora *>(nullptr, [&] { return llama_adapter_lora_init(model, path); });
+}
+
+bool lv_set_adapters(llama_context * context, llama_adapter_lora ** adapters, float * scales, size_t count) {
+    return guarded(false, [&] { return llama_set_adapters_lora(context, adapters, count, scales) == 0; });
+}
+
 llama_batch_ext * lv_batch_new(llama_context * context) {
     return guarded<llama_batch_ext *>(nullptr, [&] { return llama_batch_ext_init(context); });
 }

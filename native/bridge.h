@@ -36,6 +36,8 @@ bool lv_ignore_progress(float progress, void * unused);
 
 struct llama_model * lv_load_model(const char * path, struct llama_model_params params);
 struct llama_context * lv_context_new(struct llama_model * model, struct llama_context_params params);
+struct llama_adapter_lora * lv_load_adapter(struct llama_model * model, const char * path);
+bool lv_set_adapters(struct llama_context * context, struct llama_adapter_lora ** adapters, float * scales, size_t count);
 struct llama_batch_ext * lv_batch_new(struct llama_context * context);
 bool lv_quantize(const char * source, const char * target, enum llama_ftype type, int n_threads);
 

@@ -53,6 +53,10 @@ bool llama_model_is_diffusion(const struct llama_model *);
 bool llama_model_is_hybrid(const struct llama_model *);
 bool llama_model_is_recurrent(const struct llama_model *);
 
+// llama: LoRA adapters. Each is freed with its model.
+
+struct llama_adapter_lora;
+
 // llama: vocabulary. Ids must be in range.
 
 enum llama_vocab_type { LLAMA_VOCAB_TYPE_NONE, ... };
@@ -154,6 +158,7 @@ struct mtmd_context_params {
     int n_threads;
     enum llama_flash_attn_type flash_attn_type;
     bool warmup;
+    int image_min_tokens;
     int image_max_tokens;
     bool (*cb_eval)(struct ggml_tensor *, bool, void *);
     void * cb_eval_user_data;
