@@ -4,7 +4,7 @@ from llamavision._core.accelerator import kernel_name, kernel_names
 from llamavision._core.backends.devices import Device, choose_device, cpu_features, devices, llama_cpp_commit
 from llamavision._core.backends.jetson import jetpack
 from llamavision._core.context import Context, Floats, Integers, InvalidBatchError, Segment
-from llamavision._core.mtmd import Chunk, Geometry, MtmdEncoder
+from llamavision._core.mtmd import Chunk, Geometry, MtmdEncoder, TokenLimits
 from llamavision._core.native import LIBRARY_DIR, return_freed_memory
 from llamavision._core.placement import AbortedError, CpuRuntime, Placement
 from llamavision._core.rope import parse_rope

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,12 @@ class Geometry:
     offsets: Integers  # tokens x 4: the positions of a tile that starts at 0
     shifts: Integers  # 1 where the tile's start is added to the offset, and 0 elsewhere
 
+    @classmethod
+    def sequential(cls, n_tokens: int) -> "Geometry":
+        """For causal tokens that take one position each, as text does."""
+        offsets = np.repeat(np.arange(n_tokens, dtype=np.int32)[:, None], 4, axis=1)
+        return cls(n_tokens, n_tokens, True, offsets, np.ones_like(offsets))
+
     def positions(self, start: int) -> Integers:
         return self.offsets + self.shifts * np.int32(start)
 
@@ -37,8 +44,15 @@ class Chunk:
     geometry: Geometry
 
 
+class TokenLimits(NamedTuple):
+    """libmtmd resizes a picture to have this many tokens. -1 keeps the projector's own limit."""
+
+    minimum: int = -1
+    maximum: int = -1
+
+
 class MtmdEncoder(Handle):
-    def __init__(self, path: Path, weights: Weights, placement: Placement, max_tokens: int | None) -> None:
+    def __init__(self, path: Path, weights: Weights, placement: Placement, limits: TokenLimits) -> None:
         self.placement = placement
         self.width = weights.width
         params = lib.mtmd_context_params_default()
@@ -50,8 +64,7 @@ class MtmdEncoder(Handle):
         params.print_timings = False
         # Warming up reserves memory for the largest image. Only a GPU needs it, to test flash attention.
         params.warmup = not placement.on_cpu
-        if max_tokens:
-            params.image_max_tokens = max_tokens
+        params.image_min_tokens, params.image_max_tokens = limits
         if not params.device:
             params.cb_eval = ffi.addressof(lib, "lv_encoder_eval_callback")
             params.cb_eval_user_data = placement.cpu.abort_flag.pointer

@@ -107,6 +107,7 @@ class Engine:
         for tile in tiles_of(content):
             if tile.key not in self._encoder_cache:
                 tile.preprocess()
+                self.preprocess(tile.passes)
 
     def release_later(self, slots: list[Slot]) -> None:
         def release() -> None:

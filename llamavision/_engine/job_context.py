@@ -1,5 +1,6 @@
 """The steps that jobs are made of: admission, encoding and decoding. They run on the scheduler's thread."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,8 +71,8 @@ class JobContext:
             )
 
     def encode(self, tiles: list[Tile]) -> Steps[list[Floats]]:
-        if not self._load_cached(tiles):
-            yield Encode(tiles)
+        while missing := self._missing_passes(tiles):
+            yield Encode(missing)
         return [self._job.embeddings[tile.key] for tile in tiles]
 
     def decode(self, *requests: DecodeRequest) -> Steps[None]:
@@ -89,15 +90,21 @@ class JobContext:
                 rest = request.content[request.slot.n_computed :]
                 request.n_tokens = request.slot.n_tokens(request.slot.n_computed) + count_tokens(rest)
                 tiles += tiles_of(rest)
-            yield Decode(unfinished) if self._load_cached(tiles) else Encode(tiles)
+            yield Encode(missing) if (missing := self._missing_passes(tiles)) else Decode(unfinished)
         for request in requests:
             request.slot.pending_prompt = []
 
-    def _load_cached(self, tiles: list[Tile]) -> bool:
-        """Gives the job the embeddings that are known already, and returns whether that is all of them."""
-        known = self._job.embeddings
+    def _missing_passes(self, tiles: Sequence[Tile]) -> list[Tile]:
+        """Gives the job the embeddings that are cached or can be merged. Returns what is left to encode."""
+        known, missing = self._job.embeddings, []
         for tile in tiles:
+            if tile.key in known:
+                continue
             embeddings = self._encoder_cache.get(tile.key) if tile.embeddings is None else tile.embeddings
             if embeddings is not None:
-                known.setdefault(tile.key, embeddings)
-        return all(tile.key in known for tile in tiles)
+                known[tile.key] = embeddings
+            elif unencoded := (self._missing_passes(tile.passes) if tile.passes else [tile]):
+                missing += unencoded
+            else:
+                known[tile.key] = tile.merge([known.pop(one.key) for one in tile.passes])
+        return missing

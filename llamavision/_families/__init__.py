@@ -9,23 +9,21 @@ from llamavision._store.gguf.checks import check_gguf_pair
 from llamavision._store.gguf.header import GgufHeader
 from llamavision._store.model_files import ModelFiles
 
-FAMILIES = {
-    family.projector_type: family
-    for module in (gemma, internvl, lfm2, llava, minicpm, others, qwen, smolvlm)
-    for family in module.FAMILIES
-}
+_MODULES = (gemma, internvl, lfm2, llava, minicpm, others, qwen, smolvlm)
+FAMILIES = [family for module in _MODULES for family in module.FAMILIES]
 
 
 def find_family(mmproj: GgufHeader) -> Family:
     """A projector that has no record takes the general path."""
     kind = mmproj.metadata.get("clip.projector_type") or mmproj.metadata.get("clip.vision.projector_type", "")
-    return FAMILIES.get(kind) or Family(kind)
+    matches = (one for one in FAMILIES if one.projector_type == kind and one.matches(mmproj.metadata))
+    return next(matches, Family(kind))
 
 
 def check_files(files: ModelFiles) -> tuple[GgufHeader, GgufHeader | None]:
     """Raises ModelError for bad files. Returns the headers of the model's first shard and the projector."""
     model, mmproj = check_gguf_pair(files.model, files.mmproj)
-    for family in FAMILIES.values():
+    for family in FAMILIES:
         for pattern, check in family.architectures.items():
             if re.fullmatch(pattern, model.architecture):
                 check(model)

@@ -1,7 +1,11 @@
 """Gemma 3 and 4."""
 
+import math
+from dataclasses import replace
+
 from PIL import Image
 
+from llamavision._families.common.dynamic_processor import DynamicProcessor
 from llamavision._families.common.family import Family
 from llamavision._families.common.head_size_checks import check_rotary_size
 from llamavision._families.common.image_processor import Detail, ImageProcessor, Size
@@ -19,6 +23,21 @@ class SquareProcessor(ImageProcessor):
 
     def input_size(self, size: Size) -> Size:
         return self.tile_side, self.tile_side
+
+
+class BudgetProcessor(DynamicProcessor):
+    """Gemma 4 scales every picture, up or down, to nearly fill a budget of tokens."""
+
+    max_tokens = 1120
+
+    @property
+    def token_side(self) -> int:
+        merge = self.metadata.get("clip.vision.projector.scale_factor", 3)
+        return int(self.metadata["clip.vision.patch_size"] * merge)
+
+    def grid(self, size: Size, max_tokens: int, is_frame: bool) -> Size:
+        scale = math.sqrt(max_tokens * self.token_side**2 / math.prod(size))
+        return int(scale * size[0] / self.token_side), int(scale * size[1] / self.token_side)
 
 
 def _check_sliding_window(model: GgufHeader) -> None:
@@ -46,6 +65,9 @@ _GEMMA_3 = Family(
 )
 _GEMMA_4 = Family(
     "gemma4v",
+    image_processor=BudgetProcessor,
+    low_tokens=70,
+    auto_tokens=280,
     projector=ProjectorSpec(
         {POSITIONS: "width positions 2", "mm.input_projection.weight": "width output"}
         | {"v.std_bias?": "width", "v.std_scale?": "width"},
@@ -54,4 +76,5 @@ _GEMMA_4 = Family(
     ),
     architectures={"gemma4": check_rotary_size},
 )
-FAMILIES = [_GEMMA_3, _GEMMA_4]
+# The "unified" models have no vision transformer, and size pictures in the same way.
+FAMILIES = [_GEMMA_3, _GEMMA_4, replace(_GEMMA_4, projector_type="gemma4uv", projector=None)]

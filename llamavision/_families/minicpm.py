@@ -1,29 +1,11 @@
 """MiniCPM-V."""
 
-import math
+from dataclasses import replace
 
-from llamavision._core import Chunk
 from llamavision._families.common.family import Family
 from llamavision._families.common.head_size_checks import check_equal_head_sizes
-from llamavision._families.common.image_processor import ImageProcessor, Size
 from llamavision._families.common.projector import POSITIONS, ProjectorSpec, Sizes, linear, norm
 from llamavision._store.gguf.header import GgufHeader
-
-
-class SliceProcessor(ImageProcessor):
-    """A picture of up to one tile's area keeps its shape, and takes one pass. libmtmd would not do either."""
-
-    def input_size(self, size: Size) -> Size:
-        if math.prod(size) > self.tile_side**2:
-            return size
-        aspect, patch = size[0] / size[1], self.metadata["clip.vision.patch_size"]
-        height = int(self.tile_side / math.sqrt(aspect))
-        columns, rows = (max(1, round(side / patch)) for side in (int(height * aspect), height))
-        return columns * patch, rows * patch
-
-    def select(self, items: list[int | Chunk], size: Size) -> list[int | Chunk]:
-        # libmtmd slices whatever is longer than a tile. The overview comes first, between its two tags.
-        return items if math.prod(size) > self.tile_side**2 else items[:3]
 
 
 def _check_resampler(mmproj: GgufHeader, sizes: Sizes) -> None:
@@ -41,12 +23,11 @@ _RESAMPLER = (
     | linear("resampler.attn.q resampler.attn.k resampler.attn.v resampler.attn.out", "output", "output")
     | norm("resampler.ln_q resampler.ln_kv resampler.ln_post", "output")
 )
-_MINICPM_V = Family(
+_VERSION_2_5 = Family(
     "resampler",
-    image_processor=SliceProcessor,
     low_tokens=1,
     auto_tokens=None,
-    after_image="\n",
+    part_separator="\n",
     projector=ProjectorSpec(
         _RESAMPLER,
         forbidden=("v.class_embd",),
@@ -56,8 +37,13 @@ _MINICPM_V = Family(
     ),
     architectures={"minicpm": check_equal_head_sizes},
 )
+_VERSIONS_2_6_TO_4_5 = replace(
+    _VERSION_2_5,
+    matches=lambda metadata: metadata.get("clip.minicpmv_version", 2) > 2,
+    before_image="<image_id>{index}</image_id>",
+)
 _LATER_VERSIONS = [
     Family(kind, low_tokens=1, auto_tokens=None, numbers_images=True)
     for kind in ("minicpmv4_6", "minicpmv4_7", "minicpm_ocr_1_0")
 ]
-FAMILIES = [_MINICPM_V, *_LATER_VERSIONS]
+FAMILIES = [_VERSIONS_2_6_TO_4_5, _VERSION_2_5, *_LATER_VERSIONS]

@@ -1,18 +1,55 @@
 """Qwen2-VL, Qwen2.5-VL, and Qwen3-VL, whose projector Qwen3.5 also uses."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
+from llamavision._families.common.dynamic_processor import DynamicProcessor
 from llamavision._families.common.family import Family
 from llamavision._families.common.head_size_checks import (
     check_equal_head_sizes,
     check_rotary_size,
     head_sizes,
 )
+from llamavision._families.common.image_processor import Size
 from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, Sizes, linear, norm
 from llamavision._families.common.video_format import VideoParts
 from llamavision._media.video_clip import Clip
 from llamavision._store.gguf.header import GgufHeader
+
+
+class Qwen2Processor(DynamicProcessor):
+    """Keeps a picture's size, to the nearest square, unless that makes too few tokens or too many."""
+
+    default_min_tokens = 4
+
+    @property
+    def token_side(self) -> int:
+        return int(2 * self.metadata["clip.vision.patch_size"])
+
+    @property
+    def max_tokens(self) -> int:
+        return self._stated_tokens("image_max_pixels") or 4096
+
+    def grid(self, size: Size, max_tokens: int, is_frame: bool) -> Size:
+        min_tokens = self._stated_tokens("image_min_pixels") or self.default_min_tokens
+        min_tokens = 1 if is_frame else min_tokens
+        (width, height), side = size, self.token_side
+        columns, rows = round(width / side), round(height / side)
+        if columns * rows < min_tokens:
+            scale = math.sqrt(min_tokens * side**2 / (width * height))
+            columns, rows = math.ceil(width * scale / side), math.ceil(height * scale / side)
+        if columns * rows > max_tokens:
+            shrink = math.sqrt(width * height / (max_tokens * side**2))
+            columns, rows = int(width / shrink / side), int(height / shrink / side)
+        return columns, rows
+
+    def _stated_tokens(self, key: str) -> int:
+        return int(self.metadata.get(f"clip.vision.{key}", 0) // self.token_side**2)
+
+
+class Qwen3Processor(Qwen2Processor):
+    default_min_tokens = 64
 
 
 def _frame_pairs(clip: Clip, label: str = "") -> VideoParts:
@@ -53,6 +90,7 @@ _DEEPSTACK = (
 
 _QWEN2_VL = Family(
     "qwen2vl_merger",
+    image_processor=Qwen2Processor,
     video_format=_frame_pairs,
     projector=ProjectorSpec(
         _MERGER,
@@ -66,6 +104,7 @@ _QWEN2_VL = Family(
 )
 _QWEN3_VL = Family(
     "qwen3vl_merger",
+    image_processor=Qwen3Processor,
     video_format=partial(_frame_pairs, label="<{:.1f} seconds>"),
     projector=ProjectorSpec(
         _MERGER | {POSITIONS: "width positions", "v.patch_embd.bias": "width"} | _DEEPSTACK,

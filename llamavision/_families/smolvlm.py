@@ -2,28 +2,22 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
-from llamavision._core import Chunk
+from llamavision._core import TokenLimits
 from llamavision._families.common.family import Family
 from llamavision._families.common.head_size_checks import check_equal_head_sizes
 from llamavision._families.common.image_processor import (
     MAX_SIDE,
     Detail,
-    ImageProcessor,
     Layout,
     Size,
-    TileInputs,
-    check_token_cap,
-    count_image_tokens,
 )
 from llamavision._families.common.projector import POSITIONS, ProjectorSpec
+from llamavision._families.common.tiled_processor import TiledProcessor
 from llamavision._families.common.video_format import VideoParts, minutes_and_seconds
-from llamavision._media.images import Pixels
 from llamavision._media.video_clip import Clip
 from llamavision.errors import ModelError
 
@@ -34,7 +28,7 @@ _ONES = (  # noqa: SIM905
 _TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
 
 
-class GridProcessor(ImageProcessor):
+class GridProcessor(TiledProcessor):
     """Makes the grid of tiles as transformers does. libmtmd's own takes two encoder passes at least."""
 
     resample = Image.Resampling.LANCZOS
@@ -44,20 +38,18 @@ class GridProcessor(ImageProcessor):
         self._longest: int = self.metadata.get("clip.vision.preproc_image_size") or 4 * self.tile_side
         if not self.tile_side <= self._longest <= MAX_SIDE:
             raise ModelError(f"The projector's {self.tile_side} px tiles cannot fill {self._longest} px.")
-        self._tile = _last_chunk(self.encoder.layout(self.tile_side, self.tile_side)).geometry
 
     @staticmethod
-    def mtmd_max_tokens(metadata: Mapping[str, Any]) -> int:
+    def mtmd_limits(metadata: Mapping[str, Any]) -> TokenLimits:
         """One tile's tokens. With that cap, libmtmd does not resize a tile."""
         patches = metadata["clip.vision.image_size"] // metadata["clip.vision.patch_size"]
-        return int(patches // metadata.get("clip.vision.projector.scale_factor", 1)) ** 2
+        return TokenLimits(maximum=(patches // metadata.get("clip.vision.projector.scale_factor", 1)) ** 2)
 
     def target_size(self, size: Size, detail: Detail) -> Size:
-        check_token_cap(detail, self._tile.n_tokens)
         sides = [*range(self.tile_side, self._longest, self.tile_side), self._longest]
         sizes = [self._with_longest(size, side) for side in sides]
         if isinstance(detail, int):
-            return [size for size in sizes if count_image_tokens(self.layout(size)) <= detail][-1]
+            return self.first_that_fits(reversed(sizes), detail)
         no_downscaling = min(math.ceil(max(size) / self.tile_side), len(sizes)) - 1
         return sizes[{"low": 0, "auto": no_downscaling, "high": -1}[detail]]
 
@@ -68,24 +60,17 @@ class GridProcessor(ImageProcessor):
         for row in range(rows):
             for column in range(columns):
                 text += f"<fake_token_around_image><row_{row + 1}_col_{column + 1}>"
-                layout += [*self.vocab.tokenize(text, special=True), self._tile]
+                layout += [*self.vocab.tokenize(text, special=True), self.tile_geometry]
                 text = ""
             text += "\n\n" if row == rows - 1 else "\n"
         layout += self.vocab.tokenize(text + "<fake_token_around_image><global-img>", special=True)
-        return [*layout, self._tile, *self.vocab.tokenize("<fake_token_around_image>", special=True)]
+        return [*layout, self.tile_geometry, *self.vocab.tokenize("<fake_token_around_image>", special=True)]
 
-    def preprocess(self, pixels: Pixels, size: Size) -> TileInputs:
-        side, (columns, rows) = self.tile_side, self._grid(size)
-        image = self.resize(pixels, size)
-        if rows:
-            image = image.resize((columns * side, rows * side), self.resample)
-        corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
-        tiles = [image.crop((x, y, x + side, y + side)) for x, y in corners]
-        return [partial(self._chunk, tile) for tile in [*tiles, image.resize((side, side), self.resample)]]
-
-    def _chunk(self, tile: Image.Image) -> Chunk:
-        # libmtmd makes a one-tile grid and an overview of it, which are the same.
-        return _last_chunk(self.encoder.tokenize(np.asarray(tile)[None]))
+    def tiles(self, image: Image.Image, size: Size) -> list[Image.Image]:
+        if not all(grid := self._grid(size)):
+            return [self.overview(image)]
+        canvas = image.resize(self.canvas_size(grid), self.resample)
+        return [*self.cut(canvas), self.overview(canvas)]
 
     def _with_longest(self, size: Size, side: int) -> Size:
         if side == self.tile_side:
@@ -100,10 +85,6 @@ class GridProcessor(ImageProcessor):
         if max(size) <= self.tile_side:
             return 0, 0
         return math.ceil(size[0] / self.tile_side), math.ceil(size[1] / self.tile_side)
-
-
-def _last_chunk(items: list[int | Chunk]) -> Chunk:
-    return next(item for item in reversed(items) if isinstance(item, Chunk))
 
 
 def _video_format(clip: Clip) -> VideoParts:

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
+
 from llamavision._core import Chunk, Floats, Geometry
 
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """The tokens of one encoder pass. Tiles with the same `key` have the same embeddings."""
+    """The tokens of one encoder pass, or of several merged. Equal keys mean equal embeddings."""
 
     key: bytes
     index: int  # among its image's tiles
@@ -18,6 +20,9 @@ class Tile:
     # Returns the encoder's input for every tile of the image. It resizes on the first call, on any thread.
     preprocess: Callable[[], Sequence[Callable[[], Chunk]]] = list
     cacheable: bool = True  # whether to keep its embeddings for later requests
+    # If it is merged: the passes that are encoded and cached in its place, and how to merge their embeddings.
+    passes: Sequence["Tile"] = ()
+    merge: Callable[[Sequence[Floats]], Floats] = np.concatenate
 
 
 Item: TypeAlias = int | Tile

@@ -15,7 +15,8 @@ from llamavision._core import Floats
 from llamavision.errors import ImageError
 
 _FORMAT = "llamavision.encoded-image"
-_VERSION = 1
+# The two versions have the same fields. They differ in the layout that some families give a size.
+_VERSION = 2
 _MAX_SIDE = 1 << 16
 _MAX_MAGNITUDE = 65504  # what the language model's 16-bit arithmetic can hold
 
@@ -23,13 +24,22 @@ _MAX_MAGNITUDE = 65504  # what the language model's 16-bit arithmetic can hold
 class EncodedImage:
     """The embeddings of one image. Any model with the same projector accepts it in place of the image."""
 
-    def __init__(self, embeddings: Floats, *, _size: tuple[int, int], _n_tiles: int, _projector: str) -> None:
+    def __init__(
+        self,
+        embeddings: Floats,
+        *,
+        _size: tuple[int, int],
+        _n_tiles: int,
+        _projector: str,
+        _version: int = _VERSION,
+    ) -> None:
         """Use `Model.encode_image` or `EncodedImage.load`."""
         embeddings.flags.writeable = False
         self._embeddings = embeddings
         self._size = _size  # the processor's target size, from which the layout is rebuilt
         self._n_tiles = _n_tiles
         self._projector = _projector
+        self._version = _version
 
     @property
     def embeddings(self) -> Floats:
@@ -53,7 +63,9 @@ class EncodedImage:
         copy = _checked(embeddings)
         if copy.shape != self._embeddings.shape:
             raise ImageError(f"The embeddings must have shape {self._embeddings.shape}, not {copy.shape}.")
-        return EncodedImage(copy, _size=self._size, _n_tiles=self._n_tiles, _projector=self._projector)
+        return EncodedImage(
+            copy, _size=self._size, _n_tiles=self._n_tiles, _projector=self._projector, _version=self._version
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, whole or not at all."""
@@ -63,7 +75,7 @@ class EncodedImage:
             raise ImageError(f"An encoded image is saved to a path, not to {type(path).__name__}.")
         digest = self._digest.hex()
         layout = json.dumps({"size": self._size, "n_tiles": self._n_tiles, "projector": self._projector})
-        metadata = {"format": _FORMAT, "version": str(_VERSION), "layout": layout, "sha256": digest}
+        metadata = {"format": _FORMAT, "version": str(self._version), "layout": layout, "sha256": digest}
         partial = Path(path).parent / f".{uuid.uuid4().hex}.partial"
         try:
             partial.write_bytes(save({"embeddings": self._embeddings}, metadata))
@@ -85,12 +97,18 @@ class EncodedImage:
                 metadata = file.metadata() or {}
                 if metadata.get("format") != _FORMAT:
                     raise ValueError("it is another kind of file")
-                if (version := int(metadata["version"])) != _VERSION:
+                if (version := int(metadata["version"])) not in (1, _VERSION):
                     raise ValueError(f"it has format version {version}; upgrade llamavision")
                 embeddings = _checked(file.get_tensor("embeddings"))
             layout = json.loads(metadata["layout"])
             (width, height), n_tiles = map(int, layout["size"]), int(layout["n_tiles"])
-            image = cls(embeddings, _size=(width, height), _n_tiles=n_tiles, _projector=layout["projector"])
+            image = cls(
+                embeddings,
+                _size=(width, height),
+                _n_tiles=n_tiles,
+                _projector=layout["projector"],
+                _version=version,
+            )
             sizes_fit = 0 < min(image._size) <= max(image._size) <= _MAX_SIDE
             if image._digest.hex() != metadata["sha256"] or not sizes_fit:
                 raise ValueError("it is damaged")
@@ -100,7 +118,8 @@ class EncodedImage:
 
     @cached_property
     def _digest(self) -> bytes:
-        digest = hashlib.sha256(repr((self._size, self._n_tiles, self._projector)).encode())
+        fields = (self._size, self._n_tiles, self._projector)
+        digest = hashlib.sha256(repr(fields if self._version == 1 else (*fields, self._version)).encode())
         digest.update(self._embeddings.data)
         return digest.digest()
 

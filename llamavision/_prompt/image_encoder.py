@@ -39,11 +39,10 @@ class ImageEncoder:
         if family.unsupported:
             raise ModelError(f"The projector {path} is not supported: {family.unsupported}.")
         self._fingerprint = mmproj.fingerprint()
-        max_tokens = family.image_processor.mtmd_max_tokens(metadata)
-        self._mtmd = MtmdEncoder(path, vocab.weights, placement, max_tokens)
+        self._mtmd = MtmdEncoder(path, vocab.weights, placement, family.image_processor.mtmd_limits(metadata))
         try:
             caps = {"low": family.low_tokens, "auto": family.auto_tokens}
-            self._processor = processor = family.image_processor(self._mtmd, vocab, metadata, caps)
+            self._processor = processor = family.image_processor(self._mtmd, vocab, mmproj, caps)
             sizes = [processor.target_size(size, "high") for size in _PROBE_SIZES]
             probes = [item for size in sizes for item in processor.layout(size)]
         except ImageError as error:
@@ -57,7 +56,7 @@ class ImageEncoder:
 
     def delimit(self, marker: str, index: int) -> str:
         """The text that the model's own processor puts around a prompt's image number `index`."""
-        return self.family.before_image + marker + self.family.after_image
+        return self.family.before_image.format(index=index) + marker + self.family.after_image
 
     def target_size(self, pixels: Pixels, detail: Detail) -> Size:
         original = pixels.shape[1], pixels.shape[0]
@@ -72,11 +71,17 @@ class ImageEncoder:
         digest = _digest([pixels], size)
         if resize_now and pixels.size > 3 * math.prod(size):
             pixels = np.asarray(self._processor.resize(pixels, size))
-        preprocess = cache(partial(self._processor.preprocess, pixels, size))
-        return _with_tiles(self._processor.layout(size), digest, preprocess=preprocess, cacheable=cacheable)
+        layout, preprocess = (
+            self._processor.layout(size),
+            cache(partial(self._processor.preprocess, pixels, size)),
+        )
+        if step := self._processor.merge_step(size):
+            passes = _with_tiles([*step.passes], digest + b"pass", preprocess=preprocess, cacheable=cacheable)
+            return _with_tiles(layout, digest, passes=passes, merge=step.merge)
+        return _with_tiles(layout, digest, preprocess=preprocess, cacheable=cacheable)
 
     def tokenize_frame_pair(self, frames: Sequence[Pixels], detail: Detail) -> list[Item]:
-        size = self.target_size(frames[0], detail)
+        size = self._processor.frame_size((frames[0].shape[1], frames[0].shape[0]), detail)
 
         @cache
         def preprocess() -> TileInputs:
@@ -89,7 +94,10 @@ class ImageEncoder:
     def tokenize_encoded(self, image: EncodedImage) -> list[Item]:
         if image._projector != self._fingerprint:
             raise ImageError("This EncodedImage was made by another projector. Encode the image again.")
-        layout = self._processor.layout(image._size)
+        if image._version == 1:
+            layout = self._processor.version_1_layout(image._size, image.n_tokens)
+        else:
+            layout = self._processor.layout(image._size)
         fits = _largest_non_causal_tile(layout) <= self.max_non_causal_tokens
         if not fits or image.embeddings.shape != (count_image_tokens(layout), self._mtmd.width):
             raise ImageError("This EncodedImage does not have the shape that the model gives its size.")
@@ -100,8 +108,11 @@ class ImageEncoder:
         return self._mtmd.encode(tile.preprocess()[tile.index]())
 
     def to_encoded_image(self, tiles: Sequence[Floats], size: Size) -> EncodedImage:
-        embeddings = np.concatenate(tiles)
-        return EncodedImage(embeddings, _size=size, _n_tiles=len(tiles), _projector=self._fingerprint)
+        step = self._processor.merge_step(size)
+        n_passes = len(step.passes if step else tiles)
+        return EncodedImage(
+            np.concatenate(tiles), _size=size, _n_tiles=n_passes, _projector=self._fingerprint
+        )
 
     def close(self) -> None:
         self._mtmd.close()

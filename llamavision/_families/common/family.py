@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from llamavision._families.common.image_processor import ImageProcessor
 from llamavision._families.common.projector import ProjectorSpec
@@ -15,6 +16,8 @@ class Family:
 
     # The projector's `clip.projector_type`, by which a model's family is found.
     projector_type: str
+    # Tells apart families that share a projector type, by its metadata. The first match counts.
+    matches: Callable[[Mapping[str, Any]], bool] = lambda metadata: True
     # Why the family is refused, if it is.
     unsupported: str | None = None
 
@@ -22,10 +25,12 @@ class Family:
     # The most image tokens at detail "low" and "auto". A cap below the model's minimum means that minimum.
     low_tokens: int = 256
     auto_tokens: int | None = 1024
-    # Text that the model's own processor puts around an image.
+    # Text that the model's own processor puts around an image. "{index}" counts a prompt's images from 0.
     before_image: str = ""
     after_image: str = ""
-    # Whether the model numbers a prompt's images. We tokenize each on its own, so only one is allowed.
+    # What goes between an image and the parts beside it, if the chat template does not place images.
+    part_separator: str = ""
+    # Whether libmtmd numbers a prompt's images. We tokenize each on its own, so only one is allowed.
     numbers_images: bool = False
     # The chat format for a file with no template, given its BOS token's text and its trained context size.
     default_chat_format: Callable[[str, int], str | None] = lambda bos, context_size: None

@@ -2,22 +2,24 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from PIL import Image
 
-from llamavision._core import Chunk, Geometry, MtmdEncoder, Vocab
+from llamavision._core import Chunk, Floats, Geometry, MtmdEncoder, TokenLimits, Vocab
 from llamavision._media.images import Pixels
+from llamavision._store.gguf.header import GgufHeader
 from llamavision.errors import PromptError
 
 Detail: TypeAlias = Literal["low", "auto", "high"] | int
 Size: TypeAlias = tuple[int, int]  # width, height
 # An image in a prompt, without its pixels: delimiter tokens, and each tile's geometry.
 Layout: TypeAlias = list[int | Geometry]
-# For each tile, a function that returns the encoder's input.
+# For each encoder pass, a function that returns its input.
 TileInputs: TypeAlias = list[Callable[[], Chunk]]
 
 # Beyond these, libmtmd exceeds its own token caps or overflows its integers.
@@ -25,6 +27,14 @@ MAX_SIDE = 8192
 _MAX_ASPECT = 100
 _MAX_PIXELS = 5120**2
 _MIN_SIDE = 28
+
+
+@dataclass(frozen=True)
+class MergeStep:
+    """Makes the one tile of a layout from several encoder passes."""
+
+    passes: Sequence[Geometry]
+    merge: Callable[[Sequence[Floats]], Floats]
 
 
 class ImageProcessor:
@@ -36,53 +46,72 @@ class ImageProcessor:
     resample = Image.Resampling.BICUBIC
 
     def __init__(
-        self, encoder: MtmdEncoder, vocab: Vocab, metadata: Mapping[str, Any], caps: Mapping[str, int | None]
+        self, encoder: MtmdEncoder, vocab: Vocab, mmproj: GgufHeader, caps: Mapping[str, int | None]
     ) -> None:
         self.encoder = encoder
         self.vocab = vocab
-        self.metadata = metadata
-        self.tile_side: int = metadata["clip.vision.image_size"]
+        self.mmproj = mmproj
+        self.metadata = mmproj.metadata
+        self.tile_side: int = mmproj.metadata["clip.vision.image_size"]
         self._caps = caps
 
     @staticmethod
-    def mtmd_max_tokens(metadata: Mapping[str, Any]) -> int | None:
-        """The cap on image tokens to load libmtmd with; None for the file's own."""
-        return None
+    def mtmd_limits(metadata: Mapping[str, Any]) -> TokenLimits:
+        return TokenLimits()
 
     def target_size(self, size: Size, detail: Detail) -> Size:
         """The size to process a picture at. Its layout depends on nothing else."""
-        scale = min(1, MAX_SIDE / max(size), math.sqrt(_MAX_PIXELS / math.prod(size)))
-        longest = round(max(size) * scale)
+        longest = max(within_limits(size))
 
         def tokens_at(side: int) -> int:
-            return count_image_tokens(self.layout(_scaled(size, side)))
+            return count_image_tokens(self.layout(scaled(size, side)))
 
-        cap = detail if isinstance(detail, int) else self._caps.get(detail)
+        cap = self.token_cap(detail)
         if cap is None or tokens_at(longest) <= cap:
-            return _scaled(size, longest)
+            return scaled(size, longest)
         sides = range(min(_MIN_SIDE, longest), longest + 1)
         minimum = tokens_at(sides[0])
         check_token_cap(detail, minimum)
-        return _scaled(size, sides[bisect_right(sides, max(cap, minimum), key=tokens_at) - 1])
+        return scaled(size, sides[bisect_right(sides, max(cap, minimum), key=tokens_at) - 1])
+
+    def frame_size(self, size: Size, detail: Detail) -> Size:
+        """`target_size` for a video's frames, where the encoder takes them in pairs."""
+        return self.target_size(size, detail)
+
+    def token_cap(self, detail: Detail) -> int | None:
+        return detail if isinstance(detail, int) else self._caps.get(detail)
+
+    def first_that_fits(self, sizes: Iterable[Size], detail: Detail) -> Size:
+        """The first of `sizes` that is within the cap, or else the last."""
+        cap = self.token_cap(detail)
+        for size in sizes:
+            n_tokens = count_image_tokens(self.layout(size))
+            if cap is None or n_tokens <= cap:
+                break
+        check_token_cap(detail, n_tokens)
+        return size
 
     def layout(self, size: Size) -> Layout:
-        return layout_of(self.select(self.encoder.layout(*self.input_size(size)), size))
+        return layout_of(self.encoder.layout(*self.input_size(size)))
+
+    def version_1_layout(self, size: Size, n_tokens: int) -> Layout:
+        """The layout of an EncodedImage in format version 1, when libmtmd laid out most families."""
+        return self.layout(size)
+
+    def merge_step(self, size: Size) -> MergeStep | None:
+        """None if each encoder pass is a tile of the layout."""
+        return None
 
     def resize(self, pixels: Pixels, size: Size) -> Image.Image:
         """Resizes as `preprocess` does, so a caller may do it early to save memory."""
         return Image.fromarray(pixels).resize(self.input_size(size), self.resample)
 
     def preprocess(self, pixels: Pixels, size: Size) -> TileInputs:
-        items = self.encoder.tokenize(np.asarray(self.resize(pixels, size))[None])
-        return inputs_of(self.select(items, size))
+        return inputs_of(self.encoder.tokenize(np.asarray(self.resize(pixels, size))[None]))
 
     def input_size(self, size: Size) -> Size:
-        """The size of the picture that libmtmd is given."""
+        """The size of the picture that is cut into tiles."""
         return size
-
-    def select(self, items: list[int | Chunk], size: Size) -> list[int | Chunk]:
-        """Which of libmtmd's tokens and tiles to keep."""
-        return items
 
 
 def check_detail(detail: object) -> Detail:
@@ -111,7 +140,12 @@ def inputs_of(items: list[int | Chunk]) -> TileInputs:
     return [partial(chunks.__getitem__, index) for index in range(len(chunks))]
 
 
-def _scaled(size: Size, longest: int) -> Size:
+def within_limits(size: Size) -> Size:
+    scale = min(1, MAX_SIDE / max(size), math.sqrt(_MAX_PIXELS / math.prod(size)))
+    return scaled(size, round(max(size) * scale))
+
+
+def scaled(size: Size, longest: int) -> Size:
     """A very thin picture is widened to the largest aspect ratio allowed."""
     shorter = max(round(min(size) * longest / max(size)), math.ceil(longest / _MAX_ASPECT))
     return (longest, shorter) if size[0] >= size[1] else (shorter, longest)

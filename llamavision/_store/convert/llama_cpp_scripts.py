@@ -47,6 +47,18 @@ _MINICPM_RULES: _Rules = [
     (r"^resampler\.", "resampler.", "minicpmv.projector"),
     (r"^llm\.", "", "text"),
 ]
+# The main script knows one spelling of these models' vision tensors, and transformers saves them in another.
+_SIGLIP_RULES: _Rules = [
+    (r"^(model\.)?vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", "vision"),
+    (r"^(model\.)?multi_modal_projector\.", "multi_modal_projector.", "vision"),
+]
+_VISION_RULES: dict[str, _Rules] = {
+    "gemma3": _SIGLIP_RULES,
+    "lfm2_vl": _SIGLIP_RULES,
+    "internvl": [(r"^(model\.)?(?=vision_tower|multi_modal_projector)", "model.", "vision")],
+}
+# transformers does not save Qwen3.5's layer for multi-token prediction, which nothing here would run.
+_MODEL_OPTIONS = {"qwen3_5": ["--no-mtp"], "qwen3_5_moe": ["--no-mtp"]}
 
 _ARCHITECTURES = {"llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM", "qwen2": "Qwen2ForCausalLM"}
 # A LLaVA checkpoint's model_type, and that of its language model, unless it has a text_config that says.
@@ -72,12 +84,14 @@ class Staged:
     checkpoint: Checkpoint
     text_folder: Path
     legacy_command: Sequence[str | Path] = ()
+    vision_folder: Path | None = None  # if it is not `text_folder`
 
     def nearest_quant(self, mmproj_quant: str) -> str:
         return "F16" if self.legacy_command and mmproj_quant == "BF16" else mmproj_quant
 
     def write_model(self, quant: str, target: Path) -> None:
-        self._run_main_script("Converting the model", quant, target)
+        options = _MODEL_OPTIONS.get(str(self.checkpoint.config.get("model_type")), [])
+        self._run_main_script("Converting the model", self.text_folder, quant, target, *options)
 
     def write_projector(self, quant: str, target: Path) -> None:
         """Writes nothing for a model without vision."""
@@ -88,12 +102,12 @@ class Staged:
             _run(self.checkpoint, step, _OUR_SCRIPTS / "run_legacy.py", *self.legacy_command, *options)
             next(output.glob("*.gguf")).rename(target)
         elif self.checkpoint.has_vision:
-            self._run_main_script(step, quant, target, "--mmproj")
+            self._run_main_script(step, self.vision_folder or self.text_folder, quant, target, "--mmproj")
 
-    def _run_main_script(self, step: str, quant: str, target: Path, *options: str) -> None:
+    def _run_main_script(self, step: str, folder: Path, quant: str, target: Path, *options: str) -> None:
         options += ("--outtype", quant.lower(), f"--model-name={self.checkpoint.name}")
         script = _LLAMA_CPP_SCRIPTS / "convert_hf_to_gguf.py"
-        _run(self.checkpoint, step, script, self.text_folder, "--outfile", target, *options)
+        _run(self.checkpoint, step, script, folder, "--outfile", target, *options)
 
 
 def stage(checkpoint: Checkpoint, scratch: Path) -> Staged:
@@ -106,6 +120,10 @@ def stage(checkpoint: Checkpoint, scratch: Path) -> Staged:
             return _stage_llava(checkpoint, scratch)
         if config.get("model_type") == "minicpmv":
             return _stage_minicpm(checkpoint, scratch)
+        if rules := _VISION_RULES.get(config.get("model_type", "")):
+            _split(checkpoint, rules, scratch)
+            _copy_settings(checkpoint, config, scratch / "vision")
+            return Staged(checkpoint, checkpoint.fetch(), vision_folder=scratch / "vision")
     except (AttributeError, LookupError, TypeError) as error:
         raise ModelError(f"The config.json of {checkpoint.source.label} is malformed: {error!r}.") from error
     return Staged(checkpoint, checkpoint.fetch())
@@ -188,14 +206,18 @@ def _describe_text(checkpoint: Checkpoint, config: dict[str, Any], model_type: s
     """Makes the language model's weights into a plain checkpoint, which names no code of its own."""
     plain = {key: value for key, value in config.items() if key not in ("auto_map", "vision_config")}
     plain |= {"model_type": model_type, "architectures": [_ARCHITECTURES[model_type]]}
-    _write_json(folder / "config.json", plain)
+    _copy_settings(checkpoint, plain, folder)
+    path = folder / "tokenizer_config.json"
+    if path.exists() and (tokenizer := read_json(path)).pop("auto_map", None):
+        _write_json(path, tokenizer | {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+
+def _copy_settings(checkpoint: Checkpoint, config: dict[str, Any], folder: Path) -> None:
+    _write_json(folder / "config.json", config)
     source = checkpoint.fetch()
     for name in checkpoint.small_names:
         if name != "config.json" and not name.endswith(".index.json"):
             shutil.copyfile(source / name, folder / name)
-    path = folder / "tokenizer_config.json"
-    if path.exists() and (tokenizer := read_json(path)).pop("auto_map", None):
-        _write_json(path, tokenizer | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
 
 def _normalization(checkpoint: Checkpoint) -> list[str]:

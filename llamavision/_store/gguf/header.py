@@ -66,6 +66,11 @@ class GgufHeader:
         if not condition:
             raise damaged(self.path, otherwise)
 
+    def read_tensor(self, name: str) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(self.tensors[name].offset)
+            return file.read(self.tensors[name].n_bytes)
+
     def fingerprint(self) -> str:
         """A hash of the header and of a piece of every tensor: fine-tunes differ only in their weights."""
         digest = hashlib.sha256()
