@@ -11,37 +11,40 @@ from tests.tiny.files import Gguf
 WIDTH, HIDDEN, VOCAB = 64, 96, 272
 
 
-def write_shards(folder, stem="text-F32", count=3):
+def write_shards(folder, stem="text-F32", count=3, *, dtype="F32", first_has_tensors=True):
     model, _ = build_family("text")
+    tensors, n_filled = list(model.tensors.items()), count if first_has_tensors else count - 1
+    shares = [[]] * (count - n_filled) + [tensors[start::n_filled] for start in range(n_filled)]
     folder.mkdir(parents=True, exist_ok=True)
     paths = []
     for number in range(count):
         path = folder / f"{stem}-{number + 1:05}-of-{count:05}.gguf"
         shard = Gguf(0)
         shard.metadata = dict(model.metadata) if number == 0 else {"general.architecture": "llama"}
-        shard.tensors = dict(list(model.tensors.items())[number::count])
+        shard.tensors = dict(shares[number])
         typed = {
             "split.no": (number, "UINT16"),
             "split.count": (count, "UINT16"),
             "split.tensors.count": (len(model.tensors), "INT32"),
         }
-        paths.append(write_typed(shard, path, typed))
+        paths.append(write_typed(shard, path, typed, dtype))
     return paths
 
 
-def write_typed(source, path, typed):
+def write_typed(source, path, typed, dtype="F32"):
     """Writes a `Gguf`, with the keys of `typed` stored as the types that it names."""
-    source.write(path)
+    source.write(path, dtype)
     reader = gguf.GGUFReader(path)
     fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     values = {key: (field.contents(), *field.types) for key, field in fields.items()}
     values |= {key: (value, gguf.GGUFValueType[kind]) for key, (value, kind) in typed.items()}
+    tensors = [(tensor.name, np.array(tensor.data), tensor.tensor_type) for tensor in reader.tensors]
     del reader, fields
     writer = gguf.GGUFWriter(path, values.pop("general.architecture")[0])
     for key, arguments in values.items():
         writer.add_key_value(key, *arguments)
-    for name, tensor in source.tensors.items():
-        writer.add_tensor(name, tensor)
+    for name, data, kind in tensors:
+        writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

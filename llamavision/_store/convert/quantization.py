@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from llamavision import _core
+from llamavision._store.gguf.checks import all_tensors
 from llamavision._store.gguf.header import GgufHeader, read_header
 from llamavision._store.hub.file_names import FLOAT_TYPES, with_quant
 from llamavision._store.model_files import ModelFiles
@@ -43,7 +44,7 @@ def quantize_to_folder(
     copy = None if mmproj is None else folder / mmproj.path.name
     if mmproj and copy and copy.exists() and read_header(copy).fingerprint() != mmproj.fingerprint():
         raise ModelError(f"{copy} is another model's projector, and would be lost. Choose another folder.")
-    if any(tensor.holds_weights and tensor.type not in FLOAT_TYPES for tensor in model.tensors.values()):
+    if any(tensor.holds_weights and tensor.type not in FLOAT_TYPES for tensor in all_tensors(model)):
         logger.warning("%s is already quantised. Starting from F16 would lose less.", model.path.name)
 
     with atomically(target) as path:

@@ -8,7 +8,7 @@ import math
 import re
 from pathlib import Path
 
-from llamavision._store.gguf.header import GgufHeader, read_header
+from llamavision._store.gguf.header import GgufHeader, TensorInfo, read_header
 from llamavision._store.gguf.projector_metadata import check_projector_metadata
 from llamavision._store.paths import shard_paths
 from llamavision.errors import ModelError
@@ -54,9 +54,15 @@ def check_gguf_pair(model_path: Path, mmproj_path: Path | None) -> tuple[GgufHea
     return model, mmproj
 
 
+def all_tensors(header: GgufHeader) -> list[TensorInfo]:
+    """The tensors of every shard. The first, whose header this is, may hold only metadata."""
+    shards = [header, *map(read_header, shard_paths(header.path)[1:])]
+    return [tensor for shard in shards for tensor in shard.tensors.values()]
+
+
 def is_all_f32(header: GgufHeader) -> bool:
     # Converters store a convolution's kernel as F16 whatever they are asked for.
-    return all(tensor.type == "F32" for tensor in header.tensors.values() if len(tensor.shape) == 2)
+    return all(tensor.type == "F32" for tensor in all_tensors(header) if len(tensor.shape) == 2)
 
 
 def refuse_llama_vision(name: str) -> None:
