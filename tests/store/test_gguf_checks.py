@@ -137,6 +137,12 @@ def test_another_models_projector(tmp_path, model, projector, message):
     )
 
 
+def test_a_projector_from_2023_is_explained(tmp_path):
+    model, mmproj = build_family("llava-1.5")
+    del mmproj.metadata["clip.projector_type"]
+    refused(write(tmp_path, model, mmproj), r"lacks clip\.projector_type.*2023.*llamavision convert")
+
+
 def test_a_text_model_is_not_its_vision_sibling(tmp_path):
     model, mmproj = build_family("qwen2-vl")
     del model.metadata["qwen2vl.rope.dimension_sections"]

@@ -37,6 +37,11 @@ def check_projector_metadata(mmproj: GgufHeader) -> None:
             mmproj.require(kind == wanted, f"{key} is stored as {kind}, not {wanted}")
     if not mmproj.metadata.get("clip.has_vision_encoder"):
         raise ModelError(f"{mmproj.path} has no vision encoder. Pass mmproj=False to use the model for text.")
+    if not (mmproj.metadata.get("clip.projector_type") or mmproj.metadata.get("clip.vision.projector_type")):
+        raise ModelError(
+            f"{mmproj.path} lacks clip.projector_type, as projectors from 2023 do, and llama.cpp no longer "
+            "reads those. Pass a newer conversion of it as mmproj=, or make one with `llamavision convert`."
+        )
 
     def value(key: str, default: object) -> list[float]:
         found = mmproj.metadata.get(f"clip.vision.{key}", default)
