@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from llamavision import convert, download
+from llamavision import convert, download, quantize
 from llamavision._families import check_files
 from llamavision._store.gguf.header import read_header
 from llamavision.errors import ModelError
@@ -89,6 +89,25 @@ def test_sharded_weights_give_the_same_files(checkpoint, tmp_path):
     (checkpoint / name).unlink()
     with pytest.raises(ModelError, match=f"lacks {name}"):
         download(checkpoint)
+
+
+@pytest.mark.parametrize("options", [{}, {"quant": "F16"}, {"quant": "f16"}])
+def test_a_tag_names_the_type_to_convert_to(checkpoint, tmp_path, options):
+    files = convert(f"{checkpoint}:F16", tmp_path / "out", **options)
+    assert read_header(files.model).tensors["blk.0.attn_q.weight"].type == "F16"
+
+
+@pytest.mark.parametrize("quant", ["Q4_0", "Q8_0"])
+def test_a_tag_and_another_quant_are_refused(checkpoint, tmp_path, quant):
+    with pytest.raises(ModelError, match=f"asks for F16, and quant for {quant}"):
+        convert(f"{checkpoint}:F16", tmp_path / "out", quant=quant)
+    assert not (tmp_path / "out").exists()
+
+
+def test_quantize_reads_the_tag_and_writes_quant(checkpoint, tmp_path, cache):
+    files = quantize(f"{checkpoint}:BF16", tmp_path / "out", quant="Q4_0")
+    assert [path.name for path in cache.rglob("tiny-*.gguf")] == ["tiny-BF16.gguf"]
+    assert read_header(files.model).tensors["blk.0.attn_q.weight"].type == "Q4_0"
 
 
 def test_processes_that_start_together_convert_once_and_without_torch(checkpoint, cache):
