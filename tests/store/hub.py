@@ -4,11 +4,16 @@ import hashlib
 import json
 import re
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 _INFO = re.compile(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?")
 _FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+
+
+def sha256(content):
+    return hashlib.sha256(content).hexdigest()
 
 
 class Hub(ThreadingHTTPServer):
@@ -19,6 +24,9 @@ class Hub(ThreadingHTTPServer):
         self.gated = set()
         self.requests = []
         self.is_down = False
+        self.refusals = {"listing": [], "HEAD": [], "GET": []}  # each answers one request: (status, headers)
+        self.corrupt = Counter()  # for each file's name, how many more downloads get wrong bytes
+        self.etag = sha256
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, repo, files, revision="main"):
@@ -42,6 +50,9 @@ class _Handler(BaseHTTPRequestHandler):
         match = _INFO.fullmatch(path) or _FILE.fullmatch(path)
         if match is None or match[1] not in hub.revisions:
             return self._send(404, X_Error_Code="RepoNotFound")
+        if refusals := hub.refusals["listing" if match.re is _INFO else self.command]:
+            status, headers = refusals.pop(0)
+            return self._send(status, **headers)
         repo, revision = match[1], match[2] or "main"
         if revision not in hub.revisions[repo]:
             return self._send(404, X_Error_Code="RevisionNotFound")
@@ -51,10 +62,16 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(200, json.dumps(info).encode())
         if repo in hub.gated:
             return self._send(403, X_Error_Code="GatedRepo")
-        content = files[match[3]]
-        return self._send(200, content, X_Repo_Commit=commit, ETag=f'"{hashlib.sha256(content).hexdigest()}"')
+        return self._send_file(match[3], files[match[3]], commit)
 
     do_HEAD = do_GET
+
+    def _send_file(self, name, content, commit):
+        etag = self.server.etag(content)
+        if self.command == "GET" and self.server.corrupt[name] > 0:
+            self.server.corrupt[name] -= 1
+            content = bytes(len(content))
+        self._send(200, content, X_Repo_Commit=commit, ETag=f'"{etag}"')
 
     def _send(self, status, body=b"", **headers):
         self.send_response(status)

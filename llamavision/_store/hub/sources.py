@@ -6,11 +6,14 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 from urllib.parse import quote
 
+from llamavision._store.hub.cached_file import CachedFile, repo_folder
 from llamavision._store.hub.file_names import NoMatchError
+from llamavision._store.hub.retries import RATE_LIMITED, retry_after, with_retries
 from llamavision._store.paths import atomically, cache_folder
 from llamavision.errors import ModelError
 
@@ -72,8 +75,9 @@ class Repo:
         """The repository as the hub has it; if the hub gives no answer, what the caches have of it."""
         from huggingface_hub import HfApi
 
+        request = partial(HfApi().model_info, repo_id, revision=revision, timeout=_LISTING_TIMEOUT)
         try:
-            info = HfApi().model_info(repo_id, revision=revision, timeout=_LISTING_TIMEOUT)
+            info = with_retries(request, RATE_LIMITED)
         except Exception as error:  # The client's network errors share no base class across its versions.
             reason = _explain(error)
             known = cls.from_listing(repo_id, revision) or cls._cached_snapshot(repo_id, revision)
@@ -85,7 +89,7 @@ class Repo:
     @classmethod
     def _cached_snapshot(cls, repo_id: str, revision: str) -> "Repo | None":
         """What another program has downloaded."""
-        root = _hub_folder(repo_id)
+        root = repo_folder(repo_id)
         commit = revision
         with suppress(OSError):
             commit = (root / "refs" / revision).read_text().strip()
@@ -105,24 +109,22 @@ class Repo:
 
     def fetch(self, names: Sequence[str], progress: bool) -> Path:
         """Returns a folder that holds these files."""
-        snapshot = _hub_folder(self.label) / "snapshots" / self.commit
         for name in names:
-            if (snapshot / name).is_file():
-                continue
-            if self.offline_reason is not None:
-                raise NoMatchError(f"{name} of {self.label} is not cached, and {self.offline_reason}.")
-            self._download(name, progress and name.endswith(_WEIGHT_SUFFIXES))
-        return snapshot
+            try:
+                self._fetch_file(name, progress and name.endswith(_WEIGHT_SUFFIXES))
+            except ModelError:
+                raise
+            except Exception as error:
+                raise ModelError(f"Could not download {name} of {self.label}: {_explain(error)}.") from error
+        return repo_folder(self.label) / "snapshots" / self.commit
 
-    def _download(self, name: str, progress: bool) -> None:
-        from huggingface_hub import hf_hub_download
-
-        from llamavision._store.progress import bar_class
-
-        try:
-            hf_hub_download(self.label, name, revision=self.commit, tqdm_class=bar_class(progress))
-        except Exception as error:
-            raise ModelError(f"Could not download {name} of {self.label}: {_explain(error)}.") from error
+    def _fetch_file(self, name: str, progress: bool) -> None:
+        file = CachedFile(self.label, self.commit, name)
+        if file.check(progress):
+            return
+        if self.offline_reason is not None:
+            raise NoMatchError(f"{name} of {self.label} is not cached, and {self.offline_reason}.")
+        file.download(progress)
 
 
 Source: TypeAlias = Folder | Repo
@@ -132,15 +134,13 @@ def _listing_path(repo_id: str, revision: str) -> Path:
     return cache_folder() / "listings-v1" / repo_id.replace("/", "--") / f"{quote(revision, safe='')}.json"
 
 
-def _hub_folder(repo_id: str) -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE).expanduser().absolute() / f"models--{repo_id.replace('/', '--')}"
-
-
 def _explain(error: Exception) -> str:
     from huggingface_hub import errors
 
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in RATE_LIMITED:
+        seconds = retry_after(error.response.headers)
+        when = f"in {seconds} s" if seconds else "later"
+        return f"the hub is limiting requests: try again {when} (`hf auth login` raises the limit)"
     reasons: dict[type[Exception], str] = {
         errors.GatedRepoError: "it is gated: accept its terms on the hub, then run `hf auth login`",
         errors.RevisionNotFoundError: "the hub has no such revision of it",

@@ -1,0 +1,127 @@
+"""Downloads a file into huggingface_hub's cache, and checks it. huggingface_hub checks only its size."""
+
+import hashlib
+import logging
+import re
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from llamavision._store.hub.retries import TRANSIENT, with_retries
+from llamavision._store.paths import atomically
+from llamavision.errors import ModelError
+
+logger = logging.getLogger("llamavision")
+
+_MIN_TIMEOUT = 60
+_CHUNK_BYTES = 1 << 20
+_CHECKSUM = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+
+
+@dataclass(frozen=True)
+class CachedFile:
+    """A marker with the file's checksum is written before the download, and removed after the check.
+
+    So a process that is killed in between leaves the check to the next one, and a checked file is not hashed
+    again.
+    """
+
+    repo_id: str
+    commit: str
+    name: str
+
+    @property
+    def path(self) -> Path:
+        return repo_folder(self.repo_id) / "snapshots" / self.commit / self.name
+
+    def is_ready(self) -> bool:
+        return self.path.is_file() and not self._marker.exists()
+
+    def check(self, progress: bool) -> bool:
+        """Finishes any check that is due, with no request. Returns whether a sound file is there."""
+        if self._is_unchecked():
+            with self._lock():
+                self._check(progress)
+        return self.is_ready()
+
+    def download(self, progress: bool) -> None:
+        from huggingface_hub import hf_hub_download
+
+        from llamavision._store.progress import bar_class  # tqdm is slow to import
+
+        etag = self._etag()
+        with self._lock():
+            # The first try may only link to a corrupt blob that was cached earlier.
+            for _ in range(2):
+                if self.is_ready():
+                    return
+                if _CHECKSUM.fullmatch(etag):  # A mirror may have ETags of its own.
+                    with atomically(self._marker) as marker:
+                        marker.write_text(etag)
+                hf_hub_download(self.repo_id, self.name, revision=self.commit, tqdm_class=bar_class(progress))
+                self._check(progress)
+            if not self.is_ready():
+                raise ModelError(
+                    f"{self.name} of {self.repo_id} did not match its checksum twice, and was deleted. "
+                    "Check the disk, and any proxy or HF_ENDPOINT mirror."
+                )
+
+    @property
+    def _marker(self) -> Path:
+        # It is in the hub's cache so that it is copied and deleted with the file.
+        key = hashlib.sha256(f"{self.commit}/{self.name}".encode()).hexdigest()[:32]
+        return repo_folder(self.repo_id) / ".unchecked" / key
+
+    def _is_unchecked(self) -> bool:
+        return self.path.is_file() and self._marker.exists()
+
+    def _lock(self) -> AbstractContextManager[object]:
+        # The hub client's own lock, which also works on file systems that lack flock.
+        from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
+
+        self._marker.parent.mkdir(parents=True, exist_ok=True)
+        return WeakFileLock(self._marker.with_suffix(".lock"))
+
+    def _etag(self) -> str:
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+        url = hf_hub_url(self.repo_id, self.name, revision=self.commit)
+        timeout = max(constants.HF_HUB_ETAG_TIMEOUT, _MIN_TIMEOUT)
+        return with_retries(partial(get_hf_file_metadata, url, timeout=timeout), TRANSIENT).etag or ""
+
+    def _check(self, progress: bool) -> None:
+        """Deletes the file if it is corrupt. The caller holds the lock."""
+        from llamavision._store.progress import announce
+
+        if not self._is_unchecked():
+            return
+        announce(f"Checking {self.name}", progress)
+        if not _matches(self.path, self._marker.read_text()):
+            logger.warning("%s does not match its checksum, and is deleted.", self.path)
+            # The snapshot links to a blob, which would otherwise be linked to again.
+            self.path.resolve().unlink()
+            self.path.unlink(missing_ok=True)
+        self._marker.unlink()
+
+
+def repo_folder(repo_id: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).expanduser().absolute() / f"models--{repo_id.replace('/', '--')}"
+
+
+def _matches(path: Path, etag: str) -> bool:
+    """The hub's ETag is the SHA-256 of a large file, and Git's object id of a small one."""
+    git_header = b"blob %d\0" % path.stat().st_size
+    if len(etag) == 40:
+        return _digest("sha1", git_header, path) == etag
+    return any(_digest("sha256", header, path) == etag for header in (b"", git_header))
+
+
+def _digest(algorithm: str, header: bytes, path: Path) -> str:
+    digest = hashlib.new(algorithm, header, usedforsecurity=False)
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()
