@@ -10,6 +10,8 @@ from llamavision._store.convert.quantization import check_quant
 from llamavision._store.hub import file_names
 from llamavision._store.hub.address import Address, check_text
 from llamavision._store.hub.aliases import DEFAULT_MODEL
+from llamavision._store.hub.projector import find_projector, warn_of_unused_projectors
+from llamavision._store.hub.projector_names import pick_named_projector
 from llamavision._store.hub.sources import Folder, Source
 from llamavision._store.model_files import ModelFiles
 from llamavision._store.paths import StrPath, absolute, shard_names, shard_paths
@@ -49,9 +51,15 @@ def parse_projector(mmproj: object) -> _Projector:
 def find_files(address: Address, projector: _Projector, quant: str, progress: bool) -> ModelFiles:
     if isinstance(address.location, Path) and not address.location.is_dir():
         model = shard_paths(address.location)[0]
-        neighbours = Folder.scan(model.parent, ["*"])
-        return ModelFiles(model, _fetch_projector(neighbours, model.name, projector, progress))
+        return _fetch_pair(_neighbours(model), model.name, projector, progress)
     return address.with_source(lambda found: _files_from(found, address.tag, projector, quant, progress))
+
+
+def _neighbours(model: Path) -> Folder:
+    """The files beside a model, and its vision part, which MiniCPM-o keeps in a folder of that name."""
+    below = Folder.scan(model.parent, ["vision/*"]).names
+    parts = [name for name in below if file_names.role_of(name, model.name)]
+    return Folder(model.parent, [*Folder.scan(model.parent, ["*"]).names, *parts])
 
 
 def _files_from(
@@ -65,16 +73,21 @@ def _files_from(
         return ModelFiles(files.model, mmproj or files.mmproj)
     if not models:
         raise file_names.NoMatchError(f"{source.label} holds neither a GGUF model nor a checkpoint.")
-    model = file_names.pick_model(source.label, source.names, tag)
+    return _fetch_pair(source, file_names.pick_model(source.label, source.names, tag), projector, progress)
+
+
+def _fetch_pair(source: Source, model: str, projector: _Projector, progress: bool) -> ModelFiles:
     mmproj = _fetch_projector(source, model, projector, progress)
-    return ModelFiles(source.fetch(shard_names(model), progress) / model, mmproj)
+    files = ModelFiles(source.fetch(shard_names(model), progress) / model, mmproj)
+    if mmproj is None and projector is None:
+        warn_of_unused_projectors(source, model)
+    return files
 
 
 def _fetch_projector(source: Source, model: str, projector: _Projector, progress: bool) -> Path | None:
+    if projector is None:
+        return find_projector(source, model, progress)
     if projector is False or isinstance(projector, Path):
         return projector or None
-    if projector is None:
-        name = file_names.pick_projector(source.label, source.names, model)
-    else:
-        name = file_names.pick_named_projector(source.label, source.names, projector)
-    return None if name is None else source.fetch([name], progress) / name
+    name = pick_named_projector(source.label, source.names, model, projector)
+    return source.fetch([name], progress) / name

@@ -54,6 +54,7 @@ def test_finds_the_model_and_its_projector(tmp_path, names, suffix, model, mmpro
         ("a-Q8_0.gguf", ":Q2_K", "no Q2_K model.*:Q8_0"),
         ("a.gguf mmproj-b.gguf mmproj-c.gguf", "", "which projector.*mmproj-b.gguf, mmproj-c.gguf"),
         ("a.gguf b.gguf mmproj.gguf", "/a.gguf", "which projector.*False for none: mmproj.gguf"),
+        ("a-Q4_0.gguf b-Q8_0.gguf c/mmproj.gguf", ":Q4_0", "which projector.*c/mmproj.gguf"),
         ("mmproj.gguf notes.txt", "", "neither a GGUF model nor a checkpoint"),
         ("a.gguf", "/a.gguf:Q4_0", "llamavision quantize"),
         ("a.gguf", "/b.gguf", "no file or folder"),

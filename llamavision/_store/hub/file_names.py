@@ -1,4 +1,4 @@
-"""Picks a model and its projector from a list of file names, by the conventions of published GGUFs."""
+"""Reads file names by the conventions of published GGUFs, and picks a model from a list of them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,6 @@ from llamavision._store.paths import SHARD_SUFFIX, shard_names
 from llamavision.errors import ModelError
 
 FLOAT_TYPES = ("F16", "BF16", "F32")
-_PROJECTOR_PREFERENCE = (*FLOAT_TYPES, "Q8_0")
 
 _QUANT = re.compile(
     r"(?<![a-z0-9])(?:ud-)?(?:[it]?q\d(?:_(?:\d|k|nl|x*[sml]))*|b?fp?(?:16|32)|(?:mx|nv)fp4(?:_moe)?)(?![a-z0-9])",
@@ -17,7 +16,10 @@ _QUANT = re.compile(
 _PROJECTOR = re.compile("mmproj|projector", re.IGNORECASE)
 # Small models for speculative decoding, which are published beside the real one.
 _DRAFT = re.compile(r"(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
-_FILLER_WORDS = {"ggml", "gguf", "model", "text", "vision"}
+# What follows a model's name in the name of one of its parts.
+_ROLE = re.compile(r"(vision|audio|tts)( encoder)?")
+_FORMAT_WORDS = {"", "ggml", "gguf", "model", "i1", "imat", "imatrix"}
+_ROLE_WORDS = {"text", "vision", "encoder"}
 
 
 class NoMatchError(ModelError):
@@ -28,6 +30,23 @@ def quant_of(name: str) -> str | None:
     """The quantisation type in a file's name, or else in its folder's."""
     found = _QUANT.findall(name)
     return re.sub("^FP", "F", found[-1].upper()) if found else None
+
+
+def is_quant(text: str) -> bool:
+    return _QUANT.fullmatch(text) is not None
+
+
+def base_name(name: str) -> str:
+    """A name without its type and role. A model and its projector have the same one."""
+    return "".join(word for word in _words(name) if word not in _ROLE_WORDS)
+
+
+def role_of(name: str, model: str) -> str | None:
+    """Whether `name` is the "vision", "audio" or "tts" part of `model`, as m-vision-F16.gguf is of m.gguf."""
+    words, prefix = _words(name), _words(model)
+    match = _ROLE.fullmatch(" ".join(words[len(prefix) :]))
+    # Parts are published unquantised, so m-vision-Q4_0.gguf is a language model.
+    return match[1] if match and words[: len(prefix)] == prefix and quant_of(name) in FLOAT_TYPES else None
 
 
 def with_quant(name: str, quant: str) -> str:
@@ -63,44 +82,13 @@ def tagged(names: Sequence[str], tag: str) -> list[str]:
 
 def pick_model(where: str, names: Sequence[str], tag: str | None) -> str:
     models = models_in(names)
-    matches = tagged(models, tag) if tag else models
+    matches = _without_parts(tagged(models, tag) if tag else models)
     if len(matches) == 1:
         return matches[0]
     problem = "holds several models" if matches else f"has no {tag} model"
+    models = _without_parts(models)
     choices = (_shortest_tag(name, models) for name in matches or models)
     raise NoMatchError(f"{where} {problem}. Add one of these to its name: {', '.join(choices)}")
-
-
-def pick_projector(where: str, names: Sequence[str], model: str) -> str | None:
-    """The projector named after `model`; failing that, one that can belong to no other model here."""
-    projectors = [name for name in projectors_in(names) if name != model]
-    base_name = _base_name(model)
-    others = {_base_name(name) for name in models_in(names)} - {base_name}
-    matches = [name for name in projectors if _base_name(name) == base_name]
-    if not matches:
-        matches = [name for name in projectors if _base_name(name) not in others]
-        if len({_base_name(name) for name in matches}) > 1 or (matches and others):
-            raise NoMatchError(
-                f"Cannot tell which projector in {where} belongs to {model}. "
-                f"Pass one of these as mmproj=, or False for none: {', '.join(matches)}"
-            )
-    order = [quant for quant in FLOAT_TYPES if quant == quant_of(model)] + list(_PROJECTOR_PREFERENCE)
-
-    def rank(name: str) -> tuple[bool, int]:
-        quant = quant_of(name)
-        is_elsewhere = PurePosixPath(name).parent != PurePosixPath(model).parent
-        return is_elsewhere, order.index(quant) if quant in order else len(order)
-
-    return min(matches, key=rank, default=None)
-
-
-def pick_named_projector(where: str, names: Sequence[str], tag: str) -> str:
-    projectors = projectors_in(names)
-    matches = [tag] if tag in names else tagged(projectors, tag)
-    if len(matches) != 1:
-        offer = f"Pass one of these: {', '.join(matches or projectors)}" if projectors else "It has none."
-        raise NoMatchError(f"mmproj={tag!r} is neither a file nor one projector of {where}. {offer}")
-    return matches[0]
 
 
 def _ggufs(names: Iterable[str]) -> list[str]:
@@ -112,10 +100,16 @@ def _stem(name: str) -> str:
     return PurePosixPath(SHARD_SUFFIX.sub(".gguf", name)).stem
 
 
-def _base_name(name: str) -> str:
-    """A name without its type and role. A model and its projector have the same one."""
+def _words(name: str) -> list[str]:
+    """The words that name the model. One publisher writes both "v1.6" and "1.6"."""
     words = re.split(r"[\W_]+", _QUANT.sub("", _PROJECTOR.sub("", _stem(name))).lower())
-    return "".join(word for word in words if word not in _FILLER_WORDS)
+    return [re.sub(r"^v(?=\d)", "", word) for word in words if word not in _FORMAT_WORDS]
+
+
+def _without_parts(models: Sequence[str]) -> list[str]:
+    # Only a file of each name is compared with, as a repository can hold hundreds of types.
+    wholes = {tuple(_words(name)): name for name in models}.values()
+    return [name for name in models if not any(role_of(name, whole) for whole in wholes)]
 
 
 def _shortest_tag(name: str, models: Sequence[str]) -> str:

@@ -44,6 +44,9 @@ class Folder:
         stats = [(name, (stat := (self.path / name).stat()).st_size, stat.st_mtime_ns) for name in names]
         return repr([str(self.path.resolve()), *stats])
 
+    def has(self, name: str) -> bool:
+        return True
+
     def fetch(self, names: Sequence[str], progress: bool) -> Path:
         return self.path
 
@@ -106,6 +109,10 @@ class Repo:
 
     def identity(self, names: Sequence[str]) -> str:
         return f"{self.label}@{self.commit}"
+
+    def has(self, name: str) -> bool:
+        """Whether this file is on this machine."""
+        return CachedFile(self.label, self.commit, name).is_ready()
 
     def fetch(self, names: Sequence[str], progress: bool) -> Path:
         """Returns a folder that holds these files."""
