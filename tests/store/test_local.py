@@ -36,6 +36,7 @@ LAYOUTS = [
         "Q8_0/a-00001-of-00002.gguf",
         "mmproj-F16.gguf",
     ),
+    ("m-V-2.gguf b.gguf mmproj-m-V2.gguf mmproj-b.gguf", "/m-V-2.gguf", "m-V-2.gguf", "mmproj-m-V2.gguf"),
     ("sha256-1234", "/sha256-1234", "sha256-1234", None),
 ]
 

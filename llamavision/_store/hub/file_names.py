@@ -38,11 +38,12 @@ def is_quant(text: str) -> bool:
 
 def base_name(name: str) -> str:
     """A name without its type and role. A model and its projector have the same one."""
-    return "".join(word for word in _words(name) if word not in _ROLE_WORDS)
+    joined = "".join(word for word in _words(name) if word not in _ROLE_WORDS)
+    return re.sub(r"v(?=\d)", "", joined)  # One publisher writes both "v1.6" and "1.6".
 
 
 def role_of(name: str, model: str) -> str | None:
-    """Whether `name` is the "vision", "audio" or "tts" part of `model`, as m-vision-F16.gguf is of m.gguf."""
+    """Which part of `model` a file is, if any: m-vision-F16.gguf is the "vision" part of m.gguf."""
     words, prefix = _words(name), _words(model)
     match = _ROLE.fullmatch(" ".join(words[len(prefix) :]))
     # Parts are published unquantised, so m-vision-Q4_0.gguf is a language model.
@@ -101,13 +102,13 @@ def _stem(name: str) -> str:
 
 
 def _words(name: str) -> list[str]:
-    """The words that name the model. One publisher writes both "v1.6" and "1.6"."""
+    """The words that are left without a name's type, format and "mmproj"."""
     words = re.split(r"[\W_]+", _QUANT.sub("", _PROJECTOR.sub("", _stem(name))).lower())
-    return [re.sub(r"^v(?=\d)", "", word) for word in words if word not in _FORMAT_WORDS]
+    return [word for word in words if word not in _FORMAT_WORDS]
 
 
 def _without_parts(models: Sequence[str]) -> list[str]:
-    # Only a file of each name is compared with, as a repository can hold hundreds of types.
+    # One type of each model is enough to compare with, and a repository holds dozens.
     wholes = {tuple(_words(name)): name for name in models}.values()
     return [name for name in models if not any(role_of(name, whole) for whole in wholes)]
 
