@@ -58,6 +58,12 @@ def test_convert_makes_a_folder_that_loads(run, tmp_path, flags, quant):
         assert model.encode_image("a.png").embeddings.shape == (4, 64)
 
 
+def test_convert_takes_the_type_from_a_tag_unless_the_flag_differs(run, fails, tmp_path):
+    write_smolvlm_checkpoint(tmp_path / "tiny")
+    assert query_type(run("convert tiny:F16 out")["model"]) == "F16"
+    fails("convert tiny:F16 out -q Q8_0", "Name the type once")
+
+
 def test_convert_names_what_it_needs(fails, tmp_path, monkeypatch):
     fails("convert exact out", "not a checkpoint")
     checkpoint = write_smolvlm_checkpoint(tmp_path / "other")
