@@ -60,7 +60,7 @@ _PAIR = "<|vision_start|>#<|vision_end|>"
     ],
 )
 def test_each_family_has_its_format(load_tiny, family, text, passes):
-    model, clip = load_tiny(family), lv.Clip([noise(seed, 128, 96) for seed in range(3)], fps=1 / 40)
+    model, clip = load_tiny(family), lv.Clip([noise(seed, 320, 240) for seed in range(3)], fps=1 / 40)
     prompt = model.prepare("Why?", clip)
     assert text.replace(" ", "") in shown(model, prompt).replace(" ", "")
     usage = model.generate("Why?", clip, max_tokens=1).usage

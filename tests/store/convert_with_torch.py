@@ -21,8 +21,8 @@ SMALL = WIDE[:336, :336]
 FAMILIES = {
     "llava-1.5": (checkpoints.llava, WIDE, 576),
     "llava-1.5-hf": (partial(checkpoints.llava_hf, name="Llava"), WIDE, 576),
-    "llava-1.6": (partial(checkpoints.llava, model_type="llava_mistral", anyres=True), WIDE, 2880),
-    "llava-1.6-hf": (partial(checkpoints.llava_hf, name="LlavaNext"), WIDE, 2880),
+    "llava-1.6": (partial(checkpoints.llava, model_type="llava_mistral", anyres=True), WIDE, 2928),
+    "llava-1.6-hf": (partial(checkpoints.llava_hf, name="LlavaNext"), WIDE, 2928),
     "mobilevlm": (partial(checkpoints.llava, model_type="mobilevlm", projector="ldpnet"), WIDE, 144),
     "mobilevlm-v2": (partial(checkpoints.llava, model_type="mobilevlm", projector="ldpnetv2"), WIDE, 144),
     "minicpm-v-2.5": (partial(checkpoints.minicpm, version=2.5, model_type="llama", queries=96), SMALL, 96),

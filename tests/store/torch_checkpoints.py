@@ -3,7 +3,6 @@
 import io
 import json
 import shutil
-from pathlib import Path
 
 import sentencepiece
 import torch
@@ -32,6 +31,10 @@ VISION = {
 }
 CLIP = VISION | {"image_size": 336, "patch_size": 14}
 PINPOINTS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
+_CORPUS = [
+    "A chat between a curious user and an artificial intelligence assistant gives helpful, polite answers.",
+    "USER: What is in the picture, and which of the two is larger? ASSISTANT: The system thinks of a model.",
+]
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -40,7 +43,7 @@ CHATML = (
 
 def llava(folder, *, model_type="llava", projector="mlp2x_gelu", anyres=False):
     """The authors' layout: torch files, and the name of a CLIP model. LLaVA-1.6 holds a trained copy."""
-    text = _language_model("llama", _sentencepiece(folder))
+    text = _language_model("llama", sentencepiece_vocabulary(folder))
     tensors = text.state_dict() | _prefixed("model.mm_projector.", _PROJECTORS[projector]())
     clip = transformers.CLIPModel(transformers.CLIPConfig(vision_config=CLIP, text_config=VISION))
     clip.save_pretrained(folder.parent / "clip")
@@ -66,7 +69,7 @@ def llava(folder, *, model_type="llava", projector="mlp2x_gelu", anyres=False):
 
 def llava_hf(folder, name):
     """transformers' layout, as transformers itself saves it."""
-    text_config = TEXT | {"model_type": "llama", "vocab_size": _sentencepiece(folder)}
+    text_config = TEXT | {"model_type": "llama", "vocab_size": sentencepiece_vocabulary(folder)}
     config = getattr(transformers, f"{name}Config")(
         text_config=text_config, vision_config=CLIP | {"model_type": "clip_vision_model"}
     )
@@ -77,7 +80,16 @@ def llava_hf(folder, name):
 
 def minicpm(folder, version, model_type, queries):
     """Like the real ones, it names code of its own, which must not be run."""
-    tags = ["<image>", "</image>", "<slice>", "</slice>", "<image_id>", "</image_id>"]
+    tags = [
+        "<image>",
+        "</image>",
+        "<slice>",
+        "</slice>",
+        "<image_id>",
+        "</image_id>",
+        "<|im_start|>",
+        "<|im_end|>",
+    ]
     text = _language_model(model_type, _VOCABULARIES[model_type](folder, tags))
     tokenizer = json.loads((folder / "tokenizer_config.json").read_text())
     tokenizer |= {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": [None, "custom.Custom"]}}
@@ -109,10 +121,9 @@ def minicpm(folder, version, model_type, queries):
 
 def qwen2_vl(folder):
     """An architecture that llama.cpp's main script takes whole."""
-    tags = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
+    tags = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|im_start|>"]
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]}
-    text = TEXT | {"vocab_size": _sentencepiece(folder, tags), "rope_parameters": rope}
-    text["rms_norm_eps"] = 1e-12  # llama.cpp does not read this architecture's, and uses 0.
+    text = TEXT | {"vocab_size": sentencepiece_vocabulary(folder, tags), "rope_parameters": rope}
     vision = {"depth": 3, "embed_dim": VISION_WIDTH, "hidden_size": WIDTH, "num_heads": 2}
     config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision)
     model = transformers.Qwen2VLForConditionalGeneration(config)
@@ -126,24 +137,29 @@ def _language_model(model_type, vocab_size):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def _sentencepiece(folder, tags=()):
+def sentencepiece_vocabulary(folder, tags=()):
     """Returns the vocabulary's size."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(Path(__file__).read_text().splitlines()),
+        sentence_iterator=iter(_CORPUS),
         model_writer=model,
         model_type="bpe",
-        vocab_size=512,
+        vocab_size=400,
         byte_fallback=True,
+        remove_extra_whitespaces=False,
+        normalization_rule_name="identity",
         control_symbols=list(tags),
         minloglevel=2,
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
-    _write_json(folder / "tokenizer_config.json", {"chat_template": CHATML} if tags else {})
-    return 512
+    _write_json(
+        folder / "tokenizer_config.json",
+        {"chat_template": CHATML, "add_bos_token": False} if "<|im_start|>" in tags else {},
+    )
+    return 400
 
 
-def _byte_pairs(folder, tags):
+def byte_pair_vocabulary(folder, tags):
     """llama.cpp's script takes only the byte-pair vocabularies that it knows, so this is a real one."""
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name), folder / name)
@@ -154,7 +170,7 @@ def _byte_pairs(folder, tags):
 
 
 # transformers gives a Qwen2 model Qwen's way of splitting text, which the script knows only on Qwen's own.
-_VOCABULARIES = {"llama": _byte_pairs, "qwen2": _sentencepiece}
+_VOCABULARIES = {"llama": byte_pair_vocabulary, "qwen2": sentencepiece_vocabulary}
 
 
 def _mlp(*before):

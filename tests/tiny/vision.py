@@ -43,8 +43,7 @@ def _siglip(file, kind, output, size, patch, settings=(), *, positions=None):
 
 
 def _clip(file, kind, output, settings=()):
-    # The last layer is there to be skipped, as LLaVA reads the one before it.
-    _encoder(file, kind, output, 336, 14, _CLIP_COLOURS | dict(settings), layers=2)
+    _encoder(file, kind, output, 336, 14, _CLIP_COLOURS | dict(settings))
     file.set("clip", {"has_llava_projector": True, "use_gelu": False})
     file.noise("v.class_embd", WIDTH)
     file.noise("v.position_embd.weight", 24 * 24 + 1, WIDTH, scale=0.5)
@@ -180,3 +179,10 @@ def internvl(file, output):
     file.noise("v.class_embd", WIDTH)
     file.norm("mm.model.mlp.0", 4 * WIDTH, bias=True)
     _two_layers(file, "mm.model.mlp.1", "mm.model.mlp.3", 4 * WIDTH, output)
+
+
+def pixtral(file, output):
+    _encoder(file, "pixtral", output, 1024, 16, bias=False, gated=True)
+    file.norm("v.pre_ln", WIDTH)
+    file.noise("v.token_embd.img_break", output)
+    _two_layers(file, "mm.1", "mm.2", WIDTH, output)

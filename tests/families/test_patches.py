@@ -1,0 +1,44 @@
+"""Faults of llama.cpp that our patches mend, and that the comparison with transformers would not show."""
+
+import platform
+
+import numpy as np
+import pytest
+
+import llamavision as lv
+from tests.engine.tools import run_python
+from tests.families.reference import last_logits
+from tests.pictures import noise
+from tests.tiny import build_family, vision
+from tests.tiny.files import Gguf
+from tests.tiny.language import WIDTH
+
+
+def test_qwen2_vl_norms_have_their_epsilon(tmp_path):
+    def logits(epsilon):
+        model, projector = build_family("qwen2-vl")
+        model.metadata["qwen2vl.attention.layer_norm_rms_epsilon"] = epsilon
+        files = lv.ModelFiles(model.write(tmp_path / "a.gguf"), projector.write(tmp_path / "mmproj.gguf"))
+        with lv.load(files, threads=1) as loaded:
+            image = loaded.encode_image(noise(0))
+            zeros = image.with_embeddings(np.zeros_like(image.embeddings))
+            return last_logits(loaded, loaded.prepare("Hi", zeros))
+
+    assert np.abs(logits(1e-6) - logits(0.5)).max() > 0.1
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it needs glibc's malloc")
+def test_pixtral_reads_no_uninitialised_memory(tmp_path):
+    vision.pixtral(projector := Gguf(0), WIDTH)
+    model, mmproj = build_family("text")[0].write(tmp_path / "a.gguf"), projector.write(tmp_path / "b.gguf")
+    source = """
+        import ctypes, sys, numpy, llamavision as lv
+        ctypes.CDLL(None).mallopt(-6, 256)  # M_PERTURB: fills new memory with 0xFF, which is NaN
+        image = lv.load(sys.argv[1], mmproj=sys.argv[2]).encode_image(numpy.zeros((48, 64), numpy.uint8))
+        numpy.save(sys.argv[3], image.embeddings)
+    """
+    result = run_python(source, model, mmproj, tmp_path / "embeddings.npy")
+    assert result.returncode == 0, result.stderr
+    # Three rows of four tokens, with a break between each two.
+    breaks = np.load(tmp_path / "embeddings.npy")[4::5]
+    assert np.array_equal(breaks, [projector.tensors["v.token_embd.img_break"]] * 2)

@@ -1,0 +1,37 @@
+"""Each family against transformers, or its makers' code. families/make.py made the expected values."""
+
+import pytest
+
+from tests.reference.families import cases
+from tests.reference.families.expected import Result, converted_pair, expected_result, load, write_pair
+
+
+def assert_as_expected(model, family, prompt):
+    ours, theirs = Result.of(model, family, prompt).sample(), expected_result(family, prompt)
+    assert ours.tokens.tolist() == theirs.tokens.tolist()
+    assert ours.worst_cosine(theirs) >= 0.999
+    assert ours.logit_error(theirs) <= 0.01
+
+
+@pytest.fixture(scope="module", params=cases.TEMPLATES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def model(family, tmp_path_factory):
+    with load(family, write_pair(converted_pair(family), tmp_path_factory.mktemp("converted"))) as model:
+        yield model
+
+
+@pytest.mark.parametrize("prompt", cases.PROMPTS)
+def test_tokens_embeddings_and_logits(model, family, prompt):
+    assert_as_expected(model, family, prompt)
+
+
+def test_a_clip_projector_that_names_no_feature_layer(tmp_path):
+    """Published files do not name it. They end at that layer."""
+    model, projector = converted_pair("llava-1.5")
+    del projector.metadata["clip.vision.feature_layer"]
+    with load("llava-1.5", write_pair([model, projector], tmp_path)) as loaded:
+        assert_as_expected(loaded, "llava-1.5", "landscape")
