@@ -15,15 +15,25 @@ from llamavision._core import Device, devices
 from llamavision._engine.engine import Stats
 from llamavision._families.common.image_processor import Detail
 from llamavision._generation.options import OPTIONS, Options, OptionSpec, check_options
-from llamavision._generation.reply import FinishReason, Reply, Timings, TokenLogprob, Usage
+from llamavision._generation.reply import (
+    FinishReason,
+    ReasoningEvent,
+    Reply,
+    StreamEvent,
+    TextEvent,
+    Timings,
+    TokenLogprob,
+    Usage,
+)
 from llamavision._media.data_urls import is_data_url
 from llamavision._media.fetch import fetch
 from llamavision._media.frame_sources import WatchSource, check_watch_source
 from llamavision._media.images import ImageSource, read_image
 from llamavision._media.video_clip import Clip
-from llamavision._prompt.chat_template import ChatFormat
+from llamavision._prompt.chat_formats import ChatFormat
 from llamavision._prompt.encoded_image import EncodedImage
-from llamavision._prompt.messages import ImageLike, PromptLike
+from llamavision._prompt.messages import ImageLike
+from llamavision._prompt.parsing import PromptLike
 from llamavision._prompt.prompt import Prompt
 from llamavision._store.model_files import ModelFiles
 from llamavision._store.resolve import download
@@ -72,10 +82,13 @@ __all__ = [
     "Prompt",
     "PromptError",
     "PromptLike",
+    "ReasoningEvent",
     "Reply",
     "Sequence",
     "Stats",
     "Stream",
+    "StreamEvent",
+    "TextEvent",
     "Timings",
     "TokenLogprob",
     "Usage",

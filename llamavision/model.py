@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -26,7 +27,8 @@ from llamavision._media.images import Channels
 from llamavision._prompt.builder import PromptBuilder
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.image_encoder import ImageEncoder
-from llamavision._prompt.messages import ImageLike, Images, PromptLike
+from llamavision._prompt.messages import ImageLike
+from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
 from llamavision._store.gguf.checks import is_all_f32
 from llamavision._store.gguf.header import GgufHeader
@@ -78,6 +80,11 @@ class Model:
     def end_tokens(self) -> frozenset[int]:
         """The tokens with which the model ends an answer."""
         return self._vocab.end_tokens
+
+    @property
+    def thinks_by_default(self) -> bool:
+        """Whether the model's makers have it reason unless it is told not to, as its chat template shows."""
+        return self._pipeline.builder.thinks_by_default
 
     @property
     def stats(self) -> Stats:
@@ -141,11 +148,14 @@ class Model:
         *,
         options: Iterable[str],
         detail: Detail = "auto",
+        system: str | None = None,
+        template_variables: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> dict[str, float]:
-        """How likely each option is as the start of the answer: best first, summing to 1."""
-        params = GenerationParams.parse({"detail": detail, "timeout": timeout})
-        build = self._pipeline.lazy_prompt(prompt, images, params.detail)
+        """How likely each option is as the start of the answer: best first, summing to 1. Nothing reasons."""
+        shaping = {"detail": detail, "system": system, "template_variables": template_variables}
+        params = GenerationParams.parse({**shaping, "thinking": False, "timeout": timeout})
+        build = self._pipeline.lazy_prompt(prompt, images, params.prompt)
         return self._pipeline.choose(build, options, params.timeout, None).result()
 
     def chat(self, system: str | None = None, *, overflow: Overflow = "raise") -> Conversation:
@@ -178,13 +188,29 @@ class Model:
         return watch(submitter, source, prompt, live, channels, every, reuse)
 
     def prepare(
-        self, prompt: PromptLike, images: Images = (), *, detail: Detail = "auto", raw: bool = False
+        self,
+        prompt: PromptLike,
+        images: Images = (),
+        *,
+        detail: Detail = "auto",
+        system: str | None = None,
+        thinking: bool | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        raw: bool = False,
     ) -> Prompt:
         """The prompt as the model will see it, with its exact length. This runs no model.
 
         `raw` skips the chat template, and reads control tokens in the text.
         """
-        return self._pipeline.lazy_prompt(prompt, images, detail, raw=raw)()
+        params = GenerationParams.parse(
+            {
+                "detail": detail,
+                "system": system,
+                "thinking": thinking,
+                "template_variables": template_variables,
+            }
+        )
+        return self._pipeline.lazy_prompt(prompt, images, replace(params.prompt, raw=bool(raw) or None))()
 
     def encode_image(
         self, image: ImageLike, *, detail: Detail = "auto", timeout: float | None = None
@@ -253,7 +279,7 @@ class Model:
         self, prompt: PromptLike, images: Images, options: Options, executor: Executor | None
     ) -> Stream:
         params = GenerationParams.parse(options)
-        build = self._pipeline.lazy_prompt(prompt, images, params.detail, snapshot=executor is not None)
+        build = self._pipeline.lazy_prompt(prompt, images, params.prompt, snapshot=executor is not None)
         return Stream(self._pipeline.generate(build, params, executor), self._pipeline)
 
 

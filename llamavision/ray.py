@@ -78,6 +78,8 @@ class Generate:
         columns: dict[str, NDArray[Any]] = {name: np.full(n_rows, "", object) for name in ("answer", "error")}
         if self._options is not None:
             return columns | {"scores": np.full((n_rows, len(list(self._options))), np.nan)}
+        if self._settings.get("thinking"):
+            columns["reasoning"] = np.full(n_rows, "", object)
         counts = {name: np.zeros(n_rows, np.int64) for name in ("prompt_tokens", "completion_tokens")}
         return columns | {"finish_reason": np.full(n_rows, "", object)} | counts
 
@@ -95,6 +97,8 @@ class Generate:
             "prompt_tokens": outcome.usage.prompt_tokens,
             "completion_tokens": outcome.usage.completion_tokens,
         }
+        if self._settings.get("thinking"):
+            cells["reasoning"] = outcome.reasoning
         try:
             _ = outcome.parsed
         except lv.Error as error:

@@ -9,7 +9,7 @@ import numpy as np
 from llamavision._api.submitter import Submitter
 from llamavision._engine.job import Job
 from llamavision._generation.options import check_number
-from llamavision._prompt.messages import Images, PromptLike
+from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
 from llamavision.errors import BusyError, Error, PromptError
 
@@ -25,7 +25,7 @@ def answer_batch(
     if isinstance(requests, str | bytes | Mapping) or not np.iterable(requests):
         raise PromptError(f"A batch is a list of requests, not {type(requests).__name__}.")
     concurrency = check_number("concurrency", concurrency, int, 1, 256)
-    pipeline, detail = submitter.pipeline, submitter.params.detail
+    pipeline, options = submitter.pipeline, submitter.params.prompt
     running: dict[Job[Any], int] = {}
 
     def collect(*, block: bool) -> Iterator[tuple[int, Any]]:
@@ -40,7 +40,7 @@ def answer_batch(
         try:
             for index, request in enumerate(requests):
                 try:
-                    build = pipeline.lazy_prompt(*_split(request), detail, snapshot=threaded)
+                    build = pipeline.lazy_prompt(*_split(request), options, snapshot=threaded)
                     if executor:
                         # Start no clock until a thread is free. A timed-out request may still hold one.
                         executor.submit(lambda: None).result()

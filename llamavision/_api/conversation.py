@@ -13,7 +13,8 @@ from llamavision._generation.generation import Generation
 from llamavision._generation.options import GenerationParams, Options
 from llamavision._generation.reply import Reply
 from llamavision._media.images import is_image_source, read_image
-from llamavision._prompt.messages import Images, Message, Part, Picture, PromptLike, parse_messages
+from llamavision._prompt.messages import Message, Part, Picture, Text
+from llamavision._prompt.parsing import Images, PromptLike, parse_messages
 from llamavision._prompt.prompt import Prompt
 from llamavision.errors import BusyError, PromptError
 
@@ -39,7 +40,7 @@ class Conversation:
             raise PromptError(f"The system message is a string, not {type(system).__name__}.")
         self._pipeline = pipeline
         self._overflow = overflow
-        self._system = [Message.of("system", [system])] if system else []
+        self._system = system
         self._history: list[Message] = []
         self._turn: _Turn | None = None
         self._lock = threading.Lock()
@@ -49,7 +50,7 @@ class Conversation:
         """A copy of the history, in a form that any method takes as a prompt."""
         with self._lock:
             self._commit_turn()
-            return [_as_dict(message) for message in [*self._system, *self._history]]
+            return [_as_dict(message) for message in _with_system(self._system, self._history)]
 
     def ask(self, prompt: PromptLike, images: Images = (), **options: Unpack[Options]) -> Reply:
         """Like `Model.generate`, as the next turn."""
@@ -64,7 +65,7 @@ class Conversation:
     ) -> Stream:
         params = GenerationParams.parse(options)
         self._pipeline.engine.check_usable()
-        question, *others = parse_messages(prompt, images, params.detail)
+        question, *others = parse_messages(prompt, images, replace(params.prompt, system=None))
         if others or question.role != "user":
             raise PromptError("A turn of a conversation is one user message.")
         question = question.snapshot() if executor else question
@@ -74,17 +75,18 @@ class Conversation:
                 raise BusyError("The conversation's last turn is still running. Finish or close it first.")
             turn = _Turn(list(self._history))
             turn.generation = self._pipeline.generate(
-                lambda: self._prepare(turn, question, params.max_tokens), params, executor
+                lambda: self._prepare(turn, question, params), params, executor
             )
             self._turn = turn
         return Stream(turn.generation, self._pipeline)
 
-    def _prepare(self, turn: _Turn, question: Message, max_tokens: int) -> Prompt:
-        turn.history.append(Message(question.role, tuple(map(_with_pixels, question.parts))))
+    def _prepare(self, turn: _Turn, question: Message, params: GenerationParams) -> Prompt:
+        turn.history.append(question.with_parts(map(_with_pixels, question.parts)))
+        system = self._system if params.system is None else params.system
         size = self._pipeline.engine.context_size
         while True:
-            prompt = self._pipeline.builder.build([*self._system, *turn.history], size)
-            fits = prompt.n_tokens + min(max_tokens, size // 4) <= size
+            prompt = self._pipeline.builder.build(_with_system(system, turn.history), params.prompt, size)
+            fits = prompt.n_tokens + min(params.max_tokens, size // 4) <= size
             if fits or self._overflow == "raise" or len(turn.history) == 1:
                 return prompt
             del turn.history[:2]
@@ -93,9 +95,20 @@ class Conversation:
         if self._turn and self._turn.generation and self._turn.generation.job.done:
             outcome = self._turn.generation.job.future
             if not outcome.exception() and (reply := outcome.result()).finish_reason != "cancelled":
-                # Templates write the space before an answer themselves.
-                self._history = [*self._turn.history, Message.of("assistant", [reply.text.removeprefix(" ")])]
+                answer = _answer_message(self._turn.generation.answer_parts(), reply.reasoning)
+                self._history = [*self._turn.history, answer]
             self._turn = None
+
+
+def _with_system(system: str | None, history: list[Message]) -> list[Message]:
+    return [Message.of("system", [Text(system)]), *history] if system else history
+
+
+def _answer_message(parts: list[Part], reasoning: str) -> Message:
+    # Templates write the space before an answer themselves.
+    if parts and isinstance(parts[0], Text):
+        parts = [Text(parts[0].text.removeprefix(" ")), *parts[1:]]
+    return Message("assistant", reasoning=reasoning).with_parts(parts)
 
 
 def _with_pixels(part: Part) -> Part:
@@ -108,12 +121,14 @@ def _with_pixels(part: Part) -> Part:
 
 
 def _as_dict(message: Message) -> dict[str, Any]:
-    if not message.pictures:
-        return {"role": message.role, "content": "".join(map(str, message.parts))}
-    parts = [
-        {"type": "text", "text": part}
-        if isinstance(part, str)
-        else {"type": "image", "image": part.image, "detail": part.detail}
-        for part in message.parts
-    ]
-    return {"role": message.role, "content": parts}
+    content: str | list[dict[str, Any]] = message.text()
+    if message.pictures or message.part_fields:
+        content = [_part_as_dict(part) | dict(message.part_fields) for part in message.parts]
+    reasoning = {"reasoning_content": message.reasoning} if message.reasoning else {}
+    return {"role": message.role, "content": content, **reasoning}
+
+
+def _part_as_dict(part: Part) -> dict[str, Any]:
+    if isinstance(part, Picture):
+        return {"type": "image", "image": part.image, "detail": part.detail}
+    return {"type": "text", "text": part.text}

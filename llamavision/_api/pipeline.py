@@ -22,8 +22,10 @@ from llamavision._media.video_clip import Clip
 from llamavision._prompt.builder import PromptBuilder
 from llamavision._prompt.content import Content, tiles_of
 from llamavision._prompt.encoded_image import EncodedImage
-from llamavision._prompt.messages import ImageLike, Images, Message, list_images, parse_messages
+from llamavision._prompt.messages import ImageLike, Message
+from llamavision._prompt.parsing import Images, list_images, parse_messages
 from llamavision._prompt.prompt import Prompt
+from llamavision._prompt.prompt_options import PromptOptions
 from llamavision.errors import ContextOverflowError, ImageError, PromptError
 
 LazyPrompt: TypeAlias = Callable[[], Prompt]
@@ -41,7 +43,7 @@ class Pipeline:
         self.close = weakref.finalize(self, engine.close)
 
     def lazy_prompt(
-        self, prompt: object, images: Images, detail: object, *, raw: bool = False, snapshot: bool = False
+        self, prompt: object, images: Images, options: PromptOptions, *, snapshot: bool = False
     ) -> LazyPrompt:
         """Checks the prompt's shape now, and returns a function that reads its images and tokenizes it.
 
@@ -52,18 +54,20 @@ class Pipeline:
             if list_images(images):
                 raise PromptError("A Prompt already holds its images. Give them to prepare.")
             self.builder.content(prompt)
+            prompt._check_options(options)
             return lambda: prompt
-        messages = parse_messages(prompt, images, detail)
+        messages = parse_messages(prompt, images, options)
         messages = list(map(Message.snapshot, messages)) if snapshot else messages
-        return partial(self.builder.build, messages, self.engine.context_size, raw=raw)
+        return partial(self.builder.build, messages, options, self.engine.context_size)
 
     def generate(self, build: LazyPrompt, params: GenerationParams, executor: Executor | None) -> Generation:
         generation = Generation(self.engine.accept(Job[Reply](params.timeout)), params, self.vocab)
 
         def plan(context: JobContext) -> Steps[Reply]:
             constraint, parse = self._constraints.compile(params)
-            content = self._content(build(), 1)
-            return generation.begin(context, content, constraint, parse, self.builder.stop_words)
+            prompt = build()
+            content, stop_words = self._content(prompt, 1), self.builder.stop_words
+            return generation.begin(context, content, prompt._reasoning, constraint, parse, stop_words)
 
         self.engine.start(generation.job, plan, executor)
         return generation
@@ -73,8 +77,11 @@ class Pipeline:
     ) -> Job[dict[str, float]]:
         def plan(context: JobContext) -> Steps[dict[str, float]]:
             variants = option_scoring.tokenize_options(self.vocab, options)
-            content = self._content(build(), option_scoring.longest_variant(variants))
-            return option_scoring.choose(context, content, variants)
+            prompt = build()
+            pending = prompt._reasoning
+            reasoning = option_scoring.tokenize_reasoning(self.vocab, pending.format) if pending else None
+            n_tokens = option_scoring.longest_variant(variants) + (len(reasoning.block) if reasoning else 0)
+            return option_scoring.choose(context, self._content(prompt, n_tokens), variants, reasoning)
 
         return self.engine.start(self.engine.accept(Job(timeout)), plan, executor)
 

@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from llamavision._api.pipeline import Pipeline
 from llamavision._generation.generation import Generation
-from llamavision._generation.reply import Reply, TokenLogprob
+from llamavision._generation.reply import Reply, StreamEvent, TextEvent, TokenLogprob
 
 
 class Stream:
@@ -41,6 +41,10 @@ class Stream:
         """Those of the tokens so far, if they were asked for."""
         return tuple(self._generation.logprobs)
 
+    def events(self) -> "Events":
+        """The rest of the stream as typed pieces, reasoning included, for `for` or `async for`."""
+        return Events(self)
+
     def close(self) -> None:
         """Stop generating. `reply` then holds the text so far, with the finish reason "cancelled"."""
         self._generation.cancel()
@@ -49,15 +53,16 @@ class Stream:
         return self
 
     def __next__(self) -> str:
-        self._block_until(self._readable)
-        return self._take(StopIteration)
+        return next(event.text for event in self.events() if isinstance(event, TextEvent))
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> str:
-        await self._until(self._readable)
-        return self._take(StopAsyncIteration)
+        async for event in self.events():
+            if isinstance(event, TextEvent):
+                return event.text
+        raise StopAsyncIteration
 
     def __await__(self) -> Generator[Any, None, Reply]:
         yield from self._until(lambda: self._generation.job.done).__await__()
@@ -76,14 +81,14 @@ class Stream:
         self.close()
 
     def _readable(self) -> bool:
-        return self._generation.job.done or self._n_read < len(self._generation.pieces)
+        return self._generation.job.done or self._n_read < len(self._generation.events)
 
-    def _take(self, end: type[Exception]) -> str:
-        if self._n_read == len(self._generation.pieces):
+    def _take(self, end: type[Exception]) -> StreamEvent:
+        if self._n_read == len(self._generation.events):
             self._generation.job.result()
             raise end
         self._n_read += 1
-        return self._generation.pieces[self._n_read - 1]
+        return self._generation.events[self._n_read - 1]
 
     def _block_until(self, ready: Callable[[], bool]) -> None:
         changed = threading.Event()
@@ -120,3 +125,24 @@ class Stream:
             raise
         finally:
             self._generation.listeners.remove(listener)
+
+
+class Events:
+    """An iterator of both kinds. It shares its position with the stream, and keeps that alive."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> StreamEvent:
+        self._stream._block_until(self._stream._readable)
+        return self._stream._take(StopIteration)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> StreamEvent:
+        await self._stream._until(self._stream._readable)
+        return self._stream._take(StopAsyncIteration)

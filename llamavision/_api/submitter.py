@@ -12,6 +12,9 @@ from llamavision.errors import PromptError
 
 Answer: TypeAlias = Reply | dict[str, float]
 
+# The options that mean something when answers are scored and not written.
+_SCORING_OPTIONS = {"detail", "system", "thinking", "template_variables", "timeout"}
+
 
 class Submitter:
     """Asks for a Reply or, given `options`, for their scores."""
@@ -20,9 +23,11 @@ class Submitter:
         self.pipeline = pipeline
         self.params = GenerationParams.parse(given)
         self._options = list(options) if isinstance(options, Iterator) else options
-        unused = sorted({name for name in given if given[name] is not None} - {"detail", "timeout"})
-        if options is not None and unused:
-            raise PromptError(f"Options are scored, not written, so {unused[0]} cannot go with them.")
+        if options is not None:
+            unused = sorted({name for name in given if given[name] is not None} - _SCORING_OPTIONS)
+            if unused := unused + (["thinking"] if self.params.prompt.thinking else []):
+                raise PromptError(f"Options are scored, not written, so {unused[0]} cannot go with them.")
+            self.params = GenerationParams.parse({**given, "thinking": False})
         pipeline.engine.check_usable()
 
     def start(self, build: LazyPrompt, executor: Executor | None = None) -> Job[Any]:

@@ -13,7 +13,8 @@ from llamavision._generation.reply import Reply
 from llamavision._media.change_detection import Scene
 from llamavision._media.frame_sources import FrameSelector, WatchSource, check_watch_source, frames_to_watch
 from llamavision._media.images import Channels, Pixels, check_channels
-from llamavision._prompt.messages import Picture, PromptLike, parse_messages, with_pictures
+from llamavision._prompt.messages import Picture
+from llamavision._prompt.parsing import PromptLike, parse_messages, with_pictures
 from llamavision.errors import PromptError
 
 
@@ -42,10 +43,10 @@ def watch(
     reuse: bool,
 ) -> Generator[Observation, None, None]:
     """Checks its arguments now. The source is opened when the first observation is asked for."""
-    pipeline, detail = submitter.pipeline, submitter.params.detail
+    pipeline, options = submitter.pipeline, submitter.params.prompt
     context_size = pipeline.engine.context_size
     _ = pipeline.builder.encoder  # raises for a text-only model
-    parse_messages(prompt, (), detail)
+    parse_messages(prompt, (), options)
     if live not in (None, True, False):
         raise PromptError(f"live is True, False or None, not {live!r:.60}.")
     check_channels(channels)
@@ -54,9 +55,9 @@ def watch(
     frames = frames_to_watch(source, channels, FrameSelector(live, every, pipeline.engine.check_usable))
 
     def ask(pixels: Pixels) -> Any:
-        frame = Picture(pixels, detail, cacheable=False)
-        messages = with_pictures(parse_messages(prompt, (), detail), [frame])
-        return submitter.start(lambda: pipeline.builder.build(messages, context_size)).result()
+        frame = Picture(pixels, options.detail, cacheable=False)
+        messages = with_pictures(parse_messages(prompt, (), options), [frame])
+        return submitter.start(lambda: pipeline.builder.build(messages, options, context_size)).result()
 
     def observe() -> Generator[Observation, None, None]:
         answered: Scene | None = None

@@ -51,14 +51,8 @@ def load_model(arguments: Namespace, **options: Any) -> lv.Model:
     return lv.load(arguments.model, **flags | options)
 
 
-def add_question_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--system", help="a system message")
+def add_option_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--option", action="append", dest="options", help="score this answer; repeatable")
-
-
-def messages(system: str | None, question: str) -> list[dict[str, str]]:
-    user = {"role": "user", "content": question}
-    return [{"role": "system", "content": system}, user] if system else [user]
 
 
 def add_answer_arguments(parser: ArgumentParser, *, detail: lv.Detail = "auto") -> None:
@@ -70,10 +64,14 @@ def add_answer_arguments(parser: ArgumentParser, *, detail: lv.Detail = "auto") 
         group.add_argument(f"--{name.replace('_', '-')}", help=lv.OPTIONS[name].description + note, **extra)
 
     add("detail", detail, type=parse_detail, default=detail)
+    add("system")
+    add("thinking", action="store_true", default=None)
+    add("template_variables", type=_read_object, metavar="JSON_OR_FILE")
     for name in _NUMBER_FLAGS:
         add(name, lv.OPTIONS[name].default, type=lv.OPTIONS[name].number)
     add("stop", note="; repeatable", action="append", metavar="TEXT")
-    add("schema", type=_read_schema, metavar="JSON_OR_FILE")
+    add("skip_special_tokens", action="store_true", default=None)
+    add("schema", type=_read_object, metavar="JSON_OR_FILE")
     add("regex")
     add("grammar", type=_read_text, metavar="FILE")
 
@@ -121,11 +119,11 @@ def _read_template(name: str) -> str:
     return template
 
 
-def _read_schema(text: str) -> Any:
+def _read_object(text: str) -> Any:
     try:
-        schema = json.loads(text if text.lstrip().startswith("{") else _read_text(text))
+        value = json.loads(text if text.lstrip().startswith("{") else _read_text(text))
     except (ValueError, RecursionError) as error:
         raise ArgumentTypeError(f"not valid JSON: {error}") from error
-    if not isinstance(schema, dict):
-        raise ArgumentTypeError("a JSON Schema is an object, in braces")
-    return schema
+    if not isinstance(value, dict):
+        raise ArgumentTypeError("this takes a JSON object, in braces")
+    return value

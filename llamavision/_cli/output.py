@@ -1,6 +1,7 @@
 """How the commands print answers and files."""
 
 import json
+import sys
 from dataclasses import asdict
 from typing import Any
 
@@ -9,6 +10,7 @@ import llamavision as lv
 
 def reply_json(reply: lv.Reply) -> dict[str, Any]:
     result = {"text": reply.text.strip(), "finish_reason": reply.finish_reason}
+    result |= {"reasoning": reply.reasoning} if reply.reasoning else {}
     try:
         parsed = {} if reply.parsed is None else {"parsed": reply.parsed}
     except lv.IncompleteError:
@@ -28,11 +30,16 @@ def print_files(files: lv.ModelFiles, as_json: bool) -> None:
 
 
 def print_stream(stream: lv.Stream) -> lv.Reply:
-    """Prints the answer as it comes, without the space that models put before it."""
-    started = False
-    for piece in stream:
-        piece = piece if started else piece.lstrip()
-        started |= bool(piece)
-        print(piece, end="", flush=True)
+    """Prints the answer as it comes, without the space before it. Reasoning goes to stderr."""
+    started = reasoning = False
+    for event in stream.events():
+        if isinstance(event, lv.ReasoningEvent):
+            reasoning = True
+            print(event.text, end="", file=sys.stderr, flush=True)
+        elif piece := event.text if started else event.text.lstrip():
+            if reasoning and not started:
+                print("\n", file=sys.stderr, flush=True)
+            started = True
+            print(piece, end="", flush=True)
     print(flush=True)
     return stream.reply

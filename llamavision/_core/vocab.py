@@ -1,5 +1,7 @@
 """Text to tokens and back."""
 
+import re
+
 import numpy as np
 
 from llamavision._core.logs import last_error, native_call
@@ -8,7 +10,15 @@ from llamavision._core.weights import Weights
 from llamavision.errors import ModelError, PromptError
 
 _MAX_TEXT_BYTES = 1 << 28
-_SPECIAL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+_CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+_USER_DEFINED = 1 << 4  # LLAMA_TOKEN_ATTR_USER_DEFINED
+
+# User-defined tokens are tags such as <think> and [THINK], but also words, whitespace and, in Gemma, HTML.
+_TAG = re.compile(r"[<\[◁].+[>\]▷]")
+_HTML_TAG = re.compile(
+    r"</?(a|b|blockquote|body|br|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|ol|p|s|span|strong"
+    r"|sub|sup|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
+)
 
 
 class Vocab:
@@ -23,7 +33,12 @@ class Vocab:
         self.eos: int | None = eos if (eos := lib.llama_vocab_eos(vocab)) in tokens else None
         self.adds_bos: bool = self.bos is not None and lib.llama_vocab_get_add_bos(vocab)
         self.end_tokens = frozenset(token for token in tokens if lib.llama_vocab_is_eog(vocab, token))
-        self.control_tokens = frozenset(t for t in tokens if lib.llama_vocab_get_attr(vocab, t) & _SPECIAL)
+        attributes = [lib.llama_vocab_get_attr(vocab, token) for token in tokens]
+        self.control_tokens = frozenset(token for token in tokens if attributes[token] & _CONTROL)
+        tags = {token for token in tokens if attributes[token] & _USER_DEFINED and _is_tag(self.text(token))}
+        # The tokens that are markup and not text, with their spellings.
+        self.special_tokens = {token: self.text(token) for token in sorted(self.control_tokens | tags)}
+        self.special_ids = {text: token for token, text in self.special_tokens.items() if text.strip()}
         count = ffi.new("int32_t *")
         suppressed = lib.llama_vocab_get_suppress_tokens(vocab, count)
         self.suppressed_tokens = [suppressed[i] for i in range(count[0]) if suppressed[i] in tokens]
@@ -69,6 +84,10 @@ class Vocab:
         if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < self.size:
             raise PromptError(f"A token id is an integer from 0 to {self.size - 1}, not {token!r:.60}.")
         return int(token)
+
+
+def _is_tag(text: str) -> bool:
+    return bool(_TAG.fullmatch(text)) and not _HTML_TAG.fullmatch(text)
 
 
 def encode_text(text: str) -> bytes:

@@ -1,30 +1,45 @@
-"""Turns tokens' bytes into text as they are generated, and finds stop strings."""
+"""Turns tokens into symbols: characters, and special tokens that stay apart from text that spells them."""
 
 import codecs
-from collections.abc import Sequence
+import re
+from itertools import groupby
+from typing import TypeAlias
+
+from llamavision._core import Vocab
+
+# One character, or a special token's id.
+Symbol: TypeAlias = str | int
+
+_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+])")
 
 
 class Detokenizer:
-    """Holds back an incomplete character, and any text that may be the start of a stop string."""
+    """Holds back an incomplete character."""
 
-    def __init__(self, stop: Sequence[str]) -> None:
+    def __init__(self, vocab: Vocab) -> None:
+        self._vocab = vocab
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stop = stop
-        self._held = ""
-        self.stopped = False
 
-    def push(self, data: bytes, *, final: bool = False) -> str:
-        """Returns the text that is safe to emit now."""
-        if self.stopped:
-            return ""
-        text = self._held + self._utf8.decode(data, final)
-        if found := [index for word in self._stop if (index := text.find(word)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
-        starts = (start for start in range(len(text)) if self._may_stop(text[start:]))
-        end = len(text) if final else next(starts, len(text))
-        self._held = text[end:]
-        return text[:end]
+    def push(self, token: int) -> list[Symbol]:
+        if token in self._vocab.special_tokens:
+            return [*self.flush(), token]
+        return list(self._utf8.decode(self._vocab.piece(token)))
 
-    def _may_stop(self, tail: str) -> bool:
-        return any(word.startswith(tail) for word in self._stop)
+    def flush(self) -> list[Symbol]:
+        return list(self._utf8.decode(b"", final=True))
+
+
+def marker_symbols(vocab: Vocab, marker: str) -> list[Symbol]:
+    """How the model writes a marker: with special tokens where it has them, and otherwise as text."""
+    symbols: list[Symbol] = []
+    for piece in _TAG.split(marker):
+        symbols += [vocab.special_ids[piece]] if piece in vocab.special_ids else piece
+    return symbols
+
+
+def tokenize_marker(vocab: Vocab, marker: str) -> list[int]:
+    tokens: list[int] = []
+    for is_text, run in groupby(marker_symbols(vocab, marker), key=lambda symbol: isinstance(symbol, str)):
+        symbols = list(run)
+        tokens += vocab.tokenize_continuation("".join(map(str, symbols))) if is_text else map(int, symbols)
+    return tokens

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,13 +11,27 @@ from llamavision._engine.job import DecodeRequest, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
 from llamavision._engine.logits import check_logits, log_softmax
+from llamavision._generation.detokenizer import tokenize_marker
 from llamavision._prompt.content import Content
+from llamavision._prompt.reasoning_formats import ReasoningFormat
 from llamavision.errors import PromptError
 
 Tokens: TypeAlias = tuple[int, ...]
 
 # How many tokens to score at once. Each takes a whole vocabulary of logits.
 _MAX_SCORED_TOKENS = 128
+
+
+class EmptyReasoning(NamedTuple):
+    """The tokens with which a model starts to reason, and those of a whole block with nothing in it."""
+
+    start: Tokens
+    block: Tokens
+
+
+def tokenize_reasoning(vocab: Vocab, form: ReasoningFormat) -> EmptyReasoning:
+    start, block = form.start, form.opening + form.closing
+    return EmptyReasoning(tuple(tokenize_marker(vocab, start)), tuple(tokenize_marker(vocab, block)))
 
 
 def tokenize_options(vocab: Vocab, options: Iterable[str]) -> dict[str, set[Tokens]]:
@@ -46,8 +60,15 @@ def longest_variant(variants: dict[str, set[Tokens]]) -> int:
     return max(len(variant) for tokens in variants.values() for variant in tokens)
 
 
-def choose(context: JobContext, prompt: Content, variants: dict[str, set[Tokens]]) -> Steps[dict[str, float]]:
-    scores = yield from _score(context, prompt, set().union(*variants.values()))
+def choose(
+    context: JobContext, prompt: Content, variants: dict[str, set[Tokens]], reasoning: EmptyReasoning | None
+) -> Steps[dict[str, float]]:
+    """With `reasoning`, a model that would rather reason than answer is scored after an empty block."""
+    answers = set[Tokens]().union(*variants.values())
+    scores = yield from _score(context, prompt, answers | {reasoning.start} if reasoning else answers)
+    if reasoning and scores[reasoning.start] > np.log(0.5):
+        scores = yield from _score(context, [*prompt, *reasoning.block], answers)
+    scores = {variant: scores[variant] for variant in answers}
     # An answer that starts with "cat food" also starts with "cat", but must count only for the longer option.
     exclusive = {variant: np.exp(score - max(scores.values())) for variant, score in scores.items()}
     for variant, probability in list(exclusive.items()):

@@ -8,9 +8,11 @@ from numbers import Integral, Real
 from types import MappingProxyType, SimpleNamespace
 from typing import Annotated, Any, TypedDict, get_type_hints
 
+import numpy as np
 from typing_extensions import Self, Unpack
 
 from llamavision._families.common.image_processor import Detail, check_detail
+from llamavision._prompt.prompt_options import PromptOptions, check_variables, resolve_thinking
 from llamavision.errors import PromptError
 
 
@@ -45,7 +47,10 @@ class Options(TypedDict, total=False):
     """The options of `Model.generate` and its relatives. None means the default."""
 
     detail: Annotated[Detail | None, OptionSpec("low, auto, high or a cap on image tokens", "auto")]
-    max_tokens: Annotated[int | None, OptionSpec("the longest answer", 512, int, 1)]
+    system: Annotated[str | None, OptionSpec("a system message")]
+    thinking: Annotated[bool | None, OptionSpec("let a model that can reason do so first", False)]
+    template_variables: Annotated[Mapping[str, Any] | None, OptionSpec("variables for the chat template")]
+    max_tokens: Annotated[int | None, OptionSpec("the longest answer, with its reasoning", 512, int, 1)]
     temperature: Annotated[float | None, _sampling("0 always takes the likeliest token", 0, float, 0, 1000)]
     top_k: Annotated[int | None, _sampling("sample from this many tokens; 0 for all", 0, int, 0, 2**31 - 1)]
     top_p: Annotated[float | None, _sampling("sample from this share of the probability", 1, float, 0, 1)]
@@ -56,6 +61,7 @@ class Options(TypedDict, total=False):
     logit_bias: Annotated[Mapping[int, float] | None, OptionSpec("what to add to tokens' logits")]
     seed: Annotated[int | None, _sampling("makes sampling repeatable", None, int, -math.inf, math.inf)]
     stop: Annotated[str | Sequence[str] | None, OptionSpec("end the answer before this", ())]
+    skip_special_tokens: Annotated[bool | None, OptionSpec("leave control tokens out of the text", False)]
     logprobs: Annotated[bool | int | None, OptionSpec("list this many likeliest tokens", None, int, 0, 100)]
     schema: Annotated[Mapping[str, Any] | type | None, OptionSpec("a JSON Schema for the answer")]
     regex: Annotated[str | None, OptionSpec("a regular expression that the answer must match")]
@@ -75,6 +81,8 @@ class UnknownOptionError(PromptError, TypeError):
 class GenerationParams(SimpleNamespace):
     """Every option as an attribute, checked, and with its default if it was not given."""
 
+    prompt: PromptOptions
+
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
         values = {name: spec.default for name, spec in OPTIONS.items()}
@@ -87,7 +95,10 @@ class GenerationParams(SimpleNamespace):
         constraints = [name for name in ("schema", "regex", "grammar") if values[name] is not None]
         if len(constraints) > 1:
             raise PromptError(f"Give only one of {' and '.join(constraints)}.")
-        return cls(**values)
+        variables = values["template_variables"]
+        given_thinking = None if options.get("thinking") is None else values["thinking"]
+        thinking = resolve_thinking(given_thinking, variables or {})
+        return cls(**values, prompt=PromptOptions(values["detail"], values["system"], thinking, variables))
 
 
 def check_options(**options: Unpack[Options]) -> None:
@@ -102,6 +113,14 @@ def _parse_value(name: str, value: Any) -> Any:
         return check_number(name, value, spec.number, spec.minimum, spec.maximum)
     if name == "detail":
         return check_detail(value)
+    if name == "template_variables":
+        return check_variables(value)
+    if isinstance(spec.default, bool):
+        if not isinstance(value, bool | np.bool_):
+            raise PromptError(f"{name} is True or False, not {value!r:.60}.")
+        return bool(value)
+    if name == "system" and not isinstance(value, str):
+        raise PromptError(f"The system message is a string, not {type(value).__name__}.")
     if name == "stop":
         words = [value] if isinstance(value, str) else value
         if not isinstance(words, list | tuple | set) or not all(isinstance(w, str) and w for w in words):

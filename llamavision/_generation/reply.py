@@ -47,6 +47,23 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True)
+class ReasoningEvent:
+    """A piece of `Reply.reasoning`."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class TextEvent:
+    """A piece of `Reply.text`."""
+
+    text: str
+
+
+StreamEvent: TypeAlias = ReasoningEvent | TextEvent
+
+
+@dataclass(frozen=True)
 class Reply:
     """An answer. It prints as its text."""
 
@@ -56,6 +73,7 @@ class Reply:
     usage: Usage
     timings: Timings
     logprobs: tuple[TokenLogprob, ...] | None = None
+    reasoning: str = ""
     _parse: Callable[[str], Any] | None = field(default=None, repr=False, compare=False)
     _whole: bool = field(default=True, repr=False, compare=False)
 

@@ -22,10 +22,12 @@ class Sampler:
         self._constraint = constraint
         self._end_tokens = vocab.end_tokens
 
-        # Control tokens leave no text, so a constraint must not match them as text.
-        banned = [*vocab.suppressed_tokens, *(vocab.control_tokens - vocab.end_tokens if constraint else ())]
+        # A constraint describes text, and a control token only looks like it.
+        self._controls = np.array(
+            list(vocab.control_tokens - vocab.end_tokens if constraint else ()), np.intp
+        )
         bias = {vocab.check_token(token): value for token, value in (params.logit_bias or {}).items()}
-        bias |= dict.fromkeys(banned, -np.inf)
+        bias |= dict.fromkeys(vocab.suppressed_tokens, -np.inf)
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array(list(bias.values()), np.float32)
 
@@ -40,21 +42,36 @@ class Sampler:
                 seed = secrets.randbits(32) if params.seed is None else params.seed
                 self._chain.add_random(params.temperature, params.top_k, params.top_p, params.min_p, seed)
 
+    def propose(self, logits: Floats) -> int:
+        """The next token, with no regard for the constraint. It counts once it is given to `accept`."""
+        return self._pick(self._with_bias(logits))
+
+    def accept(self, token: int) -> None:
+        if self._chain and token not in self._end_tokens:
+            self._chain.accept(token)
+
     def sample(self, logits: Floats) -> int:
+        """Chooses and accepts the answer's next token, within the constraint."""
+        logits = self._with_bias(logits)
+        if self._constraint:
+            logits = logits.copy()
+            logits[self._controls] = -np.inf
+        token = self._pick(logits)
+        # Masking the whole vocabulary is slow, and the model's own choice is usually allowed.
+        if self._constraint and not self._constraint.allows(token):
+            self._constraint.mask(logits)
+            token = self._pick(logits)
+        self.accept(token)
+        if self._constraint and token not in self._end_tokens:
+            self._constraint.accept(token)
+        return token
+
+    def _with_bias(self, logits: Floats) -> Floats:
         check_logits(logits)
         if len(self._biased):
             logits = logits.copy()
             logits[self._biased] += self._bias
-        token = self._pick(logits)
-        # Masking the whole vocabulary is slow, and the model's own choice is usually allowed.
-        if self._constraint and not self._constraint.allows(token):
-            logits = logits.copy()
-            self._constraint.mask(logits)
-            token = self._pick(logits)
-        if token not in self._end_tokens:
-            for stateful in filter(None, [self._chain, self._constraint]):
-                stateful.accept(token)
-        return token
+        return logits
 
     def _pick(self, logits: Floats) -> int:
         best = int(logits.argmax())

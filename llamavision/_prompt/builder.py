@@ -2,20 +2,27 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
+from typing import TypeAlias
 
 import numpy as np
 
 from llamavision._core import Vocab, encode_text
 from llamavision._families.common.family import Family
+from llamavision._families.common.image_processor import Detail, Size
 from llamavision._media.images import read_image
 from llamavision._media.video_clip import Clip
-from llamavision._prompt.chat_template import CHAT_FORMATS, IMAGE_MARKER, ChatTemplate
+from llamavision._prompt.answer_start import render_prompt
+from llamavision._prompt.chat_formats import CHAT_FORMATS
+from llamavision._prompt.chat_template import IMAGE_MARKER, ChatTemplate
 from llamavision._prompt.content import Content, Item, count_tokens
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.image_encoder import ImageEncoder
-from llamavision._prompt.messages import Message, Part, Picture
+from llamavision._prompt.messages import Message, Part, Picture, Text
 from llamavision._prompt.prompt import Prompt
+from llamavision._prompt.prompt_options import PromptOptions, count_characters, map_strings
+from llamavision._prompt.reasoning_formats import PendingReasoning, find_formats
 from llamavision._prompt.special_tokens import SpecialTokenEscaper
 from llamavision.errors import ContextOverflowError, ImageError, PromptError
 
@@ -24,6 +31,9 @@ _MAX_UNRESIZED_BYTES = 128 << 20
 # Tokenizing takes about 100 times a text's size in memory, so a text that cannot fit is refused first.
 _MIN_TEXT_LIMIT = 1 << 20
 _MAX_CHARACTERS_PER_TOKEN = 64
+
+# The shape of a picture's pixels, and the size at which the model sees it.
+_Sizing: TypeAlias = tuple[tuple[int, ...], Size]
 
 
 class PromptBuilder:
@@ -35,9 +45,12 @@ class PromptBuilder:
         self._family = encoder.family if encoder else Family("")
         bos, eos = ("" if token is None else vocab.text(token) for token in (vocab.bos, vocab.eos))
         template = template or self._family.default_chat_format(bos, vocab.weights.trained_context)
-        self._template = ChatTemplate(template, bos, eos) if template else None
-        self._escaper = SpecialTokenEscaper(vocab, self._template.placeholder if self._template else "")
-        self.stop_words = self._template.stop if self._template else ()
+        self._template = chat = ChatTemplate(template, bos, eos, vocab.special_ids) if template else None
+        self._reasoning_formats = chat.reasoning_formats if chat else find_formats("", vocab.special_ids)
+        markers = [marker for form in self._reasoning_formats for marker in (form.start, form.end)]
+        self._escaper = SpecialTokenEscaper(vocab, [chat.placeholder if chat else "", *markers])
+        self.stop_words = chat.stop if chat else ()
+        self.thinks_by_default = chat is not None and chat.thinks_by_default
 
     @property
     def encoder(self) -> ImageEncoder:
@@ -45,15 +58,15 @@ class PromptBuilder:
             raise ImageError("This model reads only text: it has no projector. Pass mmproj= to load.")
         return self._encoder
 
-    def build(self, messages: Sequence[Message], context_size: int, *, raw: bool = False) -> Prompt:
-        _check_length(messages, context_size)
+    def build(self, messages: Sequence[Message], options: PromptOptions, context_size: int) -> Prompt:
+        _check_length(messages, options, context_size)
         messages = [_expand_clips(message, self._family) for message in messages]
         pictures = [picture for message in messages for picture in message.pictures]
         if self._family.numbers_images and len(pictures) > 1:
             raise PromptError("llamavision can show this model only one image in a prompt.")
-        images = self._tokenize_pictures(pictures, context_size)
+        images, sizings = self._tokenize_pictures(pictures, context_size)
 
-        text = _join(messages) if raw else self._delimit_images(self._render(messages))
+        text, reasoning = self._join(messages, options) if options.raw else self._render(messages, options)
         content: list[Item] = []
         for piece, image in zip(text.split(IMAGE_MARKER), [*images, []], strict=True):
             content += [*self._escaper.tokenize(piece), *image]
@@ -61,10 +74,13 @@ class PromptBuilder:
             content.insert(0, self._vocab.bos)
         if not content:
             raise PromptError("The prompt is empty.")
-        return Prompt(content, self)
+        return Prompt(content, self, options, reasoning, partial(self._has_detail, sizings))
 
-    def _tokenize_pictures(self, pictures: Sequence[Picture], context_size: int) -> list[list[Item]]:
+    def _tokenize_pictures(
+        self, pictures: Sequence[Picture], context_size: int
+    ) -> tuple[list[list[Item]], list[_Sizing]]:
         images: list[list[Item]] = []
+        sizings: list[_Sizing] = []
         n_tokens = n_bytes = 0
         for picture in pictures:
             encoder = self.encoder
@@ -72,18 +88,27 @@ class PromptBuilder:
                 images.append(encoder.tokenize_encoded(picture.image))
             elif picture.next_frame is not None:
                 frames = np.asarray(picture.image), picture.next_frame
+                sizings.append((frames[0].shape, encoder.target_size(frames[0], picture.detail)))
                 images.append(encoder.tokenize_frame_pair(frames, picture.detail))
             else:
                 assert not isinstance(picture.image, Clip)
                 pixels = read_image(picture.image)
                 size = encoder.target_size(pixels, picture.detail)
+                sizings.append((pixels.shape, size))
                 if n_tokens > context_size:  # this prompt can be counted but never run, so it needs no pixels
                     pixels = pixels[:1, :1].copy()
                 n_bytes += pixels.nbytes
                 resize_now = n_bytes > _MAX_UNRESIZED_BYTES
                 images.append(encoder.tokenize(pixels, size, resize_now, picture.cacheable))
             n_tokens += count_tokens(images[-1])
-        return images
+        return images, sizings
+
+    def _has_detail(self, sizings: Sequence[_Sizing], detail: Detail) -> bool:
+        """Whether this detail would give each picture the size that it has."""
+        return all(
+            self.encoder.target_size(np.broadcast_to(np.uint8(0), shape), detail) == size
+            for shape, size in sizings
+        )
 
     def content(self, prompt: Prompt, *, at_start: bool = True) -> Content:
         if prompt._owner is not self:
@@ -94,42 +119,61 @@ class PromptBuilder:
             return prompt._content[1:]
         return prompt._content
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(
+        self, messages: Sequence[Message], options: PromptOptions
+    ) -> tuple[str, PendingReasoning | None]:
         if self._template is None:
             raise PromptError(
                 "This model has no chat template. Load it with chat_template= as Jinja source or as one of "
                 f"{', '.join(CHAT_FORMATS)}; or write the whole prompt yourself, with prepare(raw=True)."
             )
-        return self._template.render([self._escape(message) for message in messages])
+        messages = [self._escaper.escape_message(self._template.split_reasoning(one)) for one in messages]
+        variables = map_strings(self._escaper.escape, options.template_variables or {})
+        text, reasoning = render_prompt(self._template, messages, bool(options.thinking), variables)
+        return self._delimit_images(text), reasoning
 
     def _delimit_images(self, rendered: str) -> str:
         indexes = count()
         return re.sub(IMAGE_MARKER, lambda _: self.encoder.delimit(IMAGE_MARKER, next(indexes)), rendered)
 
-    def _escape(self, message: Message) -> Message:
-        parts = (self._escaper.escape(part) if isinstance(part, str) else part for part in message.parts)
-        return Message(message.role, tuple(parts))
+    def _join(
+        self, messages: Sequence[Message], options: PromptOptions
+    ) -> tuple[str, PendingReasoning | None]:
+        """A raw prompt. Reasoning is looked for in its reply only if the caller asks."""
+        if options.system or options.template_variables:
+            raise PromptError("A raw prompt skips the chat template, so it takes no system or variables.")
+        if len(messages) > 1:
+            raise PromptError("A raw prompt is a string, or a list of strings and images; not messages.")
+        encode_text(messages[0].text())
+        text = messages[0].text(IMAGE_MARKER)
+        form = next(iter(self._reasoning_formats), None)
+        if not options.thinking or form is None or form.is_closed_by(text):
+            return text, None
+        return text, PendingReasoning(form, form.is_opened_by(text), is_wanted=True)
 
 
 def _expand_clips(message: Message, family: Family) -> Message:
     """The message with text and frames in place of each clip."""
     parts: list[Part] = []
     for part in message.parts:
-        if isinstance(part, str) or not isinstance(part.image, Clip):
+        if not isinstance(part, Picture) or not isinstance(part.image, Clip):
             parts.append(part)
             continue
         use_low = part.detail == "auto" or (part.detail == "high" and not family.tiles_video_frames)
         detail = "low" if use_low else part.detail
         for piece in family.video_format(part.image):
             if isinstance(piece, str):
-                parts.append(piece)
+                parts.append(Text(piece))
             else:
                 parts.append(Picture(piece[0], detail, next_frame=piece[1] if len(piece) > 1 else None))
-    return Message.of(message.role, parts)
+    return message.with_parts(parts)
 
 
-def _check_length(messages: Sequence[Message], context_size: int) -> None:
-    length = sum(len(part) for message in messages for part in message.parts if isinstance(part, str))
+def _check_length(messages: Sequence[Message], options: PromptOptions, context_size: int) -> None:
+    texts = [
+        text for one in messages for text in (one.text(), one.reasoning or "", *one.part_fields.values())
+    ]
+    length = sum(map(len, texts)) + count_characters(options.template_variables)
     if length > max(_MIN_TEXT_LIMIT, _MAX_CHARACTERS_PER_TOKEN * context_size):
         raise ContextOverflowError(
             f"The prompt has {length:,} characters, far more than a context of {context_size:,} tokens "
@@ -137,10 +181,3 @@ def _check_length(messages: Sequence[Message], context_size: int) -> None:
             length // _MAX_CHARACTERS_PER_TOKEN + 1,
             context_size,
         )
-
-
-def _join(messages: Sequence[Message]) -> str:
-    if len(messages) > 1:
-        raise PromptError("A raw prompt is a string, or a list of strings and images; not messages.")
-    parts = messages[0].parts
-    return "".join(encode_text(part).decode() if isinstance(part, str) else IMAGE_MARKER for part in parts)

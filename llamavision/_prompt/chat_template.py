@@ -1,162 +1,174 @@
 """Chat templates: messages in, the text that the model was trained on out."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
-from typing import Any, Literal, NoReturn, TypeAlias
+import re
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import UndefinedError
 
-from llamavision._prompt.messages import Message, Picture
+from llamavision._prompt.chat_formats import CHAT_FORMATS, NamedFormat
+from llamavision._prompt.jinja_environment import jinja_environment
+from llamavision._prompt.messages import PART_FIELDS, Message, Picture, Role, Text
+from llamavision._prompt.prompt_options import THINKING_SWITCHES
+from llamavision._prompt.reasoning_formats import find_formats
+from llamavision._prompt.turn_order import TurnOrder
 from llamavision.errors import ModelError, PromptError
 
 # Stands for an image in rendered text. A lone surrogate, so no valid text can hold it.
 IMAGE_MARKER = "\udc01"
 
-
-@dataclass(frozen=True)
-class NamedFormat:
-    source: str
-    stop: tuple[str, ...] = ()
-
-
-_VICUNA_SYSTEM = (
-    "A chat between a curious user and an artificial intelligence assistant. "
-    "The assistant gives helpful, detailed, and polite answers to the user's questions."
-)
-
-ChatFormat: TypeAlias = Literal["vicuna", "mistral", "chatml"]
-CHAT_FORMATS = {
-    "vicuna": NamedFormat(
-        "{% if messages[0].role != 'system' %}" + _VICUNA_SYSTEM + " {% endif %}"
-        "{% for m in messages %}{% if m.role == 'system' %}{{ m.content + ' ' }}"
-        "{% elif m.role == 'user' %}{{ 'USER: ' + m.content + ' ' }}"
-        "{% else %}{{ 'ASSISTANT: ' + m.content + eos_token }}{% endif %}{% endfor %}ASSISTANT:",
-        stop=("USER:", "ASSISTANT:"),
-    ),
-    "mistral": NamedFormat(
-        "{% for m in messages %}{% if m.role == 'user' %}{{ '[INST] ' + m.content + ' [/INST]' }}"
-        "{% elif m.role == 'assistant' %}{{ ' ' + m.content + eos_token }}{% endif %}{% endfor %}"
-    ),
-    "chatml": NamedFormat(
-        "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
-        "{{ '<|im_start|>assistant\n' }}",
-        stop=("<|im_end|>",),
-    ),
-}
+_FIRST, _SECOND = "⁅1⁆", "⁅2⁆"
 
 
 class ChatTemplate:
     """Templates differ in the messages they understand, so each is probed once, when it is loaded."""
 
-    def __init__(self, source: str, bos: str, eos: str) -> None:
+    def __init__(self, source: str, bos: str, eos: str, special_tokens: Container[str]) -> None:
         named = CHAT_FORMATS.get(source, NamedFormat(source))
-        self.stop = named.stop
-        self._variables = {"bos_token": bos, "eos_token": eos, "add_generation_prompt": True}
         try:
-            self._template = _environment().from_string(named.source)
+            self._template = jinja_environment().from_string(named.source)
         except Exception as error:
             raise ModelError(
                 f"The chat template is not valid Jinja ({error}). Pass chat_template=."
             ) from error
+        self._variables = {"bos_token": bos, "eos_token": eos, "add_generation_prompt": True}
+        self._part_fields = [name for name in PART_FIELDS if name in named.source]
 
-        first, second = {"type": "text", "text": "⁅1⁆"}, {"type": "text", "text": "⁅2⁆"}
-        self._takes_strings = "⁅1⁆" in self._probe(("user", "⁅1⁆"))
-        listed = self._probe(("user", [first, {"type": "image"}, second]))
-        if not self._takes_strings and "⁅1⁆" not in listed:
+        self._string_roles = self._probe_string_roles()
+        if not self._shows(["user"]):
             raise ModelError(
                 "The chat template does not show the user's text. Pass chat_template= as Jinja source, "
                 f"or as one of {', '.join(CHAT_FORMATS)}."
             )
         # What the template writes for an image; empty if it drops or moves one, or just prints the list.
-        between = listed.partition("⁅1⁆")[2].rpartition("⁅2⁆")[0].strip()
-        self.placeholder = "" if "'type'" in listed else between
-
-        self._takes_system = "⁅1⁆" in self._probe(("system", self._text("⁅1⁆")), ("user", self._text("a")))
-        turns = self._probe(*((role, self._text("a")) for role in ("user", "assistant", "user")))
+        self.placeholder = self._probe_placeholder()
+        self._turn_order = TurnOrder.probe(self._shows)
+        turns = self._probe(self._exchange("a"))
         self.opens_with_bos = bool(bos) and turns.startswith(bos) and turns.count(bos) == 1
 
-    def render(self, messages: Sequence[Message]) -> str:
+        # Some templates put their markers together from pieces, so the source alone may not show them.
+        reasoned = self._probe([self._turn("user", "a"), self._turn("assistant", "a") | _reasoning("a")])
+        self.reasoning_formats = find_formats(named.source + reasoned, special_tokens)
+        self.thinks_by_default = self._probe_default_thinking()
+        self._stripped_formats = [
+            form
+            for form in self.reasoning_formats
+            if _FIRST not in self._probe(self._exchange(f"{form.opening}{_FIRST}{form.closing}a"))
+        ]
+        self.stop = (*named.stop, *(form.answer_end for form in self.reasoning_formats if form.answer_end))
+
+    def switches(self, thinking: bool) -> dict[str, object]:
+        """The variables that turn reasoning on or off."""
+        variables: dict[str, object] = dict.fromkeys(THINKING_SWITCHES, thinking)
+        for form in self.reasoning_formats:
+            variables |= form.on if thinking else form.off
+        return variables
+
+    def split_reasoning(self, message: Message) -> Message:
+        """Takes reasoning out of an answer's text, as the template would if its markers were not escaped."""
+        if message.role == "assistant" and message.reasoning is None and not message.pictures:
+            for form in self._stripped_formats:
+                reasoning, found, answer = message.text().rpartition(form.end)
+                if found:
+                    reasoning = reasoning.rpartition(form.start)[2].strip()
+                    return replace(message, reasoning=reasoning).with_parts([Text(answer.lstrip("\n"))])
+        return message
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The prompt, with IMAGE_MARKER for each picture."""
-        if not self._takes_system:
-            messages = _fold_system(messages)
+        messages = self._turn_order.arrange(messages)
         n_pictures = sum(len(message.pictures) for message in messages)
         # Some templates drop image parts from some roles. Then try again with the markers inside the text.
         for typed in [True, False] if self.placeholder else [False]:
+            turns = [self._as_turn(message, typed, variables) for message in messages]
             try:
-                text = self._render([(message.role, self._content(message, typed)) for message in messages])
+                text = self._render(turns, variables)
             except Exception as error:
-                raise PromptError(f"The model's chat template refused these messages: {error}") from error
+                hint = ". Give it in template_variables." if _undefined_name(error) else ""
+                raise PromptError(
+                    f"The model's chat template refused these messages: {error}{hint}"
+                ) from error
             if typed:
                 text = text.replace(self.placeholder, IMAGE_MARKER)
             if text.count(IMAGE_MARKER) == n_pictures:
                 return text
         raise PromptError("The chat template would not show every image. Put images in user messages.")
 
-    def _content(self, message: Message, typed: bool) -> object:
+    def _as_turn(self, message: Message, typed: bool, variables: Mapping[str, Any]) -> dict[str, Any]:
+        fields = {name: message.part_fields.get(name, variables.get(name)) for name in self._part_fields}
+        if message.role == "user" and None in fields.values():
+            raise PromptError(
+                f"This model needs {' and '.join(fields)}, in template_variables or in the message's part."
+            )
+        turn = self._turn(message.role, message.text(IMAGE_MARKER), fields)
         if typed and message.pictures:
-            return [
-                {"type": "image"} if isinstance(part, Picture) else {"type": "text", "text": part}
-                for part in message.parts
-            ]
-        return self._text("".join(part if isinstance(part, str) else IMAGE_MARKER for part in message.parts))
+            parts = [None if isinstance(part, Picture) else part.text for part in message.parts]
+            turn = self._listed_turn(message.role, parts, fields)
+        return turn | (_reasoning(message.reasoning) if message.reasoning else {})
 
-    def _text(self, text: str) -> object:
-        return text if self._takes_strings else [{"type": "text", "text": text}]
+    def _turn(self, role: Role, text: str, fields: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        if role in self._string_roles:
+            return {"role": role, "content": text}
+        return self._listed_turn(role, [text], fields)
 
-    def _render(self, turns: Sequence[tuple[str, object]]) -> str:
-        messages = [{"role": role, "content": content} for role, content in turns]
-        return self._template.render(messages=messages, **self._variables)
+    def _listed_turn(
+        self, role: Role, parts: Sequence[str | None], fields: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """None is an image. Probes give no fields, and get a value that every template knows."""
+        fields = fields or dict.fromkeys(self._part_fields, "en")
+        typed = [{"type": "image"} if part is None else {"type": "text", "text": part} for part in parts]
+        return {"role": role, "content": [{**part, **fields} for part in typed]}
 
-    def _probe(self, *turns: tuple[str, object]) -> str:
+    def _render(self, turns: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        return self._template.render({**self._variables, **variables, "messages": turns})
+
+    def _probe(self, turns: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> str:
+        """Empty if the template refuses. A variable that it cannot do without is given as blank."""
+        variables = variables or {}
         try:
-            return self._render(turns)
-        except Exception:
-            return ""
+            return self._render(turns, variables)
+        except Exception as error:
+            name = _undefined_name(error)
+            return self._probe(turns, {**variables, name: ""}) if name and name not in variables else ""
+
+    def _exchange(self, answer: str) -> list[dict[str, Any]]:
+        return [self._turn("user", "a"), self._turn("assistant", answer), self._turn("user", "a")]
+
+    def _shows(self, roles: Sequence[Role]) -> bool:
+        texts = [f"⁅{number}⁆" for number in range(len(roles))]
+        rendered = self._probe(list(map(self._turn, roles, texts)))
+        return all(text in rendered for text in texts)
+
+    def _probe_string_roles(self) -> set[Role]:
+        """The roles whose text the template takes as a string, and not as a list of parts."""
+        if _FIRST in self._probe([{"role": "user", "content": _FIRST}]):
+            return {"system", "user", "assistant"}
+        question = self._listed_turn("user", ["a"])
+        answered = self._probe([question, self._listed_turn("assistant", [_FIRST]), question])
+        return set() if _FIRST in answered else {"assistant"}
+
+    def _probe_placeholder(self) -> str:
+        if listed := self._probe([self._listed_turn("user", [_FIRST, None, _SECOND])]):
+            return "" if "'type'" in listed else listed.partition(_FIRST)[2].rpartition(_SECOND)[0].strip()
+        # A template may take only one part. Its placeholder is the tag that it writes for no text.
+        image, text = (self._probe([self._listed_turn("user", [part])]) for part in (None, "a"))
+        tags = [tag for tag in re.findall(r"<[^<>\s]+>", image) if tag not in text]
+        return tags[0] if len(tags) == 1 and text else ""
+
+    def _probe_default_thinking(self) -> bool:
+        question = [self._turn("user", "a")]
+        default, on, off = (self._probe(question, v) for v in ({}, self.switches(True), self.switches(False)))
+        return default == on and any(
+            on != off or form.is_opened_by(on) or form.direct for form in self.reasoning_formats
+        )
 
 
-def _fold_system(messages: Sequence[Message]) -> list[Message]:
-    """For a model with no system role: its text opens the next user message."""
-    folded: list[Message] = []
-    for message in messages:
-        if message.role == "system":
-            message = Message("user", message.parts)
-        if folded and folded[-1].role == message.role == "user":
-            message = Message.of("user", [*folded.pop().parts, "\n\n", *message.parts])
-        folded.append(message)
-    return folded
+def _reasoning(text: str) -> dict[str, str]:
+    """Under both the names that transformers gives it."""
+    return {"reasoning_content": text, "thinking": text}
 
 
-class _GenerationTag(Extension):
-    """transformers' `{% generation %}` block, which only matters in training."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja's own attribute)
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _environment() -> ImmutableSandboxedEnvironment:
-    """Templates come with downloaded files, so they run sandboxed. They get transformers' helpers."""
-
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    def to_json(value: object, **options: Any) -> str:
-        # `ensure_ascii` would turn the marker that escapes special tokens into plain text.
-        options["ensure_ascii"] = False
-        return json.dumps(value, **options)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = to_json
-    environment.globals.update(
-        raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)
-    )
-    return environment
+def _undefined_name(error: Exception) -> str | None:
+    found = isinstance(error, UndefinedError) and re.fullmatch(r"'(\w+)' is undefined", str(error))
+    return found[1] if found else None

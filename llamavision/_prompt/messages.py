@@ -1,24 +1,34 @@
-"""Parses every form of prompt into a list of messages."""
+"""Messages and their parts: the one form that every prompt is parsed into."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Literal, TypeAlias
 
-from llamavision._families.common.image_processor import Detail, check_detail
-from llamavision._media.data_urls import is_data_url
+from llamavision._families.common.image_processor import Detail
 from llamavision._media.images import ImageSource, Pixels, is_image_source, snapshot
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.encoded_image import EncodedImage
-from llamavision._prompt.prompt import Prompt
-from llamavision.errors import ImageError, PromptError
 
 ImageLike: TypeAlias = ImageSource | EncodedImage | Clip
-Images: TypeAlias = ImageLike | Iterable[ImageLike] | None
-PromptLike: TypeAlias = str | Sequence[ImageLike] | Sequence[Mapping[str, Any]] | Prompt
+Role: TypeAlias = Literal["system", "user", "assistant"]
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_MESSAGE_KEYS = {"role", "content", "name"}
+# What a template may read from a part, beside its text or image. These are TranslateGemma's.
+PART_FIELDS = ("source_lang_code", "target_lang_code")
+
+
+@dataclass(frozen=True)
+class Text:
+    """It stays text, whatever it spells."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class SpecialToken:
+    """One that the model wrote in an earlier turn. No caller's input becomes this."""
+
+    text: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,125 +39,46 @@ class Picture:
     cacheable: bool = True  # false for a watched frame, which would only push others out of the encoder cache
 
 
-Part: TypeAlias = str | Picture
+Part: TypeAlias = Text | SpecialToken | Picture
 
 
 @dataclass(frozen=True)
 class Message:
-    role: str
-    parts: tuple[Part, ...]
+    role: Role
+    parts: tuple[Part, ...] = ()
+    # What an assistant thought first. With None, its text may still hold that between the model's markers.
+    reasoning: str | None = None
+    part_fields: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, role: str, parts: Iterable[Part]) -> "Message":
-        """Joins adjacent texts, so that a control token that is split between them is still escaped."""
+    def of(cls, role: Role, parts: Iterable[Part]) -> "Message":
+        return cls(role).with_parts(parts)
+
+    def with_parts(self, parts: Iterable[Part]) -> "Message":
+        """Joins adjacent texts, so that a special token that is split between them is still escaped."""
         merged: list[Part] = []
-        for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
+        for is_text, run in groupby(parts, key=lambda part: isinstance(part, Text)):
             neighbours = list(run)
-            merged += ["".join(map(str, neighbours))] if is_text else neighbours
-        return cls(role, tuple(part for part in merged if part != ""))
+            merged += [Text(_join(neighbours, ""))] if is_text else neighbours
+        return replace(self, parts=tuple(part for part in merged if part != Text("")))
 
     @property
     def pictures(self) -> list[Picture]:
         return [part for part in self.parts if isinstance(part, Picture)]
 
+    def text(self, picture: str = "") -> str:
+        """All the parts as one string, with `picture` for each picture."""
+        return _join(self.parts, picture)
+
     def snapshot(self) -> "Message":
         """A copy that is safe from later changes to the caller's buffers."""
-        parts = (
+        return self.with_parts(
             replace(part, image=snapshot(part.image))
             if isinstance(part, Picture) and is_image_source(part.image)
             else part
             for part in self.parts
         )
-        return Message(self.role, tuple(parts))
 
 
-def parse_messages(prompt: object, images: Images, detail: object) -> list[Message]:
-    """Checks the prompt's shape, and opens no image."""
-    detail = check_detail(detail)
-    if isinstance(prompt, str):
-        messages = [Message.of("user", [prompt])]
-    elif not isinstance(prompt, list | tuple):
-        hint = " Pass pictures as images=[...]." if is_image(prompt) else ""
-        raise PromptError(f"A prompt is a string or a list, not {type(prompt).__name__}.{hint}")
-    elif all(isinstance(item, str) for item in prompt):
-        raise PromptError(
-            "A prompt that is a list needs an image or messages: a string in it is text, never a file. "
-            "Use images=[...], or wrap a file's name in pathlib.Path."
-        )
-    elif all(isinstance(item, Mapping) and "type" not in item for item in prompt):
-        messages = [_parse_message(item, detail) for item in prompt]
-    else:
-        messages = [Message.of("user", [_parse_part(item, detail) for item in prompt])]
-
-    return with_pictures(messages, [Picture(image, detail) for image in list_images(images)])
-
-
-def with_pictures(messages: list[Message], pictures: list[Picture]) -> list[Message]:
-    """The pictures go at the start of the last user message."""
-    if not pictures:
-        return messages
-    last = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
-    if last is None:
-        raise PromptError("images= needs a user message to go in.")
-    return [*messages[:last], Message("user", (*pictures, *messages[last].parts)), *messages[last + 1 :]]
-
-
-def list_images(images: object) -> list[ImageLike]:
-    if images is None:
-        return []
-    listed: list[Any] = [images]
-    if isinstance(images, Iterable) and not isinstance(images, str | Mapping) and not is_image(images):
-        listed = list(images)
-    for image in listed:
-        if not isinstance(image, str) and not is_image(image):
-            raise ImageError(
-                "An image is a path, URL, bytes, binary file, PIL image, numpy array or EncodedImage, "
-                f"not {type(image).__name__}."
-            )
-    return listed
-
-
-def is_image(value: object) -> bool:
-    """Strings are not counted, as they may be text."""
-    return isinstance(value, EncodedImage | Clip) or is_image_source(value)
-
-
-def _parse_message(message: Mapping[Any, Any], detail: Detail) -> Message:
-    role, content = message.get("role"), message.get("content")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise PromptError(f"A message's role is system, user or assistant, not {role!r:.60}.")
-    if unknown := [key for key in message if key not in _MESSAGE_KEYS and message[key] not in (None, [])]:
-        raise PromptError(f"A message has a role and content; {unknown[0]!r:.60} is not supported.")
-    if isinstance(content, str):
-        content = [content]
-    if not isinstance(content, list | tuple):
-        raise PromptError(f"A message's content is a string or a list, not {type(content).__name__}.")
-    return Message.of(_ROLES[role], [_parse_part(part, detail) for part in content])
-
-
-def _parse_part(part: Any, detail: Detail) -> Part:
-    if isinstance(part, str):
-        return part
-    if is_image(part):
-        return Picture(part, detail)
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-        case {"type": "image_url", "image_url": {"url": image} as options}:
-            pass
-        case {"type": "image_url", "image_url": image} | {"type": "image", "image": image}:
-            options = part
-        case _:
-            kind = f"type {part.get('type')!r:.60}" if isinstance(part, Mapping) else type(part).__name__
-            raise PromptError(
-                "A part is text, an image, {'type': 'text', 'text': ...}, {'type': 'image', 'image': ...} "
-                f"or {{'type': 'image_url', 'image_url': {{'url': ...}}}}. This one ({kind}) is none of them."
-            )
-    # Apps forward messages from their own users, who must not be able to name a file or a host.
-    if not is_image(image) and not is_data_url(image):
-        raise ImageError(
-            "Inside a message, an image given as a string must be a data URL. "
-            "For a file of your own, pass a pathlib.Path."
-        )
-    own = options.get("detail")
-    return Picture(image, detail if own is None else check_detail(own))
+def _join(parts: Iterable[Part], picture: str) -> str:
+    return "".join(picture if isinstance(part, Picture) else part.text for part in parts)

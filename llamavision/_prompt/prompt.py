@@ -1,18 +1,34 @@
 """The Prompt that callers hold."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from llamavision._core import Integers
+from llamavision._families.common.image_processor import Detail
 from llamavision._prompt.content import Content, Tile, count_tokens, item_tokens, tiles_of
+from llamavision._prompt.prompt_options import PromptOptions
+from llamavision._prompt.reasoning_formats import PendingReasoning
+from llamavision.errors import PromptError
 
 
 class Prompt:
     """A prompt as the model will see it. `Model.prepare` makes one, for that model alone."""
 
-    def __init__(self, content: Content, owner: object) -> None:
+    def __init__(
+        self,
+        content: Content,
+        owner: object,
+        options: PromptOptions,
+        reasoning: PendingReasoning | None,
+        has_detail: Callable[[Detail], bool],
+    ) -> None:
         """Use `Model.prepare`."""
         self._content = tuple(content)
         self._owner = owner
+        self._options = options
+        self._reasoning = reasoning
+        self._has_detail = has_detail
         self._n_tokens = count_tokens(content)
 
     @property
@@ -33,3 +49,15 @@ class Prompt:
 
     def __repr__(self) -> str:
         return f"<Prompt of {self.n_tokens} tokens, {self.image_tokens} of them from images>"
+
+    def _check_options(self, given: PromptOptions) -> None:
+        """It is too late to apply them, so each must be left out or agree."""
+        agrees = {"detail": given.detail in ("auto", self._options.detail) or self._has_detail(given.detail)}
+        for name in ("system", "thinking", "template_variables", "raw"):
+            value, own = getattr(given, name), getattr(self._options, name)
+            agrees[name] = value is None or (value or None) == (own or None)
+        if differing := [name for name in agrees if not agrees[name]]:
+            raise PromptError(
+                f"This call needs {differing[0]}={getattr(given, differing[0])!r:.60}, and the Prompt was "
+                "prepared otherwise. Give that to prepare."
+            )

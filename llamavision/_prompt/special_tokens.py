@@ -1,37 +1,82 @@
 """Escapes special tokens in a caller's text, so that only the chat template's own are parsed as such."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import pairwise
 
 from llamavision._core import Vocab, encode_text
+from llamavision._prompt.messages import Message, Part, SpecialToken, Text
 
-# Goes before anything in the caller's text that spells a control token. No valid text holds a lone surrogate.
+# These marks go inside a spelling, which hides it from the template too. Each is a lone surrogate, so no
+# valid text can hold it.
+
+# In a control token, which the tokenizer can be told to read as text.
 _ESCAPE = "\udc00"
+# In a user-defined token, which the tokenizer always finds. The text is tokenized in two pieces.
+_CUT = "\udc03"
+# In a token that the model wrote, which stays a token.
+_KEEP = "\udc04"
 
 
 class SpecialTokenEscaper:
-    def __init__(self, vocab: Vocab, placeholder: str) -> None:
+    def __init__(self, vocab: Vocab, markers: Iterable[str]) -> None:
+        """`markers` mean something in rendered text, whether or not they are tokens."""
         self._vocab = vocab
-        spellings = {vocab.text(token): token for token in vocab.control_tokens}
-        self._ids = {spelling: token for spelling, token in spellings.items() if spelling.strip()}
-        self._control = re.compile(f"(?<!{_ESCAPE})({_any_of(list(self._ids))})")
-        self._before_control = re.compile(f"(?={_any_of(list(self._ids))})")
-        self._placeholder = placeholder
+        controls = {text for text, token in vocab.special_ids.items() if token in vocab.control_tokens}
+        any_control = _any_of(sorted(controls, key=len, reverse=True))
+        self._control = re.compile(f"({any_control})(?!{_ESCAPE})")
+        self._control_start = re.compile(f"(?={any_control}).", re.DOTALL)
+        # Shortest first, as a cut in that one also breaks any longer one that starts with it.
+        self._tag = re.compile(f"(?=({_any_of(sorted(vocab.special_ids.keys() - controls, key=len))}))")
+        self._markers = list(filter(None, markers))
 
     def escape(self, text: str) -> str:
         encode_text(text)
-        text = self._before_control.sub(_ESCAPE, text)
-        if self._placeholder:
-            text = text.replace(self._placeholder, self._placeholder[0] + _ESCAPE + self._placeholder[1:])
+        cuts = sorted({found.start() + _cut_offset(found[1]) for found in self._tag.finditer(text)})
+        text = _CUT.join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+        text = self._control_start.sub(rf"\g<0>{_ESCAPE}", text)
+        for marker in self._markers:
+            text = text.replace(marker, _marked(marker, _ESCAPE))
         return text
 
+    def escape_message(self, message: Message) -> Message:
+        reasoning = message.reasoning and self.escape(message.reasoning)
+        fields = {name: self.escape(value) for name, value in message.part_fields.items()}
+        escaped = replace(message, reasoning=reasoning, part_fields=fields)
+        return escaped.with_parts(map(self._escape_part, message.parts))
+
     def tokenize(self, rendered: str) -> list[int]:
-        """Parses the control tokens that are not escaped."""
-        if _ESCAPE not in rendered:
+        """Parses the special tokens that are not escaped."""
+        rendered = rendered.replace(_KEEP, "")
+        if _ESCAPE not in rendered and _CUT not in rendered:
             return self._vocab.tokenize(rendered, special=True)
         tokens = []
         for index, piece in enumerate(self._control.split(rendered)):
-            tokens += [self._ids[piece]] if index % 2 else self._vocab.tokenize(piece.replace(_ESCAPE, ""))
+            tokens += [self._vocab.special_ids[piece]] if index % 2 else self._tokenize_text(piece)
         return tokens
+
+    def _escape_part(self, part: Part) -> Part:
+        if isinstance(part, SpecialToken):
+            return Text(_marked(part.text, _KEEP))
+        return Text(self.escape(part.text)) if isinstance(part, Text) else part
+
+    def _tokenize_text(self, text: str) -> list[int]:
+        first, *others = text.replace(_ESCAPE, "").split(_CUT)
+        tokens = self._vocab.tokenize(first)
+        for piece in others:
+            tokens += self._vocab.tokenize_continuation(piece)
+        return tokens
+
+
+def _marked(spelling: str, mark: str) -> str:
+    return spelling[:1] + mark + spelling[1:]
+
+
+def _cut_offset(tag: str) -> int:
+    """After the tag's last word, where tokenizers split text anyway."""
+    word = re.match(r".*\w(?=\W)", tag)
+    return word.end() if word else 1
 
 
 def _any_of(spellings: list[str]) -> str:
@@ -39,4 +84,4 @@ def _any_of(spellings: list[str]) -> str:
         return "(?!)"
     # The lookahead rejects most positions by their first character, without trying the long list.
     first = re.escape("".join({spelling[0] for spelling in spellings}))
-    return f"(?=[{first}])(?:{'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True)))})"
+    return f"(?=[{first}])(?:{'|'.join(map(re.escape, spellings))})"

@@ -34,6 +34,8 @@ class Messages:
     messages: list[dict[str, Any]]
     # The image parts inside `messages`, by the request field that an error should name.
     images: dict[str, dict[str, Any]]
+    thinking: bool
+    template_variables: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,7 @@ class Service:
             problem = f"They hold {len(given.images)} images, and the limit is {self._limits.max_images}."
             raise invalid("messages", problem, "too_many_images")
         length = sum(len(part.get("text", "")) for message in given.messages for part in message["content"])
+        length += sum(len(message.get("reasoning_content") or "") for message in given.messages)
         limit = max(_MIN_TEXT_LIMIT, _MAX_CHARACTERS_PER_TOKEN * self.model.context_size)
         if length > limit:
             problem = f"The messages hold {length:,} characters, and the limit is {limit:,}."
@@ -152,4 +155,6 @@ class Service:
             except lv.ImageError as error:
                 raise invalid(param, str(error), "invalid_image") from None
             pixels_left -= part["image"].size // 3
-        return self.model.prepare(given.messages)
+        return self.model.prepare(
+            given.messages, thinking=given.thinking, template_variables=given.template_variables
+        )

@@ -80,3 +80,9 @@ GEMMA3 = (
 GEMMA4 = _chat(
     "<|turn>" + _MODEL_ROLE + _content("<|image|>") + "<turn|>{{ '\\n' }}", "<|turn>model\\n", start=_BOS
 )
+
+# As Qwen3.5: it opens the model's reasoning unless told not to, and shows none from earlier turns.
+THINKING = QWEN_VL + (
+    "{% if add_generation_prompt %}"
+    "{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false else '<think>\\n' }}{% endif %}"
+)

@@ -50,6 +50,14 @@ def _pieces(model, controls, bos, eos, *, kind="llama", space_prefix=False):
     _finish(model, kinds, bos, eos, True, scores=[float(len(token)) for token in kinds], **settings)
 
 
+def add_tokens(model, kind, spellings):
+    """Appends those that the vocabulary lacks. Do this before adding the language model."""
+    tokens = model.metadata["tokenizer.ggml.tokens"]
+    new = [spelling for spelling in dict.fromkeys(spellings) if spelling not in tokens]
+    tokens += new
+    model.metadata["tokenizer.ggml.token_type"] += [int(kind)] * len(new)
+
+
 def smollm(model):
     _byte_pairs(model, "smollm", _CHATML, "<|im_start|>", "<|im_end|>")
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import llamavision as lv
 from llamavision._cli import flags, output
 
+_SCORING_OPTIONS = {"detail", "system", "template_variables", "timeout"}
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     summary = "files or URLs (- is stdin), then the question"
@@ -18,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--max-frames", type=int, default=8, metavar="N", help="shown of each video (default: 8)"
     )
-    flags.add_question_arguments(parser)
+    flags.add_option_argument(parser)
     parser.add_argument("--json", action="store_true", help="print the answer, counts and timings as JSON")
     flags.add_model_arguments(parser)
     flags.add_answer_arguments(parser)
@@ -27,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     pictures, question = _split(arguments.words)
     options = flags.answer_options(arguments)
-    if arguments.options and (unused := sorted(options.keys() - {"detail", "timeout"})):
+    if arguments.options and (unused := sorted(options.keys() - _SCORING_OPTIONS)):
         raise lv.PromptError(
             f"--option scores answers, so --{unused[0].replace('_', '-')} cannot go with it."
         )
@@ -37,18 +39,17 @@ def run(arguments: Namespace) -> None:
     ]
     for name in arguments.video:
         images.append(lv.Clip(sys.stdin.buffer if name == "-" else name, max_frames=arguments.max_frames))
-    messages = flags.messages(arguments.system, question)
 
     with flags.load_model(arguments) as model:
         if arguments.options:
-            detail, timeout = arguments.detail, arguments.timeout
-            scores = model.choose(messages, images, options=arguments.options, detail=detail, timeout=timeout)
+            settings = {name: getattr(arguments, name) for name in _SCORING_OPTIONS}
+            scores = model.choose(question, images, options=arguments.options, **settings)
             if arguments.json:
                 output.print_json({"scores": scores})
             else:
                 print("\n".join(f"{score:.3f}  {option}" for option, score in scores.items()))
             return
-        stream = model.stream(messages, images, **options)
+        stream = model.stream(question, images, **options)
         if arguments.json:
             output.print_json(output.reply_json(stream.reply))
         elif output.print_stream(stream).finish_reason == "length":

@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, required=True, help="a JSON Lines file; if it exists, the run goes on"
     )
-    flags.add_question_arguments(parser)
+    flags.add_option_argument(parser)
     parser.add_argument(
         "--jobs", type=int, default=8, metavar="N", help="pictures under way at once (default: 8)"
     )
@@ -74,10 +74,9 @@ def run(arguments: Namespace) -> None:
 def _requests(
     pending: Iterable[str], names: dict[int, str], arguments: Namespace
 ) -> Iterator[lv.BatchRequest]:
-    messages = flags.messages(arguments.system, arguments.question)
     for index, name in enumerate(pending):
         names[index] = name
-        yield messages, arguments.folder / name
+        yield arguments.question, arguments.folder / name
 
 
 class _Pending:
@@ -130,6 +129,7 @@ def _task(arguments: Namespace, model: str) -> Task:
     """What decides the answers. Only the flags that were given count, so a new one changes no hash."""
     settings = flags.answer_options(arguments)
     settings.pop("timeout", None)
+    settings.pop("system", None)  # an empty one does not count
     named = {"system": arguments.system, "options": arguments.options, "template": arguments.chat_template}
     given = dict(settings) | {name: value for name, value in named.items() if value}
     folder = arguments.folder.resolve()

@@ -14,7 +14,6 @@ _HELP = "Ask a question. /image FILE adds a picture to the next one, /clear star
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("pictures", nargs="*", metavar="PICTURE", help="files or URLs for the first question")
-    parser.add_argument("--system", help="a system message")
     flags.add_model_arguments(parser)
     flags.add_answer_arguments(parser)
 
@@ -23,7 +22,7 @@ def run(arguments: Namespace) -> None:
     images = [lv.read_image(name) for name in arguments.pictures]
     options = flags.answer_options(arguments)
     with flags.load_model(arguments) as model:
-        chat = model.chat(arguments.system, overflow="drop")
+        chat = model.chat(overflow="drop")
         print(_HELP, file=sys.stderr)
         for line in _lines():
             command, _, rest = line.partition(" ")
@@ -33,7 +32,7 @@ def run(arguments: Namespace) -> None:
                 if command == "/image":
                     images.append(lv.read_image(_source(rest)))
                 elif command == "/clear":
-                    chat, images = model.chat(arguments.system, overflow="drop"), []
+                    chat, images = model.chat(overflow="drop"), []
                 elif command.startswith("/"):
                     print(_HELP, file=sys.stderr)
                 else:

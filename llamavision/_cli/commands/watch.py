@@ -17,7 +17,7 @@ _RATE_WINDOW = 20  # answers
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", help="a camera's number or device, a stream's URL, or a video file")
     parser.add_argument("question", help="asked about each frame")
-    flags.add_question_arguments(parser)
+    flags.add_option_argument(parser)
     parser.add_argument(
         "--every", type=float, metavar="SECONDS", help="between frames (default: 1 in a file, 0 when live)"
     )
@@ -39,13 +39,12 @@ def run(arguments: Namespace) -> None:
     source = int(arguments.source) if arguments.source.isdecimal() else arguments.source
     # Before loading, so that a mistyped name does not wait for a download.
     lv.check_watch_source(source)
-    messages = flags.messages(arguments.system, arguments.question)
 
     with flags.load_model(arguments) as model:
         logging.basicConfig(format="llamavision: %(message)s")  # a lost stream is a warning
         watching = model.watch(
             source,
-            messages,
+            arguments.question,
             live=arguments.live,
             every=arguments.every,
             reuse=arguments.reuse,

@@ -57,6 +57,7 @@ async function ask(url, signal) {
     messages: [{ role: "user", content: [...image, { type: "text", text: $("question").value }] }],
     // The field may be half typed while the live loop runs.
     max_tokens: Number($("length").validity.valid ? $("length").value : $("length").defaultValue),
+    reasoning_effort: "none",
     stream: true,
     stream_options: { include_usage: true },
   });

@@ -15,6 +15,8 @@ from llamavision.server.service import Messages
 
 # Each JSON value costs far more memory and time than its bytes do.
 MAX_VALUES = 500_000
+# The default for max_tokens when the model reasons. The library's would seldom leave room for the answer.
+REASONING_MAX_TOKENS = 4096
 
 # These never change the answer.
 _IGNORED = {
@@ -37,7 +39,6 @@ _NEUTRAL: dict[str, list[object]] = {
     "functions": [[]],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
-    "reasoning_effort": ["none"],
     "verbosity": ["medium"],
 }
 # Each of the library's sampling options is a field. OpenAI's API has narrower ranges for three.
@@ -75,7 +76,9 @@ class ImagePart(_Typed, tag="image_url"):
 
 class Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart | ImagePart]
+    content: str | list[TextPart | ImagePart] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # as some other servers name it
     name: str | None = None
     # Clients send an earlier answer back whole.
     tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
@@ -131,6 +134,9 @@ class Chat(_Sampling):  # type: ignore[misc]
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
     response_format: _AnyText | _JsonObject | _JsonSchema | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    skip_special_tokens: bool = False
 
 
 def parse_chat(body: bytes | bytearray) -> Chat:
@@ -149,29 +155,38 @@ def parse_chat(body: bytes | bytearray) -> Chat:
         raise APIError(400, "invalid_json", "A name in the body holds half of a character.") from None
 
 
-def read_options(chat: Chat, vocab_size: int) -> lv.Options:
+def read_options(chat: Chat, vocab_size: int, *, thinking: bool = False) -> lv.Options:
     if len({chat.max_tokens, chat.max_completion_tokens} - {None}) > 1:
         raise invalid("max_tokens", "It differs from max_completion_tokens. Send only one of them.")
     if chat.top_logprobs and not chat.logprobs:
         raise invalid("top_logprobs", "It needs logprobs to be true.")
     if not all(re.fullmatch("[0-9]{1,9}", key) and int(key) < vocab_size for key in chat.logit_bias):
         raise invalid("logit_bias", f"Its keys are token ids, from 0 to {vocab_size - 1}.")
+    default_max_tokens = REASONING_MAX_TOKENS if thinking else None
     options = {name: getattr(chat, name) for name in _SAMPLING} | {
-        "max_tokens": chat.max_completion_tokens or chat.max_tokens,
+        "max_tokens": chat.max_completion_tokens or chat.max_tokens or default_max_tokens,
         "logit_bias": {int(key): bias for key, bias in chat.logit_bias.items()},
         "stop": [text for text in ([chat.stop] if isinstance(chat.stop, str) else chat.stop) if text],
         "logprobs": chat.top_logprobs if chat.logprobs else None,
         "schema": _schema(chat),
+        "skip_special_tokens": chat.skip_special_tokens,
     }
     return cast(lv.Options, options)
 
 
-def take_messages(chat: Chat) -> Messages:
+def take_messages(chat: Chat, thinks_by_default: bool) -> Messages:
     """Moves the messages out of `chat`, so that their large data URLs are freed once they are decoded."""
-    taken = Messages([], {})
+    taken = Messages([], {}, *_read_thinking(chat, thinks_by_default))
     for turn, message in enumerate(chat.messages):
+        reasoning = message.reasoning_content or message.reasoning or None
+        if reasoning and message.role != "assistant":
+            raise invalid(f"messages[{turn}].reasoning_content", "Only an assistant's message has it.")
+        if message.content is None and not reasoning:
+            raise invalid(f"messages[{turn}].content", "It is required.")
         parts: list[dict[str, Any]] = []
-        for part in [TextPart(message.content)] if isinstance(message.content, str) else message.content:
+        for part in (
+            message.content if isinstance(message.content, list) else [TextPart(message.content or "")]
+        ):
             if isinstance(part, TextPart):
                 parts.append({"type": "text", "text": part.text})
                 continue
@@ -179,9 +194,30 @@ def take_messages(chat: Chat) -> Messages:
             detail = "high" if image.detail == "original" else image.detail
             parts.append({"type": "image", "image": image.url.strip(), "detail": detail})
             taken.images[f"messages[{turn}].content[{len(parts) - 1}].image_url"] = parts[-1]
-        taken.messages.append({"role": message.role, "content": parts})
+        taken.messages.append({"role": message.role, "content": parts, "reasoning_content": reasoning})
     chat.messages.clear()
     return taken
+
+
+def continues_answer(chat: Chat) -> bool:
+    return chat.messages[-1].role == "assistant" and bool(chat.messages[-1].content)
+
+
+def _read_thinking(chat: Chat, default: bool) -> tuple[bool, dict[str, Any]]:
+    """Whether the model is to reason, and the template's variables, which say how hard."""
+    variables = dict(chat.chat_template_kwargs)
+    effort = variables.pop("reasoning_effort", chat.reasoning_effort)
+    if chat.reasoning_effort not in (None, effort):
+        raise invalid("reasoning_effort", "It differs from the one in chat_template_kwargs. Send only one.")
+    if effort is None:
+        thinking = bool(variables.get("enable_thinking", variables.get("thinking", default)))
+    elif thinking := effort != "none":
+        variables["reasoning_effort"] = effort
+    try:
+        lv.check_options(thinking=thinking, template_variables=variables)
+    except lv.PromptError as error:
+        raise invalid("chat_template_kwargs", str(error)) from None
+    return thinking, variables
 
 
 def _schema(chat: Chat) -> dict[str, Any] | None:

@@ -14,18 +14,19 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Completion:
-    """Builds one response. It drops the leading space that many models write."""
+    """Builds one response. It drops the leading space that many models write, unless it continues a text."""
 
-    def __init__(self, model_name: str, *, logprobs: bool, include_usage: bool) -> None:
+    def __init__(self, model_name: str, *, logprobs: bool, include_usage: bool, continues: bool) -> None:
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
         self._head["model"] = model_name
         self._logprobs = logprobs
         self._include_usage = include_usage
-        self._begun = False
+        self._begun = continues
         self._logprobs_sent = 0
 
     def whole(self, reply: lv.Reply) -> Json:
-        message = {"role": "assistant", "content": reply.text.removeprefix(" "), "refusal": None}
+        message = {"role": "assistant", "content": self._content(reply.text), "refusal": None}
+        message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
         choice = self._choice({"message": message}, reply.logprobs or (), reply.finish_reason)
         counts = {"usage": _usage(reply.usage), "timings": asdict(reply.timings)}
         return self._head | {"object": "chat.completion", "choices": [choice], **counts}
@@ -33,15 +34,21 @@ class Completion:
     def opening(self) -> Json:
         return self._chunk([self._choice({"delta": {"role": "assistant", "content": ""}}, ())])
 
-    def piece(self, text: str, stream: lv.Stream) -> Json:
-        delta = {"content": text if self._begun else text.removeprefix(" ")}
-        self._begun = True
+    def piece(self, event: lv.StreamEvent, stream: lv.Stream) -> Json:
+        if isinstance(event, lv.ReasoningEvent):
+            delta = {"reasoning_content": event.text}
+        else:
+            delta = {"content": self._content(event.text)}
         return self._chunk([self._choice({"delta": delta}, stream.logprobs if self._logprobs else ())])
 
     def closing(self, reply: lv.Reply) -> list[Json]:
         choice = self._choice({"delta": {}}, reply.logprobs or (), reply.finish_reason)
         last = self._chunk([choice]) | {"timings": asdict(reply.timings)}
         return [last, self._chunk([]) | {"usage": _usage(reply.usage)}] if self._include_usage else [last]
+
+    def _content(self, text: str) -> str:
+        text, self._begun = text if self._begun else text.removeprefix(" "), True
+        return text
 
     def _chunk(self, choices: list[Json]) -> Json:
         usage = {"usage": None} if self._include_usage else {}

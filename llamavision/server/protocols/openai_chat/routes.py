@@ -11,7 +11,13 @@ from starlette.types import Receive, Scope, Send
 import llamavision as lv
 from llamavision.server.errors import APIError, json_response
 from llamavision.server.http.exchange import EVENT_HEADERS, AsgiEndpoint, events
-from llamavision.server.protocols.openai_chat.request import Chat, parse_chat, read_options, take_messages
+from llamavision.server.protocols.openai_chat.request import (
+    Chat,
+    continues_answer,
+    parse_chat,
+    read_options,
+    take_messages,
+)
 from llamavision.server.protocols.openai_chat.response import Completion
 from llamavision.server.service import Service
 
@@ -38,10 +44,15 @@ def routes(service: Service) -> list[Route]:
 
 async def _complete(service: Service, scope: Scope, receive: Receive, send: Send) -> None:
     async def answer(chat: Chat, body_bytes: int) -> None:
-        options = read_options(chat, service.model.vocab_size)
-        async with service.generate(scope, take_messages(chat), body_bytes, options) as generation:
-            include_usage = bool(chat.stream_options.include_usage)
-            completion = Completion(service.name, logprobs=chat.logprobs, include_usage=include_usage)
+        completion = Completion(
+            service.name,
+            logprobs=chat.logprobs,
+            include_usage=bool(chat.stream_options.include_usage),
+            continues=continues_answer(chat),
+        )
+        given = take_messages(chat, service.model.thinks_by_default)
+        options = read_options(chat, service.model.vocab_size, thinking=given.thinking)
+        async with service.generate(scope, given, body_bytes, options) as generation:
             if chat.stream:
                 await _send_pieces(generation.stream, completion, send)
                 await send(events(*completion.closing(await generation.reply()), b"[DONE]", last=True))
@@ -53,7 +64,7 @@ async def _complete(service: Service, scope: Scope, receive: Receive, send: Send
 
 async def _count(service: Service, scope: Scope, receive: Receive, send: Send) -> None:
     async def answer(chat: Chat, body_bytes: int) -> None:
-        prompt = await service.prepare(take_messages(chat), body_bytes)
+        prompt = await service.prepare(take_messages(chat, service.model.thinks_by_default), body_bytes)
         counts = {"object": "response.input_tokens", "input_tokens": prompt.n_tokens}
         counts |= {"image_tokens": prompt.image_tokens, "context_size": service.model.context_size}
         await json_response(counts)(scope, receive, send)
@@ -63,9 +74,10 @@ async def _count(service: Service, scope: Scope, receive: Receive, send: Send) -
 
 async def _send_pieces(stream: lv.Stream, completion: Completion, send: Send) -> None:
     # The status waits for the first piece, so that an overflow or a bad schema is an ordinary 400.
-    piece = await anext(stream, None)
+    pieces = stream.events()
+    piece = await anext(pieces, None)
     await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
     await send(events(completion.opening()))
     while piece is not None:
         await send(events(completion.piece(piece, stream)))
-        piece = await anext(stream, None)
+        piece = await anext(pieces, None)

@@ -1,0 +1,72 @@
+"""Turns generated tokens into a stream's events."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from llamavision._core import Vocab
+from llamavision._generation.detokenizer import Detokenizer, Symbol
+from llamavision._generation.reasoning_parser import ReasoningParser
+from llamavision._generation.reply import ReasoningEvent, StreamEvent, TextEvent
+from llamavision._generation.stop_strings import StopScanner
+from llamavision._prompt.messages import Part, SpecialToken, Text
+
+
+class OutputParser:
+    """Stop strings are looked for in the answer alone, and before any control token is left out of it."""
+
+    def __init__(
+        self, vocab: Vocab, reasoning: ReasoningParser | None, stop: Sequence[str], skip_special_tokens: bool
+    ) -> None:
+        self._spellings = vocab.special_tokens
+        self._hidden = vocab.control_tokens if skip_special_tokens else frozenset()
+        self._detokenizer = Detokenizer(vocab)
+        self._reasoning = reasoning
+        self._scanner = StopScanner(stop)
+        self._answer: list[Symbol] = []
+        # The answer's symbols that are not emitted yet, and how many of their characters may be.
+        self._held: deque[Symbol] = deque()
+        self._n_safe = 0
+
+    @property
+    def stopped(self) -> bool:
+        return self._scanner.stopped
+
+    def push(self, token: int) -> list[StreamEvent]:
+        return self._parse(self._detokenizer.push(token), final=False)
+
+    def finish(self) -> list[StreamEvent]:
+        return self._parse(self._detokenizer.flush(), final=True)
+
+    def answer_parts(self) -> list[Part]:
+        parts: list[Part] = []
+        for is_text, run in groupby(self._answer, key=lambda symbol: isinstance(symbol, str)):
+            texts = list(map(self._spell, run))
+            parts += [Text("".join(texts))] if is_text else map(SpecialToken, texts)
+        return parts
+
+    def _parse(self, symbols: list[Symbol], *, final: bool) -> list[StreamEvent]:
+        reasoning, answer = self._reasoning.push(symbols, final=final) if self._reasoning else ([], symbols)
+        answer = self._before_stop(answer, final=final)
+        self._answer += answer
+        events = ReasoningEvent(self._show(reasoning)), TextEvent(self._show(answer))
+        return [event for event in events if event.text]
+
+    def _before_stop(self, symbols: list[Symbol], *, final: bool) -> list[Symbol]:
+        if self.stopped:
+            return []
+        self._held += symbols
+        self._n_safe += self._scanner.push("".join(map(self._spell, symbols)), final=final)
+        safe: list[Symbol] = []
+        while self._held and (length := len(self._spell(self._held[0]))) <= self._n_safe:
+            safe.append(self._held.popleft())
+            self._n_safe -= length
+        if self.stopped:  # the stop string may begin inside a special token
+            safe += self._show([self._held[0]])[: self._n_safe]
+        return safe
+
+    def _show(self, symbols: Iterable[Symbol]) -> str:
+        return "".join(self._spell(symbol) for symbol in symbols if symbol not in self._hidden)
+
+    def _spell(self, symbol: Symbol) -> str:
+        return symbol if isinstance(symbol, str) else self._spellings[symbol]

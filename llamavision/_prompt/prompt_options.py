@@ -1,0 +1,76 @@
+"""The options that shape a prompt, as opposed to those that steer its answer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llamavision._families.common.image_processor import Detail
+from llamavision.errors import PromptError
+
+# The template variables that turn reasoning on and off.
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+
+_RESERVED_VARIABLES = ("messages", "add_generation_prompt", "bos_token", "eos_token")
+_MAX_DEPTH = 32
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    """None, and "auto" for `detail`, mean that the caller left the option out."""
+
+    detail: Detail = "auto"
+    system: str | None = None
+    thinking: bool | None = None
+    template_variables: Mapping[str, Any] | None = None
+    raw: bool | None = None
+
+
+def check_variables(variables: object) -> dict[str, Any]:
+    """Returns a copy, which later changes to the caller's own do not reach."""
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise PromptError(
+            f"template_variables is a dict from names to values, not {type(variables).__name__}."
+        )
+    if reserved := [name for name in _RESERVED_VARIABLES if name in variables]:
+        raise PromptError(f"template_variables cannot hold {reserved[0]}, which llamavision sets itself.")
+    return dict(map_strings(str, variables))
+
+
+def resolve_thinking(thinking: bool | None, variables: Mapping[str, Any]) -> bool | None:
+    """A template's own switch among the variables means the same as the option."""
+    for name in THINKING_SWITCHES:
+        if name not in variables:
+            continue
+        if not isinstance(switch := variables[name], bool):
+            raise PromptError(f"The template variable {name} is True or False, not {switch!r:.60}.")
+        if thinking not in (None, switch):
+            raise PromptError(f"The template variable {name} is {switch}, but thinking is {thinking} here.")
+        thinking = switch
+    return thinking
+
+
+def count_characters(value: object) -> int:
+    """In the strings of checked variables."""
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        return sum(map(count_characters, value))
+    return len(value) if isinstance(value, str) else 0
+
+
+def map_strings(change: Callable[[str], str], value: object, depth: int = 0) -> Any:
+    """A copy of JSON-like data with each string changed. Other objects could hide text, and are refused."""
+    if depth > _MAX_DEPTH:
+        raise PromptError(f"template_variables is nested more than {_MAX_DEPTH} deep.")
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return [map_strings(change, item, depth + 1) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {change(key): map_strings(change, item, depth + 1) for key, item in value.items()}
+    if value is None or isinstance(value, int | float):
+        return value
+    raise PromptError(
+        "template_variables holds strings, numbers, booleans, None, lists, and dicts with string keys; "
+        f"not this {type(value).__name__}."
+    )
