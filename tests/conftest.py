@@ -1,4 +1,5 @@
 import signal
+from contextlib import ExitStack
 from functools import cache
 
 import pytest
@@ -6,6 +7,7 @@ from PIL import Image
 
 import llamavision as lv
 from tests.pictures import SMOLVLM, noise
+from tests.scripted import REASONED, write_scripted
 from tests.tiny import build_family, write_family
 
 
@@ -77,6 +79,18 @@ def load_tiny(tiny_files):
 @pytest.fixture
 def tiny(load_tiny):
     return load_tiny()
+
+
+@pytest.fixture
+def scripted(tmp_path_factory):
+    """`scripted(script, ...)` gives a model of `write_scripted`. By default it reasons, and then answers."""
+    with ExitStack() as models:
+
+        def load(script=REASONED, *detours, **options):
+            files = write_scripted(tmp_path_factory.mktemp("scripted"), script, *detours, **options)
+            return models.enter_context(lv.load(files, threads=1))
+
+        yield load
 
 
 @pytest.fixture

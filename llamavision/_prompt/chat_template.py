@@ -36,6 +36,10 @@ class ChatTemplate:
         self._part_fields = [name for name in PART_FIELDS if name in named.source]
 
         self._string_roles = self._probe_string_roles()
+        # Some templates refuse an answer that has no field for reasoning.
+        self._needs_reasoning = False
+        if not self._probe(self._exchange("a")):
+            self._needs_reasoning = True
         if not self._shows(["user"]):
             raise ModelError(
                 "The chat template does not show the user's text. Pass chat_template= as Jinja source, "
@@ -43,7 +47,7 @@ class ChatTemplate:
             )
         # What the template writes for an image; empty if it drops or moves one, or just prints the list.
         self.placeholder = self._probe_placeholder()
-        self._turn_order = TurnOrder.probe(self._shows)
+        self._turn_order = TurnOrder.probe(self._shows, empty_answer=bool(self._probe(self._exchange(""))))
         turns = self._probe(self._exchange("a"))
         self.opens_with_bos = bool(bos) and turns.startswith(bos) and turns.count(bos) == 1
 
@@ -85,10 +89,7 @@ class ChatTemplate:
             try:
                 text = self._render(turns, variables)
             except Exception as error:
-                hint = ". Give it in template_variables." if _undefined_name(error) else ""
-                raise PromptError(
-                    f"The model's chat template refused these messages: {error}{hint}"
-                ) from error
+                raise _refusal(error) from error
             if typed:
                 text = text.replace(self.placeholder, IMAGE_MARKER)
             if text.count(IMAGE_MARKER) == n_pictures:
@@ -108,9 +109,9 @@ class ChatTemplate:
         return turn | (_reasoning(message.reasoning) if message.reasoning else {})
 
     def _turn(self, role: Role, text: str, fields: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        if role in self._string_roles:
-            return {"role": role, "content": text}
-        return self._listed_turn(role, [text], fields)
+        as_string = role in self._string_roles
+        turn = {"role": role, "content": text} if as_string else self._listed_turn(role, [text], fields)
+        return turn | (_reasoning("") if role == "assistant" and self._needs_reasoning else {})
 
     def _listed_turn(
         self, role: Role, parts: Sequence[str | None], fields: Mapping[str, Any] | None = None
@@ -167,6 +168,13 @@ class ChatTemplate:
 def _reasoning(text: str) -> dict[str, str]:
     """Under both the names that transformers gives it."""
     return {"reasoning_content": text, "thinking": text}
+
+
+def _refusal(error: Exception) -> PromptError:
+    # The template may quote a caller's text, with the lone surrogates that escape it.
+    reason = str(error).encode(errors="ignore").decode()
+    hint = ". Give it in template_variables." if _undefined_name(error) else ""
+    return PromptError(f"The model's chat template refused these messages: {reason:.500}{hint}")
 
 
 def _undefined_name(error: Exception) -> str | None:

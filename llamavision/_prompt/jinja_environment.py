@@ -4,7 +4,7 @@ import json
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import nodes
+from jinja2 import Undefined, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -27,6 +27,8 @@ def jinja_environment() -> ImmutableSandboxedEnvironment:
         raise ValueError(message)
 
     def to_json(value: object, **options: Any) -> str:
+        if isinstance(value, Undefined):
+            value._fail_with_undefined_error()  # this names the variable, and json's error would not
         # `ensure_ascii` would turn the marker that escapes special tokens into plain text.
         options["ensure_ascii"] = False
         return json.dumps(value, **options)

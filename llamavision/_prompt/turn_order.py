@@ -18,9 +18,10 @@ class TurnOrder:
     late_system: bool
     repeats: bool
     greeting: bool
+    empty_answer: bool
 
     @classmethod
-    def probe(cls, shows: Callable[[Sequence[Role]], bool]) -> Self:
+    def probe(cls, shows: Callable[[Sequence[Role]], bool], *, empty_answer: bool) -> Self:
         """`shows` says whether the template shows every message of a conversation with these roles."""
         system = shows(["system", "user"])
         return cls(
@@ -29,9 +30,12 @@ class TurnOrder:
             late_system=shows(["system", "user", "assistant", "system", "user"]),
             repeats=shows(["user", "user", "assistant", "assistant", "user"]),
             greeting=shows(["assistant", "user"]) and (not system or shows(["system", "assistant", "user"])),
+            empty_answer=empty_answer,
         )
 
     def arrange(self, messages: Sequence[Message]) -> list[Message]:
+        if not self.empty_answer:
+            messages = [message for message in messages if message.parts or message.role != "assistant"]
         n_leading = next((n for n, one in enumerate(messages) if one.role != "system"), len(messages))
         n_leading = n_leading if self.system else 0
         leading, turns = list(messages[:n_leading]), list(messages[n_leading:])

@@ -10,14 +10,9 @@ from PIL import Image
 
 import llamavision as lv
 from tests.pictures import CAT, noise
+from tests.prompt.tools import shown
 
 IMAGE = "<fake_token_around_image><global-img>....<fake_token_around_image>"
-
-
-def shown(model, *arguments, **options):
-    """The prompt as text, with a dot for each image row."""
-    tokens = model.prepare(*arguments, **options).tokens
-    return "".join("." if token < 0 else model.detokenize([token]) for token in tokens)
 
 
 def data_url(pixels):

@@ -90,3 +90,11 @@ def test_what_is_wrong_for_all_rows_raises(make):
         make("?")({"bytes": [b""]})
     with pytest.raises(lv.PromptError, match="overwrite the column 'answer'"):
         make("?")({"image": [noise(0)], "answer": ["mine"]})
+
+
+def test_thinking_adds_a_column(scripted):
+    files, batch = scripted().files, {"image": [noise(0), None]}
+    assert "reasoning" not in Generate("Wet?", model=files, load={"threads": 1})(batch)
+    columns = Generate("Wet?", model=files, load={"threads": 1}, thinking=True, system="Be brief.")(batch)
+    assert list(columns["reasoning"]) == ["Let me see.", ""]
+    assert list(columns["answer"]) == ["It is<|box|> wet", ""]

@@ -103,6 +103,10 @@ OPTIONS = {
     "logprobs": [True, 0, 100],
     "timeout": [0, 0.001, 1000],
     "detail": ["low", "auto", 1, 100],
+    "system": TEXTS,
+    "thinking": [True, False],
+    "template_variables": [{"enable_thinking": True}, {"a": ["<|im_end|>", {"b": 1}]}, {"messages": []}],
+    "skip_special_tokens": [True],
     "schema": SCHEMAS,
     "regex": REGEXES,
     "grammar": GRAMMARS,
@@ -156,7 +160,8 @@ class Caller:
 
     def message(self):
         role = self.either("user", "user", "assistant", "system")
-        return {"role": role, "content": self.either(self.text(), self.some(self.part))}
+        reasoning = {"reasoning_content": self.text()} if self.random.random() < 0.1 else {}
+        return {"role": role, "content": self.either(self.text(), self.some(self.part)), **reasoning}
 
     def request(self):
         prompt = self.either(self.text(), self.text(), self.some(self.part), self.some(self.message))
@@ -180,7 +185,7 @@ class Caller:
     def call_stream(self):
         with self.model.stream(*self.request(), **self.options()) as stream:
             for _ in range(self.random.randint(0, 3)):
-                next(stream, None)
+                next(self.random.choice([stream, stream.events()]), None)
         return stream.reply
 
     def call_generate_batch(self):

@@ -56,6 +56,7 @@ def add_tokens(model, kind, spellings):
     new = [spelling for spelling in dict.fromkeys(spellings) if spelling not in tokens]
     tokens += new
     model.metadata["tokenizer.ggml.token_type"] += [int(kind)] * len(new)
+    model.metadata.get("tokenizer.ggml.scores", []).extend([0.0] * len(new))
 
 
 def smollm(model):

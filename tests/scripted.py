@@ -1,0 +1,51 @@
+"""Tiny models whose weights make them write a script: each token decides the next."""
+
+from itertools import pairwise
+
+import numpy as np
+from gguf import TokenType
+
+import llamavision as lv
+from tests.tiny import language, templates, vision, vocabulary
+from tests.tiny.files import Gguf
+
+END = "<|im_end|>"
+ANSWER = ["It", " is", "<|box|>", " wet", END]
+# From inside an open block. A prompt that closes the block ends in "\n\n", and so gets only the answer.
+REASONED = ["Let", " me", " see", ".\n", "</think>", "\n\n", *ANSWER]
+
+
+def write_scripted(folder, script, *detours, template=templates.THINKING, tags=("<think>", "</think>")):
+    """The model starts on `script` after any token that is not in it. `detours` are further runs of tokens.
+
+    "<|box|>" is a control token, and `tags` are user-defined. The script's other words become plain tokens.
+    """
+    runs = [[_spell(word) for word in run] for run in (script, *detours)]
+    model, projector = Gguf([0, 0]), Gguf([0, 1])
+    vocabulary.qwen(model)
+    vocabulary.add_tokens(model, TokenType.CONTROL, ["<|box|>"])
+    vocabulary.add_tokens(model, TokenType.USER_DEFINED, tags)
+    vocabulary.add_tokens(model, TokenType.NORMAL, [word for run in runs for word in run])
+    language.qwen2_vl(model)
+    vision.qwen2(projector, language.WIDTH)
+    model.metadata["tokenizer.chat_template"] = template
+
+    # The layers add nothing, so the output sees only the last token, as one dimension of its own.
+    for name, tensor in model.tensors.items():
+        if name.startswith(("token_embd", "output.")) or "attn_output" in name or "ffn_down" in name:
+            tensor[:] = 0
+    tokens = model.metadata["tokenizer.ggml.tokens"]
+    steps = {None: runs[0][0]} | {word: following for run in runs for word, following in pairwise(run)}
+    dimensions = np.zeros(len(tokens), int)
+    for dimension, (word, following) in enumerate(steps.items()):
+        if word is not None:
+            dimensions[tokens.index(word)] = dimension
+        model.tensors["output.weight"][tokens.index(following), dimension] = 2
+    model.tensors["token_embd.weight"][np.arange(len(tokens)), dimensions] = 1
+    folder.mkdir(parents=True, exist_ok=True)
+    return lv.ModelFiles(model.write(folder / "model.gguf"), projector.write(folder / "mmproj.gguf"))
+
+
+def _spell(word):
+    """As byte-level BPE does."""
+    return word.replace(" ", "\u0120").replace("\n", "\u010a")
