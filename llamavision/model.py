@@ -202,14 +202,8 @@ class Model:
 
         `raw` skips the chat template, and reads control tokens in the text.
         """
-        params = GenerationParams.parse(
-            {
-                "detail": detail,
-                "system": system,
-                "thinking": thinking,
-                "template_variables": template_variables,
-            }
-        )
+        shaping = {"detail": detail, "system": system, "template_variables": template_variables}
+        params = GenerationParams.parse({**shaping, "thinking": thinking})
         return self._pipeline.lazy_prompt(prompt, images, replace(params.prompt, raw=bool(raw) or None))()
 
     def encode_image(

@@ -124,11 +124,8 @@ class Generation:
                 self._preprocess, self.job.encode_seconds, self._prefill, total - first, first, total
             )
             logprobs = None if self.params.logprobs is None else tuple(self.logprobs)
-            text, reasoning, tokens = (
-                self._joined(TextEvent),
-                self._joined(ReasoningEvent),
-                tuple(self._tokens),
-            )
+            text, reasoning = self._joined(TextEvent), self._joined(ReasoningEvent)
+            tokens = tuple(self._tokens)
             reply = Reply(text, tokens, reason, usage, timings, logprobs, reasoning, self._parse, complete)
             self.job.succeed(reply)
         return reply

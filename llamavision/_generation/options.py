@@ -12,7 +12,7 @@ import numpy as np
 from typing_extensions import Self, Unpack
 
 from llamavision._families.common.image_processor import Detail, check_detail
-from llamavision._prompt.prompt_options import PromptOptions, check_variables, resolve_thinking
+from llamavision._prompt.prompt_options import PromptOptions, check_variables, take_switches
 from llamavision.errors import PromptError
 
 
@@ -97,7 +97,7 @@ class GenerationParams(SimpleNamespace):
             raise PromptError(f"Give only one of {' and '.join(constraints)}.")
         variables = values["template_variables"]
         given_thinking = None if options.get("thinking") is None else values["thinking"]
-        thinking = resolve_thinking(given_thinking, variables or {})
+        thinking = take_switches(variables or {}, given_thinking)
         return cls(**values, prompt=PromptOptions(values["detail"], values["system"], thinking, variables))
 
 

@@ -16,14 +16,13 @@ def render_prompt(
 ) -> tuple[str, PendingReasoning | None]:
     """The prompt's text, and the reasoning that may come before the answer."""
     *history, started = messages if messages[-1].role == "assistant" else [*messages, Message("assistant")]
-    if started.parts:
-        if text := _continue_answer(
-            template, history, started, template.switches(thinking) | dict(variables)
-        ):
-            return text, None
-        text, _ = _open_turn(template, history, started.reasoning or "", False, variables)
-        return text + started.text(IMAGE_MARKER), None
-    return _open_turn(template, history, started.reasoning or "", thinking, variables)
+    reasoning = started.reasoning or ""
+    if not started.parts:
+        return _open_turn(template, history, reasoning, thinking, variables)
+    text = _continue_answer(template, history, started, {**template.switches(thinking), **variables})
+    if text is None:
+        text = _open_turn(template, history, reasoning, False, variables)[0] + started.text(IMAGE_MARKER)
+    return text, None
 
 
 def _continue_answer(
@@ -46,7 +45,7 @@ def _open_turn(
     thinking: bool,
     variables: Mapping[str, Any],
 ) -> tuple[str, PendingReasoning | None]:
-    text = template.render(history, template.switches(thinking or bool(reasoning)) | dict(variables))
+    text = template.render(history, {**template.switches(thinking or bool(reasoning)), **variables})
     if not (formats := template.reasoning_formats):
         return text, None
     form = next((form for form in formats if form.is_opened_by(text)), formats[0])

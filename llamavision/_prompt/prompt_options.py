@@ -36,12 +36,12 @@ def check_variables(variables: object) -> dict[str, Any]:
     return dict(map_strings(str, variables))
 
 
-def resolve_thinking(thinking: bool | None, variables: Mapping[str, Any]) -> bool | None:
-    """A template's own switch among the variables means the same as the option."""
+def take_switches(variables: dict[str, Any], thinking: bool | None) -> bool | None:
+    """Removes a template's own switches, which mean the same as `thinking`, and returns what all agree on."""
     for name in THINKING_SWITCHES:
         if name not in variables:
             continue
-        if not isinstance(switch := variables[name], bool):
+        if not isinstance(switch := variables.pop(name), bool):
             raise PromptError(f"The template variable {name} is True or False, not {switch!r:.60}.")
         if thinking not in (None, switch):
             raise PromptError(f"The template variable {name} is {switch}, but thinking is {thinking} here.")

@@ -188,7 +188,9 @@ def test_started_reasoning_is_continued_or_closed(scripted):
     model, messages = scripted(), started(None, reasoning_content="Well,")
     assert shown(model, messages, thinking=True).endswith("assistant\n<think>\nWell,")
     assert model.generate(messages, thinking=True).reasoning == THOUGHT
-    assert shown(model, messages).endswith("assistant\n<think>\nWell,\n</think>\n\n")
+    for variables in (None, {"enable_thinking": False}):
+        text = shown(model, messages, template_variables=variables)
+        assert text.endswith("assistant\n<think>\nWell,\n</think>\n\n")
 
 
 def test_a_conversation_keeps_the_reasoning_for_the_template_to_show_or_not(scripted):

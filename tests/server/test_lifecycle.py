@@ -117,8 +117,8 @@ def test_the_models_own_limit_is_a_429_too(serve, load_tiny):
 def test_pictures_are_freed_with_their_request(serve, tiny, monkeypatch):
     server, prepare, prompts = serve(tiny), tiny.prepare, []
 
-    def watched(messages):
-        prompt = prepare(messages)
+    def watched(messages, **options):
+        prompt = prepare(messages, **options)
         prompts.append(weakref.ref(prompt))
         return prompt
 
@@ -165,7 +165,7 @@ def test_a_closed_model_is_a_503(serve, roomy):
 
 
 def test_a_failure_is_a_500_whose_text_stays_out_of_the_log(serve, tiny, monkeypatch, caplog):
-    monkeypatch.setattr(tiny, "prepare", lambda messages: {}[messages[0]["content"][0]["text"]])
+    monkeypatch.setattr(tiny, "prepare", lambda messages, **options: {}[messages[0]["content"][0]["text"]])
     assert refusal(serve(tiny).ask(about(text="zanzibar")), 500).type == "server_error"
     assert "KeyError" in caplog.text
     assert "zanzibar" not in caplog.text
