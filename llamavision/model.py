@@ -30,6 +30,7 @@ from llamavision._prompt.image_encoder import ImageEncoder
 from llamavision._prompt.messages import ImageLike
 from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
+from llamavision._store.adapters import Lora, find_adapters, fitted_to
 from llamavision._store.gguf.checks import is_all_f32
 from llamavision._store.gguf.header import GgufHeader
 from llamavision._store.model_files import ModelFiles
@@ -281,6 +282,7 @@ def load(
     source: StrPath | ModelFiles | None = None,
     *,
     mmproj: StrPath | Literal[False] | None = None,
+    lora: Lora | None = None,
     revision: str | None = None,
     device: str = "auto",
     vision_device: str | None = None,
@@ -298,6 +300,7 @@ def load(
     """Load a model from a hub repo, an alias, a folder or a .gguf file; with no source, the default one.
 
     mmproj: the vision projector, if it is not found beside the model. False loads only the language model.
+    lora: a LoRA adapter's GGUF file, or a list of them, each alone or as `(adapter, scale)`.
     device, vision_device: "auto", "cpu", "gpu", or a name from `devices()`. Vision follows `device`.
     gpu_layers: how many of the language model's layers go on the GPU; all of them by default.
     context_size: the tokens that all requests share. By default the model's own, up to 8,192.
@@ -325,6 +328,7 @@ def load(
         )
     if gpu_layers == 0:
         text_device = "cpu"
+    adapters = find_adapters(lora)
 
     files = download(source, mmproj=mmproj, revision=revision, progress=progress)
     header, projector = check_files(files)
@@ -334,6 +338,9 @@ def load(
         return _core.Placement(name, cpu, exact=is_all_f32(file))
 
     weights = _core.Weights(files.model, place(text_device, header), gpu_layers)
+    for adapter in adapters:
+        with fitted_to(header, adapter) as path:
+            weights.add_adapter(path, adapter.scale)
     vocab = _core.Vocab(weights)
     encoder = ImageEncoder(projector, vocab, place(image_device, projector)) if projector else None
     builder = PromptBuilder(vocab, encoder, chat_template or header.metadata.get("tokenizer.chat_template"))
@@ -341,7 +348,7 @@ def load(
     size = context_size or min(weights.trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
     scaling = {} if rope is None else _core.parse_rope(rope, header.metadata, size)
     context = _core.Context(weights, size, encoder.max_non_causal_tokens if encoder else 0, scaling)
-    engine = Engine(context, encoder, cache_bytes, reuse_prefix, max_pending)
+    engine = Engine(context, encoder, vocab.end_tokens, cache_bytes, reuse_prefix, max_pending)
     return Model(Pipeline(engine, builder, vocab), files, text_device, image_device if encoder else None)
 
 

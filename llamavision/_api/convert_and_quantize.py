@@ -28,6 +28,8 @@ def convert(
     The type is `quant`, or a tag such as `":F16"` on `source`; if both are given, they must agree. The
     projector is F16, unless the type is BF16 or F32. SmolVLM and SmolLM need nothing more; other
     architectures need the `convert` extra.
+
+    A PEFT LoRA folder gives one file, the result's `model`, for `load(lora=...)`.
     """
     address, folder = Address.parse(source), absolute(check_text("out_dir", out_dir))
     quant = _choose_quant(address.tag, quant)

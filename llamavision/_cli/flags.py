@@ -4,6 +4,7 @@ import io
 import json
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -14,7 +15,7 @@ PICTURE_SUFFIXES = (
     *(".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"),
 )
 _LOAD_FLAGS = (
-    *("mmproj", "revision", "device", "vision_device", "gpu_layers"),
+    *("mmproj", "lora", "revision", "device", "vision_device", "gpu_layers"),
     *("context_size", "threads", "accelerate", "chat_template"),
 )
 _NUMBER_FLAGS = ("max_tokens", *(name for name, spec in lv.OPTIONS.items() if spec.sampling), "timeout")
@@ -30,6 +31,9 @@ def add_source_arguments(parser: ArgumentParser) -> None:
 def add_model_arguments(parser: ArgumentParser) -> None:
     add_source_arguments(parser)
     group = parser.add_argument_group("running")
+    group.add_argument(
+        "--lora", action="append", type=_parse_adapter, metavar="FILE[:SCALE]", help="an adapter; repeatable"
+    )
     group.add_argument("--device", default="auto", help="auto, cpu, gpu, or a name that doctor lists")
     group.add_argument("--vision-device", help="where the vision encoder runs (default: as --device)")
     group.add_argument("--gpu-layers", type=int, metavar="N", help="put only this many layers on the GPU")
@@ -101,6 +105,14 @@ def _read_text(path: str) -> str:
     if not text.strip() or "\0" in text:
         raise ArgumentTypeError(f"{path} is empty, or is not UTF-8 text")
     return text
+
+
+def _parse_adapter(text: str) -> tuple[str, float]:
+    name, _, scale = text.rpartition(":")
+    with suppress(ValueError):
+        if name:
+            return name, float(scale)
+    return text, 1
 
 
 def _read_template(name: str) -> str:

@@ -79,6 +79,9 @@ class Context(Handle):
             super().__init__(context, lib.llama_free, weights.pointer)
             if not lib.llama_get_memory(context):
                 raise ModelError("The model keeps no context, so it cannot generate text.")
+            adapters, scales = ([pair[index] for pair in weights.adapters] for index in (0, 1))
+            if adapters and not lib.lv_set_adapters(context, adapters, scales, len(adapters)):
+                raise ModelError(f"Could not apply the adapters: {last_error()}")
             if not (batch := lib.lv_batch_new(context)):
                 raise ModelError(f"Could not make a batch: {last_error()}")
         lib.llama_attach_threadpool(context, cpu.pool.pointer, cpu.pool.pointer)

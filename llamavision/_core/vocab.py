@@ -11,7 +11,7 @@ from llamavision.errors import ModelError, PromptError
 
 _MAX_TEXT_BYTES = 1 << 28
 _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
-_USER_DEFINED = 1 << 4  # LLAMA_TOKEN_ATTR_USER_DEFINED
+_USER_DEFINED = lib.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 # User-defined tokens are tags such as <think> and [THINK], but also words, whitespace and, in Gemma, HTML.
 _TAG = re.compile(r"[<\[◁].+[>\]▷]")

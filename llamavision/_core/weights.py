@@ -4,7 +4,7 @@ from pathlib import Path
 
 from llamavision._core.backends.devices import device_pointers
 from llamavision._core.logs import last_error, native_call
-from llamavision._core.native import Handle, ffi, from_c_string, lib, path_bytes
+from llamavision._core.native import Handle, Pointer, ffi, from_c_string, lib, path_bytes
 from llamavision._core.placement import Placement
 from llamavision.errors import ModelError
 
@@ -39,6 +39,14 @@ class Weights(Handle):
         self.width: int = lib.llama_model_n_embd_inp(model)
         self.sliding_window: int = lib.llama_model_n_swa(model)
         self.recurrent: bool = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)
+        self.adapters: list[tuple[Pointer, float]] = []  # with their scales
+
+    def add_adapter(self, path: Path, scale: float) -> None:
+        """For the contexts that are made afterwards. It is freed with the weights."""
+        with native_call():
+            if not (adapter := lib.lv_load_adapter(self.pointer, path_bytes(path))):
+                raise ModelError(f"Could not load the adapter {path.name}: {last_error()}")
+        self.adapters.append((adapter, scale))
 
 
 def quant_names() -> list[str]:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -38,6 +38,7 @@ class Engine:
         self,
         context: Context,
         encoder: Encoder | None,
+        end_tokens: Container[int],
         cache_bytes: int,
         reuse_prefix: bool,
         max_pending: int | None,
@@ -45,7 +46,7 @@ class Engine:
         self.context_size = context.size
         self.max_pending = max_pending
         self._vocab_size = context.weights.vocab_size
-        self._kv_cache = KVCache(context, reuse=reuse_prefix)
+        self._kv_cache = KVCache(context, end_tokens, reuse=reuse_prefix)
         self._encoder_cache = EncoderCache(cache_bytes)
         self._scheduler = Scheduler(context, encoder, self._kv_cache, self._encoder_cache)
         self.executor = ThreadPoolExecutor(4, thread_name_prefix="llamavision-prepare")

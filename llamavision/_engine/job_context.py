@@ -49,6 +49,7 @@ class JobContext:
         self._require(n_tokens + min_new_tokens, available, slots=1)
         slot = kv_cache.open(source, n_items)
         slot.reserved, slot.pending_prompt = min(available, n_tokens + max_new_tokens), keys
+        slot.checkpoints = kv_cache.checkpoints_for(content, slot.n_computed)
         return slot
 
     def wait_for_capacity(self, *, n_tokens: int = 0, slots: int = 0) -> Steps[None]:
@@ -77,6 +78,14 @@ class JobContext:
 
     def decode(self, *requests: DecodeRequest) -> Steps[None]:
         """Encodes and decodes until every request is done. State that a failed batch loses is recomputed."""
+        for request in requests:
+            slot = request.slot
+            while slot.checkpoints:
+                yield from self._decode(DecodeRequest(slot, request.content[: slot.checkpoints.pop(0)]))
+                self.kv_cache.checkpoint(slot)
+        yield from self._decode(*requests)
+
+    def _decode(self, *requests: DecodeRequest) -> Steps[None]:
         while unfinished := [request for request in requests if not request.done]:
             if self.kv_cache.free_capacity < 0:
                 raise ContextOverflowError(

@@ -1,6 +1,6 @@
 """Tracks the KV cache: what each sequence holds, which prefixes they share, and what may be evicted."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -8,6 +8,9 @@ from llamavision._core import Context
 from llamavision._prompt.content import Content, Item, Tile
 
 Key: TypeAlias = int | bytes
+
+# A checkpoint splits a batch in two, which costs more than computing a few tokens again.
+_MIN_CHECKPOINT_GAP = 16
 
 
 def keys_of(content: Content) -> list[Key]:
@@ -43,6 +46,8 @@ class Slot:
     reserved: int = 0
     # The prompt that a request is computing, which others may wait to share.
     pending_prompt: list[Key] = field(default_factory=list)
+    # The lengths, in items, at which that prompt is still to be checkpointed.
+    checkpoints: list[int] = field(default_factory=list)
 
     @property
     def n_computed(self) -> int:
@@ -61,8 +66,9 @@ class Slot:
 class KVCache:
     """A slot is active while a request or the caller uses it. After that it is idle: a cached prefix."""
 
-    def __init__(self, context: Context, *, reuse: bool) -> None:
+    def __init__(self, context: Context, end_tokens: Container[int], *, reuse: bool) -> None:
         self._context = context
+        self._end_tokens = end_tokens
         self._reuse = reuse
         self.size = context.size
         self._free_ids = list(reversed(range(context.n_sequences)))
@@ -101,6 +107,27 @@ class KVCache:
             return 0
         return max((common_length(slot.pending_prompt, keys) for slot in self.active), default=0)
 
+    def checkpoints_for(self, prompt: Content, n_computed: int) -> list[int]:
+        """A recurrent model cannot rewind, so its state is kept where a later prompt is likely to differ.
+
+        Another question does so after the last picture. The next turn does so after the last message, if the
+        template rewrites the answer's opening.
+        """
+        if not (self._reuse and self._context.weights.recurrent):
+            return []
+        items = list(enumerate(prompt[:-1], 1))[n_computed:]
+        picture = [end for end, item in items if isinstance(item, Tile)][-1:]
+        first_worthwhile = max(picture, default=n_computed) + _MIN_CHECKPOINT_GAP
+        return (
+            picture
+            + [end for end, item in items if item in self._end_tokens and end >= first_worthwhile][-1:]
+        )
+
+    def checkpoint(self, slot: Slot) -> None:
+        """Keeps the slot's present state as an idle one. They share memory until the slot goes on."""
+        if self.available_slots:
+            self.release(self.open(slot, slot.n_computed))
+
     def active_tokens(self, slot: Slot | None, n_items: int) -> int:
         """The tokens of a prefix that an active slot holds already, and so need no more capacity."""
         return sum(block.n_tokens for block in slot.blocks[:n_items] if block.active_ref_count) if slot else 0
@@ -111,7 +138,8 @@ class KVCache:
             self._idle.remove(source)
             self._idle.append(source)
             # Take over the idle slot only if that loses nothing, or if no other is available.
-            if n_items == len(source.blocks) or self.available_slots == 1:
+            loses_nothing = n_items == len(source.blocks) and not self._context.weights.recurrent
+            if loses_nothing or self.available_slots == 1:
                 self._idle.remove(source)
                 self._activate(source, +1)
                 self.rewind(source, n_items)
@@ -130,7 +158,7 @@ class KVCache:
     def release(self, slot: Slot, *, keep: bool = True) -> None:
         self.rewind(slot, slot.n_computed if keep and self._reuse else 0)
         self._activate(slot, -1)
-        slot.reserved, slot.pending_prompt = 0, []
+        slot.reserved, slot.pending_prompt, slot.checkpoints = 0, [], []
         self._idle.append(slot)
         if not slot.blocks or any(self._covers(other, slot) for other in self._idle[:-1]):
             self._evict(-1)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -60,6 +60,8 @@ class PromptBuilder:
 
     def build(self, messages: Sequence[Message], options: PromptOptions, context_size: int) -> Prompt:
         _check_length(messages, options, context_size)
+        if not options.raw and self._template and not self._template.placeholder:
+            messages = [_separate_pictures(message, self._family.part_separator) for message in messages]
         messages = [_expand_clips(message, self._family) for message in messages]
         pictures = [picture for message in messages for picture in message.pictures]
         if self._family.numbers_images and len(pictures) > 1:
@@ -150,6 +152,14 @@ class PromptBuilder:
         if not options.thinking or form is None or form.is_closed_by(text):
             return text, None
         return text, PendingReasoning(form, form.is_opened_by(text), is_wanted=True)
+
+
+def _separate_pictures(message: Message, separator: str) -> Message:
+    parts = list(message.parts[:1])
+    for before, part in pairwise(message.parts):
+        is_beside_picture = isinstance(before, Picture) or isinstance(part, Picture)
+        parts += [Text(separator), part] if is_beside_picture else [part]
+    return message.with_parts(parts)
 
 
 def _expand_clips(message: Message, family: Family) -> Message:

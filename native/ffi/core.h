@@ -60,7 +60,7 @@ struct llama_adapter_lora;
 // llama: vocabulary. Ids must be in range.
 
 enum llama_vocab_type { LLAMA_VOCAB_TYPE_NONE, ... };
-enum llama_token_attr { LLAMA_TOKEN_ATTR_UNKNOWN, LLAMA_TOKEN_ATTR_CONTROL, ... };
+enum llama_token_attr { LLAMA_TOKEN_ATTR_UNKNOWN, LLAMA_TOKEN_ATTR_CONTROL, LLAMA_TOKEN_ATTR_USER_DEFINED, ... };
 
 enum llama_vocab_type llama_vocab_type(const struct llama_vocab *);
 int32_t llama_vocab_n_tokens(const struct llama_vocab *);

@@ -1,4 +1,4 @@
-"""Conversions that need the `convert` extra. They take minutes, and run only when this file is named:
+"""Conversions that need the `convert` extra, peft, timm and torchvision. Name this file to run them:
 
 pytest tests/store/convert_with_torch.py
 """
@@ -7,10 +7,14 @@ import json
 from functools import partial
 
 import numpy as np
+import peft
 import pytest
 import torch
+import transformers
 
 import llamavision as lv
+from tests.families.reference import last_logits
+from tests.reference.families import make, with_transformers
 from tests.store import torch_checkpoints as checkpoints
 from tests.store.samples import contents
 
@@ -56,6 +60,34 @@ def test_converts_and_loads(family, folder, tmp_path):
         encoded = model.encode_image(image, detail="high")
         assert encoded.embeddings.shape == (image_tokens, checkpoints.WIDTH)
         assert model.generate("What is it?", encoded, max_tokens=2).usage.image_tokens == image_tokens
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        *map(with_transformers.CHECKPOINTS.get, ["llava-1.5", "qwen2-vl", "gemma-3", "lfm2-vl", "internvl"]),
+        # With more value heads than key heads, llama.cpp reorders them.
+        partial(with_transformers.qwen, name="Qwen3_5", value_heads=4),
+    ],
+)
+def test_an_adapter_gives_the_logits_that_peft_gives(write, folder, tmp_path):
+    write(folder)
+    make.seed_weights(folder)
+    base = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    linear = [name for name, module in base.named_modules() if isinstance(module, torch.nn.Linear)]
+    targets = [name for name in linear if "language_model.layers" in name]
+    settings = {"r": 4, "lora_alpha": 1, "use_rslora": True, "init_lora_weights": False}
+    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=targets, **settings))
+    adapted.save_pretrained(tmp_path / "peft")
+    tokens = list(range(300, 320))
+    with torch.no_grad():
+        expected = adapted(input_ids=torch.tensor([tokens])).logits[0, -1].numpy()
+
+    files = lv.convert(folder, tmp_path / "out", quant="F32")
+    adapter = lv.convert(tmp_path / "peft", tmp_path / "out", quant="F32").model
+    with lv.load(files, lora=adapter) as model, lv.load(files) as plain:
+        np.testing.assert_allclose(last_logits(model, tokens), expected, atol=0.01)
+        assert np.abs(last_logits(plain, tokens) - expected).max() > 0.1
 
 
 def test_quantises_on_the_way(folder, tmp_path):

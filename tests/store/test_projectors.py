@@ -89,17 +89,22 @@ def place(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture
+def warned(recwarn):
+    return lambda: " ".join(str(one.message) for one in recwarn if one.category is RuntimeWarning)
+
+
 def projector_of(source, **options):
     mmproj = lv.download(source, **options).mmproj
     return mmproj and mmproj.read_text()
 
 
 @pytest.mark.parametrize("publisher", PUBLISHED)
-def test_published_layouts(place, caplog, publisher):
+def test_published_layouts(place, warned, publisher):
     name, files, tag = PUBLISHED[publisher]
     names, expected = layout(name, files)
     assert projector_of(f"{place(names)}:{tag}") == expected
-    assert ("will read only text" in caplog.text) == (expected is None)
+    assert ("will read only text" in warned()) == (expected is None)
 
 
 @pytest.mark.parametrize(
@@ -154,32 +159,30 @@ def test_the_llava_alias_answers(hub, tmp_path):
         ("omni-Q4_0.gguf tts/omni-projector-F16.gguf", "tts/omni-projector-F16.gguf"),
     ],
 )
-def test_a_model_says_which_projector_it_goes_without(place, caplog, names, unused):
+def test_a_model_says_which_projector_it_goes_without(place, warned, names, unused):
     source = f"{place(names)}:Q4_0"
     assert projector_of(source, mmproj=False) is None
-    assert not caplog.records
+    assert not warned()
     assert projector_of(source) is None
-    ((logger, _, message),) = caplog.record_tuples
-    assert logger == "llamavision"
-    assert re.search(f"Q4_0.gguf will read only text.*{unused}.*mmproj=False", message)
+    assert re.search(f"Q4_0.gguf will read only text.*{unused}.*mmproj=False", warned())
 
 
-def test_a_folder_does_not_lend_a_projector_to_a_similar_name(folder, caplog):
+def test_a_folder_does_not_lend_a_projector_to_a_similar_name(folder, warned):
     downloads = folder("Qwen2.5-7B-Q4_0.gguf Qwen2.5-VL-7B-Q4_0.gguf mmproj-Qwen2.5-VL-7B-f16.gguf")
     assert projector_of(downloads / "Qwen2.5-7B-Q4_0.gguf") is None
-    assert "will read only text" in caplog.text
+    assert "will read only text" in warned()
 
 
 @pytest.mark.parametrize("suffix", ["Q8_0", "Q8_0/m-Q8_0.gguf"])
-def test_a_folder_for_one_type_points_to_the_projector_above(folder, caplog, suffix):
+def test_a_folder_for_one_type_points_to_the_projector_above(folder, warned, suffix):
     root = folder("Q8_0/m-Q8_0.gguf mmproj-F16.gguf")
     assert projector_of(root / suffix) is None
-    assert str(root / "mmproj-F16.gguf") in caplog.text
+    assert str(root / "mmproj-F16.gguf") in warned()
 
 
-def test_a_model_with_no_projector_near_says_nothing(place, caplog):
+def test_a_model_with_no_projector_near_says_nothing(place, warned):
     assert projector_of(f"{place('phi-Q8_0.gguf phi-vision-Q4_0.gguf')}:Q8_0") is None
-    assert not caplog.records
+    assert not warned()
 
 
 def test_a_repository_with_several_projectors_lists_them(repo):
@@ -187,7 +190,7 @@ def test_a_repository_with_several_projectors_lists_them(repo):
         lv.download(repo("a.gguf mmproj-b.gguf mmproj-c.gguf"))
 
 
-def test_a_projector_whose_header_says_audio_is_left(hub, tmp_path, caplog):
+def test_a_projector_whose_header_says_audio_is_left(hub, tmp_path, warned):
     model, mmproj = build_family("llava-1.5")
     mmproj.metadata |= {"clip.has_vision_encoder": False, "clip.has_audio_encoder": True}
     audio = mmproj.write(tmp_path / "audio.gguf").read_bytes()
@@ -195,7 +198,7 @@ def test_a_projector_whose_header_says_audio_is_left(hub, tmp_path, caplog):
     hub.publish("owner/m", files | {"mmproj-ultravox-f16.gguf": audio, "mmproj-ultravox-Q8_0.gguf": audio})
     with lv.load("owner/m", threads=1) as loaded:
         assert loaded.files.mmproj is None
-    assert "will read only text" in caplog.text
+    assert "will read only text" in warned()
     assert hub.downloads == ["Llama-Q8_0.gguf", "mmproj-ultravox-f16.gguf"]
 
 

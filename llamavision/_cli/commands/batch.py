@@ -131,6 +131,10 @@ def _task(arguments: Namespace, model: str) -> Task:
     settings.pop("timeout", None)
     settings.pop("system", None)  # an empty one does not count
     named = {"system": arguments.system, "options": arguments.options, "template": arguments.chat_template}
+    adapters = [
+        (lv.ModelFiles(Path(name).expanduser()), float(scale)) for name, scale in arguments.lora or ()
+    ]
+    named["lora"] = [(adapter.fingerprint(), scale) for adapter, scale in adapters]
     given = dict(settings) | {name: value for name, value in named.items() if value}
     folder = arguments.folder.resolve()
     if folder.drive == (home := arguments.output.resolve().parent).drive:

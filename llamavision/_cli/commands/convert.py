@@ -8,7 +8,9 @@ from llamavision._cli import output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="CHECKPOINT", help="a folder or a hub repo")
+    parser.add_argument(
+        "source", metavar="CHECKPOINT", help="a folder or a hub repo, of a model or a PEFT adapter"
+    )
     parser.add_argument("out_dir", metavar="FOLDER", help="where the model and its projector go")
     # convert's own default gives way to a tag on the source, where an explicit Q8_0 would conflict.
     quant = inspect.signature(lv.convert).parameters["quant"].default

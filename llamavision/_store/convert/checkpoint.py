@@ -132,11 +132,11 @@ def read_weights(folder: Path) -> dict[str, Weight]:
     for name in sorted(set(names)):
         if not (folder / name).is_file():
             raise ModelError(f"The checkpoint in {folder} lacks {name}. Download it again.")
-        weights |= _read_safetensors(folder / name)
+        weights |= read_safetensors(folder / name)
     return weights
 
 
-def _read_safetensors(path: Path) -> dict[str, Weight]:
+def read_safetensors(path: Path) -> dict[str, Weight]:
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(len(LFS_POINTER))

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from llamavision._store.adapters import find_adapters
 from llamavision._store.convert.checkpoint import Checkpoint
+from llamavision._store.convert.peft import is_peft_adapter, write_peft_adapter
 from llamavision._store.convert.quantization import DIRECT_QUANTS, write_quantized
 from llamavision._store.hub.file_names import FLOAT_TYPES
 from llamavision._store.model_files import ModelFiles
@@ -25,7 +27,7 @@ def convert_in_cache(checkpoint: Checkpoint, quant: str, *, with_projector: bool
     digest = hashlib.sha256(identity.encode(errors="backslashreplace")).hexdigest()[:16]
     folder = cache_folder() / _CACHE_NAME / f"{checkpoint.name}-{digest}"
     model = folder / f"{checkpoint.name}-{quant}.gguf"
-    mmproj = folder / f"mmproj-{checkpoint.name}-{_mmproj_quant(quant)}.gguf"
+    mmproj = folder / f"mmproj-{checkpoint.name}-{_float_quant(quant)}.gguf"
     if not model.exists() and not checkpoint.is_smol():
         raise ModelError(
             f"{label} is a checkpoint that must be converted first. Use a GGUF copy of the model, or "
@@ -34,7 +36,7 @@ def convert_in_cache(checkpoint: Checkpoint, quant: str, *, with_projector: bool
     _make_once(model, partial(_write_smol_model, checkpoint, quant))
     if not with_projector or not (mmproj.exists() or checkpoint.has_vision):
         return ModelFiles(model)
-    _make_once(mmproj, partial(_write_smol_projector, checkpoint, _mmproj_quant(quant)))
+    _make_once(mmproj, partial(_write_smol_projector, checkpoint, _float_quant(quant)))
     return ModelFiles(model, mmproj)
 
 
@@ -42,9 +44,15 @@ def convert_to_folder(
     checkpoint: Checkpoint, folder: Path, quant: str, check: Callable[[ModelFiles], object]
 ) -> ModelFiles:
     """Nothing appears in `folder` unless the files pass `check`."""
+    if is_peft_adapter(checkpoint):
+        target = folder / f"{checkpoint.name}-lora-{_float_quant(quant)}.gguf"
+        with atomically(target) as path:
+            write_peft_adapter(checkpoint, _float_quant(quant), path)
+            find_adapters(path)
+        return ModelFiles(target)
     if not checkpoint.weight_names:
         raise ModelError(f"{checkpoint.source.label} is not a checkpoint: it needs config.json and weights.")
-    mmproj_quant = _mmproj_quant(quant)
+    mmproj_quant = _float_quant(quant)
     with scratch_folder(folder) as scratch:
         model = scratch / f"{checkpoint.name}-{quant}.gguf"
         mmproj = scratch / f"mmproj-{checkpoint.name}-{mmproj_quant}.gguf"
@@ -66,7 +74,8 @@ def convert_to_folder(
     return ModelFiles(folder / model.name, made.mmproj and folder / mmproj.name)
 
 
-def _mmproj_quant(quant: str) -> str:
+def _float_quant(quant: str) -> str:
+    """The type for a projector or an adapter, which are not quantised."""
     return quant if quant in FLOAT_TYPES else "F16"
 
 

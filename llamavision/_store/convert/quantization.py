@@ -44,7 +44,7 @@ def quantize_to_folder(
     copy = None if mmproj is None else folder / mmproj.path.name
     if mmproj and copy and copy.exists() and read_header(copy).fingerprint() != mmproj.fingerprint():
         raise ModelError(f"{copy} is another model's projector, and would be lost. Choose another folder.")
-    if any(tensor.holds_weights and tensor.type not in FLOAT_TYPES for tensor in all_tensors(model)):
+    if any(one.holds_weights and one.type not in FLOAT_TYPES for one in all_tensors(model).values()):
         logger.warning("%s is already quantised. Starting from F16 would lose less.", model.path.name)
 
     with atomically(target) as path:

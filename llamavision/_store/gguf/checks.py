@@ -54,15 +54,15 @@ def check_gguf_pair(model_path: Path, mmproj_path: Path | None) -> tuple[GgufHea
     return model, mmproj
 
 
-def all_tensors(header: GgufHeader) -> list[TensorInfo]:
+def all_tensors(header: GgufHeader) -> dict[str, TensorInfo]:
     """The tensors of every shard. The first, whose header this is, may hold only metadata."""
     shards = [header, *map(read_header, shard_paths(header.path)[1:])]
-    return [tensor for shard in shards for tensor in shard.tensors.values()]
+    return {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
 
 
 def is_all_f32(header: GgufHeader) -> bool:
     # Converters store a convolution's kernel as F16 whatever they are asked for.
-    return all(tensor.type == "F32" for tensor in all_tensors(header) if len(tensor.shape) == 2)
+    return all(tensor.type == "F32" for tensor in all_tensors(header).values() if len(tensor.shape) == 2)
 
 
 def refuse_llama_vision(name: str) -> None:
@@ -90,7 +90,11 @@ def _check_model(model: GgufHeader) -> None:
     architecture = model.metadata.get("general.architecture")
     if model.metadata.get("split.no", 0) != 0:
         raise ModelError(f"{model.path} is a later shard. Name the first, and keep the shards' own names.")
-    if not isinstance(architecture, str) or model.metadata.get("general.type") in ("adapter", "imatrix"):
+    if model.metadata.get("general.type") == "adapter":
+        raise ModelError(
+            f"{model.path} is an adapter, not a language model. Pass it as lora=, with its model."
+        )
+    if not isinstance(architecture, str) or model.metadata.get("general.type") == "imatrix":
         raise ModelError(f"{model.path} is a GGUF file, but not a language model.")
     _check_numbers(model, f"{architecture}.")
     _check_hyperparameters(model)

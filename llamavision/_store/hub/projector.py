@@ -1,7 +1,7 @@
 """Fetches a model's vision projector, and warns if a model goes without one that is beside it."""
 
-import logging
 import platform
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,8 +10,6 @@ from llamavision._store.hub.file_names import is_quant, projectors_in, quant_of
 from llamavision._store.hub.projector_names import matching_projectors
 from llamavision._store.hub.sources import Folder, Repo, Source
 from llamavision.errors import ModelError
-
-logger = logging.getLogger("llamavision")
 
 
 def find_projector(source: Source, model: str, progress: bool) -> Path | None:
@@ -34,12 +32,11 @@ def warn_of_unused_projectors(source: Source, model: str) -> None:
         above = Folder.scan(source.path.parent, ["*"])
         unused += [str(above.path / name) for name in projectors_in(above.names)]
     if unused:
-        logger.warning(
-            "%s will read only text: no projector in %s is known to be its vision projector (%s). "
-            "Pass mmproj= to use one, or mmproj=False to silence this.",
-            model,
-            source.label,
-            ", ".join(unused),
+        warnings.warn(
+            f"{model} will read only text: no projector in {source.label} is known to be its vision "
+            f"projector ({', '.join(unused)}). Pass mmproj= to use one, or mmproj=False to silence this.",
+            RuntimeWarning,
+            stacklevel=1,
         )
 
 

@@ -70,7 +70,7 @@ def llava(folder, *, any_resolution):
     return getattr(transformers, f"{name}Processor")(images, tokenizer, **counting)
 
 
-def qwen(folder, name):
+def qwen(folder, name, *, value_heads=2):
     tags = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
     tags |= {"image": "<|image_pad|>", "video": "<|video_pad|>"}
     tokenizer = byte_pair_tokenizer(folder, ["<think>", "</think>", *tags.values()])
@@ -97,7 +97,7 @@ def qwen(folder, name):
         rope |= {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
         text |= {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2}
         text |= {f"linear_{part}_head_dim": HEAD for part in ("key", "value")}
-        text |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
+        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": value_heads}
     _save(folder, name, text, vision, **ids)
     images = transformers.Qwen2VLImageProcessorPil(**settings)
     images.save_pretrained(folder)
