@@ -128,7 +128,9 @@ def test_an_untrained_part_in_the_vision_encoder_is_left_out(tmp_path):
         ({"alora_invocation_tokens": [1]}, "alora"),
         ({"base_model_name_or_path": "/gone"}, "base_model_name_or_path"),
         ({"base_model_name_or_path": None}, "base_model_name_or_path"),
-        ({"lora_alpha": "many"}, "malformed"),
+        ({"lora_alpha": "many"}, "lora_alpha is 'many'"),
+        ({"lora_alpha": float("nan")}, "lora_alpha is nan"),
+        ({"more": _vision_module(np.full((32, RANK), np.nan, np.float32))}, "NaN or infinite weights"),
     ],
 )
 def test_what_cannot_be_applied_is_refused_and_leaves_nothing(tmp_path, change, why):

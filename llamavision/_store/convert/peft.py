@@ -106,6 +106,8 @@ def _deltas(
     deltas = {}
     for module in sorted({name.rpartition(".lora_")[0] for name in tensors}):
         a, b = tensors[f"{module}.lora_A.weight"], tensors[f"{module}.lora_B.weight"]
+        if not (np.isfinite(a).all() and np.isfinite(b).all()):
+            raise ModelError(f"The adapter in {label} has NaN or infinite weights in {module}.")
         match = _LANGUAGE_MODULE.fullmatch(module)
         if match and (name := _MODULES.get(match[2])):
             b = b * np.float32(_scale(module.removeprefix("base_model.model."), len(a), settings))
@@ -118,9 +120,10 @@ def _deltas(
 def _scale(module: str, rank: int, settings: Mapping[str, Any]) -> float:
     patterns = (settings.get("alpha_pattern") or {}).items()
     own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return float(
-        next(own, settings["lora_alpha"]) / (math.sqrt(rank) if settings.get("use_rslora") else rank)
-    )
+    alpha = next(own, settings["lora_alpha"])
+    if not isinstance(alpha, int | float) or not math.isfinite(alpha):
+        raise ValueError(f"lora_alpha is {alpha!r:.40}, not a finite number")
+    return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
 
 
 def _reordered(
