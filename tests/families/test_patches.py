@@ -1,5 +1,6 @@
 """Faults of llama.cpp that our patches mend, and that the comparison with transformers would not show."""
 
+import math
 import platform
 
 import numpy as np
@@ -42,3 +43,31 @@ def test_pixtral_reads_no_uninitialised_memory(tmp_path):
     # Three rows of four tokens, with a break between each two.
     breaks = np.load(tmp_path / "embeddings.npy")[4::5]
     assert np.array_equal(breaks, [projector.tensors["v.token_embd.img_break"]] * 2)
+
+
+@pytest.mark.parametrize(
+    ("family", "first", "second"),
+    [
+        ("llava-1.5", "mm.0", "mm.2"),
+        ("mobilevlm", "mm.model.mlp.1", "mm.model.mlp.3"),
+        ("mobilevlm-v2", "mm.model.mlp.0", "mm.model.mlp.2"),
+        ("qwen2-vl", "mm.0", "mm.2"),
+        ("qwen3-vl", "mm.0", "mm.2"),
+        ("qwen3-vl", "v.deepstack.0.fc1", "v.deepstack.0.fc2"),
+        ("internvl", "mm.model.mlp.1", "mm.model.mlp.3"),
+        ("lfm2-vl", "mm.1", "mm.2"),
+    ],
+)
+def test_projectors_use_the_exact_gelu(tmp_path, family, first, second):
+    def embeddings(x):
+        """The first layer gives x, and the second divides by its exact GELU. So x should not matter."""
+        model, projector = build_family(family)
+        projector.tensors[f"{first}.weight"] *= 0
+        projector.tensors[f"{first}.bias"][:] = x
+        projector.tensors[f"{second}.weight"] /= x * (1 + math.erf(x / math.sqrt(2))) / 2
+        files = lv.ModelFiles(model.write(tmp_path / f"{x}.gguf"), projector.write(tmp_path / f"p{x}.gguf"))
+        with lv.load(files, threads=1) as loaded:
+            return loaded.encode_image(noise(0), detail="low").embeddings
+
+    # The tanh approximation is 5% off at -2.7, and exact at 10.
+    np.testing.assert_allclose(embeddings(-2.7), embeddings(10), atol=0.005)

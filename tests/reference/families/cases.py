@@ -12,6 +12,8 @@ PROMPTS = {
     "square": [(1000, 1000), "What is it?"],
     "tall": [(300, 1210), "What is it?"],
     "two": [(336, 336), (330, 700), "Which is larger?"],
+    # MiniCPM-V's size for the first depends on double precision, and for the second on rounding a half.
+    "rounding": [(256, 196), (170, 130), "Which is larger?"],
 }
 
 # With None, the model has no template, and gets the Vicuna format.
