@@ -46,9 +46,9 @@ class ReasoningSampler:
             return self._closing if ends_too_soon or not parser.pending.is_wanted else [proposed]
         if not parser.constrained:
             return [proposed]
-        if parser.phase == "undecided":
-            # Half a marker would be neither reasoning nor a match, so one that is begun is finished.
-            return self._openings.get(proposed, self._direct)
         piece = self._vocab.piece(proposed)
+        if parser.phase == "undecided":
+            # Whitespace decides nothing. Half a marker is neither reasoning nor a match, so it is finished.
+            return [proposed] if piece.isspace() else self._openings.get(proposed, self._direct)
         self._gap += len(piece)
         return [proposed] if set(piece) == set(b"\n") and self._gap <= _MAX_GAP else []

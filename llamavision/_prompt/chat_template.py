@@ -70,12 +70,12 @@ class ChatTemplate:
         return variables
 
     def split_reasoning(self, message: Message) -> Message:
-        """Takes reasoning out of an answer's text, as the template would if its markers were not escaped."""
+        """Takes a leading block of reasoning out of an answer, as the template would."""
         if message.role == "assistant" and message.reasoning is None and not message.pictures:
             for form in self._stripped_formats:
-                reasoning, found, answer = message.text().rpartition(form.end)
-                if found:
-                    reasoning = reasoning.rpartition(form.start)[2].strip()
+                block, found, answer = message.text().lstrip().partition(form.end)
+                if found and block.startswith(form.start):
+                    reasoning = block.removeprefix(form.start).strip()
                     return replace(message, reasoning=reasoning).with_parts([Text(answer.lstrip("\n"))])
         return message
 
@@ -160,8 +160,10 @@ class ChatTemplate:
     def _probe_default_thinking(self) -> bool:
         question = [self._turn("user", "a")]
         default, on, off = (self._probe(question, v) for v in ({}, self.switches(True), self.switches(False)))
+        # With no switch, a template may open the block itself, or ask for one in its system prompt.
         return default == on and any(
-            on != off or form.is_opened_by(on) or form.direct for form in self.reasoning_formats
+            on != off or form.direct or (form.start in on and not form.is_closed_by(on))
+            for form in self.reasoning_formats
         )
 
 

@@ -89,6 +89,17 @@ def test_a_model_that_need_not_reason_is_left_to_answer(scripted):
         assert (reply.reasoning, reply.text) == ("", "Yes")
 
 
+def test_whitespace_before_a_constrained_answer_opens_no_block(scripted):
+    model = scripted([" ", "Yes", END], template=QWEN_VL)
+    reply = model.generate("Wet?", thinking=True, regex="Yes|No")
+    assert (reply.reasoning, reply.text, model.detokenize(reply.tokens)) == ("", "Yes", " Yes")
+
+
+def test_whitespace_may_come_before_the_block_of_a_constrained_answer(scripted):
+    model = scripted([" ", "<think>", *REASONED], template=MENTIONS_THINK)
+    assert model.generate("Wet?", thinking=True, regex="Yes|No").reasoning == THOUGHT
+
+
 def test_a_model_that_cannot_reason_ignores_thinking(tiny):
     plain, asked = (tiny.generate("Hi", max_tokens=8, thinking=thinking) for thinking in (False, True))
     assert (asked.text, asked.reasoning, tiny.thinks_by_default) == (plain.text, "", False)

@@ -84,7 +84,7 @@ def test_a_callers_control_tokens_stay_text(load, name):
         ("Kimi-K3", "<|open|>response<|sep|>", "<|open|>think<|sep|>", True),
         ("openai-gpt-oss-120b", "assistant<|channel|>final<|message|>", "<|start|>assistant", True),
         ("thinkingmachines-Inkling-2-Small", "<|message_model|><|content_text|>", "<|message_model|>", True),
-        ("mistralai-Ministral-3-14B-Reasoning-2512", "[/INST]", "[/INST]", False),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", "[/INST]", "[/INST]", True),
         ("LFM2.5-VL", "assistant\n", "assistant\n", False),
     ],
 )
@@ -126,6 +126,15 @@ def test_earlier_reasoning_is_treated_as_the_template_treats_it(load, name):
         expected = render(name, messages, add_generation_prompt=True, enable_thinking=False)
         assert shown(model, messages) == expected
         assert "Hm." not in expected
+
+
+@pytest.mark.parametrize(
+    ("name", "marker"), [("Qwen3.5-4B", "</think>"), ("google-gemma-4-31B-it", "<channel|>")]
+)
+def test_an_answer_that_mentions_a_closing_marker_is_shown_whole(load, name, marker):
+    model, answer = load(name), f"Write {marker} last"
+    assert answer in shown(model, [*started(answer), *turns("u")])
+    assert shown(model, started(answer)).endswith(answer)
 
 
 def test_translategemma_takes_its_languages_either_way(load):
