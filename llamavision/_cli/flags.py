@@ -25,6 +25,7 @@ def add_source_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("-m", "--model", help="a hub repo (with :QUANT), an alias, a folder or a .gguf file")
     group.add_argument("--mmproj", help="the vision projector, if it is not found beside the model")
+    group.add_argument("--no-mmproj", dest="mmproj", action="store_const", const=False, help="read only text")
     group.add_argument("--revision", help="a branch, tag or commit of the hub repo")
 
 

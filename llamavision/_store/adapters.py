@@ -39,7 +39,7 @@ def find_adapters(lora: Any) -> list[Adapter]:
     if lora is None:
         return []
     entries = lora if isinstance(lora, list | tuple) and not _is_scaled(lora) else [lora]
-    return [_find(*entry) if _is_scaled(entry) else _find(entry, 1) for entry in entries]
+    return [_find(*entry) if _is_pair(entry) else _find(entry, 1) for entry in entries]
 
 
 @contextmanager
@@ -87,13 +87,18 @@ def write_adapter(path: Path, architecture: str, deltas: Deltas, quant: str) -> 
     return path
 
 
-def _is_scaled(entry: object) -> bool:
-    return isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], Real)
+def _is_pair(entry: object) -> bool:
+    return isinstance(entry, list | tuple) and len(entry) == 2
+
+
+def _is_scaled(entry: Any) -> bool:
+    return _is_pair(entry) and isinstance(entry[1], Real)
 
 
 def _find(source: object, scale: Any) -> Adapter:
     path = absolute(check_text("lora", source))
-    if isinstance(scale, bool) or not abs(scale) <= 1000:
+    is_number = isinstance(scale, Real) and not isinstance(scale, bool)
+    if not is_number or not abs(scale) <= 1000:
         raise ModelError(f"An adapter's scale is a number from -1000 to 1000, not {scale!r:.60}.")
     if os.path.isfile(path / PEFT_CONFIG):  # noqa: PTH113 (Path's raises for a name that is too long)
         raise ModelError(

@@ -6,6 +6,7 @@ from typing import Literal
 
 from llamavision._store.convert.checkpoint import Checkpoint
 from llamavision._store.convert.conversion import DEFAULT_QUANT, convert_in_cache
+from llamavision._store.convert.peft import is_peft_adapter
 from llamavision._store.convert.quantization import check_quant
 from llamavision._store.hub import file_names
 from llamavision._store.hub.address import Address, check_text
@@ -71,6 +72,10 @@ def _files_from(
         mmproj = _fetch_projector(source, "", projector, progress) if projector else None
         files = convert_in_cache(checkpoint, quant, with_projector=projector is None)
         return ModelFiles(files.model, mmproj or files.mmproj)
+    if not models and is_peft_adapter(checkpoint):
+        raise file_names.NoMatchError(
+            f"{source.label} is a PEFT adapter. Convert it, and pass its file as lora= (--lora)."
+        )
     if not models:
         raise file_names.NoMatchError(f"{source.label} holds neither a GGUF model nor a checkpoint.")
     return _fetch_pair(source, file_names.pick_model(source.label, source.names, tag), projector, progress)

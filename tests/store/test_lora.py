@@ -200,13 +200,16 @@ def test_what_is_no_adapter(load_tiny, tiny_files, tmp_path, adapter):
         (tmp_path / "cut.gguf", "cut short"),
         (write_peft(tmp_path, "llava-1.5", {}), "llamavision convert"),
         ([(adapter, float("nan"))], "scale"),
-        ([(adapter, "1")], "must be a name or a path"),
+        ([(adapter, "1")], "scale"),
+        ([(adapter, 10**400)], "scale"),
         (3, "must be a name or a path"),
     ]:
         with pytest.raises(lv.ModelError, match=why):
             load_tiny(lora=lora)
     with pytest.raises(lv.ModelError, match="Pass it as lora="):
         lv.load(adapter, mmproj=False)
+    with pytest.raises(lv.ModelError, match="is a PEFT adapter"):
+        lv.load(tmp_path / "peft")
 
 
 def test_the_command_line_converts_and_applies_it(tmp_path, tiny_files, adapter, fill, capsys):

@@ -6,6 +6,7 @@ import re
 import pytest
 
 import llamavision as lv
+from llamavision._cli import main
 from llamavision._store.hub.aliases import ALIASES
 from tests.pictures import noise
 from tests.store.test_local import touch
@@ -165,6 +166,13 @@ def test_a_model_says_which_projector_it_goes_without(place, warned, names, unus
     assert not warned()
     assert projector_of(source) is None
     assert re.search(f"Q4_0.gguf will read only text.*{unused}.*mmproj=False", warned())
+
+
+def test_the_command_line_can_go_without_a_projector(folder, capsys):
+    source = str(folder("m-Q4_0.gguf mmproj-m-F16.gguf"))
+    for flags, n_files in ([], 2), (["--no-mmproj"], 1):
+        assert main(["pull", source, *flags]) == 0
+        assert len(capsys.readouterr().out.splitlines()) == n_files
 
 
 def test_a_folder_does_not_lend_a_projector_to_a_similar_name(folder, warned):

@@ -14,7 +14,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("out_dir", metavar="FOLDER", help="where the model and its projector go")
     # convert's own default gives way to a tag on the source, where an explicit Q8_0 would conflict.
     quant = inspect.signature(lv.convert).parameters["quant"].default
-    parser.add_argument("-q", "--quant", default=quant, help="F16, Q4_K_M and the like (default: Q8_0)")
+    parser.add_argument(
+        "-q", "--quant", default=quant, help="F16, Q4_K_M and the like (default: Q8_0, or F16 for an adapter)"
+    )
     parser.add_argument("--json", action="store_true", help="print the files' paths as JSON")
 
 

@@ -34,7 +34,8 @@ def warn_of_unused_projectors(source: Source, model: str) -> None:
     if unused:
         warnings.warn(
             f"{model} will read only text: no projector in {source.label} is known to be its vision "
-            f"projector ({', '.join(unused)}). Pass mmproj= to use one, or mmproj=False to silence this.",
+            f"projector ({', '.join(unused)}). Pass mmproj= (--mmproj) to use one, or mmproj=False "
+            "(--no-mmproj) to silence this.",
             RuntimeWarning,
             stacklevel=1,
         )
