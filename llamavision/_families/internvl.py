@@ -25,9 +25,12 @@ class AspectGridProcessor(TiledProcessor):
         return self.first_that_fits(chain([size], smaller), detail)
 
     def layout(self, size: Size) -> Layout:
-        start, tile, end = layout_of(self.encoder.layout(self.tile_side, self.tile_side))
+        # libmtmd's delimiters, which are several tokens in a vocabulary that lacks them, go around our tiles.
+        layout = layout_of(self.encoder.layout(self.tile_side, self.tile_side))
+        places = [index for index, item in enumerate(layout) if not isinstance(item, int)]
         n_tiles = math.prod(self._grid(size, self._max_tiles))
-        return [start, *[tile] * (n_tiles + 1 if n_tiles > 1 else 1), end]
+        layout[places[0] : places[-1] + 1] = [self.tile_geometry] * (n_tiles + 1 if n_tiles > 1 else 1)
+        return layout
 
     def version_1_layout(self, size: Size, n_tokens: int) -> Layout:
         return layout_of(self.encoder.layout(*size))

@@ -86,7 +86,7 @@ def _parse_message(message: Mapping[Any, Any], detail: Detail) -> Message:
     if not isinstance(role, str) or role not in _ROLES:
         raise PromptError(f"A message's role is system, user or assistant, not {role!r:.60}.")
     known = _MESSAGE_KEYS.union(_REASONING_KEYS if role == "assistant" else ())
-    if unknown := [key for key in message if key not in known and message[key] not in (None, [])]:
+    if unknown := [key for key in message if key not in known and not _is_blank(message[key])]:
         raise PromptError(f"A message has a role and content; {unknown[0]!r:.60} is not supported.")
     reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key) is not None), None)
     if not isinstance(reasoning, str | None):
@@ -96,6 +96,11 @@ def _parse_message(message: Mapping[Any, Any], detail: Detail) -> Message:
     if not isinstance(content, list | tuple):
         raise PromptError(f"A message's content is a string or a list, not {type(content).__name__}.")
     return replace(_parse_content(_ROLES[role], content, detail), reasoning=reasoning)
+
+
+def _is_blank(value: object) -> bool:
+    """Clients send unused fields as null or []. `==` would compare an array's elements."""
+    return value is None or (isinstance(value, list) and not value)
 
 
 def _parse_content(role: Role, content: Sequence[Any], detail: Detail) -> Message:

@@ -134,6 +134,7 @@ def test_a_bad_option_names_its_fault(tiny, options, why):
     "message",
     [
         {"role": "user", "content": "a", "reasoning_content": "b"},
+        {"role": "user", "content": "a", "reasoning_content": noise(0)},
         {"role": "assistant", "content": "a", "reasoning_content": 1},
     ],
 )
