@@ -31,12 +31,15 @@ def run(checkout, vendor=VENDOR):
 
 
 def test_a_checkout_is_patched_in_a_copy_even_where_its_lines_have_moved(checkout):
-    moved = "// A later version.\n\n" + (checkout / LLAVA).read_text()
-    (checkout / LLAVA).write_text(moved)
+    added = b"// A later version.\n\n"
+    moved = {path.relative_to(checkout): added + path.read_bytes() for path in checkout.rglob("*.*")}
+    for name, content in moved.items():
+        (checkout / name).write_bytes(content)
     assert run(checkout).returncode == 0
-    assert (checkout / LLAVA).read_text() == moved
-    copy = (checkout.with_name("copy") / LLAVA).read_text()
-    assert copy == "// A later version.\n\n" + (VENDOR / "patched" / LLAVA).read_text() != moved
+    for name, content in moved.items():
+        assert (checkout / name).read_bytes() == content
+        copy = (checkout.with_name("copy") / name).read_bytes()
+        assert copy == added + (VENDOR / "patched" / name).read_bytes() != content
 
 
 def test_a_patch_that_does_not_fit_is_named(checkout):
