@@ -152,7 +152,7 @@ def test_a_cut_or_altered_file_raises(saved):
 def test_a_file_of_a_later_version_says_to_upgrade(saved):
     with safe_open(saved, "numpy") as file:
         tensors, metadata = {"embeddings": file.get_tensor("embeddings").copy()}, file.metadata()
-    save_file(tensors, later := saved.with_name("later"), metadata | {"version": "2"})
+    save_file(tensors, later := saved.with_name("later"), metadata | {"version": "3"})
     with pytest.raises(lv.ImageError, match="upgrade"):
         lv.EncodedImage.load(later)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.engine.tools import MEMORY_KINDS, RECURRENT, assert_fresh, assert_idle, paused
+from tests.engine.tools import MEMORY_KINDS, assert_fresh, assert_idle, paused
 from tests.pictures import noise
 
 
@@ -102,7 +102,7 @@ def test_a_second_question_matches_a_fresh_one(load_tiny, family):
     model.generate("What?", picture, max_tokens=200)
     prompt = model.prepare("Why?", picture)
     reply = model.generate(prompt, max_tokens=8, logprobs=5)
-    assert (reply.usage.cached_tokens > prompt.image_tokens) == (family not in RECURRENT)
+    assert reply.usage.cached_tokens > prompt.image_tokens
     assert_fresh(model, prompt, reply)
 
 

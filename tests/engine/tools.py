@@ -14,7 +14,6 @@ TOLERANCE = 1e-3
 
 # One family for each kind of memory: plain, M-RoPE, sliding window with two-way images, and two recurrent.
 MEMORY_KINDS = ["smolvlm-fast", "qwen2-vl", "sliding", "hybrid", "lfm2-vl"]
-RECURRENT = {"hybrid", "lfm2-vl"}
 
 # Tiny models never end an answer, so this many tokens keep one running for seconds.
 ENDLESS = 7000

@@ -157,9 +157,12 @@ def test_embeddings_that_are_not_finite(model, value):
         image.with_embeddings(np.full(image.embeddings.shape, value))
 
 
-def test_a_nan_that_arises_in_the_model_harms_no_other_request(load_tiny):
-    # llama.cpp's Qwen2-VL has no epsilon in its norms, so a row of zeros becomes NaN in the context.
-    model = load_tiny("qwen2-vl")
+def test_a_nan_that_arises_in_the_model_harms_no_other_request(tmp_path, request):
+    # With no epsilon in the norms, a row of zeros becomes NaN in the context.
+    weights, projector = build_family("qwen2-vl")
+    weights.metadata["qwen2vl.attention.layer_norm_rms_epsilon"] = 0.0
+    model = lv.load(written(tmp_path, weights, projector), threads=2)
+    request.addfinalizer(model.close)
     image = model.encode_image(noise(0))
     zeros = image.with_embeddings(np.zeros_like(image.embeddings))
     expected, slow = answer(model), model.generate("Go on", max_tokens=40).tokens

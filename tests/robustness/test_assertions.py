@@ -20,7 +20,7 @@ def test_a_misshapen_projector_of_an_unlisted_family(load_tiny, tmp_path, monkey
     before = answer(healthy)
     model, projector = build_family("smolvlm-fast")
     projector.tensors[tensor] = np.ascontiguousarray(projector.tensors[tensor][..., 1:])
-    monkeypatch.setitem(FAMILIES, "idefics3", replace(FAMILIES["idefics3"], projector=None))
+    monkeypatch.setattr("llamavision._families.FAMILIES", [replace(one, projector=None) for one in FAMILIES])
 
     with lv.load(written(tmp_path, model, projector), threads=2) as damaged:
         for seed in range(2):

@@ -89,12 +89,12 @@ def test_detail_decides_the_count(create, server, twin, detail, meaning):
     assert (counts["input_tokens"], counts["image_tokens"]) == (prompt.n_tokens, prompt.image_tokens)
 
 
-def test_llava_16_counts_its_2880_rows(tiny_files):
+def test_llava_16_counts_its_tiles_and_row_breaks(tiny_files):
     files, messages = tiny_files("llava-1.6"), about(picture(7, 672, 672))
     with in_process(files) as server, lv.load(files, threads=1) as model:
         usage = server.client().chat.completions.create(model="any", messages=messages, max_tokens=1).usage
-        assert usage.prompt_tokens_details.image_tokens == 2880
-        assert usage.prompt_tokens == model.prepare(messages).n_tokens > 2880
+        assert usage.prompt_tokens_details.image_tokens == 5 * 576 + 48
+        assert usage.prompt_tokens == model.prepare(messages).n_tokens > 2928
 
 
 def test_a_schema(server):
