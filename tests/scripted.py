@@ -5,9 +5,8 @@ from itertools import pairwise
 import numpy as np
 from gguf import TokenType
 
-import llamavision as lv
 from tests.tiny import language, templates, vision, vocabulary
-from tests.tiny.files import Gguf
+from tests.tiny.files import Gguf, write_pair
 
 END = "<|im_end|>"
 ANSWER = ["It", " is", "<|box|>", " wet", END]
@@ -43,7 +42,7 @@ def write_scripted(folder, script, *detours, template=templates.THINKING, tags=(
         model.tensors["output.weight"][tokens.index(following), dimension] = 2
     model.tensors["token_embd.weight"][np.arange(len(tokens)), dimensions] = 1
     folder.mkdir(parents=True, exist_ok=True)
-    return lv.ModelFiles(model.write(folder / "model.gguf"), projector.write(folder / "mmproj.gguf"))
+    return write_pair(folder, model, projector)
 
 
 def _spell(word):

@@ -5,14 +5,15 @@ import pytest
 from tests.engine.tools import assert_fresh, assert_idle
 from tests.pictures import noise
 from tests.real_templates import real_template
-from tests.reference.families.expected import converted_pair, load, write_pair
+from tests.reference.families.expected import converted_pair, load
+from tests.tiny.files import write_pair
 
 PICTURE = noise(0, 320, 256)
 
 
 @pytest.mark.parametrize("thinking", [False, True])
 def test_later_turns_of_qwen_3_5_compute_no_image_again(tmp_path, thinking):
-    with load("qwen3.5", write_pair(converted_pair("qwen3.5"), tmp_path)) as model:
+    with load("qwen3.5", write_pair(tmp_path, *converted_pair("qwen3.5"))) as model:
         chat, options = model.chat(), {"max_tokens": 4, "logprobs": True, "thinking": thinking}
         first = chat.ask("What is it?", PICTURE, **options)
         for question in ["Why?", "Say more about it. " * 10, "And then?"]:

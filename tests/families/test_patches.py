@@ -11,7 +11,7 @@ from tests.engine.tools import run_python
 from tests.families.reference import last_logits
 from tests.pictures import noise
 from tests.tiny import build_family, vision
-from tests.tiny.files import Gguf
+from tests.tiny.files import Gguf, write_pair
 from tests.tiny.language import WIDTH
 
 
@@ -19,8 +19,7 @@ def test_qwen2_vl_norms_have_their_epsilon(tmp_path):
     def logits(epsilon):
         model, projector = build_family("qwen2-vl")
         model.metadata["qwen2vl.attention.layer_norm_rms_epsilon"] = epsilon
-        files = lv.ModelFiles(model.write(tmp_path / "a.gguf"), projector.write(tmp_path / "mmproj.gguf"))
-        with lv.load(files, threads=1) as loaded:
+        with lv.load(write_pair(tmp_path, model, projector), threads=1) as loaded:
             image = loaded.encode_image(noise(0))
             zeros = image.with_embeddings(np.zeros_like(image.embeddings))
             return last_logits(loaded, loaded.prepare("Hi", zeros))
@@ -65,8 +64,7 @@ def test_projectors_use_the_exact_gelu(tmp_path, family, first, second):
         projector.tensors[f"{first}.weight"] *= 0
         projector.tensors[f"{first}.bias"][:] = x
         projector.tensors[f"{second}.weight"] /= x * (1 + math.erf(x / math.sqrt(2))) / 2
-        files = lv.ModelFiles(model.write(tmp_path / f"{x}.gguf"), projector.write(tmp_path / f"p{x}.gguf"))
-        with lv.load(files, threads=1) as loaded:
+        with lv.load(write_pair(tmp_path, model, projector), threads=1) as loaded:
             return loaded.encode_image(noise(0), detail="low").embeddings
 
     # The tanh approximation is 5% off at -2.7, and exact at 10.

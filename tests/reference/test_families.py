@@ -3,7 +3,8 @@
 import pytest
 
 from tests.reference.families import cases
-from tests.reference.families.expected import Result, converted_pair, expected_result, load, write_pair
+from tests.reference.families.expected import Result, converted_pair, expected_result, load
+from tests.tiny.files import write_pair
 
 
 def assert_as_expected(model, family, prompt):
@@ -20,7 +21,7 @@ def family(request):
 
 @pytest.fixture(scope="module")
 def model(family, tmp_path_factory):
-    with load(family, write_pair(converted_pair(family), tmp_path_factory.mktemp("converted"))) as model:
+    with load(family, write_pair(tmp_path_factory.mktemp("converted"), *converted_pair(family))) as model:
         yield model
 
 
@@ -33,5 +34,5 @@ def test_a_clip_projector_that_names_no_feature_layer(tmp_path):
     """Published files do not name it. They end at that layer."""
     model, projector = converted_pair("llava-1.5")
     del projector.metadata["clip.vision.feature_layer"]
-    with load("llava-1.5", write_pair([model, projector], tmp_path)) as loaded:
+    with load("llava-1.5", write_pair(tmp_path, model, projector)) as loaded:
         assert_as_expected(loaded, "llava-1.5", "landscape")

@@ -15,6 +15,7 @@ import llamavision as lv
 from tests.pictures import noise
 from tests.store.samples import write_shards
 from tests.tiny import build_family
+from tests.tiny.files import write_pair
 
 
 def answer(model):
@@ -27,10 +28,6 @@ def model(tiny):
     before = answer(tiny)
     yield tiny
     assert answer(tiny) == before
-
-
-def written(folder, model, projector):
-    return lv.ModelFiles(model.write(folder / "model.gguf"), projector.write(folder / "mmproj.gguf"))
 
 
 def refuse(files, message):
@@ -102,7 +99,7 @@ def test_a_vocabulary_that_cannot_spell_the_text(tmp_path):
     tokens, kinds = (model.metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
     lost = tokens.index("<0xC3>")
     tokens[lost], kinds[lost] = "lost", kinds[-1]
-    with lv.load(written(tmp_path, model, projector), threads=1) as loaded:
+    with lv.load(write_pair(tmp_path, model, projector), threads=1) as loaded:
         with pytest.raises(lv.PromptError, match="tokenizer"):
             loaded.generate("café")
         assert answer(loaded)
@@ -161,7 +158,7 @@ def test_a_nan_that_arises_in_the_model_harms_no_other_request(tmp_path, request
     # With no epsilon in the norms, a row of zeros becomes NaN in the context.
     weights, projector = build_family("qwen2-vl")
     weights.metadata["qwen2vl.attention.layer_norm_rms_epsilon"] = 0.0
-    model = lv.load(written(tmp_path, weights, projector), threads=2)
+    model = lv.load(write_pair(tmp_path, weights, projector), threads=2)
     request.addfinalizer(model.close)
     image = model.encode_image(noise(0))
     zeros = image.with_embeddings(np.zeros_like(image.embeddings))
@@ -233,7 +230,7 @@ def test_an_end_token_that_the_grammar_forbids(model, temperature):
 def test_weights_that_give_no_numbers(tmp_path):
     model, projector = build_family("smolvlm-fast")
     model.tensors["output_norm.weight"][:] = math.nan
-    with lv.load(written(tmp_path, model, projector), threads=1) as loaded:
+    with lv.load(write_pair(tmp_path, model, projector), threads=1) as loaded:
         for options in ({}, {"temperature": 1, "grammar": 'root ::= "a"'}):
             with pytest.raises(lv.ModelError, match="not finite"):
                 loaded.generate("Hi", **options)
@@ -317,7 +314,7 @@ def test_another_models_projector(tiny_files, family, other):
 def test_bad_settings_in_a_file(tmp_path, key, value, message):
     model, projector = build_family("qwen2-vl")
     (projector if key.startswith("clip.") else model).metadata[key] = value
-    refuse(written(tmp_path, model, projector), message)
+    refuse(write_pair(tmp_path, model, projector), message)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="MSVC cannot throw through C")
@@ -338,7 +335,9 @@ def test_llama_cpps_own_assertions_name_the_file_and_the_setting(tmp_path, famil
     model, projector = build_family(family)
     in_projector = key.startswith("clip.")
     (projector if in_projector else model).metadata[key] = value
-    refuse(written(tmp_path, model, projector), f"{'mmproj' if in_projector else 'model'}.gguf: .*{setting}")
+    refuse(
+        write_pair(tmp_path, model, projector), f"{'mmproj' if in_projector else 'model'}.gguf: .*{setting}"
+    )
 
 
 def test_llama_vision_is_refused_by_name():
@@ -373,4 +372,4 @@ def test_files_that_disagree_with_themselves(tmp_path, family, name, change):
     halves = build_family(family)
     [table] = [table for half in halves for table in (half.metadata, half.tensors) if name in table]
     table[name] = change(table[name])
-    refuse(written(tmp_path, *halves), "damaged")
+    refuse(write_pair(tmp_path, *halves), "damaged")

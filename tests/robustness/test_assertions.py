@@ -9,8 +9,9 @@ import pytest
 import llamavision as lv
 from llamavision._families import FAMILIES
 from tests.pictures import noise
-from tests.robustness.test_aborts import answer, written
+from tests.robustness.test_aborts import answer
 from tests.tiny import build_family
+from tests.tiny.files import write_pair
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="MSVC cannot throw through C")
@@ -22,7 +23,7 @@ def test_a_misshapen_projector_of_an_unlisted_family(load_tiny, tmp_path, monkey
     projector.tensors[tensor] = np.ascontiguousarray(projector.tensors[tensor][..., 1:])
     monkeypatch.setattr("llamavision._families.FAMILIES", [replace(one, projector=None) for one in FAMILIES])
 
-    with lv.load(written(tmp_path, model, projector), threads=2) as damaged:
+    with lv.load(write_pair(tmp_path, model, projector), threads=2) as damaged:
         for seed in range(2):
             with pytest.raises(lv.ModelError, match="GGML_ASSERT"):
                 damaged.generate("Hi", noise(seed))

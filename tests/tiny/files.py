@@ -3,6 +3,8 @@
 import gguf
 import numpy as np
 
+import llamavision as lv
+
 # llama.cpp reads these with operations that take no quantised type.
 _KEPT_WHOLE = ("position_embd", "pos_embed", "query", "ssm_conv1d", "shortconv.conv", "mm.input_projection")
 
@@ -55,3 +57,7 @@ class Gguf:
         writer.write_tensors_to_file()
         writer.close()
         return path
+
+
+def write_pair(folder, model, projector):
+    return lv.ModelFiles(model.write(folder / "model.gguf"), projector.write(folder / "mmproj.gguf"))

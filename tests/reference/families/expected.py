@@ -71,9 +71,5 @@ def converted_pair(family):
     return [rebuild(recipe) for recipe in recipes(family)]
 
 
-def write_pair(pair, folder):
-    return lv.ModelFiles(pair[0].write(folder / "model.gguf"), pair[1].write(folder / "mmproj.gguf"))
-
-
 def load(family, files):
     return lv.load(files, chat_template=cases.TEMPLATES[family], context_size=8192, threads=2)
