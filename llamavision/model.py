@@ -1,7 +1,6 @@
 """`load`, and the Model that it returns. Its methods hand their work to `_api`."""
 
 from collections.abc import Generator, Iterable, Mapping
-from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any, Literal, overload
 
@@ -18,6 +17,7 @@ from llamavision._api.submitter import Answer, Submitter
 from llamavision._api.watch import Observation, watch
 from llamavision._core import Floats
 from llamavision._engine.engine import Engine, Stats
+from llamavision._engine.preparer import Preparer
 from llamavision._families import check_files
 from llamavision._families.common.image_processor import Detail
 from llamavision._generation.options import GenerationParams, Options
@@ -36,7 +36,7 @@ from llamavision._store.gguf.header import GgufHeader
 from llamavision._store.model_files import ModelFiles
 from llamavision._store.paths import StrPath
 from llamavision._store.resolve import download
-from llamavision.errors import DeviceError, Error, ModelError, PromptError
+from llamavision.errors import BusyError, DeviceError, Error, ModelError, PromptError
 
 _DEFAULT_CONTEXT = 8192
 _MAX_CONTEXT = 1 << 24
@@ -100,7 +100,7 @@ class Model:
 
         In an event loop the images are read on another thread, so their errors come when the stream is read.
         """
-        return self._stream(prompt, images, options, self._pipeline.stream_executor())
+        return self._stream(prompt, images, options, self._pipeline.stream_preparer())
 
     @overload
     def generate_batch(
@@ -156,7 +156,7 @@ class Model:
         """How likely each option is as the start of the answer: best first, summing to 1. Nothing reasons."""
         shaping = {"detail": detail, "system": system, "template_variables": template_variables}
         params = GenerationParams.parse({**shaping, "thinking": False, "timeout": timeout})
-        build = self._pipeline.lazy_prompt(prompt, images, params.prompt)
+        build = self._pipeline.lazy_prompt(prompt, images, params.prompt, params.timeout)
         return self._pipeline.choose(build, options, params.timeout, None).result()
 
     def chat(self, system: str | None = None, *, overflow: Overflow = "raise") -> Conversation:
@@ -271,11 +271,11 @@ class Model:
         return f"<Model {self._files.model.name} on {self._device}{state}>"
 
     def _stream(
-        self, prompt: PromptLike, images: Images, options: Options, executor: Executor | None
+        self, prompt: PromptLike, images: Images, options: Options, preparer: Preparer | None
     ) -> Stream:
         params = GenerationParams.parse(options)
-        build = self._pipeline.lazy_prompt(prompt, images, params.prompt, snapshot=executor is not None)
-        return Stream(self._pipeline.generate(build, params, executor), self._pipeline)
+        build = self._pipeline.lazy_prompt(prompt, images, params.prompt, params.timeout, preparer)
+        return Stream(self._pipeline.generate(build, params, preparer), self._pipeline)
 
 
 def load(
@@ -342,14 +342,18 @@ def load(
         with fitted_to(header, adapter) as path:
             weights.add_adapter(path, adapter.scale)
     vocab = _core.Vocab(weights)
-    encoder = ImageEncoder(projector, vocab, place(image_device, projector)) if projector else None
+    encoder = ImageEncoder(projector, weights, vocab, place(image_device, projector)) if projector else None
     builder = PromptBuilder(vocab, encoder, chat_template or header.metadata.get("tokenizer.chat_template"))
 
     size = context_size or min(weights.trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
     scaling = {} if rope is None else _core.parse_rope(rope, header.metadata, size)
     context = _core.Context(weights, size, encoder.max_non_causal_tokens if encoder else 0, scaling)
-    engine = Engine(context, encoder, vocab.end_tokens, cache_bytes, reuse_prefix, max_pending)
-    return Model(Pipeline(engine, builder, vocab), files, text_device, image_device if encoder else None)
+    try:
+        engine = Engine(context, encoder, vocab.end_tokens, cache_bytes, reuse_prefix, max_pending)
+    except BusyError as error:
+        raise ModelError(str(error)) from error
+    pipeline = Pipeline(engine, builder, vocab, files.model)
+    return Model(pipeline, files, text_device, image_device if encoder else None)
 
 
 def _check_count(name: str, value: object, low: int, high: int, *, optional: bool = True) -> None:

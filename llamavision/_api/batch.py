@@ -1,13 +1,14 @@
 """Answers many requests, with only some of them in memory at a time."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from concurrent.futures import FIRST_COMPLETED, CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, wait
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from llamavision._api.submitter import Submitter
 from llamavision._engine.job import Job
+from llamavision._engine.preparer import Preparer
 from llamavision._generation.options import check_number
 from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
@@ -25,7 +26,7 @@ def answer_batch(
     if isinstance(requests, str | bytes | Mapping) or not np.iterable(requests):
         raise PromptError(f"A batch is a list of requests, not {type(requests).__name__}.")
     concurrency = check_number("concurrency", concurrency, int, 1, 256)
-    pipeline, options = submitter.pipeline, submitter.params.prompt
+    pipeline, params = submitter.pipeline, submitter.params
     running: dict[Job[Any], int] = {}
 
     def collect(*, block: bool) -> Iterator[tuple[int, Any]]:
@@ -36,17 +37,14 @@ def answer_batch(
             yield running.pop(job), error if keep_errors and isinstance(error, Error) else job.result()
 
     def run() -> Generator[tuple[int, Any], None, None]:
-        executor = ThreadPoolExecutor(concurrency, "llamavision-batch") if threaded else None
+        preparer = Preparer(concurrency, concurrency) if threaded else None
         try:
             for index, request in enumerate(requests):
                 try:
-                    build = pipeline.lazy_prompt(*_split(request), options, snapshot=threaded)
-                    if executor:
-                        # Start no clock until a thread is free. A timed-out request may still hold one.
-                        executor.submit(lambda: None).result()
+                    build = pipeline.lazy_prompt(*_split(request), params.prompt, params.timeout, preparer)
                     while index not in running.values():
                         try:
-                            running[submitter.start(build, executor)] = index
+                            running[submitter.start(build, preparer)] = index
                         except BusyError:
                             if not running:
                                 raise
@@ -61,8 +59,6 @@ def answer_batch(
         finally:
             for job in running:
                 job.fail(CancelledError())
-            if executor:
-                executor.shutdown(wait=False, cancel_futures=True)
 
     return run()
 

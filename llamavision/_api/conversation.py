@@ -1,14 +1,14 @@
 """A conversation: the history that each new question is asked with."""
 
 import threading
-from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from typing_extensions import Unpack
 
-from llamavision._api.pipeline import Pipeline
+from llamavision._api.pipeline import Pipeline, detach
 from llamavision._api.stream import Stream
+from llamavision._engine.preparer import Preparer
 from llamavision._generation.generation import Generation
 from llamavision._generation.options import GenerationParams, Options
 from llamavision._generation.reply import Reply
@@ -58,24 +58,24 @@ class Conversation:
 
     def stream(self, prompt: PromptLike, images: Images = (), **options: Unpack[Options]) -> Stream:
         """Like `Model.stream`, as the next turn."""
-        return self._start(prompt, images, options, self._pipeline.stream_executor())
+        return self._start(prompt, images, options, self._pipeline.stream_preparer())
 
     def _start(
-        self, prompt: PromptLike, images: Images, options: Options, executor: Executor | None
+        self, prompt: PromptLike, images: Images, options: Options, preparer: Preparer | None
     ) -> Stream:
         params = GenerationParams.parse(options)
         self._pipeline.engine.check_usable()
         question, *others = parse_messages(prompt, images, replace(params.prompt, system=None))
         if others or question.role != "user":
             raise PromptError("A turn of a conversation is one user message.")
-        question = question.snapshot() if executor else question
+        question = detach(question, params.timeout, preparer)
         with self._lock:
             self._commit_turn()
             if self._turn:
                 raise BusyError("The conversation's last turn is still running. Finish or close it first.")
             turn = _Turn(list(self._history))
             turn.generation = self._pipeline.generate(
-                lambda: self._prepare(turn, question, params), params, executor
+                lambda: self._prepare(turn, question, params), params, preparer
             )
             self._turn = turn
         return Stream(turn.generation, self._pipeline)

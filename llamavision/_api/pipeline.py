@@ -2,22 +2,24 @@
 
 import asyncio
 import weakref
-from collections.abc import Callable, Iterable
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import TypeAlias
 
 from llamavision._core import Vocab
 from llamavision._engine.engine import Engine
 from llamavision._engine.job import Job, Steps
 from llamavision._engine.job_context import JobContext
+from llamavision._engine.preparer import Preparer
 from llamavision._families.common.image_processor import Detail
 from llamavision._generation import option_scoring
-from llamavision._generation.constraints import ConstraintCompiler
+from llamavision._generation.constraints.compiler import ConstraintCompiler
 from llamavision._generation.generation import Generation
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
-from llamavision._media.images import read_image
+from llamavision._media.images import is_image_source, read_image
+from llamavision._media.snapshots import is_changed_by_reading, snapshot
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.builder import PromptBuilder
 from llamavision._prompt.content import Content, tiles_of
@@ -30,24 +32,32 @@ from llamavision.errors import ContextOverflowError, ImageError, PromptError
 
 LazyPrompt: TypeAlias = Callable[[], Prompt]
 
+# The limit is the context's size, if that is more.
+_MAX_MESSAGES = 10_000
+
 
 class Pipeline:
     """The model stays open while anything holds this: a Model, Stream, Conversation or Sequence."""
 
-    def __init__(self, engine: Engine, builder: PromptBuilder, vocab: Vocab) -> None:
+    def __init__(self, engine: Engine, builder: PromptBuilder, vocab: Vocab, model: Path) -> None:
         self.engine = engine
         self.builder = builder
         self.vocab = vocab
-        self._constraints = ConstraintCompiler(vocab)
+        self._constraints = ConstraintCompiler(vocab, model)
         # Also runs when the pipeline is dropped, and at exit.
-        self.close = weakref.finalize(self, engine.close)
+        self.close = weakref.finalize(self, _close, engine, self._constraints)
 
     def lazy_prompt(
-        self, prompt: object, images: Images, options: PromptOptions, *, snapshot: bool = False
+        self,
+        prompt: object,
+        images: Images,
+        options: PromptOptions,
+        timeout: float | None = None,
+        preparer: Preparer | None = None,
     ) -> LazyPrompt:
         """Checks the prompt's shape now, and returns a function that reads its images and tokenizes it.
 
-        `snapshot` copies the caller's buffers, so that the function may be called later.
+        `timeout` and `preparer` are those that its request will have.
         """
         self.engine.check_usable()
         if isinstance(prompt, Prompt):
@@ -56,34 +66,45 @@ class Pipeline:
             self.builder.content(prompt)
             prompt._check_options(options)
             return lambda: prompt
-        messages = parse_messages(prompt, images, options)
-        messages = list(map(Message.snapshot, messages)) if snapshot else messages
+        _check_message_count(prompt, self.engine.context_size)
+        messages = [detach(one, timeout, preparer) for one in parse_messages(prompt, images, options)]
         return partial(self.builder.build, messages, options, self.engine.context_size)
 
-    def generate(self, build: LazyPrompt, params: GenerationParams, executor: Executor | None) -> Generation:
-        generation = Generation(self.engine.accept(Job[Reply](params.timeout)), params, self.vocab)
+    def generate(
+        self, build: LazyPrompt, params: GenerationParams, preparer: Preparer | None, group: object = None
+    ) -> Generation:
+        generation = Generation(self.engine.accept(Job[Reply](params.timeout, group)), params, self.vocab)
 
         def plan(context: JobContext) -> Steps[Reply]:
             constraint, parse = self._constraints.compile(params)
             prompt = build()
-            content, stop_words = self._content(prompt, 1), self.builder.stop_words
+            content, stop_words = self._content(context, prompt, 1), self.builder.stop_words
             return generation.begin(context, content, prompt._reasoning, constraint, parse, stop_words)
 
-        self.engine.start(generation.job, plan, executor)
+        self.engine.start(generation.job, plan, preparer)
         return generation
 
     def choose(
-        self, build: LazyPrompt, options: Iterable[str], timeout: float | None, executor: Executor | None
+        self,
+        build: LazyPrompt,
+        options: Iterable[str],
+        timeout: float | None,
+        preparer: Preparer | None,
+        group: object = None,
     ) -> Job[dict[str, float]]:
+        listed = option_scoring.list_options(options)
+
         def plan(context: JobContext) -> Steps[dict[str, float]]:
-            variants = option_scoring.tokenize_options(self.vocab, options)
+            variants = option_scoring.tokenize_options(self.vocab, listed)
             prompt = build()
             pending = prompt._reasoning
             reasoning = option_scoring.tokenize_reasoning(self.vocab, pending.format) if pending else None
             n_tokens = option_scoring.longest_variant(variants) + (len(reasoning.block) if reasoning else 0)
-            return option_scoring.choose(context, self._content(prompt, n_tokens), variants, reasoning)
+            return option_scoring.choose(
+                context, self._content(context, prompt, n_tokens), variants, reasoning
+            )
 
-        return self.engine.start(self.engine.accept(Job(timeout)), plan, executor)
+        return self.engine.start(self.engine.accept(Job(timeout, group)), plan, preparer)
 
     def encode(self, image: ImageLike, detail: Detail, timeout: float | None) -> EncodedImage:
         self.engine.check_usable()
@@ -93,29 +114,30 @@ class Pipeline:
         if isinstance(image, EncodedImage):
             encoder.tokenize_encoded(image)
             return image
+        if timeout is not None and is_image_source(image) and is_changed_by_reading(image):
+            image = snapshot(image)
 
         def plan(context: JobContext) -> Steps[EncodedImage]:
             pixels = read_image(image)
             size = encoder.target_size(pixels, detail)
-            tiles = tiles_of(encoder.tokenize(pixels, size))
-            self.engine.preprocess(tiles)
+            tiles = tiles_of(context.preprocess(encoder.tokenize(pixels, size)))
 
             def steps() -> Steps[EncodedImage]:
                 return encoder.to_encoded_image((yield from context.encode(tiles)), size)
 
             return steps()
 
-        return self.engine.run(plan, timeout=timeout)
+        return self.engine.start(self.engine.accept(Job[EncodedImage](timeout)), plan).result()
 
-    def stream_executor(self) -> Executor | None:
+    def stream_preparer(self) -> Preparer | None:
         """Where a stream builds its prompt: on other threads in an event loop, which it must not block."""
         try:
             asyncio.get_running_loop()
         except RuntimeError:
             return None
-        return self.engine.executor
+        return self.engine.preparer
 
-    def _content(self, prompt: Prompt, answer_tokens: int) -> Content:
+    def _content(self, context: JobContext, prompt: Prompt, answer_tokens: int) -> Content:
         size = self.engine.context_size
         if prompt.n_tokens + answer_tokens > size:
             raise ContextOverflowError(
@@ -125,6 +147,28 @@ class Pipeline:
                 prompt.n_tokens,
                 size,
             )
-        content = self.builder.content(prompt)
-        self.engine.preprocess(content)
-        return content
+        return context.preprocess(self.builder.content(prompt))
+
+
+def detach(message: Message, timeout: float | None, preparer: Preparer | None) -> Message:
+    """Copies the images that another thread may still be reading once the caller has them back."""
+    if preparer:
+        return message.snapshot()
+    return message if timeout is None else message.snapshot(only=is_changed_by_reading)
+
+
+def _check_message_count(prompt: object, context_size: int) -> None:
+    if not isinstance(prompt, list | tuple) or len(prompt) <= max(_MAX_MESSAGES, context_size):
+        return
+    if isinstance(prompt[0], Mapping) and "role" in prompt[0]:
+        raise ContextOverflowError(
+            f"The prompt has {len(prompt):,} messages, more than a context of {context_size:,} tokens holds. "
+            "Drop the oldest, or raise context_size.",
+            len(prompt),
+            context_size,
+        )
+
+
+def _close(engine: Engine, constraints: ConstraintCompiler) -> None:
+    engine.close()
+    constraints.close()

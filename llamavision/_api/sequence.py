@@ -111,6 +111,7 @@ def decode_batch(pipeline: Pipeline, batch: Mapping[Sequence, Items], *, all_log
         if (longest := max(totals.values(), default=0)) > (size := engine.context_size):
             message = f"The sequence would have {longest:,} tokens, but the context holds {size:,}."
             raise ContextOverflowError(message, longest, size)
+        additions = {sequence: engine.preprocess(items) for sequence, items in additions.items()}
         contents = {sequence: [*sequence._content, *items] for sequence, items in additions.items()}
 
         def decode(context: JobContext) -> Steps[list[Floats]]:
@@ -129,7 +130,6 @@ def decode_batch(pipeline: Pipeline, batch: Mapping[Sequence, Items], *, all_log
                 check_logits(rows)
             return list(logits.values())
 
-        engine.preprocess(item for items in additions.values() for item in items)
         try:
             logits = engine.run(decode)
         except BaseException:

@@ -1,11 +1,11 @@
 """Starts many requests with the same options, for `watch` and batches."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Executor
 from typing import Any, TypeAlias
 
 from llamavision._api.pipeline import LazyPrompt, Pipeline
 from llamavision._engine.job import Job
+from llamavision._engine.preparer import Preparer
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
 from llamavision.errors import PromptError
@@ -28,9 +28,10 @@ class Submitter:
             if unused := unused + (["thinking"] if self.params.prompt.thinking else []):
                 raise PromptError(f"Options are scored, not written, so {unused[0]} cannot go with them.")
             self.params = GenerationParams.parse({**given, "thinking": False})
+        self._group = object()
         pipeline.engine.check_usable()
 
-    def start(self, build: LazyPrompt, executor: Executor | None = None) -> Job[Any]:
+    def start(self, build: LazyPrompt, preparer: Preparer | None = None) -> Job[Any]:
         if self._options is None:
-            return self.pipeline.generate(build, self.params, executor).job
-        return self.pipeline.choose(build, self._options, self.params.timeout, executor)
+            return self.pipeline.generate(build, self.params, preparer, self._group).job
+        return self.pipeline.choose(build, self._options, self.params.timeout, preparer, self._group)

@@ -11,4 +11,4 @@ from llamavision._core.rope import parse_rope
 from llamavision._core.samplers import Grammar, SamplerChain
 from llamavision._core.threads import MAX_THREADS, default_threads
 from llamavision._core.vocab import Vocab, encode_text
-from llamavision._core.weights import TENSOR_TYPES, Weights, quant_names, quantize
+from llamavision._core.weights import TENSOR_TYPES, Weights, load_vocab_only, quant_names, quantize

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from llamavision._core.accelerator import Accelerator, kernel_name
 from llamavision._core.backends.devices import device_pointers
+from llamavision._core.logs import last_error, native_call
 from llamavision._core.native import Handle, Pointer, ffi, lib
+from llamavision.errors import ModelError
 
 
 class AbortFlag:
@@ -33,9 +35,15 @@ class CpuRuntime:
         device_pointers()  # loads the CPU backend, which makes the pool
         self.threads = threads
         self.abort_flag = AbortFlag()
-        self.pool = Handle(lib.lv_threadpool_new(threads), lib.lv_threadpool_free)
+        with native_call():
+            if not (pool := lib.lv_threadpool_new(threads)):
+                raise ModelError(
+                    f"The model's threads could not start: {last_error()}. Lower threads=, or raise this "
+                    "process's limits on threads and memory."
+                )
+        self.pool = Handle(pool, lib.lv_threadpool_free)
         kernels = kernel_name() if accelerate else None
-        pool, abort_flag = self.pool.pointer, self.abort_flag.pointer
+        abort_flag = self.abort_flag.pointer
         self.accelerator = Accelerator(kernels, pool, threads, abort_flag) if kernels else None
 
     def pointers(self) -> list[Pointer]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from llamavision._core.logs import last_error, native_call
 from llamavision._core.native import Pointer, ffi, lib
-from llamavision._core.weights import Weights
+from llamavision._core.weights import LlamaModel
 from llamavision.errors import ModelError, PromptError
 
 _MAX_TEXT_BYTES = 1 << 28
@@ -22,10 +22,10 @@ _HTML_TAG = re.compile(
 
 
 class Vocab:
-    def __init__(self, weights: Weights) -> None:
-        self.weights = weights
+    def __init__(self, model: LlamaModel) -> None:
+        self.model = model
         _model, vocab = self.pointers()
-        self.size = weights.vocab_size
+        self.size = model.vocab_size
         if lib.llama_vocab_type(vocab) == lib.LLAMA_VOCAB_TYPE_NONE or not self.size:
             raise ModelError("The model has no tokenizer.")
         tokens = range(self.size)
@@ -45,7 +45,7 @@ class Vocab:
 
     def pointers(self) -> tuple[Pointer, Pointer]:
         """The model and its vocabulary; keep the first alive while using the second."""
-        model = self.weights.pointer
+        model = self.model.pointer
         return model, lib.llama_model_get_vocab(model)
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:

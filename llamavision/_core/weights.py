@@ -1,6 +1,7 @@
 """A language model's weights: loading them, their types, and quantising them."""
 
 from pathlib import Path
+from typing import Any
 
 from llamavision._core.backends.devices import device_pointers
 from llamavision._core.logs import last_error, native_call
@@ -19,23 +20,39 @@ TENSOR_TYPES = {
 }
 
 
-class Weights(Handle):
+class LlamaModel(Handle):
+    """A model file as llama.cpp has loaded it, with or without its tensors."""
+
+    def __init__(self, path: Path, params: Any, *parents: Pointer) -> None:
+        params.progress_callback = ffi.addressof(lib, "lv_ignore_progress")
+        with native_call():
+            if not (model := lib.lv_load_model(path_bytes(path), params)):
+                raise ModelError(f"Could not load {path}: {last_error()}")
+        super().__init__(model, lib.llama_model_free, *parents)
+        self.trained_context: int = lib.llama_model_n_ctx_train(model)
+        self.vocab_size: int = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
+
+
+def load_vocab_only(path: Path) -> LlamaModel:
+    """This reads no tensor, and loads no backend."""
+    lib.lv_capture_logs()
+    params = lib.llama_model_default_params()
+    params.vocab_only = True
+    return LlamaModel(path, params)
+
+
+class Weights(LlamaModel):
     def __init__(self, path: Path, placement: Placement, gpu_layers: int | None = None) -> None:
         self.placement = placement
         params = lib.llama_model_default_params()
         params.devices = devices = ffi.new("ggml_backend_dev_t[]", [placement.ggml_device, ffi.NULL])
         # No layer is offloaded to the accelerator: it reads the weights in the CPU's own buffers.
         params.n_gpu_layers = 0 if placement.on_cpu else gpu_layers or -1
-        params.progress_callback = ffi.addressof(lib, "lv_ignore_progress")
-        with native_call():
-            if not (model := lib.lv_load_model(path_bytes(path), params)):
-                raise ModelError(f"Could not load {path}: {last_error()}")
-        super().__init__(model, lib.llama_model_free, devices, *placement.cpu.pointers())
+        super().__init__(path, params, devices, *placement.cpu.pointers())
 
+        model = self.pointer
         if lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model):
             raise ModelError(f"{path} is not a decoder-only language model, which llamavision needs.")
-        self.trained_context: int = lib.llama_model_n_ctx_train(model)
-        self.vocab_size: int = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
         self.width: int = lib.llama_model_n_embd_inp(model)
         self.sliding_window: int = lib.llama_model_n_swa(model)
         self.recurrent: bool = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)

@@ -33,8 +33,8 @@ class Batch:
         """Whether aborting it would lose no other sequence's state; see `decode`."""
         return not self._context.weights.recurrent or len(self._computed_before) == len(self._kv_cache.active)
 
-    def add(self, request: DecodeRequest, embeddings: dict[bytes, Floats]) -> bool:
-        """Adds as much of the request as fits, and returns whether any of it did."""
+    def add(self, request: DecodeRequest, embeddings: dict[bytes, Floats]) -> int:
+        """Adds as much of the request as fits, and returns how many tokens that is."""
         slot, before, computed_before = request.slot, self.n_tokens, request.slot.n_computed
         while not request.done and self._causal and self.n_tokens < self._max_tokens:
             item = request.content[slot.n_computed]
@@ -49,7 +49,7 @@ class Batch:
             self._kinds.add(type(item))
         if self.n_tokens > before:
             self._computed_before[slot] = computed_before
-        return self.n_tokens > before
+        return self.n_tokens - before
 
     def decode(self) -> None:
         try:

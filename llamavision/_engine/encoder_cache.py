@@ -6,15 +6,16 @@ from llamavision._core import Floats
 
 
 class EncoderCache:
-    """An LRU cache. Only the scheduler's thread changes it, but any thread may test for a key."""
+    """An LRU cache. Only the scheduler's thread changes it, but any thread may `peek`."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._tiles: OrderedDict[bytes, Floats] = OrderedDict()
         self.n_bytes = 0
 
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._tiles
+    def peek(self, key: bytes) -> Floats | None:
+        """Like `get`, without counting as a use."""
+        return self._tiles.get(key)
 
     def get(self, key: bytes) -> Floats | None:
         if key in self._tiles:

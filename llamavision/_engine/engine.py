@@ -2,23 +2,31 @@
 
 import os
 import threading
-from collections.abc import Callable, Container, Iterable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable, Container
+from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from llamavision._cancellation import RequestEnded, StepAside, working_for
 from llamavision._core import Context, return_freed_memory
 from llamavision._engine.encoder import Encoder
 from llamavision._engine.encoder_cache import EncoderCache
 from llamavision._engine.job import Job, Result, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import KVCache, Slot
+from llamavision._engine.preparer import Preparer
 from llamavision._engine.scheduler import Scheduler
-from llamavision._prompt.content import Item, tiles_of
+from llamavision._engine.tile_inputs import TileInputs
+from llamavision._prompt.content import Content
+from llamavision._threads import start_thread
 from llamavision.errors import BusyError, ModelError
 
 # Builds a request's prompt, and returns its job's generator.
 Plan: TypeAlias = Callable[[JobContext], Steps[Result]]
+
+# Of async streams, with those that wait for a download.
+_MAX_PREPARING = 32
 
 
 @dataclass(frozen=True)
@@ -49,9 +57,11 @@ class Engine:
         self._kv_cache = KVCache(context, end_tokens, reuse=reuse_prefix)
         self._encoder_cache = EncoderCache(cache_bytes)
         self._scheduler = Scheduler(context, encoder, self._kv_cache, self._encoder_cache)
-        self.executor = ThreadPoolExecutor(4, thread_name_prefix="llamavision-prepare")
+        self._tile_inputs = TileInputs(self._encoder_cache)
+        # More pictures at once than there are cores would only take more memory.
+        n_turns = min(max(2, context.weights.placement.cpu.threads), 4)
+        self.preparer = Preparer(n_turns, _MAX_PREPARING)
         self._process = os.getpid()
-        self._closed = False
         self._lock = threading.Lock()
         self._pending: set[Job[Any]] = set()
 
@@ -64,7 +74,7 @@ class Engine:
 
     def check_usable(self) -> None:
         self.check_process()
-        if self._closed:
+        if self._scheduler.closing:
             raise ModelError("The model is closed.")
 
     def accept(self, job: Job[Result]) -> Job[Result]:
@@ -77,38 +87,51 @@ class Engine:
         job.on_done(lambda: self._pending.discard(job))
         return job
 
-    def start(self, job: Job[Result], plan: Plan[Result], executor: Executor | None = None) -> Job[Result]:
-        """Calls `plan`, which may be slow and may raise, here or on `executor`. Then submits its steps."""
+    def start(self, job: Job[Result], plan: Plan[Result], preparer: Preparer | None = None) -> Job[Result]:
+        """Calls `plan`, which may be slow, and submits its steps. Without `preparer`, its errors raise here.
 
-        def begin() -> None:
+        With a timeout it runs on another thread even then, so that the caller can leave at the deadline.
+        """
+        prepared: Future[bool] = Future()
+
+        def prepare(step_aside: StepAside = nullcontext) -> None:
+            job.clock.run_at(1)
+            context = JobContext(
+                job, self._kv_cache, self._encoder_cache, self._tile_inputs, self._vocab_size
+            )
             try:
-                if not job.done:
-                    context = JobContext(job, self._kv_cache, self._encoder_cache, self._vocab_size)
+                with working_for(job, step_aside):
                     self._scheduler.submit(job, plan(context))
+            except RequestEnded:
+                pass
             except BaseException as error:
+                prepared.set_result(False)
                 job.fail(error)
-                raise
+            else:
+                prepared.set_result(True)
 
-        if executor is None:
-            begin()
-            return job
-        try:
-            executor.submit(begin)
-        except RuntimeError:
-            job.fail(ModelError("The model is closed."))
+        with job.failing_on_error():
+            if preparer:
+                job.clock.run_at(0 if job.group else 1)  # in a group, the wait for a thread is for the others
+                preparer.submit(job, prepare)
+                return job
+            if job.timeout is None:
+                prepare()
+            else:
+                start_thread("llamavision-prepare", prepare)
+        job.wait_for(prepared)
+        if prepared.done() and not prepared.result():
+            job.result()
         return job
 
-    def run(self, plan: Plan[Result], *, timeout: float | None = None, counted: bool = True) -> Result:
+    def run(self, plan: Plan[Result], *, counted: bool = True) -> Result:
         self.check_usable()
-        job = Job[Result](timeout)
+        job = Job[Result]()
         return self.start(self.accept(job) if counted else job, plan).result()
 
-    def preprocess(self, content: Iterable[Item]) -> None:
+    def preprocess(self, content: Content) -> Content:
         """Resizes the images that are not cached, so that the scheduler's thread does not have to."""
-        for tile in tiles_of(content):
-            if tile.key not in self._encoder_cache:
-                tile.preprocess()
-                self.preprocess(tile.passes)
+        return self._tile_inputs.preprocess(content)[0]
 
     def release_later(self, slots: list[Slot]) -> None:
         def release() -> None:
@@ -133,9 +156,7 @@ class Engine:
         )
 
     def close(self) -> None:
-        self._closed = True
         if os.getpid() == self._process:
-            self.executor.shutdown(wait=False, cancel_futures=True)
             self._scheduler.close()
             for job in self._pending.copy():
                 job.fail(ModelError("The model was closed."))

@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Generator
-from concurrent.futures import Future, InvalidStateError, wait
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from llamavision._cancellation import MAX_POLL_SECONDS
 from llamavision._core import Floats
 from llamavision._engine.kv_cache import Slot
 from llamavision._prompt.content import Content, Tile
@@ -15,8 +16,8 @@ from llamavision.errors import DeadlineError
 
 Result = TypeVar("Result")
 
-# A wait with no timeout cannot be interrupted by Ctrl-C on Windows.
-_MAX_POLL_SECONDS = 0.25
+# A stopped clock may stay just short of its deadline, and a waiter must not spin there.
+_MIN_POLL_SECONDS = 0.001
 
 
 @dataclass(eq=False)
@@ -54,8 +55,32 @@ class Wait:
     for_capacity: bool
 
 
-Operation: TypeAlias = Encode | Decode | Wait
+@dataclass(frozen=True)
+class Call:
+    """The job resumes once another thread has finished this."""
+
+    future: "Future[Any]"
+    started: float = field(default_factory=time.perf_counter)
+
+
+Operation: TypeAlias = Encode | Decode | Wait | Call
 Steps: TypeAlias = Generator[Operation, None, Result]
+
+
+class Clock:
+    """The seconds that count towards a timeout."""
+
+    def __init__(self) -> None:
+        # One tuple, so that other threads never read half of a change.
+        self._state = 0.0, time.perf_counter(), 1.0
+
+    @property
+    def seconds(self) -> float:
+        counted, since, rate = self._state
+        return counted + rate * (time.perf_counter() - since)
+
+    def run_at(self, rate: float) -> None:
+        self._state = self.seconds, time.perf_counter(), rate
 
 
 @dataclass(eq=False)
@@ -63,8 +88,12 @@ class Job(Generic[Result]):
     """Any thread may end a job. The first outcome counts, and the scheduler then frees the job's slots."""
 
     timeout: float | None = None
+    group: object = None  # jobs with the same one, as in a batch, do not use up each other's timeouts
+    clock: Clock = field(default_factory=Clock)
     started: float = field(default_factory=time.perf_counter)
     future: "Future[Result]" = field(default_factory=Future)
+    holds_pixels: bool = False  # it has tiles to encode that no earlier job holds
+    admitted: "Future[None]" = field(default_factory=Future)  # done once it has had a slot
 
     # Once it is submitted, only the scheduler's thread writes these.
     steps: Steps[Result] | None = None
@@ -73,6 +102,7 @@ class Job(Generic[Result]):
     skipped: bool = False  # it did not fit in the last batch
     isolated: bool = False  # a shared batch failed, so it retries in a batch of its own
     embeddings: dict[bytes, Floats] = field(default_factory=dict)
+    tokens_to_encode: int = 0  # of all the tiles that it has asked for at once
     encode_seconds: float = 0
     decode_seconds: float = 0
 
@@ -93,17 +123,26 @@ class Job(Generic[Result]):
 
     def poll_timeout(self) -> float:
         """How long a waiter may sleep before calling this again. Fails the job if its deadline has passed."""
-        left = math.inf if self.timeout is None else self.started + self.timeout - time.perf_counter()
+        left = math.inf if self.timeout is None else self.timeout - self.clock.seconds
         if left <= 0:
             self.fail(DeadlineError(f"The request did not finish within its timeout of {self.timeout:g} s."))
-        return max(0, min(left, _MAX_POLL_SECONDS))
+        return max(_MIN_POLL_SECONDS, min(left, MAX_POLL_SECONDS))
+
+    @contextmanager
+    def failing_on_error(self) -> Iterator[None]:
+        """An error in the block ends the job too. So does Ctrl-C."""
+        try:
+            yield
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    def wait_for(self, event: "Future[Any]") -> None:
+        """Waits until `event` or this job is done."""
+        with self.failing_on_error():
+            while not (self.done or event.done()):
+                wait([self.future, event], self.poll_timeout(), FIRST_COMPLETED)
 
     def result(self) -> Result:
-        """Waits for the outcome. Ctrl-C ends the job too."""
-        try:
-            while not self.done:
-                wait([self.future], self.poll_timeout())
-        except BaseException as interruption:
-            self.fail(interruption)
-            raise
+        self.wait_for(self.future)
         return self.future.result()

@@ -1,15 +1,18 @@
-"""The steps that jobs are made of: admission, encoding and decoding. They run on the scheduler's thread."""
+"""The steps that jobs are made of: admission, encoding, decoding and slow calls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from llamavision._core import Floats
 from llamavision._engine.encoder_cache import EncoderCache
-from llamavision._engine.job import Decode, DecodeRequest, Encode, Job, Steps, Wait
+from llamavision._engine.job import Call, Decode, DecodeRequest, Encode, Job, Result, Steps, Wait
+from llamavision._engine.job_thread import JobThread
 from llamavision._engine.kv_cache import KVCache, Slot, keys_of
+from llamavision._engine.tile_inputs import TileInputs
 from llamavision._prompt.content import Content, Tile, count_tokens, tiles_of
 from llamavision.errors import BusyError, ContextOverflowError
 
@@ -19,12 +22,27 @@ _MIN_SHARED_PREFIX = 48
 
 @dataclass(frozen=True)
 class JobContext:
-    """One job's access to the KV cache and the encoder cache."""
+    """One job's access to the caches. The generators run on the scheduler's thread."""
 
     _job: Job[Any]
     kv_cache: KVCache
     _encoder_cache: EncoderCache
+    _tile_inputs: TileInputs
     _vocab_size: int
+
+    def preprocess(self, content: Content) -> Content:
+        """Call this while preparing the job, and keep only what it returns."""
+        content, self._job.holds_pixels = self._tile_inputs.preprocess(content)
+        return content
+
+    def call(self, work: Callable[[], Result]) -> Steps[Result]:
+        """Runs `work` on the job's own thread, so that other jobs go on however long it takes."""
+        yield Call(future := self._thread.submit(work))
+        return future.result()
+
+    @cached_property
+    def _thread(self) -> JobThread:
+        return JobThread(self._job)
 
     def new_logits(self, n_tokens: int = 1) -> Floats:
         return np.empty((n_tokens, self._vocab_size), np.float32)
@@ -50,6 +68,8 @@ class JobContext:
         slot = kv_cache.open(source, n_items)
         slot.reserved, slot.pending_prompt = min(available, n_tokens + max_new_tokens), keys
         slot.checkpoints = kv_cache.checkpoints_for(content, slot.n_computed)
+        if not self._job.admitted.done():
+            self._job.admitted.set_result(None)
         return slot
 
     def wait_for_capacity(self, *, n_tokens: int = 0, slots: int = 0) -> Steps[None]:
@@ -80,10 +100,22 @@ class JobContext:
         """Encodes and decodes until every request is done. State that a failed batch loses is recomputed."""
         for request in requests:
             slot = request.slot
+            # Others may be waiting to share the opening text, and must not wait for this prompt's pictures.
+            if slot.pending_prompt and (n_items := self._text_before_encoding(request)):
+                yield from self._decode(DecodeRequest(slot, request.content[:n_items]))
             while slot.checkpoints:
                 yield from self._decode(DecodeRequest(slot, request.content[: slot.checkpoints.pop(0)]))
                 self.kv_cache.checkpoint(slot)
         yield from self._decode(*requests)
+        for request in requests:
+            request.slot.pending_prompt = []
+
+    def _text_before_encoding(self, request: DecodeRequest) -> int:
+        """Where the next tile starts, if there is encoding to do and enough text before it. Otherwise 0."""
+        tiles = tiles_of(request.content[request.slot.n_computed :])
+        n_items = request.content.index(tiles[0]) if self._missing_passes(tiles) else 0
+        is_worthwhile = n_items - request.slot.n_computed >= _MIN_SHARED_PREFIX
+        return n_items if is_worthwhile and self.kv_cache.shares_pending_prefixes else 0
 
     def _decode(self, *requests: DecodeRequest) -> Steps[None]:
         while unfinished := [request for request in requests if not request.done]:
@@ -100,8 +132,6 @@ class JobContext:
                 request.n_tokens = request.slot.n_tokens(request.slot.n_computed) + count_tokens(rest)
                 tiles += tiles_of(rest)
             yield Encode(missing) if (missing := self._missing_passes(tiles)) else Decode(unfinished)
-        for request in requests:
-            request.slot.pending_prompt = []
 
     def _missing_passes(self, tiles: Sequence[Tile]) -> list[Tile]:
         """Gives the job the embeddings that are cached or can be merged. Returns what is left to encode."""
@@ -109,8 +139,8 @@ class JobContext:
         for tile in tiles:
             if tile.key in known:
                 continue
-            embeddings = self._encoder_cache.get(tile.key) if tile.embeddings is None else tile.embeddings
-            if embeddings is not None:
+            cached = self._encoder_cache.get(tile.key)
+            if (embeddings := tile.embeddings if cached is None else cached) is not None:
                 known[tile.key] = embeddings
             elif unencoded := (self._missing_passes(tile.passes) if tile.passes else [tile]):
                 missing += unencoded

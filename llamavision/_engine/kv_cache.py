@@ -92,6 +92,11 @@ class KVCache:
         """Whether waiting can free capacity. Requests finish, but a caller's Sequence may never close."""
         return any(slot.reserved for slot in self.active)
 
+    @property
+    def shares_pending_prefixes(self) -> bool:
+        """Whether it pays to wait for a running request's prefix. A recurrent model cannot rewind to it."""
+        return self._reuse and not self._context.weights.recurrent
+
     def best_prefix(self, keys: Sequence[Key]) -> tuple[Slot | None, int]:
         """The slot that can supply the most items of `keys`, and how many."""
         best: tuple[Slot | None, int] = (None, 0)
@@ -103,7 +108,7 @@ class KVCache:
 
     def pending_prefix(self, keys: Sequence[Key]) -> int:
         """How many items of `keys` a running request is about to compute."""
-        if not self._reuse or self._context.weights.recurrent:
+        if not self.shares_pending_prefixes:
             return 0
         return max((common_length(slot.pending_prompt, keys) for slot in self.active), default=0)
 

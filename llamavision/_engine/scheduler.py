@@ -1,8 +1,10 @@
 """The one thread that runs the model: it encodes tiles and decodes batches for every job at once."""
 
+import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import wait
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -11,14 +13,17 @@ from llamavision._core import AbortedError, Context, InvalidBatchError
 from llamavision._engine.batch import Batch
 from llamavision._engine.encoder import Encoder
 from llamavision._engine.encoder_cache import EncoderCache
-from llamavision._engine.job import Decode, DecodeRequest, Encode, Job, Steps, Wait
+from llamavision._engine.fairness import EncoderSharing
+from llamavision._engine.job import Call, Decode, DecodeRequest, Encode, Job, Steps, Wait
 from llamavision._engine.kv_cache import KVCache
 from llamavision._engine.logits import NonFiniteLogitsError
+from llamavision._threads import start_thread
 from llamavision.errors import Error, ModelError
 
-# After each tile, decoding runs for this fraction of the tile's time. More would delay other images, and so
-# leave fewer sequences to share each batch.
-_DECODE_SHARE = 0.2
+logger = logging.getLogger("llamavision")
+
+# How long the next batch waits for a job's `Call`. Most take far less, and the job then keeps its place.
+_CALL_GRACE_SECONDS = 0.02
 
 
 class Scheduler:
@@ -34,19 +39,21 @@ class Scheduler:
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._jobs: list[Job[Any]] = []
         self._running: list[Job[Any]] = []  # the jobs that the current computation serves
-        self._decode_credit = 0.0
+        self._served_groups: set[object] = set()  # their groups, until the next computation
+        self._sharing = EncoderSharing()
         self._allow_mixed = True
-        self._closing = False
+        self.closing = False
         self.tiles_encoded = 0
         self.tokens_decoded = 0
-        self._thread = threading.Thread(target=self._run, name="llamavision", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("llamavision", self._run)
 
     def submit(self, job: Job[Any], steps: Steps[Any]) -> None:
         job.steps = steps
+        if job.group in self._served_groups:
+            job.clock.run_at(0)
         job.on_done(self._on_job_done)
         self.post(lambda: self._jobs.append(job))
-        if self._closing:
+        if self.closing:
             job.fail(ModelError("The model is closed."))
 
     def post(self, action: Callable[[], object]) -> None:
@@ -54,8 +61,8 @@ class Scheduler:
         self._inbox.put(action)
 
     def close(self) -> None:
-        self._closing = self._abort_flag.requested = True
-        self.post(lambda: None)
+        self.closing = self._abort_flag.requested = True
+        self._wake()
         if self._thread is not threading.current_thread():
             self._thread.join()
 
@@ -63,16 +70,20 @@ class Scheduler:
         # A race here can abort a computation that is still needed. That is harmless, as it is retried.
         if (running := self._running) and all(job.done for job in running):
             self._abort_flag.requested = True
+        self._wake()
+
+    def _wake(self, *_: object) -> None:
         self.post(lambda: None)
 
     def _run(self) -> None:
         failure: Exception = ModelError("The model was closed.")
         try:
-            while not self._closing:
+            while not self.closing:
                 self._step()
         except Exception as error:
+            logger.exception("The scheduler crashed, so the model is closed.")
             failure = _as_model_error(error)
-        self._closing = True
+        self.closing = True
         self._run_posted()
         for job in self._jobs:
             job.fail(failure)
@@ -88,13 +99,15 @@ class Scheduler:
         poll_timeout = min((job.poll_timeout() for job in self._jobs), default=None)
         self._drop_done()
         self._resume_waiting()
+        self._resume_calls()
         encoding = [job for job in self._jobs if isinstance(job.operation, Encode) and not job.done]
         decoding = [job for job in self._jobs if isinstance(job.operation, Decode) and not job.done]
-        if decoding and (self._decode_credit > 0 or not encoding):
-            self._decode_credit -= self._decode(decoding)
+        if decoding and self._sharing.may_decode(decoding, encoding):
+            self._sharing.record_decode(self._decode(decoding))
         elif encoding:
-            self._decode_credit = _DECODE_SHARE * self._encode(encoding)
-        elif not self._closing:  # `close` posts a wake-up, but this step may have consumed it already
+            self._sharing.record_encode(self._encode(encoding))
+        elif not self.closing:  # `close` posts a wake-up, but this step may have consumed it already
+            self._set_clocks({})
             with suppress(Empty):
                 self._inbox.get(timeout=poll_timeout)()
 
@@ -117,6 +130,12 @@ class Scheduler:
                 self._resume(job)
                 blocked |= job.operation == Wait(for_capacity=True)
 
+    def _resume_calls(self) -> None:
+        calls = {job: job.operation for job in self._jobs if isinstance(job.operation, Call)}
+        for job, call in calls.items():
+            if wait([call.future], max(0, call.started + _CALL_GRACE_SECONDS - time.perf_counter())).done:
+                self._resume(job)
+
     def _resume(self, job: Job[Any], error: Exception | None = None) -> None:
         assert job.steps is not None
         if job.done:
@@ -127,16 +146,27 @@ class Scheduler:
             job.succeed(end.value)
         except Exception as failure:
             job.fail(_as_model_error(failure))
+        else:
+            if isinstance(job.operation, Call):
+                job.operation.future.add_done_callback(self._wake)
+
+    def _set_clocks(self, shares: Mapping[Job[Any], float]) -> None:
+        """While the model works for a group, each of its jobs counts only its own share of the time."""
+        self._served_groups = {job.group for job in shares} - {None}
+        for job in self._jobs:
+            if job.group:
+                job.clock.run_at(shares.get(job, 0) if job.group in self._served_groups else 1)
 
     def _compute(
-        self, jobs: list[Job[Any]], work: Callable[[], object], *, may_abort: bool = True
+        self, shares: Mapping[Job[Any], float], work: Callable[[], object], *, may_abort: bool = True
     ) -> tuple[float, Exception | None]:
-        """Runs `work`, and returns its seconds and any error."""
-        started, failure = time.perf_counter(), None
+        """Runs `work`, of which each job has a share. Returns its seconds and any error."""
+        jobs, started, failure = list(shares), time.perf_counter(), None
+        self._set_clocks(shares)
         self._abort_flag.requested = False
         self._running = jobs if may_abort else []
         try:
-            if self._closing or all(job.done for job in jobs):
+            if self.closing or all(job.done for job in jobs):
                 raise AbortedError
             work()
         except Exception as error:
@@ -145,13 +175,13 @@ class Scheduler:
         return time.perf_counter() - started, failure
 
     def _encode(self, jobs: list[Job[Any]]) -> float:
-        """Encodes the oldest job's next tile, for every job that needs it. Returns the seconds taken."""
+        """Encodes one job's next tile, for every job that needs it. Returns the seconds taken."""
         missing = {
             job: {tile.key: tile for tile in job.operation.tiles if tile.key not in job.embeddings}
             for job in jobs
             if isinstance(job.operation, Encode)
         }
-        key, tile = next(iter(missing[jobs[0]].items()))
+        key, tile = next(iter(missing[self._sharing.next_to_encode(missing)].items()))
         waiters = [job for job in jobs if key in missing[job]]
 
         def encode() -> None:
@@ -163,7 +193,7 @@ class Scheduler:
             for job in waiters:
                 job.embeddings[key] = embeddings
 
-        seconds, failure = self._compute(waiters, encode)
+        seconds, failure = self._compute(dict.fromkeys(waiters, 1), encode)
         for job in waiters:
             job.encode_seconds += seconds
             if not isinstance(failure, AbortedError) and (failure or len(missing[job]) == 1):
@@ -173,11 +203,11 @@ class Scheduler:
     def _decode(self, jobs: list[Job[Any]]) -> float:
         """Decodes one batch. Returns the seconds taken."""
         batch = Batch(self._context, self._kv_cache, allow_mixed=self._allow_mixed)
-        members = []
+        n_tokens = {}
         for job in [job for job in jobs if job.isolated][:1] or sorted(jobs, key=_batch_order):
-            job.skipped = not sum(batch.add(request, job.embeddings) for request in _requests(job))
-            if not job.skipped:
-                members.append(job)
+            n_tokens[job] = sum(batch.add(request, job.embeddings) for request in _requests(job))
+            job.skipped = not n_tokens[job]
+        members = {job: n / batch.n_tokens for job, n in n_tokens.items() if n}
 
         seconds, failure = self._compute(members, batch.decode, may_abort=batch.may_abort)
         if failure:
@@ -189,6 +219,7 @@ class Scheduler:
         else:
             self.tokens_decoded += batch.n_tokens
         if isinstance(failure, InvalidBatchError) and batch.mixed:
+            logger.warning("llama.cpp refused text and image tokens in one batch, so they now go apart.")
             self._allow_mixed, failure = False, None
         for job in members:
             job.decode_seconds += seconds

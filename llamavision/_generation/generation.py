@@ -3,11 +3,12 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from llamavision._core import Floats, Vocab
 from llamavision._engine.job import DecodeRequest, Job, Steps
 from llamavision._engine.job_context import JobContext
-from llamavision._generation.constraints import Constraint
+from llamavision._generation.constraints.matchers import Constraint
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.output_parser import OutputParser
 from llamavision._generation.reasoning_parser import ReasoningParser
@@ -72,7 +73,7 @@ class Generation:
         self._prompt_tokens, self._image_tokens = count_tokens(content), count_tokens(tiles_of(content))
         self._preprocess = self._elapsed()
         sample = ReasoningSampler(self._vocab, sampler, parser).sample if parser else sampler.sample
-        return self._steps(context, content, sample)
+        return self._steps(context, content, sample, is_constrained=bool(constraint))
 
     def cancel(self) -> None:
         self._finish("cancelled")
@@ -81,7 +82,9 @@ class Generation:
         """The finished answer as it goes back into a prompt, with its special tokens still tokens."""
         return self._output.answer_parts()
 
-    def _steps(self, context: JobContext, prompt: Content, sample: Callable[[Floats], int]) -> Steps[Reply]:
+    def _steps(
+        self, context: JobContext, prompt: Content, sample: Callable[[Floats], int], *, is_constrained: bool
+    ) -> Steps[Reply]:
         slot = yield from context.admit(prompt, max_new_tokens=self.params.max_tokens, min_new_tokens=1)
         try:
             self._cached_tokens = slot.n_tokens()
@@ -91,7 +94,11 @@ class Generation:
             yield from context.decode(request)
             self.job.embeddings.clear()
             self._prefill, self._first_token = self.job.decode_seconds, self._elapsed()
-            while (token := sample(logits[0])) not in self._vocab.end_tokens:
+            pick = partial(sample, logits[0])
+            while True:
+                token = (yield from context.call(pick)) if is_constrained else pick()
+                if token in self._vocab.end_tokens:
+                    break
                 self._add(token, logits[0])
                 if self._output.stopped or len(self._tokens) >= max_tokens:
                     break

@@ -6,7 +6,7 @@ import numpy as np
 
 from llamavision._core import Floats, SamplerChain, Vocab
 from llamavision._engine.logits import check_logits, log_softmax
-from llamavision._generation.constraints import Constraint
+from llamavision._generation.constraints.matchers import Constraint
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import TokenLogprob
 from llamavision.errors import PromptError
@@ -58,12 +58,11 @@ class Sampler:
             logits[self._controls] = -np.inf
         token = self._pick(logits)
         # Masking the whole vocabulary is slow, and the model's own choice is usually allowed.
-        if self._constraint and not self._constraint.allows(token):
-            self._constraint.mask(logits)
-            token = self._pick(logits)
+        if self._constraint and not self._constraint.try_accept(token):
+            logits[~self._constraint.allowed_tokens()] = -np.inf
+            if not self._constraint.try_accept(token := self._pick(logits)):
+                raise PromptError("The constraint cannot be followed: it refuses a token that it allowed.")
         self.accept(token)
-        if self._constraint and token not in self._end_tokens:
-            self._constraint.accept(token)
         return token
 
     def _with_bias(self, logits: Floats) -> Floats:

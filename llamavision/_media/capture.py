@@ -4,9 +4,11 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
+from functools import partial
 from typing import TypeAlias
 
 from llamavision._media.video_reader import Frame
+from llamavision._threads import start_thread
 
 Frames: TypeAlias = Generator[Frame, None, None]
 Capture: TypeAlias = Callable[[threading.Event], Frames]
@@ -39,10 +41,7 @@ class _CaptureThread:
         self._changed = threading.Condition()
         self._frame: Frame | None = None
         self._error: BaseException | None = None
-        self._thread = threading.Thread(
-            target=self._capture, args=[capture(self._stop)], name="llamavision-capture", daemon=True
-        )
-        self._thread.start()
+        self._thread = start_thread("llamavision-capture", partial(self._capture, capture(self._stop)))
 
     def take(self, check_open: Callable[[], None]) -> Frame | None:
         with self._changed:

@@ -2,11 +2,13 @@
 
 import asyncio
 import re
-import threading
+import time
 from collections.abc import Iterable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
 
+from llamavision._cancellation import wait_until
+from llamavision._threads import start_thread
 from llamavision.errors import FetchError, ImageError
 
 MAX_DOWNLOAD_BYTES = 128 << 20
@@ -29,9 +31,12 @@ async def fetch(
 
 
 def fetch_blocking(url: str) -> bytes:
+    """The download stops if the current request ends."""
+    deadline = time.monotonic() + DOWNLOAD_SECONDS
     try:
         with _downloading(url, None, MAX_DOWNLOAD_BYTES, DOWNLOAD_SECONDS) as result:
-            return result.result(DOWNLOAD_SECONDS)
+            wait_until(lambda seconds: futures.wait([result], seconds).done or time.monotonic() > deadline)
+            return result.result(0)
     except FetchError as error:
         raise ImageError(f"{error} Check the address, or fetch it and pass its bytes.") from error
 
@@ -61,8 +66,8 @@ def _downloading(
             except Exception as error:
                 result.set_exception(error)
 
+    start_thread("llamavision-download", run)
     try:
-        threading.Thread(target=run, name="llamavision-download", daemon=True).start()
         yield result
     except Exception as error:
         late = isinstance(error, futures.TimeoutError | asyncio.TimeoutError | TimeoutError)

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from llamavision._cancellation import check_cancelled
 from llamavision._core import Vocab, encode_text
 from llamavision._families.common.family import Family
 from llamavision._families.common.image_processor import Detail, Size
@@ -44,7 +45,7 @@ class PromptBuilder:
         self._encoder = encoder
         self._family = encoder.family if encoder else Family("")
         bos, eos = ("" if token is None else vocab.text(token) for token in (vocab.bos, vocab.eos))
-        template = template or self._family.default_chat_format(bos, vocab.weights.trained_context)
+        template = template or self._family.default_chat_format(bos, vocab.model.trained_context)
         self._template = chat = ChatTemplate(template, bos, eos, vocab.special_ids) if template else None
         self._reasoning_formats = chat.reasoning_formats if chat else find_formats("", vocab.special_ids)
         markers = [marker for form in self._reasoning_formats for marker in (form.start, form.end)]
@@ -68,6 +69,7 @@ class PromptBuilder:
             raise PromptError("llamavision can show this model only one image in a prompt.")
         images, sizings = self._tokenize_pictures(pictures, context_size)
 
+        check_cancelled()
         text, reasoning = self._join(messages, options) if options.raw else self._render(messages, options)
         content: list[Item] = []
         for piece, image in zip(text.split(IMAGE_MARKER), [*images, []], strict=True):
@@ -85,6 +87,7 @@ class PromptBuilder:
         sizings: list[_Sizing] = []
         n_tokens = n_bytes = 0
         for picture in pictures:
+            check_cancelled()
             encoder = self.encoder
             if isinstance(picture.image, EncodedImage):
                 images.append(encoder.tokenize_encoded(picture.image))

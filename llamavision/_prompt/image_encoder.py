@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from llamavision._core import Floats, Geometry, MtmdEncoder, Placement, Vocab
+from llamavision._core import Floats, Geometry, MtmdEncoder, Placement, Vocab, Weights
 from llamavision._families import find_family
 from llamavision._families.common.image_processor import (
     Detail,
@@ -33,13 +33,13 @@ _PROBE_SIZES = [(64, 64), (4096, 4096), (4096, 3072), (4096, 1024), (4096, 41)]
 class ImageEncoder:
     """Implements the engine's `Encoder`."""
 
-    def __init__(self, mmproj: GgufHeader, vocab: Vocab, placement: Placement) -> None:
+    def __init__(self, mmproj: GgufHeader, weights: Weights, vocab: Vocab, placement: Placement) -> None:
         path, metadata = mmproj.path, mmproj.metadata
         self.family = family = find_family(mmproj)
         if family.unsupported:
             raise ModelError(f"The projector {path} is not supported: {family.unsupported}.")
         self._fingerprint = mmproj.fingerprint()
-        self._mtmd = MtmdEncoder(path, vocab.weights, placement, family.image_processor.mtmd_limits(metadata))
+        self._mtmd = MtmdEncoder(path, weights, placement, family.image_processor.mtmd_limits(metadata))
         try:
             caps = {"low": family.low_tokens, "auto": family.auto_tokens}
             self._processor = processor = family.image_processor(self._mtmd, vocab, mmproj, caps)

@@ -1,12 +1,13 @@
 """Messages and their parts: the one form that every prompt is parsed into."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal, TypeAlias
 
 from llamavision._families.common.image_processor import Detail
-from llamavision._media.images import ImageSource, Pixels, is_image_source, snapshot
+from llamavision._media.images import ImageSource, Pixels, is_image_source
+from llamavision._media.snapshots import snapshot
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.encoded_image import EncodedImage
 
@@ -70,11 +71,11 @@ class Message:
         """All the parts as one string, with `picture` for each picture."""
         return _join(self.parts, picture)
 
-    def snapshot(self) -> "Message":
+    def snapshot(self, only: Callable[[ImageSource], bool] = lambda _: True) -> "Message":
         """A copy that is safe from later changes to the caller's buffers."""
         return self.with_parts(
             replace(part, image=snapshot(part.image))
-            if isinstance(part, Picture) and is_image_source(part.image)
+            if isinstance(part, Picture) and is_image_source(part.image) and only(part.image)
             else part
             for part in self.parts
         )

@@ -37,6 +37,7 @@ struct llama_vocab;
 struct llama_model_params {
     ggml_backend_dev_t * devices;
     int32_t n_gpu_layers;
+    bool vocab_only;
     bool (*progress_callback)(float, void *);
     ...;
 };

@@ -16,7 +16,7 @@ def cosines(first, second):
 
 
 def operations(model):
-    accelerator = model._vocab.weights.placement.cpu.accelerator
+    accelerator = model._vocab.model.placement.cpu.accelerator
     return accelerator.n_operations if accelerator else 0
 
 

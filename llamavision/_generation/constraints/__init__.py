@@ -1,0 +1,1 @@
+"""Constraints on a reply: JSON Schemas, regular expressions and GBNF grammars."""

@@ -1,0 +1,146 @@
+"""Gives each request its constraint, in a worker process with limits on time and memory."""
+
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from llamavision._cancellation import check_cancelled, when_ended
+from llamavision._core import Vocab
+from llamavision._generation.constraints.fork_server import ForkServer, NoWorkersError, Worker
+from llamavision._generation.constraints.matchers import Constraint, Matchers, TokenMask
+from llamavision._generation.constraints.source import ConstraintSource
+from llamavision._generation.constraints.worker import (
+    FOR_GBNF,
+    FOR_LLGUIDANCE,
+    MAX_CPU_SECONDS,
+    MAX_MEMORY_BYTES,
+)
+from llamavision._generation.options import GenerationParams
+from llamavision._generation.schemas import ReplyParser, parse_schema
+from llamavision.errors import ModelError, PromptError
+
+logger = logging.getLogger("llamavision")
+
+# Past this many, a request gives up its worker while it waits for the model, and compiles again after.
+_MAX_WAITING_WORKERS = 32
+
+
+class ConstraintCompiler:
+    """One for each model. It starts no process until a request has a constraint."""
+
+    def __init__(self, vocab: Vocab, model: Path) -> None:
+        self._vocab = vocab
+        self._model = model.absolute()
+        self._identity = _identity(model)
+        self._process = os.getpid()
+        self._lock = threading.RLock()  # a finalizer may close on a thread that holds it
+        self._server: ForkServer | None = None
+        self._in_process: Matchers | None = None
+        self._workers: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary()
+        self._closed = False
+
+    def compile(self, params: GenerationParams) -> tuple[Constraint | None, ReplyParser | None]:
+        """The constraint that the options ask for, which lasts as long as the request; and its parser."""
+        parse = None
+        if params.schema is not None:
+            schema, parse = parse_schema(params.schema)
+            source = ConstraintSource.from_schema(schema)
+        elif params.regex is not None:
+            source = ConstraintSource("regex", params.regex)
+        elif params.grammar is not None:
+            source = ConstraintSource("grammar", params.grammar)
+        else:
+            return None, None
+        if not self._vocab.end_tokens:
+            raise PromptError("This model has no end token, so a constrained reply could never finish.")
+        return self._compile(source), parse
+
+    def close(self) -> None:
+        if os.getpid() == self._process:
+            with self._lock:
+                self._closed = True
+                if self._server:
+                    self._server.close()
+
+    def _compile(self, source: ConstraintSource) -> Constraint:
+        if not self._in_process:
+            try:
+                constraint = _IsolatedConstraint(source, partial(self._new_worker, source))
+                if len(self._workers) > _MAX_WAITING_WORKERS:
+                    constraint.release_worker()
+                return constraint
+            except NoWorkersError as reason:
+                logger.warning("Constraints run with no limit on time or memory, because %s.", reason)
+                self._in_process = Matchers(self._vocab)
+        return self._in_process.compile(source)
+
+    def _new_worker(self, source: ConstraintSource) -> Worker:
+        with self._lock:
+            if self._closed:
+                raise ModelError("The model is closed.")
+            if self._server and not self._server.is_alive:
+                self._server.close()
+                self._server = None
+            if not self._server:
+                if _identity(self._model) != self._identity:
+                    raise NoWorkersError("the model's file has been changed or deleted")
+                self._server = ForkServer(self._model)
+            server = self._server
+        worker = server.new_worker(FOR_GBNF if source.kind == "grammar" else FOR_LLGUIDANCE)
+        self._workers[id(worker)] = worker
+        return worker
+
+
+class _IsolatedConstraint:
+    def __init__(self, source: ConstraintSource, new_worker: Callable[[], Worker]) -> None:
+        self._source = source
+        self._new_worker = new_worker
+        self._worker: Worker | None = None
+        when_ended(self.release_worker)
+        self._compile()
+
+    def try_accept(self, token: int) -> bool:
+        return bool(self._call("try_accept", token))
+
+    def allowed_tokens(self) -> TokenMask:
+        mask: TokenMask = self._call("allowed_tokens")
+        return mask
+
+    def release_worker(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.kill()
+
+    def _compile(self) -> None:
+        self._worker = self._new_worker()
+        self._call("compile", self._source)
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        try:
+            check_cancelled()
+            while not (worker := self._worker):
+                self._compile()
+            return worker.call(method, *arguments)
+        except ConnectionError:
+            self.release_worker()
+            raise PromptError(
+                f"The {self._source.kind} is too costly to enforce: one step needs more than "
+                f"{MAX_MEMORY_BYTES >> 20} MiB or {MAX_CPU_SECONDS} s of processor time. The usual causes "
+                "are left recursion, and many repeats of what may be empty."
+            ) from None
+        except BaseException:
+            self.release_worker()
+            raise
+
+
+def _identity(path: Path) -> tuple[int, ...] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+    return None

@@ -1,0 +1,128 @@
+"""Starts a model's fork server, and asks it for workers."""
+
+import array
+import errno
+import os
+import signal
+import socket
+import subprocess
+import sys
+import weakref
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from llamavision._cancellation import wait_until
+from llamavision._generation.constraints.channel import NO_SIGPIPE, Channel
+from llamavision._generation.constraints.worker import cannot_start
+
+# In its own process group, Ctrl-C does not reach it. It skips the package's `__init__`, to start sooner.
+_BOOTSTRAP = """
+import os, sys
+os.setpgid(0, 0)
+sys.path[:] = {path!a}
+sys.modules["llamavision"] = package = type(sys)("llamavision")
+package.__path__ = {package_path!a}
+from llamavision._generation.constraints.worker import run_fork_server
+run_fork_server(sys.argv[1])
+"""
+_OUT_OF_RESOURCES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE}
+
+
+class NoWorkersError(Exception):
+    """This program can never start one. The message says why."""
+
+
+class Worker:
+    """One thread may call it, and any other may kill it."""
+
+    def __init__(self, end: socket.socket, lifeline: int) -> None:
+        self._channel = Channel(end)
+        self.kill = weakref.finalize(self, os.close, lifeline)
+
+    def call(self, method: str | None = None, *arguments: object) -> Any:
+        """With no method, waits for it to start. Raises ConnectionError if it has died."""
+        try:
+            if method:
+                self._channel.send((method, arguments))
+            wait_until(self._channel.is_readable)
+            if isinstance(reply := self._channel.receive(), Exception):
+                raise reply
+            return reply
+        except BaseException:
+            # The error's traceback holds this object, and a caller may keep thousands of errors.
+            self.kill()
+            self._channel.close()
+            raise
+
+
+class ForkServer:
+    def __init__(self, model: Path) -> None:
+        if not hasattr(os, "fork"):
+            raise NoWorkersError("this system cannot fork")
+        # In a frozen or embedding program, the executable is the program itself.
+        if not Path(sys.executable or "").name.lower().startswith("python"):
+            raise NoWorkersError("this program has no Python executable")
+        paths = [entry for entry in sys.path if isinstance(entry, str)]
+        bootstrap = _BOOTSTRAP.format(path=paths, package_path=list(sys.modules["llamavision"].__path__))
+        try:
+            with ExitStack() as on_error:
+                self._control, theirs = socket.socketpair()
+                on_error.enter_context(self._control).setblocking(True)
+                with theirs:
+                    self._process = subprocess.Popen(
+                        [sys.executable, "-c", bootstrap, model],
+                        stdin=theirs.fileno(),
+                        stdout=subprocess.DEVNULL,
+                        stderr=subprocess.DEVNULL,
+                        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                    )
+                on_error.pop_all()
+        except OSError as error:
+            raise (cannot_start if error.errno in _OUT_OF_RESOURCES else NoWorkersError)(error) from error
+        self._has_served = False
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def new_worker(self, kind: bytes) -> Worker:
+        try:
+            worker = self._ask_for_worker(kind)
+            worker.call()
+        except ConnectionError as error:
+            wait_until(self._has_exited)
+            if self._has_served or self._process.returncode < 0:
+                raise cannot_start("it was killed") from error
+            raise NoWorkersError(f"{sys.executable} exited with status {self._process.returncode}") from error
+        except OSError as error:
+            raise cannot_start(error) from error
+        self._has_served = True
+        return worker
+
+    def close(self) -> None:
+        """Ends its workers too."""
+        if self.is_alive:
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()  # it may not have its group yet
+            self._process.wait()
+        self._control.close()
+
+    def _ask_for_worker(self, kind: bytes) -> Worker:
+        with ExitStack() as sent, ExitStack() as on_error:
+            ours, theirs = socket.socketpair()
+            on_error.enter_context(ours)
+            sent.enter_context(theirs)
+            watched, lifeline = os.pipe()
+            on_error.callback(os.close, lifeline)
+            sent.callback(os.close, watched)
+            descriptors = array.array("i", [theirs.fileno(), watched])
+            self._control.sendmsg([kind], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)], NO_SIGPIPE)
+            on_error.pop_all()
+        return Worker(ours, lifeline)
+
+    def _has_exited(self, seconds: float) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        return not self.is_alive
