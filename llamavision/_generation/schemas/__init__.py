@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from llamavision._generation.schemas.tightening import tighten
 from llamavision.errors import PromptError
 
 # Unknown keys mean nothing in a JSON Schema, so a dict with none of these would allow any JSON at all.
@@ -40,18 +41,14 @@ def parse_schema(schema: Any) -> tuple[dict[str, Any], ReplyParser]:
         # By the standard, properties with no type allow a number or a string too. No one means that.
         implied = {"type": "object"} if _SHAPING_KEYS.intersection(schema) == {"properties"} else {}
         return implied | dict(schema), ReplyParser()
-    import msgspec
-
     expected = "schema= takes a JSON Schema as a dict, a dataclass or a pydantic model"
     if not isinstance(schema, type) and not hasattr(schema, "__origin__"):
         raise PromptError(f"{expected}, not {schema!r:.60}.")
     try:
-        is_pydantic = hasattr(schema, "model_json_schema")
-        described = schema.model_json_schema() if is_pydantic else msgspec.json.schema(schema)
+        if hasattr(schema, "model_json_schema"):
+            from llamavision._generation.schemas.pydantic_classes import describe
+        else:
+            from llamavision._generation.schemas.msgspec_classes import describe
+        return tighten(describe(schema)), ReplyParser(schema)
     except Exception as error:
         raise PromptError(f"{expected}; {schema!r:.60} has no JSON Schema: {error}") from error
-    # A class has no place for other keys, and small models would make them up.
-    for part in [described, *described.get("$defs", {}).values()]:
-        if "properties" in part:
-            part.setdefault("additionalProperties", False)
-    return described, ReplyParser(schema)

@@ -1,0 +1,64 @@
+"""Narrows a class's JSON Schema to the values that the class can be parsed from."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from llamavision._generation.schemas.string_formats import DECIMAL, INTEGER, PATTERNS
+
+Schema: TypeAlias = dict[str, Any]
+
+_KEY_PATTERNS = {"integer": INTEGER, "number": DECIMAL, "boolean": "true|false"}
+
+
+def tighten(root: Schema) -> Schema:
+    """A dict's `propertyNames` may describe any type here, as the parsers read numbers from keys too."""
+    for part in _parts(root):
+        if part.get("format") in PATTERNS and (pattern := PATTERNS[part.pop("format")]):
+            part.setdefault("pattern", f"^{pattern}$")
+        # A set drops repeats as it is parsed.
+        if part.get("minItems", 0) <= 1:
+            part.pop("uniqueItems", None)
+        if "propertyNames" in part and (pattern := _key_pattern(part.pop("propertyNames"), root)):
+            part.setdefault("patternProperties", {pattern: part.pop("additionalProperties", {})})
+        # A class has no place for other keys, and small models would make them up.
+        if "properties" in part or "patternProperties" in part:
+            part.setdefault("additionalProperties", False)
+    return root
+
+
+def _key_pattern(key: Schema, root: Schema) -> str | None:
+    if "$ref" in key:
+        return _key_pattern(root["$defs"][key["$ref"].rpartition("/")[2]], root)
+    if values := key.get("enum", [key["const"]] if "const" in key else []):
+        texts = [value if isinstance(value, str) else json.dumps(value) for value in values]
+        return f"^(?:{'|'.join(map(_escape, texts))})$"
+    if "anyOf" in key and "type" not in key:
+        options = [_key_pattern(one, root) for one in key["anyOf"] if one.get("type") != "null"]
+        return None if None in options else "|".join(filter(None, options))
+    if "pattern" in key:
+        return str(key["pattern"])
+    if "minLength" in key or "maxLength" in key:
+        return f"^(?s:.{{{key.get('minLength', 0)},{key.get('maxLength', '')}}})$"
+    pattern = _KEY_PATTERNS.get(str(key.get("type")))
+    return pattern and f"^(?:{pattern})$"
+
+
+def _escape(text: str) -> str:
+    """Python's `re.escape` also escapes what Rust's syntax does not let it."""
+    return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
+
+
+def _parts(schema: Any) -> Iterator[Schema]:
+    """Every schema in a schema, each after those inside it."""
+    if not isinstance(schema, dict):
+        return
+    inner = [schema.get(name) for name in ("items", "additionalProperties", "propertyNames")]
+    inner += [one for name in ("anyOf", "oneOf", "allOf", "prefixItems") for one in schema.get(name, [])]
+    inner += [
+        one for name in ("properties", "patternProperties", "$defs") for one in schema.get(name, {}).values()
+    ]
+    for part in inner:
+        yield from _parts(part)
+    yield schema
