@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,8 @@ _LOAD_FLAGS = (
     *("context_size", "threads", "accelerate", "chat_template"),
 )
 _NUMBER_FLAGS = ("max_tokens", *(name for name, spec in lv.OPTIONS.items() if spec.sampling), "timeout")
+# Broken JSON is valid Jinja. Its key tells it apart where its name does not, as in a pipe.
+_TEMPLATE_KEY = re.compile(r"""["'\u201c]chat_template["'\u201d]\s*:""")
 
 
 def add_source_arguments(parser: ArgumentParser) -> None:
@@ -125,7 +128,9 @@ def _read_template(name: str) -> str:
     # Hub repos keep theirs inside chat_template.json or tokenizer_config.json.
     try:
         config = json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if name.lower().endswith(".json") or _TEMPLATE_KEY.search(text):
+            raise ArgumentTypeError(f"{name} is not valid JSON: {error}") from error
         return text
     if not isinstance(config, dict) or not isinstance(template := config.get("chat_template"), str):
         raise ArgumentTypeError(f"{name} is JSON, and has no chat_template string")

@@ -92,6 +92,23 @@ def test_files_are_read_as_editors_save_them(command, tmp_path, encoding, mark, 
 
 
 @pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("chat_template.json", '{"chat_template": "{{ messages[0].content }}",\n}'),
+        ("TOKENIZER_CONFIG.JSON", '{"bos_token": "<s>", "chat_temp'),
+        ("chat_template.json.txt", '// Mine\n{"chat_template": "{{ messages[0].content }}"}'),
+        ("template", "{'chat_template': '{{ messages[0].content }}'}"),
+    ],
+)
+def test_broken_json_is_not_taken_for_jinja(command, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    outcome = command("ask", "Hi", "--max-tokens", 1, "--chat-template", tmp_path / name)
+    assert (outcome.status, outcome.out) == (2, "")
+    assert f"{name} is not valid JSON" in outcome.err
+    assert "line " in outcome.err
+
+
+@pytest.mark.parametrize(
     ("arguments", "words"),
     [
         ([], "COMMAND"),
@@ -154,6 +171,20 @@ def test_chat_keeps_its_history_and_survives_mistakes(command, tiny):
 
 def test_chat_takes_bytes_that_are_not_text(command):
     assert command("chat", "--regex", "ok", stdin=b"caf\xe9\n").out == "ok\n"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_chat_sees_the_picture_after_a_byte_order_mark(command, tiny, newline):
+    script = f"/image {CAT}{newline}Né?{newline}".encode("utf-8-sig")
+    expected = tiny.generate("Né?", CAT, regex="[0-9]{12}").text
+    joined = script + f"/clear{newline}".encode() + script
+    assert command("chat", "--regex", "[0-9]{12}", stdin=joined).out.split() == [expected] * 2
+
+
+def test_chat_refuses_utf_16(command):
+    outcome = command("chat", stdin=f"/image {CAT}\r\nWhat?\r\n".encode("utf-16"))
+    assert (outcome.status, outcome.out) == (1, "")
+    assert "Save it as UTF-8" in outcome.err
 
 
 def test_pull_prints_the_files(command, tiny_files):

@@ -46,15 +46,21 @@ def run(arguments: Namespace) -> None:
 
 
 def _lines() -> Iterator[str]:
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace")
     interactive = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        # A terminal sends the locale's encoding. A script is UTF-8, perhaps with a byte-order mark.
+        sys.stdin.reconfigure(encoding=None if interactive else "utf-8-sig", errors="replace", newline=None)
     if interactive:
         with suppress(ImportError):
             import readline  # noqa: F401 (gives `input` editing and history)
     with suppress(EOFError):
         while True:
-            if line := input("> " if interactive else "").strip():
+            line = (
+                input("> " if interactive else "").lstrip("\ufeff").strip()
+            )  # joined scripts have more marks
+            if "\0" in line and not interactive:
+                raise lv.PromptError("The input is not UTF-8 text, and may be UTF-16. Save it as UTF-8.")
+            if line:
                 yield line
 
 
