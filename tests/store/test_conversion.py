@@ -159,6 +159,25 @@ def test_a_damaged_checkpoint_leaves_nothing_behind(checkpoint, cache, name, dam
     assert not list(cache.rglob("*.gguf"))
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("chat_template.json", b'{"chat_template": "Hi",\n}', r"not JSON.*line \d"),
+        ("tokenizer_config.json", b'{"chat_template": "Hi",\n}', r"not JSON.*line \d"),
+        ("chat_template.json", '{"chat_template": "Hi"}'.encode("utf-8-sig"), "byte-order mark"),
+        ("chat_template.jinja", "Hi".encode("utf-8-sig"), "byte-order mark"),
+        ("chat_template.jinja", "Hi".encode("utf-16"), "not UTF-8"),
+    ],
+)
+@pytest.mark.parametrize("model_type", ["idefics3", "gemma3"])  # one for each converter
+def test_a_template_that_would_be_misread_is_named(checkpoint, tmp_path, name, data, message, model_type):
+    config = checkpoint / "config.json"
+    config.write_text(config.read_text().replace("idefics3", model_type))
+    (checkpoint / name).write_bytes(data)
+    with pytest.raises(ModelError, match=f"{name}.*{message}"):
+        convert(checkpoint, tmp_path / "out")
+
+
 def test_an_unwritable_cache_names_the_remedy(checkpoint, cache):
     cache.write_text("a file")
     with pytest.raises(ModelError, match="LLAMAVISION_CACHE"):

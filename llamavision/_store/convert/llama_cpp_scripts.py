@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from llamavision import _core
+from llamavision._store.convert.chat_templates import check_templates
 from llamavision._store.convert.checkpoint import Checkpoint, read_json
 from llamavision._store.hub.address import Address
 from llamavision._store.progress import announce
@@ -111,6 +112,7 @@ class Staged:
 
 
 def stage(checkpoint: Checkpoint, scratch: Path) -> Staged:
+    check_templates(checkpoint)
     if not all(map(importlib.util.find_spec, _EXTRA)):
         raise ModelError(f"To convert {checkpoint.source.label}, run: pip install 'llamavision[convert]'")
     config = checkpoint.config

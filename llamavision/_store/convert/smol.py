@@ -11,6 +11,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+from llamavision._store.convert.chat_templates import check_templates
 from llamavision._store.convert.checkpoint import Checkpoint, Weight, read_json, read_weights
 from llamavision._store.progress import bar_class
 from llamavision.errors import ModelError
@@ -36,6 +37,7 @@ _Describe = Callable[[gguf.GGUFWriter, Path], dict[str, _Tensor]]
 
 
 def write_model(checkpoint: Checkpoint, quant: str, target: Path) -> None:
+    check_templates(checkpoint)
     _write(checkpoint, gguf.GGUFWriter(target, "llama"), _describe_model, quant)
 
 
