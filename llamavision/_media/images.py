@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from llamavision._media import image_formats, pixels
+from llamavision._media.binary_files import blocking_file
 from llamavision._media.data_urls import decode_data_url, is_data_url
 from llamavision._media.fetch import fetch_blocking, is_http_url, redact_url
 from llamavision.errors import ImageError
@@ -125,7 +126,7 @@ def _contents(image: object) -> bytes:
                 "An image must be a path, bytes, a binary file, a data or http(s) URL, a PIL image or a "
                 f"numpy array, not {type(image).__name__}."
             )
-        return _read_file(image)  # type: ignore[arg-type]
+        return _read_file(blocking_file(image, "image"))
     except ImageError:
         raise
     except (OSError, EOFError, TypeError, ValueError) as error:
@@ -148,8 +149,6 @@ def _read_file(file: BinaryIO) -> bytes:
 
 
 def _read_to_end(file: BinaryIO) -> bytes:
-    if not isinstance(file.read(0), bytes | bytearray):
-        raise ImageError('The image file is open as text. Open it with mode "rb".')
     data = io.BytesIO()
     while piece := file.read(_READ_SIZE):
         data.write(piece)

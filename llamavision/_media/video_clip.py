@@ -12,6 +12,7 @@ from typing import BinaryIO, TypeAlias
 import numpy as np
 from PIL import Image
 
+from llamavision._media.binary_files import blocking_file
 from llamavision._media.data_urls import decode_data_url, is_data_url
 from llamavision._media.fetch import fetch_blocking, is_http_url, redact_url
 from llamavision._media.images import MAX_BYTES, Channels, ImageSource, Pixels, read_image
@@ -153,9 +154,10 @@ def _opened(source: VideoSource) -> Iterator[VideoInput]:
 def _seekable(file: BinaryIO) -> BinaryIO:
     """A video is read twice, so a pipe is copied into memory."""
     try:
-        if not isinstance(file.read(0), bytes):
-            raise ValueError("it is open as text")
+        file = blocking_file(file, "video")
         return file if hasattr(file, "seekable") and file.seekable() else io.BytesIO(file.read())
+    except ImageError:
+        raise
     except (OSError, TypeError, ValueError) as error:
         raise ImageError(f"Cannot read the video: {error}. Pass an open binary file or its bytes.") from error
 

@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+from starlette.datastructures import UploadFile
 
 import llamavision as lv
 from tests.media.videos import counting_video, number_of, numbered, write_video
@@ -100,6 +101,7 @@ def test_every_way_of_giving_a_video(tmp_path):
     with path.open("rb") as file, os.fdopen(reading, "rb") as pipe:
         for source in [path, str(path), data, bytearray(data), io.BytesIO(data), file, file, pipe, url]:
             assert numbers(lv.Clip(source)) == [0, 1, 2, 3, 4]
+    assert numbers(lv.Clip(UploadFile(io.BytesIO(data)))) == [0, 1, 2, 3, 4]
 
 
 def test_a_list_of_frames():

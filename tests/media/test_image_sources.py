@@ -17,6 +17,7 @@ from urllib.request import Request
 import numpy as np
 import pytest
 from PIL import Image
+from starlette.datastructures import UploadFile
 
 from llamavision._media import fetch, images
 from llamavision._media.data_urls import is_data_url
@@ -73,6 +74,28 @@ def test_an_open_file_is_left_as_it_was():
     file.seek(5)
     assert np.array_equal(read_image(file), PIXELS)
     assert file.tell() == 5
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_web_frameworks_upload():
+    upload = UploadFile(io.BytesIO(DATA))  # FastAPI's is a subclass
+    assert np.array_equal(read_image(upload), PIXELS)
+    assert np.array_equal(read_image(snapshot(upload)), PIXELS)
+    assert asyncio.run(upload.read()) == DATA
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_asynchronous_file_is_named():
+    class Wrapper:
+        def read(self, size):
+            return asyncio.sleep(0, DATA[:size])
+
+    async def read():
+        for file in (asyncio.StreamReader(), Wrapper()):
+            with pytest.raises(ImageError, match=r"await file\.read\(\)"):
+                read_image(file)
+
+    asyncio.run(read())
 
 
 def test_snapshots_outlive_changes():
