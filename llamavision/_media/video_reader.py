@@ -16,9 +16,11 @@ from time import perf_counter, sleep
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llamavision._media.images import Pixels
 from llamavision._media.pixels import check_size
+from llamavision._media.tone_mapping import hdr_format, tone_map
 from llamavision.errors import ImageError
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ TIME_SLACK = 1e-3
 
 _CAUGHT_UP_WAIT, _MAX_LAG = 0.02, 0.5  # seconds
 _DEFAULT_FPS = 25
+_UNSTATED_MATRIX, _BT2020_MATRIX = 2, 9  # as H.273 numbers them
 
 
 @dataclass(frozen=True)
@@ -203,7 +206,7 @@ class VideoReader:
         width = round(frame.width * aspect)
         check_size(width, frame.height)
         with self._translate_errors("read"):
-            pixels = frame.to_ndarray(width=width, height=frame.height, format="rgb24")
+            pixels = _to_srgb(frame, width)
         a, b, c, d = transform
         if b and c and not (a and d):
             return np.array(pixels.transpose(1, 0, 2)[::b, ::c], np.uint8, order="C")
@@ -248,6 +251,14 @@ def _copied(packet: av.Packet[Any]) -> av.Packet[Any]:
         copy.update(bytes(packet))
     copy.pts, copy.time_base, copy.is_keyframe = packet.pts, packet.time_base, packet.is_keyframe
     return copy
+
+
+def _to_srgb(frame: av.VideoFrame, width: int) -> NDArray[Any]:
+    if (hdr := hdr_format(frame.color_trc, frame.color_primaries)) is None:
+        return frame.to_ndarray(width=width, height=frame.height, format="rgb24")
+    if frame.colorspace == _UNSTATED_MATRIX:  # FFmpeg would assume that of standard definition
+        frame.colorspace = _BT2020_MATRIX
+    return tone_map(frame.to_ndarray(width=width, height=frame.height, format="rgb48le"), hdr)
 
 
 def _display_matrix(frame: av.VideoFrame, codec: str) -> tuple[int, ...]:
