@@ -3,18 +3,21 @@
 import importlib
 import io
 import re
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack
 from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
 
-from llamavision._media import pixels
+from llamavision._media import jpeg, pixels, tiff
+from llamavision._media.decode_errors import decoding
+from llamavision._media.image_metadata import Metadata, orientation, read_metadata
 from llamavision.errors import ImageError
 
 _HEAD_SIZE = 64
+_PIL_NAME = "the PIL image"
 
 # A format, how its files begin, and the class that reads them. `Image.open(formats=)` will not do: it applies
 # Pillow's global pixel limit, which warns about a 108-megapixel phone photo and refuses a 200-megapixel one.
@@ -24,7 +27,7 @@ _READERS = (
     ("WebP", rb"RIFF....WEBP", "PIL.WebPImagePlugin", "WebPImageFile"),
     ("GIF", rb"GIF8[79]a", "PIL.GifImagePlugin", "GifImageFile"),
     ("BMP", rb"BM", "PIL.BmpImagePlugin", "BmpImageFile"),
-    ("TIFF", rb"II[*+]\0|MM\0[*+]", "PIL.TiffImagePlugin", "TiffImageFile"),
+    ("TIFF", rb"II[*+]\0|MM\0[*+]", tiff.__name__, "TiffFile"),
     ("AVIF", rb"....ftyp(....)*?avi[fs]", "PIL.AvifImagePlugin", "AvifImageFile"),
     ("HEIC", rb"....ftyp(hei[cmsx]|hev[cmsx]|m[is]f1)", "pillow_heif", "HeifImageFile"),
 )
@@ -33,6 +36,7 @@ _READERS = (
 _LOOKALIKES = (
     (rb"\Z", "It is empty."),
     (rb"version https://git-lfs", "It is a Git LFS pointer: run `git lfs pull`."),
+    (rb"\xff\x0a|....JXL ", "It is JPEG XL, which Pillow does not read: convert it to PNG first."),
     (rb"%PDF", "It is a PDF: render a page to PNG first."),
     (rb"(?i)\s*<(!doctype html|html)", "It is a web page: use the address of the picture itself."),
     (rb"\s*<(\?xml|svg)", "It looks like SVG: render it to PNG first."),
@@ -46,43 +50,89 @@ _PNG_SCALES = {("L", 2): 85, ("L", 4): 17, ("RGB", 16): 1 / 256}
 _PNG_BIT_DEPTH_OFFSET = 24
 
 
-@contextmanager
-def decoding(name: str) -> Iterator[None]:
-    """Report the many errors that decoders raise on damaged data as `ImageError`."""
-    try:
-        yield
-    except (ImageError, MemoryError):
-        raise
-    except Image.DecompressionBombError as error:
-        raise ImageError(f"Pillow refuses {name}: {error} Shrink it, or save it as JPEG or PNG.") from error
-    except Exception as error:
-        raise ImageError(f"Cannot decode {name}, which may be damaged or cut short: {error}") from error
-
-
 def decode(file: IO[bytes], name: str, max_pixels: int | None = None) -> NDArray[np.uint8]:
     """The first picture in a seekable `file`. `name` is what errors call it."""
-    with decoding(name), closing(_open(file, name, max_pixels)) as picture:
-        return pixels.from_picture(picture)
+    # Closing the picture closes the file too, which `decoding` may need.
+    with ExitStack() as stack, decoding(name, file):
+        picture = _open(file, name, max_pixels)
+        stack.callback(picture.close)
+        return _render(picture, read_metadata(picture, file), max_pixels)
+
+
+def from_pil(picture: Image.Image, max_pixels: int | None = None) -> NDArray[np.uint8]:
+    """The current frame of a caller's picture."""
+    pixels.check_size(*picture.size, max_pixels)
+    file = _pending_file(picture)
+    with decoding(_PIL_NAME, file):
+        metadata = read_metadata(picture, file)
+        if file and (metadata != Metadata() or tiff.is_unusual(picture)):
+            # Loading would close the caller's file, and a second reading would then miss the metadata.
+            picture = _reopen(picture, file)
+        return _render(picture, metadata, max_pixels)
 
 
 def detach(picture: Image.Image) -> Image.Image:
     """A copy of `picture` that needs neither it nor its file. A JPEG or PNG not yet decoded stays so."""
     pixels.check_size(*picture.size)
-    copy = _reopen(picture) or picture.copy()
-    if copy.format != "PNG":  # a PNG's metadata may follow its pixels, so reading it would decode them
-        copy.getexif()[ExifTags.Base.Orientation] = pixels.orientation(picture)
-    return copy
+    file = _pending_file(picture)
+    with decoding(_PIL_NAME, file):
+        if file and picture.format in ("JPEG", "MPO", "PNG") and _is_whole_first_frame(picture):
+            file.seek(0)
+            return _reopen(picture, io.BytesIO(file.read()))
+        if read_metadata(picture, file) != Metadata() or tiff.is_unusual(picture):
+            return Image.fromarray(from_pil(picture))  # a plain copy would lose the metadata
+        return _oriented_like(picture, picture.copy())
 
 
-def _reopen(picture: Image.Image) -> Image.Image | None:
-    if not isinstance(picture, ImageFile.ImageFile) or picture.format not in ("JPEG", "MPO", "PNG"):
+def _pending_file(picture: Image.Image) -> IO[bytes] | None:
+    """The file that `picture` has yet to be decoded from."""
+    if not isinstance(picture, ImageFile.ImageFile) or not (picture.tile or picture.format == "HEIF"):
         return None
-    if not picture.tile or picture.fp is None or picture.tell() or picture.decoderconfig:
-        return None  # decoded, closed, at a later frame, or set to decode a draft
-    picture.fp.seek(0)
-    copy = _open(io.BytesIO(picture.fp.read()), "the PIL image")
+    return picture.fp
+
+
+def _is_whole_first_frame(picture: Image.Image) -> bool:
+    """False at a later frame, or if it is set to decode a draft."""
+    return not picture.tell() and not getattr(picture, "decoderconfig", ())
+
+
+def _reopen(picture: Image.Image, file: IO[bytes]) -> Image.Image:
+    file.seek(0)
+    copy = _open(file, _PIL_NAME)
+    copy.seek(picture.tell())
     copy.info = picture.info | copy.info
+    # A PNG's metadata may follow its pixels, so reading it would decode them.
+    return copy if copy.format == "PNG" else _oriented_like(picture, copy)
+
+
+def _oriented_like(picture: Image.Image, copy: Image.Image) -> Image.Image:
+    copy.getexif()[ExifTags.Base.Orientation] = orientation(picture)
     return copy
+
+
+def _render(picture: Image.Image, metadata: Metadata, max_pixels: int | None) -> NDArray[np.uint8]:
+    pixels.check_size(*pixels.shown_size(picture, metadata), max_pixels)
+    return pixels.from_picture(_load(picture), metadata)
+
+
+def _load(picture: Image.Image) -> Image.Image:
+    """`picture` decoded, or a mended copy of a JPEG that lacks only its end marker."""
+    file = _pending_file(picture)
+    if not file or not isinstance(picture, JpegImageFile):
+        picture.load()
+        return picture
+    picture.decodermaxblock = file.seek(0, io.SEEK_END)  # arithmetic decoding cannot wait for more data
+    try:
+        picture.load()
+    except OSError:
+        if not _pending_file(picture) or not _is_whole_first_frame(picture):
+            raise
+        file.seek(0)
+        if (data := jpeg.with_end_marker(file.read())) is None:
+            raise
+        picture = _reopen(picture, io.BytesIO(data))
+        picture.load()
+    return picture
 
 
 def _open(file: IO[bytes], name: str, max_pixels: int | None = None) -> ImageFile.ImageFile:

@@ -44,9 +44,7 @@ def read_image(image: ImageSource, *, channels: Channels = "rgb", max_pixels: in
             pixels.check_size(width, height, max_pixels)
             return pixels.from_array(image, reverse=channels == "bgr")
         if isinstance(image, Image.Image):
-            pixels.check_size(*image.size, max_pixels)
-            with image_formats.decoding("the PIL image"):
-                return pixels.from_picture(image)
+            return image_formats.from_pil(image, max_pixels)
         if isinstance(image, str) and is_data_url(image):
             return _decode(decode_data_url(image, MAX_BYTES), "the data URL", max_pixels)
         if isinstance(image, str) and is_http_url(image):
@@ -80,8 +78,7 @@ def snapshot(image: ImageSource) -> ImageSource:
         pixels.channels_last(image)  # refuses a vast view before it is copied
         return np.array(image)
     if isinstance(image, Image.Image):
-        with image_formats.decoding("the PIL image"):
-            return image_formats.detach(image)
+        return image_formats.detach(image)
     return _contents(image)
 
 

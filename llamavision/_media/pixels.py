@@ -1,15 +1,18 @@
-"""Brings decoded pictures and arrays to upright 8-bit RGB over white.
+"""Brings decoded pictures and arrays to upright 8-bit RGB, with square and opaque pixels.
 
 The work goes band by band, so that a large photo costs little more than itself and the result.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageChops, ImageOps
 
+from llamavision._media.background import needs_black
+from llamavision._media.image_metadata import Metadata, orientation
+from llamavision._media.tone_mapping import tone_map
 from llamavision.errors import ImageError
 
 MAX_PIXELS = 250_000_000
@@ -31,41 +34,38 @@ def check_size(width: int, height: int, max_pixels: int | None = None) -> None:
         )
 
 
-def orientation(picture: Image.Image) -> int:
-    try:
-        value = picture.getexif().get(ExifTags.Base.Orientation)
-        return int(value) if value and value in range(1, 9) else 1
-    except Exception:  # damaged metadata fails in many ways, and viewers show the picture as stored
-        return 1
+def shown_size(picture: Image.Image, metadata: Metadata) -> tuple[int, int]:
+    """The size once cropped, and stretched to square pixels. Neither side shrinks, so no detail is lost."""
+    left, top, right, bottom = metadata.crop or (0, 0, *picture.size)
+    aspect = metadata.pixel_aspect
+    return round((right - left) * max(aspect, 1)), round((bottom - top) / min(aspect, 1))
 
 
-def from_picture(picture: Image.Image) -> NDArray[np.uint8]:
-    check_size(*picture.size)
-    picture.load()  # before the size and orientation are read: a TIFF turns itself upright here
-    turn, white = orientation(picture), _white_level(picture)
-    # Whether the upright picture's rows are stored as columns, and whether they are stored last first.
-    sideways, backwards = turn >= 5, turn in (3, 4, 7, 8)
-    width, height = picture.size[::-1] if sideways else picture.size
-    result = np.empty((height, width, 3), np.uint8)
-    for top, bottom in _bands(width, height):
-        start, stop = (height - bottom, height - top) if backwards else (top, bottom)
-        band = picture.crop((start, 0, stop, width) if sideways else (0, start, width, stop))
-        # exif_transpose writes the metadata back, and fails if it is damaged. So keep only what is needed.
-        band.info = {key: value for key, value in band.info.items() if key == "transparency"}
-        band.getexif()[ExifTags.Base.Orientation] = turn
-        ImageOps.exif_transpose(band, in_place=True)
-        result[top:bottom] = _flatten(band, white)
-    return result
+def from_picture(picture: Image.Image, metadata: Metadata) -> NDArray[np.uint8]:
+    """`picture` must be loaded, as a TIFF turns itself upright only then."""
+    turn, white = orientation(picture), metadata.white_level or _white_level(picture)
+    box = metadata.crop or (0, 0, *picture.size)
+    across, down = box[2] - box[0], box[3] - box[1]
+    width, height = (down, across) if turn >= 5 else (across, down)
+
+    def bands() -> Iterator[Image.Image]:
+        return (_to_srgb(band, white, metadata) for band in _upright_bands(picture, box, turn))
+
+    result = _join(bands, width, height, has_alpha=picture.has_transparency_data)
+    if metadata.pixel_aspect == 1:
+        return result
+    size = shown_size(picture, metadata)
+    return np.array(Image.fromarray(result).resize(size[::-1] if turn >= 5 else size))
 
 
 def from_array(array: NDArray[Any], *, reverse: bool) -> NDArray[np.uint8]:
     array = channels_last(array)
     height, width, count = array.shape
+    if count == 4:
+        return _from_rgba_array(array, "BGRA" if reverse else "RGBA")
     result = np.empty((height, width, 3), np.uint8)
     for top, bottom in _bands(width, height):
         band = _to_bytes(array[top:bottom])
-        if count == 4:
-            band = _over_white(Image.fromarray(np.ascontiguousarray(band)))
         if count == 3 and not reverse and band.flags.c_contiguous:
             result[top:bottom] = band
             continue
@@ -107,6 +107,51 @@ def _bands(width: int, height: int) -> Iterator[tuple[int, int]]:
     return ((top, min(top + rows, height)) for top in range(0, height, rows))
 
 
+def _upright_bands(picture: Image.Image, box: tuple[int, int, int, int], turn: int) -> Iterator[Image.Image]:
+    left, top, right, bottom = box
+    # Whether the upright picture's rows are stored as columns, and whether they are stored last first.
+    sideways, backwards = turn >= 5, turn in (3, 4, 7, 8)
+    width, height = (bottom - top, right - left) if sideways else (right - left, bottom - top)
+    for first, last in _bands(width, height):
+        start, stop = (height - last, height - first) if backwards else (first, last)
+        part = (
+            (left + start, top, left + stop, bottom) if sideways else (left, top + start, right, top + stop)
+        )
+        band = picture.crop(part)
+        # exif_transpose writes the metadata back, and fails if it is damaged. So keep only what is needed.
+        band.info = {key: value for key, value in band.info.items() if key == "transparency"}
+        band.getexif()[ExifTags.Base.Orientation] = turn
+        ImageOps.exif_transpose(band, in_place=True)
+        yield band
+
+
+def _from_rgba_array(array: NDArray[Any], order: str) -> NDArray[np.uint8]:
+    height, width, _ = array.shape
+
+    def bands() -> Iterator[Image.Image]:
+        for top, bottom in _bands(width, height):
+            data = np.ascontiguousarray(_to_bytes(array[top:bottom]))
+            yield Image.frombuffer("RGBA", (width, bottom - top), data, "raw", order, 0, 1)
+
+    return _join(bands, width, height, has_alpha=True)
+
+
+def _join(
+    bands: Callable[[], Iterator[Image.Image]], width: int, height: int, *, has_alpha: bool
+) -> NDArray[np.uint8]:
+    """The whole picture, over white unless it would vanish there."""
+    result = np.empty((height, width, 3), np.uint8)
+
+    def fill(background: str) -> None:
+        for (top, bottom), band in zip(_bands(width, height), bands(), strict=True):
+            result[top:bottom] = _flatten(band, background)
+
+    fill("white")
+    if has_alpha and needs_black(result, bands()):
+        fill("black")
+    return result
+
+
 def _to_bytes(band: NDArray[Any]) -> NDArray[np.uint8]:
     if band.dtype == np.uint8:
         return band
@@ -142,23 +187,39 @@ def _white_level(picture: Image.Image) -> int | None:
     )
 
 
-def _flatten(band: Image.Image, white: int | None) -> NDArray[np.uint8]:
+def _to_srgb(band: Image.Image, white: int | None, metadata: Metadata) -> Image.Image:
+    """In RGBA if the band has transparency, and otherwise in RGB."""
     if white is not None:
-        values = np.asarray(band)
-        if np.isnan(values).any():
-            raise ImageError("The image holds NaN. Replace it, and scale the image to 8 or 16 bits.")
-        grey = _scale(values, white)
-        if "transparency" in band.info:
-            grey[values == band.info["transparency"]] = 255
-        return grey[:, :, np.newaxis]
+        band = _scale_grey(band, white)
     if band.mode == "La":  # Pillow converts this mode to no other
         band = band.convert("LA")
-    if band.has_transparency_data:
-        return _over_white(band.convert("RGBA"))
-    return np.asarray(band if band.mode == "RGB" else band.convert("RGB"))
+    mode = "RGBA" if band.has_transparency_data else "RGB"
+    band = band if band.mode == mode else band.convert(mode)
+    if not metadata.inverted and not metadata.hdr:
+        return band
+    colours = band.convert("RGB")
+    if metadata.inverted:
+        colours = ImageChops.invert(colours)
+    if metadata.hdr:
+        colours = Image.fromarray(tone_map(np.asarray(colours), metadata.hdr))
+    if mode == "RGBA":
+        colours.putalpha(band.getchannel("A"))
+    return colours
 
 
-def _over_white(rgba: Image.Image) -> NDArray[np.uint8]:
-    page = Image.new("RGB", rgba.size, "white")
-    page.paste(rgba, mask=rgba)
+def _scale_grey(band: Image.Image, white: int) -> Image.Image:
+    values = np.asarray(band)
+    if np.isnan(values).any():
+        raise ImageError("The image holds NaN. Replace it, and scale the image to 8 or 16 bits.")
+    grey = Image.fromarray(_scale(values, white))
+    if "transparency" in band.info:
+        grey.putalpha(Image.fromarray(values != band.info["transparency"]))
+    return grey
+
+
+def _flatten(band: Image.Image, background: str) -> NDArray[np.uint8]:
+    if band.mode == "RGB":
+        return np.asarray(band)
+    page = Image.new("RGB", band.size, background)
+    page.paste(band, mask=band)
     return np.asarray(page)

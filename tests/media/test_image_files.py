@@ -5,7 +5,6 @@ import struct
 import sys
 
 import numpy as np
-import pillow_heif
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
@@ -34,11 +33,7 @@ def encoded(array, kind, orientation=None):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     options = {"exif": exif.tobytes()} if orientation else {}
-    if kind != "HEIC":
-        return saved(picture, kind, **options)
-    file = io.BytesIO()
-    pillow_heif.from_pillow(picture).save(file, **options)
-    return file.getvalue()
+    return saved(picture, kind, **options)
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -106,7 +101,7 @@ def test_alpha_lies_over_white(mode):
 @pytest.mark.parametrize(
     ("depth", "colour_type", "row", "key", "other"),
     [
-        (1, 0, b"\x40", b"\0\0", 255),
+        (1, 0, b"\x80", b"\0\1", 0),
         (2, 0, b"\x60", b"\0\1", 170),
         (4, 0, b"\x12", b"\0\1", 34),
         (8, 0, b"\x10\x20", b"\0\x10", 32),
@@ -178,6 +173,7 @@ def test_specks_and_hairlines(size):
         (b"%PDF-1.7", "PDF"),
         (b"<!DOCTYPE html>", "web page"),
         (b"<svg>", "SVG"),
+        (b"\0\0\0\x0cJXL \r\n\x87\n", "JPEG XL"),
         (b"\0\0\0\x18ftypmp42", "video"),
         (b"iVBORw0KGgo", "base64"),
         (b"%!PS-Adobe-3.0 EPSF-3.0", "formats read"),
