@@ -32,5 +32,5 @@ def needs_black(over_white: NDArray[np.uint8], bands: Iterable[Image.Image]) -> 
     return bool(
         _MIN_CLEAR_SHARE * pixel_count <= clear < pixel_count
         and on_white[_LEGIBLE_CONTRAST:].sum() <= _MAX_DARK_SHARE * (pixel_count - clear)
-        and on_black @ levels > 2 * on_white @ levels
+        and on_black @ levels > 3 * on_white @ levels
     )

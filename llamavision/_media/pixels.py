@@ -51,7 +51,7 @@ def from_picture(picture: Image.Image, metadata: Metadata) -> NDArray[np.uint8]:
     def bands() -> Iterator[Image.Image]:
         return (_to_srgb(band, white, metadata) for band in _upright_bands(picture, box, turn))
 
-    result = _join(bands, width, height, has_alpha=picture.has_transparency_data)
+    result = _join(bands, width, height)
     if metadata.pixel_aspect == 1:
         return result
     size = shown_size(picture, metadata)
@@ -133,22 +133,19 @@ def _from_rgba_array(array: NDArray[Any], order: str) -> NDArray[np.uint8]:
             data = np.ascontiguousarray(_to_bytes(array[top:bottom]))
             yield Image.frombuffer("RGBA", (width, bottom - top), data, "raw", order, 0, 1)
 
-    return _join(bands, width, height, has_alpha=True)
+    return _join(bands, width, height)
 
 
-def _join(
-    bands: Callable[[], Iterator[Image.Image]], width: int, height: int, *, has_alpha: bool
-) -> NDArray[np.uint8]:
+def _join(bands: Callable[[], Iterator[Image.Image]], width: int, height: int) -> NDArray[np.uint8]:
     """The whole picture, over white unless it would vanish there."""
-    result = np.empty((height, width, 3), np.uint8)
-
-    def fill(background: str) -> None:
+    result, is_opaque = np.empty((height, width, 3), np.uint8), True
+    for (top, bottom), band in zip(_bands(width, height), bands(), strict=True):
+        # Screenshots often have an alpha channel that they do not use.
+        is_opaque = is_opaque and (band.mode == "RGB" or np.asarray(band.getchannel("A")).min() == 255)
+        result[top:bottom] = _colours(band) if is_opaque else _over("white", band)
+    if not is_opaque and needs_black(result, bands()):
         for (top, bottom), band in zip(_bands(width, height), bands(), strict=True):
-            result[top:bottom] = _flatten(band, background)
-
-    fill("white")
-    if has_alpha and needs_black(result, bands()):
-        fill("black")
+            result[top:bottom] = _over("black", band)
     return result
 
 
@@ -217,9 +214,11 @@ def _scale_grey(band: Image.Image, white: int) -> Image.Image:
     return grey
 
 
-def _flatten(band: Image.Image, background: str) -> NDArray[np.uint8]:
-    if band.mode == "RGB":
-        return np.asarray(band)
+def _colours(band: Image.Image) -> NDArray[np.uint8]:
+    return np.frombuffer(band.tobytes("raw", "RGB"), np.uint8).reshape(band.height, band.width, 3)
+
+
+def _over(background: str, band: Image.Image) -> NDArray[np.uint8]:
     page = Image.new("RGB", band.size, background)
     page.paste(band, mask=band)
     return np.asarray(page)
