@@ -101,7 +101,8 @@ def _last_scan(data: bytes) -> int | None:
                 for channel in unfinished.keys() & body[1:-3:2]:
                     unfinished[channel].difference_update(range(first, last + 1))
     # A download that set its space aside and then stopped ends in zeros, which would pass for a scan.
-    is_padded = "progressive" in coding and data.endswith(bytes(_FILLER_SIZE))
+    # Only in a progressive scan are they a sure sign: the others may code a flat area as zeros.
+    is_padded = "progressive" in coding and data.endswith(bytes(3))
     return None if is_padded or any(unfinished.values()) else start
 
 

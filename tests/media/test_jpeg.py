@@ -60,8 +60,21 @@ def test_a_cut_never_gives_other_pixels(kind, picture):
 def test_a_progressive_download_that_stopped_between_scans():
     data = saved(noise(), "JPEG", progressive=True)
     ends = [match.start() for match in re.finditer(rb"\xff[\xc4\xda]", data)]
-    for cut in (*(data[:end] for end in ends), data[:-20] + bytes(500)):
+    for cut in (*(data[:end] for end in ends), *(data[:-20] + bytes(n) for n in (20, 500))):
         with pytest.raises(ImageError, match="cut short"):
             read_image(cut)
-        with pytest.raises((ImageError, OSError)):
-            read_image(Image.open(io.BytesIO(cut)))
+
+
+def test_a_cut_file_that_pillow_has_opened():
+    opened = Image.open(io.BytesIO(saved(noise(), "JPEG")[:-20]))
+    for source in (snapshot(opened), opened, opened):
+        with pytest.raises(ImageError, match="cut short"):
+            read_image(source)
+
+
+def test_arithmetic_coding_past_pillows_first_read():
+    # Any bytes are valid arithmetic code, so changing the frame's marker makes such a file.
+    data = saved(noise(), "JPEG").replace(b"\xff\xc0", b"\xff\xc9", 1)
+    size = ImageFile.MAXBLOCK - data.index(b"\xff\xda") - 20
+    comment = b"\xff\xfe" + size.to_bytes(2, "big") + bytes(size - 2)
+    assert np.array_equal(read_image(data[:2] + comment + data[2:]), read_image(data))
