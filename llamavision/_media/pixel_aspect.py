@@ -24,7 +24,8 @@ def pixel_aspect(picture: Image.Image, file: IO[bytes] | None) -> float:
         # A picture with no format was made from another. It keeps `info`, but may be turned or resized.
         if picture.format in ("JPEG", "MPO", "PNG", "BMP"):
             stated = (picture.info[key] for key in ("jfif_density", "aspect", "dpi") if key in picture.info)
-            return _from_resolution(*next(stated, (1, 1)), picture.size, picture.mode)
+            across, down = next(stated, (1, 1))
+            return _from_resolution(across, down, picture.size, picture.mode)
     except (ArithmeticError, LookupError, TypeError, ValueError):  # missing, zero or not a number
         pass
     return 1
