@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from llamavision._media import image_formats, pixels
+from llamavision._media.binary_files import blocking_file
 from llamavision._media.data_urls import decode_data_url, is_data_url
 from llamavision._media.fetch import fetch_blocking, is_http_url, redact_url
 from llamavision.errors import ImageError
@@ -43,9 +44,7 @@ def read_image(image: ImageSource, *, channels: Channels = "rgb", max_pixels: in
             pixels.check_size(width, height, max_pixels)
             return pixels.from_array(image, reverse=channels == "bgr")
         if isinstance(image, Image.Image):
-            pixels.check_size(*image.size, max_pixels)
-            with image_formats.decoding("the PIL image"):
-                return pixels.from_picture(image)
+            return image_formats.from_pil(image, max_pixels)
         if isinstance(image, str) and is_data_url(image):
             return _decode(decode_data_url(image, MAX_BYTES), "the data URL", max_pixels)
         if isinstance(image, str) and is_http_url(image):
@@ -79,8 +78,7 @@ def snapshot(image: ImageSource) -> ImageSource:
         pixels.channels_last(image)  # refuses a vast view before it is copied
         return np.array(image)
     if isinstance(image, Image.Image):
-        with image_formats.decoding("the PIL image"):
-            return image_formats.detach(image)
+        return image_formats.detach(image)
     return _contents(image)
 
 
@@ -125,7 +123,7 @@ def _contents(image: object) -> bytes:
                 "An image must be a path, bytes, a binary file, a data or http(s) URL, a PIL image or a "
                 f"numpy array, not {type(image).__name__}."
             )
-        return _read_file(image)  # type: ignore[arg-type]
+        return _read_file(blocking_file(image, "image"))
     except ImageError:
         raise
     except (OSError, EOFError, TypeError, ValueError) as error:
@@ -148,8 +146,6 @@ def _read_file(file: BinaryIO) -> bytes:
 
 
 def _read_to_end(file: BinaryIO) -> bytes:
-    if not isinstance(file.read(0), bytes | bytearray):
-        raise ImageError('The image file is open as text. Open it with mode "rb".')
     data = io.BytesIO()
     while piece := file.read(_READ_SIZE):
         data.write(piece)
