@@ -18,8 +18,8 @@ from llamavision._generation.constraints.compiler import ConstraintCompiler
 from llamavision._generation.generation import Generation
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
-from llamavision._media.images import is_image_source, read_image
-from llamavision._media.snapshots import is_changed_by_reading, snapshot
+from llamavision._media.images import is_image_source, read_image, snapshot
+from llamavision._media.snapshots import is_changed_by_reading
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.builder import PromptBuilder
 from llamavision._prompt.content import Content, tiles_of

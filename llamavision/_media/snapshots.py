@@ -1,4 +1,4 @@
-"""Copies of callers' pictures, for requests that read them later or on another thread."""
+"""Which pictures a request must copy before another thread reads them, and sharing those copies."""
 
 from contextlib import suppress
 from weakref import WeakValueDictionary
@@ -6,22 +6,30 @@ from weakref import WeakValueDictionary
 import numpy as np
 from PIL import Image
 
-from llamavision._media import images
-from llamavision._media.images import ImageSource
+from llamavision._media.images import ImageSource, snapshot
 
 # The last copy of each array and PIL image, by the original's id, for as long as a request holds it.
 _copies: WeakValueDictionary[int, ImageSource] = WeakValueDictionary()
 
 
-def snapshot(image: ImageSource) -> ImageSource:
-    """Many questions about one unchanged array share one copy of it."""
-    if not isinstance(image, np.ndarray):
-        return images.snapshot(image)
-    last = _copies.get(id(image))
-    if isinstance(last, np.ndarray) and last.dtype == image.dtype and np.array_equal(last, image):
+def shared_snapshot(image: ImageSource) -> ImageSource:
+    """Many questions about one unchanged picture share one copy of its pixels."""
+    copy = snapshot(image)
+    # A subclass of Image has yet to be decoded. It is small, and two threads cannot decode it at once.
+    if type(copy) not in (np.ndarray, Image.Image):
+        return copy
+    if (last := _copies.get(id(image))) is not None and _is_same(last, copy):
         return last
-    copy = _copies[id(image)] = images.snapshot(image)
+    _copies[id(image)] = copy
     return copy
+
+
+def _is_same(one: ImageSource, other: ImageSource) -> bool:
+    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+        return one.dtype == other.dtype and np.array_equal(one, other)
+    if isinstance(one, Image.Image) and isinstance(other, Image.Image):
+        return one == other and one.getexif() == other.getexif()
+    return False
 
 
 def is_changed_by_reading(image: ImageSource) -> bool:

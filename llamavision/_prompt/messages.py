@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 from llamavision._families.common.image_processor import Detail
 from llamavision._media.images import ImageSource, Pixels, is_image_source
-from llamavision._media.snapshots import snapshot
+from llamavision._media.snapshots import shared_snapshot
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.encoded_image import EncodedImage
 
@@ -74,7 +74,7 @@ class Message:
     def snapshot(self, only: Callable[[ImageSource], bool] = lambda _: True) -> "Message":
         """A copy that is safe from later changes to the caller's buffers."""
         return self.with_parts(
-            replace(part, image=snapshot(part.image))
+            replace(part, image=shared_snapshot(part.image))
             if isinstance(part, Picture) and is_image_source(part.image) and only(part.image)
             else part
             for part in self.parts

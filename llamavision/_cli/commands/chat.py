@@ -55,9 +55,8 @@ def _lines() -> Iterator[str]:
             import readline  # noqa: F401 (gives `input` editing and history)
     with suppress(EOFError):
         while True:
-            line = (
-                input("> " if interactive else "").lstrip("\ufeff").strip()
-            )  # joined scripts have more marks
+            # Scripts that were joined have a mark at the start of each.
+            line = input("> " if interactive else "").lstrip("\ufeff").strip()
             if "\0" in line and not interactive:
                 raise lv.PromptError("The input is not UTF-8 text, and may be UTF-16. Save it as UTF-8.")
             if line:

@@ -36,13 +36,18 @@ def _key_pattern(key: Schema, root: Schema) -> str | None:
         return f"^(?:{'|'.join(map(_escape, texts))})$"
     if "anyOf" in key and "type" not in key:
         options = [_key_pattern(one, root) for one in key["anyOf"] if one.get("type") != "null"]
-        return None if None in options else "|".join(filter(None, options))
+        return f"^(?:{'|'.join(map(_without_anchors, filter(None, options)))})$" if all(options) else None
     if "pattern" in key:
         return str(key["pattern"])
     if "minLength" in key or "maxLength" in key:
         return f"^(?s:.{{{key.get('minLength', 0)},{key.get('maxLength', '')}}})$"
     pattern = _KEY_PATTERNS.get(str(key.get("type")))
     return pattern and f"^(?:{pattern})$"
+
+
+def _without_anchors(pattern: str) -> str:
+    """llguidance takes them only at the very ends."""
+    return pattern.removeprefix("^").removesuffix("$")
 
 
 def _escape(text: str) -> str:
