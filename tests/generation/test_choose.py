@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import llamavision as lv
-from tests.engine.tools import MEMORY_KINDS, assert_idle, fresh_logits, log_softmax
+from tests.engine.tools import ENDLESS, MEMORY_KINDS, assert_idle, fresh_logits, log_softmax
 from tests.pictures import noise
 
 
@@ -63,6 +63,33 @@ def test_a_context_with_room_for_one_option_at_a_time_gives_the_same_scores(tiny
     assert small.choose("Which?", options=options) == shares(tiny.choose("Which?", options=options))
     with pytest.raises(lv.ContextOverflowError):
         small.choose("Which?", options=["red ox", "a far longer option"])
+
+
+@pytest.mark.parametrize("family", ["smolvlm-fast", "hybrid"])
+@pytest.mark.parametrize("length", [128, 129, 130, 300])
+def test_a_long_option_is_scored_in_pieces(load_tiny, family, length):
+    model = load_tiny(family)
+    prompt, stem = model.prepare("Which?"), ("3141592653" * 30)[: length - 1]
+
+    def logprob(text):
+        tokens = model.tokenize(text)
+        rows = log_softmax(fresh_logits(model, prompt, *tokens).astype(float))[prompt.n_tokens - 1 : -1]
+        return rows[range(len(tokens)), tokens].sum()
+
+    options = [stem + "7", stem[:-1] + "01"]
+    logprobs = np.array([np.logaddexp(logprob(option), logprob(f" {option}")) for option in options])
+    expected = dict(zip(options, np.exp(logprobs - logprobs.max()), strict=True))
+    assert model.choose(prompt, options=options) == shares(expected)
+
+
+def test_thousands_of_options_get_the_same_shares_and_leave_room_for_others(tiny):
+    options, n_sequences = [str(number) for number in range(1000, 4000)], []
+    running = tiny.stream("One", max_tokens=ENDLESS)
+    running._generation.listeners.append(lambda: n_sequences.append(tiny.stats.sequences))
+    scores, pair = tiny.choose("Which?", options=options), ["1234", "3987"]
+    assert shares({option: scores[option] for option in pair}) == tiny.choose("Which?", options=pair)
+    assert len(scores) == 3000
+    assert 2 < max(n_sequences) <= 2 + 31
 
 
 @pytest.mark.parametrize("options", [[], "yes", ["a", ""], ["a", " a"], ["a", 1], None])

@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import llamavision as lv
 from llamavision._prompt import builder
+from tests.engine.tools import run_python
 from tests.families.reference import last_logits
 from tests.pictures import noise
 
@@ -67,3 +69,21 @@ def test_pictures_shrunk_early_to_save_memory_give_the_same_logits(load_tiny, fa
     expected = last_logits(model, model.prepare("Hi", noise(0, 900, 500), detail="low"))
     monkeypatch.setattr(builder, "_MAX_UNRESIZED_BYTES", 0)
     assert np.array_equal(last_logits(model, model.prepare("Hi", noise(0, 900, 500), detail="low")), expected)
+
+
+def test_a_million_special_tokens_are_tokenized(tiny_files):
+    """In quadratic time this would take an hour, and the child is given five minutes."""
+    source = """
+        import sys, llamavision as lv
+        model = lv.load(sys.argv[1], threads=1)
+        one, many = (model.tokenize("<|im_end|>" * times, special=True) for times in (1, 1_000_000))
+        print(len(one), many == one * 1_000_000)
+    """
+    assert run_python(source, tiny_files().model).stdout == "1 True\n"
+
+
+def test_too_many_messages_are_refused_before_they_are_read(tiny):
+    messages = [{"role": "user", "content": "Hi"}, *[{"role": "no such role"}] * 39_999]
+    with pytest.raises(lv.ContextOverflowError, match="40,000 messages") as caught:
+        tiny.generate(messages)
+    assert (caught.value.needed, caught.value.available) == (40_000, tiny.context_size)

@@ -17,15 +17,16 @@ class ConstraintSource:
     text: str
 
     def __post_init__(self) -> None:
-        if len(self.text) > MAX_CHARACTERS:
-            raise PromptError(f"The {self.kind} is over the limit of {MAX_CHARACTERS:,} characters.")
+        _check_length(self.kind, len(self.text))
         encode_text(self.text)
 
     @classmethod
     def from_schema(cls, schema: dict[str, Any]) -> "ConstraintSource":
         try:
-            source = cls("schema", _dump_up_to_limit(schema))
-            check_schema(json.loads(source.text))
+            _check_length("schema", _least_length(schema))
+            text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+            source = cls("schema", text)
+            check_schema(json.loads(text))
         except PromptError:
             raise
         except (TypeError, ValueError, RecursionError) as error:
@@ -33,12 +34,24 @@ class ConstraintSource:
         return source
 
 
-def _dump_up_to_limit(schema: dict[str, Any]) -> str:
-    """A small dict whose parts are shared can spell a vast text, so this stops once it is too long."""
-    encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    pieces, length = [], 0
-    for piece in encoder.iterencode(schema):
-        pieces.append(piece)
-        if (length := length + len(piece)) > MAX_CHARACTERS:
-            break
-    return "".join(pieces)
+def _check_length(kind: str, length: int) -> None:
+    if length > MAX_CHARACTERS:
+        raise PromptError(f"The {kind} is over the limit of {MAX_CHARACTERS:,} characters.")
+
+
+def _least_length(schema: object) -> int:
+    """A small dict whose parts are shared can spell a vast text, so this stops counting at the limit."""
+    waiting, length = [schema], 0
+    while waiting and length <= MAX_CHARACTERS:
+        match part := waiting.pop():
+            case str():
+                length += len(part) + 2
+            case dict():
+                length += 2 * len(part) + 1
+                waiting += [*part, *part.values()]
+            case list() | tuple():
+                length += len(part) + 1
+                waiting += part
+            case int() | float():
+                length += len(str(part))
+    return length

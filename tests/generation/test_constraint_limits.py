@@ -1,0 +1,227 @@
+"""A costly constraint is refused or stopped, and never takes the model or the process with it."""
+
+import asyncio
+import gc
+import random
+import re
+import shutil
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import llamavision as lv
+from tests.engine.tools import assert_idle, paused, run_python, wait_until
+from tests.generation.costly_constraints import KNOWN, pattern_properties, random_constraint
+
+needs_workers = pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory is Linux's")
+DIGITS = "[0-9]{3}"
+OTHER_MODELS = set()  # their processes
+
+
+def helpers():
+    """The fork server, and then its workers."""
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] * ("run_fork_server" in " ".join(child.cmdline()))
+    return [child for child in found if child not in OTHER_MODELS]
+
+
+@pytest.fixture(autouse=True)
+def ignore_other_models():
+    OTHER_MODELS.update(helpers())
+
+
+def assert_constrains(model):
+    assert re.fullmatch(DIGITS, model.generate("?", regex=DIGITS).text)
+
+
+def doubled(times):
+    schema = {"type": "null"}
+    for _ in range(times):
+        schema = {"anyOf": [schema, schema]}
+    return schema
+
+
+@pytest.mark.parametrize(
+    ("constraint", "limit"),
+    [
+        ({"regex": "a" * 2_000_001}, "2,000,000 characters"),
+        ({"grammar": "#" * 2_000_001}, "2,000,000 characters"),
+        ({"schema": {"const": "a" * 2_000_001}}, "2,000,000 characters"),
+        ({"schema": doubled(60)}, "2,000,000 characters"),
+        ({"schema": {"type": "array", "items": pattern_properties(301)}}, "the limit is 300"),
+    ],
+    ids=["regex", "grammar", "schema", "shared parts", "patternProperties"],
+)
+def test_what_is_past_a_limit_is_refused_before_it_is_compiled(tiny, constraint, limit):
+    with pytest.raises(lv.PromptError, match=limit):
+        tiny.stream("?", **constraint)
+    assert not helpers()
+
+
+def test_large_constraints_of_real_use_still_work(tiny):
+    words = [f"word number {n}" for n in range(5000)]
+    assert tiny.generate("?", schema={"enum": words}).parsed in words
+    assert tiny.generate("?", regex="|".join(words)).text in words
+    assert tiny.generate("?", grammar="root ::= " + " | ".join(f'"{word}"' for word in words)).text in words
+    assert tiny.generate("?", schema=pattern_properties(30), max_tokens=5).text.startswith("{")
+
+
+@needs_workers
+def test_running_out_of_memory_fails_only_that_request(tiny, capfd):
+    with pytest.raises(lv.PromptError, match=r"too costly to enforce.*512 MiB"):
+        tiny.generate("?", **KNOWN["optional letters"], logit_bias={ord("a"): 50})
+    assert_constrains(tiny)
+    assert capfd.readouterr() == ("", "")
+
+
+@needs_workers
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["repeats of nothing", "hidden left recursion"])
+def test_an_endless_grammar_ends_with_no_timeout(tiny, name):
+    with pytest.raises(lv.PromptError, match="too costly to enforce"):
+        tiny.generate("?", **KNOWN[name], logit_bias={ord("a"): 50, ord(" "): 40})
+    assert_constrains(tiny)
+
+
+@needs_workers
+@pytest.mark.parametrize("name", ["repeats of nothing", "hidden left recursion"])
+@pytest.mark.parametrize("ending", ["deadline", "cancel", "close"])
+def test_an_endless_grammar_holds_up_no_one_and_stops_with_its_request(tiny, name, ending):
+    async def main():
+        stuck = tiny.stream("?", **KNOWN[name], timeout=2 if ending == "deadline" else None)
+        wait_until(lambda: any(worker.cpu_times().user > 0.2 for worker in helpers()[1:]), interval=0.02)
+        assert len((await tiny.stream("Hi", max_tokens=20)).tokens) == 20
+        if ending == "cancel":
+            stuck.close()
+            assert (await stuck).finish_reason == "cancelled"
+            return
+        if ending == "close":
+            tiny.close()
+        with pytest.raises(lv.ModelError if ending == "close" else lv.DeadlineError):
+            await stuck
+
+    assert_constrains(tiny)
+    wait_until(lambda: len(helpers()) == 1)
+    asyncio.run(main())
+    wait_until(lambda: len(helpers()) == (ending != "close"), seconds=10)
+
+
+@needs_workers
+def test_workers_and_their_files_go_with_their_requests(tiny):
+    assert_constrains(tiny)
+    assert_idle(tiny)
+    gc.collect()
+    n_files = psutil.Process().num_fds()
+    requests = ["?", ("?", b"no picture")] * 20
+    kept = [tiny.generate_batch(requests, regex=regex, return_exceptions=True) for regex in (DIGITS, "(")]
+    assert [set(map(type, results)) for results in kept] == [{lv.Reply, lv.ImageError}, {lv.PromptError}]
+    wait_until(lambda: len(helpers()) == 1 and psutil.Process().num_fds() <= n_files, seconds=20)
+    wait_until(lambda: not helpers()[0].children(), seconds=20)
+
+
+@needs_workers
+def test_a_queue_of_constrained_requests_holds_few_workers(tiny):
+    with paused(tiny):
+        streams = [tiny.stream("?", regex=f"{number}!") for number in range(80)]
+        wait_until(lambda: len(helpers()) == 1 + 32, seconds=20)
+    assert [stream.reply.text for stream in streams] == [f"{number}!" for number in range(80)]
+
+
+@needs_workers
+def test_a_fork_server_that_was_killed_is_started_again(tiny):
+    assert_constrains(tiny)
+    (server := helpers()[0]).send_signal(signal.SIGKILL)
+    wait_until(lambda: server.status() == psutil.STATUS_ZOMBIE)
+    assert_constrains(tiny)
+    assert helpers()[0] != server
+
+
+@needs_workers
+def test_workers_end_when_their_program_is_killed(tiny_files):
+    source = f"""
+        import os, sys, threading, time, psutil
+        import llamavision as lv
+        model = lv.load(sys.argv[1], threads=1)
+        threading.Thread(target=model.generate, args=["?"], kwargs={KNOWN["repeats of nothing"]}).start()
+        while len(children := psutil.Process().children(recursive=True)) < 2:
+            time.sleep(0.01)
+        print(*(child.pid for child in children), flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    orphans = list(map(int, run_python(source, tiny_files().model).stdout.split()))
+    assert len(orphans) == 2
+
+    def has_ended(pid):
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(lambda: all(map(has_ended, orphans)), seconds=10)
+
+
+@needs_workers
+@pytest.mark.parametrize("cause", ["frozen", "missing", "broken", "deleted"])
+def test_without_workers_constraints_still_work_and_the_log_says_why(
+    tiny_files, tmp_path, monkeypatch, caplog, cause
+):
+    with lv.load(path := Path(shutil.copy(tiny_files().model, tmp_path)), mmproj=False, threads=1) as model:
+        if cause == "deleted":
+            path.unlink()
+        else:
+            monkeypatch.setattr(sys, "executable", str(tmp_path / ("app" if cause == "frozen" else "python")))
+        if cause == "broken":
+            (tmp_path / "python").write_text("#!/bin/sh\nexit 3\n")
+            (tmp_path / "python").chmod(0o755)
+        assert_constrains(model)
+        assert model.generate("?", grammar='root ::= "ab"').text == "ab"
+    reasons = {
+        "frozen": "no Python executable",
+        "missing": "No such file",
+        "broken": "status 3",
+        "deleted": "deleted",
+    }
+    (message,) = [message for message in caplog.messages if "no limit on time or memory" in message]
+    assert reasons[cause] in message
+
+
+@needs_workers
+def test_at_the_limit_of_open_files_a_constraint_is_busy_and_then_works(tiny_files):
+    source = """
+        import os, resource, sys
+        import llamavision as lv
+        model = lv.load(sys.argv[1], threads=1)
+        model.generate("?", max_tokens=1)
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for limit in [*range(3, 16), 3, 6, 100]:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+            try:
+                print(model.generate("?", regex="ab").text)
+            except lv.BusyError:
+                print("busy")
+        print(len(os.listdir("/proc/self/fd")) < 10)
+    """
+    result = run_python(source, tiny_files().model)
+    first, *middle, last, few_files_are_open = result.stdout.split()
+    assert (first, set(middle), last, few_files_are_open) == ("busy", {"busy", "ab"}, "ab", "True"), (
+        result.stderr
+    )
+
+
+@needs_workers
+def test_random_costly_constraints_end_in_an_answer_or_a_typed_error(tiny):
+    outcomes = set()
+    for seed in range(40):
+        try:
+            tiny.generate("?", **random_constraint(random.Random(seed)), max_tokens=8, timeout=1)
+            outcomes.add("answer")
+        except (lv.PromptError, lv.DeadlineError):
+            outcomes.add("refused")
+    assert outcomes == {"answer", "refused"}
+    assert_constrains(tiny)
