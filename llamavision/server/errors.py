@@ -41,10 +41,11 @@ def unsupported(param: str, remedy: str = "Leave it out.") -> APIError:
 
 
 def check_open(model: lv.Model) -> None:
+    """The library's message says whether the model was closed, or was loaded before a fork."""
     try:
         model.tokenize("")
-    except lv.ModelError:
-        raise APIError(503, "model_closed", "The model is closed; the server is stopping.") from None
+    except lv.ModelError as error:
+        raise APIError(503, "model_closed", str(error)) from None
 
 
 def to_api_error(error: Exception) -> APIError:
