@@ -1,23 +1,16 @@
 """`llamavision serve`"""
 
-import asyncio
 import ipaddress
 import logging
 import os
 import signal
 import socket
 import sys
-import threading
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from typing import Any
+from functools import partial
 
 import llamavision as lv
 from llamavision._cli import flags
-
-log = logging.getLogger("llamavision.server")
-
-# Container runtimes kill a process 10 s after they ask it to stop.
-_GRACE_SECONDS = 5
 
 _LISTS = {
     "allowed_hosts": ("--allow-host", "NAME", "answer to this name too, besides localhost and addresses"),
@@ -54,6 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     try:
         from llamavision.server import create_app
+        from llamavision.server.runner import Runner
     except ModuleNotFoundError as error:
         raise lv.Error(str(error)) from error
 
@@ -69,7 +63,9 @@ def run(arguments: Namespace) -> None:
             app = create_app(model, name=arguments.name or _hub_name(arguments.model), **options)
         except ValueError as error:
             raise lv.Error(str(error)) from error
-        _serve(app, model, listener, keyed=arguments.api_key is not None)
+        logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+        logging.getLogger("llamavision.server").setLevel(logging.INFO)
+        Runner(app, listener, partial(_announce, listener, keyed=arguments.api_key is not None)).run()
 
 
 def _read_port(text: str) -> int:
@@ -93,29 +89,6 @@ def _listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. Without it, small pieces of an answer wait for the client's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def _serve(app: Any, model: lv.Model, listener: socket.socket, *, keyed: bool) -> None:
-    import uvicorn
-
-    class Server(uvicorn.Server):
-        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-            await super().startup(sockets)
-            _announce(listener, keyed=keyed)
-
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            log.info("Stopping. Requests have %d s to finish.", _GRACE_SECONDS)
-            # After the grace period, closing the model ends the remaining requests with a 503.
-            asyncio.get_running_loop().call_later(_GRACE_SECONDS, threading.Thread(target=model.close).start)
-            await super().shutdown(sockets)
-
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    log.setLevel(logging.INFO)
-    # uvicorn's access log would show query strings.
-    config = uvicorn.Config(
-        app, ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=_GRACE_SECONDS + 2
-    )
-    Server(config).run([listener])
 
 
 def _announce(listener: socket.socket, *, keyed: bool) -> None:

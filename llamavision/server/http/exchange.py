@@ -18,6 +18,8 @@ _CLIENT_LEFT = 499  # nginx's convention
 
 # The scope key under which a request's token counts are left for its log line.
 SUMMARY = "llamavision.summary"
+# The key of a cancel scope with which a server that is stopping ends the request, wherever that waits.
+STOP = "llamavision.stop"
 
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -75,20 +77,27 @@ class ReportErrors:
             return await self._app(scope, receive, send)
         exchange, started = _Exchange(scope, receive, send), time.perf_counter()
         with suppress(ClientDisconnect):
-            try:
-                await self._app(scope, exchange.receive, exchange.send)
-            except ClientDisconnect:
-                raise
-            except Exception as error:
-                api_error = to_api_error(error)
-                # A stream keeps its error, whose traceback keeps the stream, and so the request's pictures.
-                error.__traceback__ = None
-                await exchange.send_error(api_error)
+            with scope.get(STOP) or anyio.CancelScope() as stop:
+                await self._answer(scope, exchange)
+            if stop.cancelled_caught and not exchange.finished:
+                await exchange.send_error(APIError(503, "model_closed", "The server is stopping."))
         if scope["method"] == "POST":
             status = exchange.status if exchange.finished else _CLIENT_LEFT
             self._metrics.requests.labels(status).inc()
             log.info("%s in %.2f s%s", status, time.perf_counter() - started, scope.get(SUMMARY, ""))
         return None
+
+    async def _answer(self, scope: Scope, exchange: "_Exchange") -> None:
+        try:
+            await self._app(scope, exchange.receive, exchange.send)
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            api_error = to_api_error(error)
+            # A stream keeps its error, whose traceback keeps the stream, and so the request's pictures.
+            error.__traceback__ = None
+            await exchange.drain()
+            await exchange.send_error(api_error)
 
 
 class _Exchange:
@@ -96,7 +105,7 @@ class _Exchange:
         self._scope = scope
         self._receive = receive
         self._send = send
-        self._body_is_read = False
+        self._body_is_read = self._is_stream = False
         self.status = 0
         self.finished = False
 
@@ -106,27 +115,29 @@ class _Exchange:
         return message
 
     async def send(self, message: Message) -> None:
-        self.status = message.get("status", self.status)
         try:
             with anyio.fail_after(limits.CLIENT_SECONDS):
                 await self._send(message)
         except OSError:  # TimeoutError is one too
             raise ClientDisconnect from None
+        self.status = message.get("status", self.status)
+        self._is_stream |= EVENT_HEADERS[0] in message.get("headers", ())
         self.finished = message["type"] == "http.response.body" and not message.get("more_body", False)
 
     async def send_error(self, api_error: APIError) -> None:
-        if self.status:  # a stream has begun
+        if self._is_stream:
             self.status = api_error.status
             await self.send(events(api_error.body, last=True))
+        elif self.status:  # the rest of another answer is due, which the client is not taking
+            raise ClientDisconnect
         else:
-            await self._drain()
             await api_error.response()(self._scope, self.receive, self.send)
 
-    async def _drain(self) -> None:
+    async def drain(self) -> None:
         """Closing on a client that is still sending resets the connection, and it never sees the answer."""
         headers = Request(self._scope).headers
         closes = self._scope.get("http_version") == "1.0" or "close" in headers.get("connection", "").lower()
-        if closes and "expect" not in headers:
+        if closes and "expect" not in headers and not self.status:
             with anyio.move_on_after(_DRAIN_SECONDS):
                 while not self._body_is_read:
                     await self.receive()

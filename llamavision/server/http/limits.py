@@ -9,6 +9,8 @@ from llamavision.server.errors import APIError
 
 # How long a client may take to send its body, or to accept a piece of its answer.
 CLIENT_SECONDS = 60.0
+# How long it may take to send a request's whole header, from connecting or from its last answer.
+HEADER_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
