@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import llamavision as lv
-from llamavision._cli import flags, output
+from llamavision._cli import flags, output, paths
 
 _SCORING_OPTIONS = {"detail", "system", "template_variables", "timeout"}
 
@@ -35,10 +35,11 @@ def run(arguments: Namespace) -> None:
         )
     # Before loading, so that a mistyped name does not wait for a download.
     images: list[lv.ImageLike] = [
-        lv.read_image(sys.stdin.buffer if name == "-" else name) for name in pictures
+        lv.read_image(sys.stdin.buffer if name == "-" else paths.literal(name)) for name in pictures
     ]
     for name in arguments.video:
-        images.append(lv.Clip(sys.stdin.buffer if name == "-" else name, max_frames=arguments.max_frames))
+        video = sys.stdin.buffer if name == "-" else paths.literal(name)
+        images.append(lv.Clip(video, max_frames=arguments.max_frames))
 
     with flags.load_model(arguments) as model:
         if arguments.options:

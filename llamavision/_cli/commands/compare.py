@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import llamavision as lv
-from llamavision._cli import flags, output
+from llamavision._cli import flags, output, paths
 
 _COSTS = {
     "model_bytes": ("Model, MB", 1e-6),
@@ -58,7 +58,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     if arguments.max_tokens < 1:
         raise lv.PromptError("--max-tokens must be at least 1.")
-    images = [lv.read_image(picture) for picture in arguments.pictures]
+    images = [lv.read_image(paths.literal(picture)) for picture in arguments.pictures]
     reference_files = lv.download(arguments.reference, mmproj=arguments.reference_mmproj)
     candidate_files = lv.download(arguments.candidate, mmproj=arguments.candidate_mmproj)
 

@@ -9,7 +9,7 @@ from contextlib import closing
 from itertools import islice
 
 import llamavision as lv
-from llamavision._cli import flags, output
+from llamavision._cli import flags, output, paths
 
 _RATE_WINDOW = 20  # answers
 
@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     if arguments.count is not None and arguments.count < 1:
         raise lv.PromptError("--count must be at least 1.")
-    source = int(arguments.source) if arguments.source.isdecimal() else arguments.source
+    source = int(arguments.source) if arguments.source.isdecimal() else paths.literal(arguments.source)
     # Before loading, so that a mistyped name does not wait for a download.
     lv.check_watch_source(source)
 
