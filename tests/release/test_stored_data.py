@@ -1,5 +1,6 @@
 """What a release wrote still opens: its converted model, its saved encoding and its batch output."""
 
+import csv
 import json
 import os
 import shutil
@@ -52,6 +53,7 @@ def test_the_saved_encoding_opens_whole_and_is_accepted(model):
     np.testing.assert_allclose(last_logits(model, prompt), expected["logits"], atol=TOLERANCE)
 
 
+@pytest.mark.filterwarnings("ignore:.*newer than their lines")  # unpacking sets the times
 @pytest.mark.parametrize("name", BATCHES)
 def test_batch_output_is_resumed(stored, name):
     """This fails if a new option or flag changes the settings hash."""
@@ -63,6 +65,21 @@ def test_batch_output_is_resumed(stored, name):
     first, added = json.loads(before.splitlines()[0]), json.loads(after.removeprefix(before))
     assert (added["image"], added["task"]) == ("c.png", first["task"])
     assert added.keys() >= first.keys()
+
+
+@pytest.mark.filterwarnings("ignore:.*newer than their lines")
+@pytest.mark.parametrize("name", BATCHES)
+def test_batch_output_is_exported_whole_and_not_asked_again(stored, name):
+    before = Path(f"{name}.jsonl").read_bytes()
+    assert main([*batch_arguments(name), "--retry-errors", "--csv", "out.csv"]) == 0
+    assert Path(f"{name}.jsonl").read_bytes() == before
+    lines = sorted(map(json.loads, before.splitlines()), key=lambda line: line["image"])
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
+        found = [(row["image"], row.get("text"), row.get("scores.yes")) for row in csv.DictReader(file)]
+    assert found == [
+        (line["image"], line.get("text"), str(line["scores"]["yes"]) if "scores" in line else None)
+        for line in lines
+    ]
 
 
 def test_a_local_checkpoint_keeps_its_key_in_the_cache(tmp_path):

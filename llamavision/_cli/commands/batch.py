@@ -1,22 +1,48 @@
 """`llamavision batch FOLDER QUESTION -o RESULTS`"""
 
-import hashlib
-import json
-import os
 import sqlite3
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 import llamavision as lv
-from llamavision._cli import flags, output
-from llamavision._cli.batch_output import BatchOutput, Task
+from llamavision._cli import flags
+from llamavision._cli.batch.answers import Answers
+from llamavision._cli.batch.fingerprint import Fingerprint
+from llamavision._cli.batch.lines import new_result
+from llamavision._cli.batch.output import BatchOutput
+from llamavision._cli.batch.pictures import Pictures
+from llamavision._cli.batch.results import Results
+from llamavision._cli.batch.resume import Resumption
+from llamavision._cli.batch.spreadsheet import write_csv
+from llamavision._cli.batch.task import Task
+
+_SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".ods")
+
+
+@dataclass
+class _Summary:
+    done_before: int
+    failed_before: int
+    answered: int = 0
+    failed: int = 0
+    changed: int = 0  # while they were being answered
+
+    def __str__(self) -> str:
+        text = f"{self.answered:,} answered, {self.failed:,} failed, {self.done_before:,} done before"
+        if self.failed_before:
+            text += f", {self.failed_before:,} failed before"
+        if self.failed or self.failed_before:
+            text += "; --retry-errors asks again about those that failed"
+        if self.changed:
+            text += f"; {self.changed:,} changed while being read, so run again"
+        return text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,6 +51,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, required=True, help="a JSON Lines file; if it exists, the run goes on"
     )
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="at the end, also write all results as CSV")
+    parser.add_argument("--retry-errors", action="store_true", help="ask again about pictures that failed")
     flags.add_option_argument(parser)
     parser.add_argument(
         "--jobs", type=int, default=8, metavar="N", help="pictures under way at once (default: 8)"
@@ -35,131 +63,63 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    folder = arguments.folder
-    if not folder.is_dir():
-        raise lv.ImageError(f"There is no folder {folder}. For one picture, use llamavision ask.")
+    _check(arguments)
+    try:
+        with closing(Pictures(arguments.folder)) as pictures, closing(Results()) as results:
+            if not len(pictures):
+                suffixes = ", ".join(flags.PICTURE_SUFFIXES)
+                raise lv.ImageError(
+                    f"There are no pictures in {arguments.folder}: no name ends in {suffixes}."
+                )
+            # No picture comes twice, so a cache of encoded ones would only fill up.
+            with flags.load_model(arguments, cache_bytes=0, progress=not arguments.quiet) as model:
+                summary = _answer(model, pictures, results, arguments)
+            if summary.failed or summary.failed_before or summary.changed or not arguments.quiet:
+                print(f"{arguments.output}: {summary}", file=sys.stderr)
+            if arguments.csv:
+                write_csv(arguments.csv, results)
+    except sqlite3.OperationalError as error:
+        raise lv.Error(f"Cannot use a temporary file: {error}. Free some space, or set TMPDIR.") from error
+
+
+def _check(arguments: Namespace) -> None:
+    if not arguments.folder.is_dir():
+        raise lv.ImageError(f"There is no folder {arguments.folder}. For one picture, use llamavision ask.")
     if not 1 <= arguments.jobs <= 256:
         raise lv.PromptError("--jobs is a number from 1 to 256.")
-
-    with closing(_Pending(_pictures(folder))) as pending:
-        if not (total := len(pending)):
-            suffixes = ", ".join(flags.PICTURE_SUFFIXES)
-            raise lv.ImageError(f"There are no pictures in {folder}: no name ends in {suffixes}.")
-        # No picture comes twice, so a cache of encoded ones would only fill up.
-        with flags.load_model(arguments, cache_bytes=0, progress=not arguments.quiet) as model:
-            if model.vision_device is None:
-                raise lv.ImageError("This model reads only text: it has no projector. Pass --mmproj.")
-            names: dict[int, str] = {}  # of the running requests
-            answers = model.generate_each(
-                _requests(pending, names, arguments),
-                concurrency=arguments.jobs,
-                return_exceptions=True,
-                options=arguments.options,
-                **flags.answer_options(arguments),
-            )
-            with BatchOutput(arguments.output, _task(arguments, model.files.fingerprint())) as results:
-                pending.discard(results.resume())
-                earlier, failed = total - len(pending), 0
-                with closing(answers), _bar(total, earlier, arguments.quiet) as bar:
-                    for index, outcome in answers:
-                        fields = _fields(outcome)
-                        results.append(names.pop(index), fields)
-                        failed += "error" in fields
-                        bar.update()
-    if failed or not arguments.quiet:
-        counts = f"{total - earlier - failed:,} answered, {failed:,} failed, {earlier:,} done before"
-        print(f"{arguments.output}: {counts}", file=sys.stderr)
+    output, table = arguments.output, arguments.csv
+    if table and table.exists() and not table.is_file():
+        raise lv.PromptError(f"--csv takes an ordinary file, which {table} is not.")
+    # Some file systems ignore case.
+    if table and str(table.resolve()).lower() == str(output.resolve()).lower():
+        raise lv.PromptError("--csv needs a file of its own, as -o is JSON Lines. Try -o results.jsonl.")
+    if output.suffix.lower() in _SPREADSHEET_SUFFIXES:
+        warnings.warn(f"{output} gets JSON Lines, whatever its name. For CSV, add --csv FILE.", stacklevel=1)
 
 
-def _requests(
-    pending: Iterable[str], names: dict[int, str], arguments: Namespace
-) -> Iterator[lv.BatchRequest]:
-    for index, name in enumerate(pending):
-        names[index] = name
-        yield arguments.question, arguments.folder / name
+def _answer(model: lv.Model, pictures: Pictures, results: Results, arguments: Namespace) -> _Summary:
+    if model.vision_device is None:
+        raise lv.ImageError("This model reads only text: it has no projector. Pass --mmproj.")
+    answers = Answers(model, pictures, arguments)
+    task, total = Task(arguments, model.files.fingerprint()), len(pictures)
+    with BatchOutput(arguments.output, task, pictures, results) as output, closing(answers):
+        with _bar(arguments, iterable=pictures, desc="Checking", delay=2, leave=False) as names:
+            before = Resumption(pictures, results, output).run(names, retry_errors=arguments.retry_errors)
+        summary = _Summary(before["done"], before["failed"])
+        with _bar(arguments, total=total, initial=before.total()) as bar:
+            for name, fields, reading in answers:
+                # The model may have seen either file, and an empty fingerprint matches neither.
+                changed = reading.is_outdated()
+                result = new_result(name, fields, Fingerprint() if changed else reading.fingerprint, task)
+                output.append(result)
+                summary.answered += not result.failed
+                summary.failed += result.failed
+                summary.changed += changed
+                bar.update()
+    return summary
 
 
-class _Pending:
-    """The names still to do, in order. They are in a temporary file, so a huge folder costs no memory."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self._db = sqlite3.connect("")
-        self._db.execute("CREATE TABLE pending (name BLOB PRIMARY KEY) WITHOUT ROWID")
-        self._db.executemany("INSERT OR IGNORE INTO pending VALUES (?)", map(self._row, names))
-
-    def discard(self, names: Iterable[str]) -> None:
-        self._db.executemany("DELETE FROM pending WHERE name = ?", map(self._row, names))
-
-    def close(self) -> None:
-        self._db.close()
-
-    def __len__(self) -> int:
-        return int(self._db.execute("SELECT count(*) FROM pending").fetchone()[0])
-
-    def __iter__(self) -> Iterator[str]:
-        for (name,) in self._db.execute("SELECT name FROM pending ORDER BY name"):
-            yield name.decode(errors="surrogatepass")
-
-    @staticmethod
-    def _row(name: str) -> tuple[bytes]:
-        return (name.encode(errors="surrogatepass"),)  # a file's name need not be valid text
-
-
-def _pictures(folder: Path, prefix: str = "") -> Iterator[str]:
-    """Leaves out hidden files and folders, and links to folders, which may lead in circles."""
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.startswith("."):
-                continue
-            if entry.is_dir(follow_symlinks=False):
-                try:
-                    yield from _pictures(Path(entry), f"{prefix}{entry.name}/")
-                except OSError as error:
-                    warnings.warn(f"Leaving out {entry.path}: {error.strerror}.", stacklevel=1)
-            elif entry.name.lower().endswith(flags.PICTURE_SUFFIXES) and _is_file_or_broken(entry):
-                yield prefix + entry.name
-
-
-def _is_file_or_broken(entry: os.DirEntry[str]) -> bool:
-    """A broken link gets an error line. A pipe is skipped, as it would hang the run."""
-    return entry.is_file(follow_symlinks=False) or os.path.isfile(entry) or not os.path.exists(entry)  # noqa: PTH110, PTH113
-
-
-def _task(arguments: Namespace, model: str) -> Task:
-    """What decides the answers. Only the flags that were given count, so a new one changes no hash."""
-    settings = flags.answer_options(arguments)
-    settings.pop("timeout", None)
-    settings.pop("system", None)  # an empty one does not count
-    named = {"system": arguments.system, "options": arguments.options, "template": arguments.chat_template}
-    adapters = [
-        (lv.ModelFiles(Path(name).expanduser()), float(scale)) for name, scale in arguments.lora or ()
-    ]
-    named["lora"] = [(adapter.fingerprint(), scale) for adapter, scale in adapters]
-    given = dict(settings) | {name: value for name, value in named.items() if value}
-    folder = arguments.folder.resolve()
-    if folder.drive == (home := arguments.output.resolve().parent).drive:
-        folder = Path(os.path.relpath(folder, home))  # so that the two can be moved together
-    digest = hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]
-    return Task(folder=folder.as_posix(), prompt=arguments.question, model=model, settings=digest)
-
-
-def _fields(outcome: lv.Reply | dict[str, float] | lv.Error) -> dict[str, Any]:
-    if isinstance(outcome, lv.ImageError | lv.DeadlineError):
-        return {"error": str(outcome)}
-    if isinstance(outcome, lv.Error):
-        raise outcome  # the command's fault, not the picture's
-    if not isinstance(outcome, lv.Reply):
-        return {"scores": outcome}
-    fields = output.reply_json(outcome)
-    del fields["timings"]  # they include waiting for the other pictures
-    try:
-        _ = outcome.parsed
-    except lv.IncompleteError as error:
-        fields["error"] = str(error)
-    return fields
-
-
-def _bar(total: int, done: int, quiet: bool) -> "tqdm[Any]":
+def _bar(arguments: Namespace, **options: Any) -> "tqdm[Any]":
     # Update rarely when stderr is a file, where every update would stay.
     interval = 0.1 if sys.stderr.isatty() else 10
-    return tqdm(total=total, initial=done, unit=" pictures", mininterval=interval, disable=quiet)
+    return tqdm(unit=" pictures", mininterval=interval, disable=arguments.quiet, **options)

@@ -9,29 +9,8 @@ import filelock
 import pytest
 
 from llamavision._cli import main
+from tests.cli.batch.tools import records
 from tests.tiny import write_family
-
-
-@pytest.fixture
-def output(tmp_path):
-    return tmp_path / "out.jsonl"
-
-
-@pytest.fixture
-def words(tiny_files, output):
-    def words(folder, *flags, prompt="What?"):
-        model = ["-m", tiny_files().model, "--threads", 1]
-        length = [] if "--option" in flags else ["--max-tokens", 4]
-        return list(map(str, ["batch", folder, prompt, "-o", output, *model, *length, *flags]))
-
-    return words
-
-
-def records(output):
-    lines = [json.loads(line) for line in output.read_bytes().splitlines()]
-    by_name = {line["image"]: line for line in lines}
-    assert len(by_name) == len(lines)
-    return by_name
 
 
 def test_a_line_for_each_picture(tiny, fill, words, output, capsys):
@@ -159,6 +138,7 @@ def test_two_runs_cannot_share_a_file(fill, words, output, capsys):
     [
         (["--schema", '{"type": "thing"}'], "schema cannot be enforced"),
         (["--context-size", "8"], "raise context_size"),
+        (["--detail", "1"], "detail=1 is too few"),
         (["--jobs", "0"], "--jobs"),
         (["-o", "."], "not an ordinary file"),
     ],

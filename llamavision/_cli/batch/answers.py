@@ -1,0 +1,82 @@
+"""Asks about the pictures, and tells a picture's failure from a mistake in the command."""
+
+from argparse import Namespace
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+import llamavision as lv
+from llamavision._cli import flags, output
+from llamavision._cli.batch.fingerprint import Reading
+from llamavision._cli.batch.pictures import Pictures
+
+# One of these takes the fewest tokens. A family that scales pictures up makes fewer tiles of a thin one.
+_SMALLEST_SHAPES = ((1, 1, 3), (1, 100, 3), (100, 1, 3))
+
+
+class Answers:
+    """Yields each picture's name, the fields of its line, and its file as it was before the model read it."""
+
+    def __init__(self, model: lv.Model, pictures: Pictures, arguments: Namespace) -> None:
+        """Checks the options. No picture is read before iterating."""
+        self._model = model
+        self._arguments = arguments
+        self._pictures = pictures
+        self._running: dict[int, tuple[bytes, Reading]] = {}
+        self._outcomes = self._ask(self._paths(), arguments.jobs)
+
+    def __iter__(self) -> Iterator[tuple[bytes, dict[str, Any], Reading]]:
+        for index, outcome in self._outcomes:
+            name, reading = self._running.pop(index)
+            yield name, self._fields(name, outcome), reading
+
+    def close(self) -> None:
+        self._outcomes.close()
+
+    def _paths(self) -> Iterator[str]:
+        for index, name in enumerate(self._pictures):
+            path = self._pictures.path(name)
+            self._running[index] = name, Reading(path)
+            yield path
+
+    def _ask(
+        self, images: Iterable[lv.ImageLike], concurrency: int, **changes: Any
+    ) -> Generator[tuple[int, lv.Reply | dict[str, float] | lv.Error], None, None]:
+        settings: dict[str, Any] = {**flags.answer_options(self._arguments), **changes}
+        return self._model.generate_each(
+            ((self._arguments.question, image) for image in images),
+            concurrency=concurrency,
+            return_exceptions=True,
+            options=self._arguments.options,
+            **settings,
+        )
+
+    @cached_property
+    def _command_is_sound(self) -> bool:
+        """Whether the smallest picture gets an answer, so that a refusal must be the picture's doing."""
+        blanks = (np.zeros(shape, np.uint8) for shape in _SMALLEST_SHAPES)
+        brief = {} if self._arguments.options else {"max_tokens": 1}
+        with closing(self._ask(blanks, 1, timeout=None, **brief)) as outcomes:
+            return any(not isinstance(outcome, lv.Error) for _, outcome in outcomes)
+
+    def _fields(self, name: bytes, outcome: lv.Reply | dict[str, float] | lv.Error) -> dict[str, Any]:
+        if isinstance(outcome, lv.ImageError | lv.DeadlineError) or (
+            isinstance(outcome, lv.PromptError) and self._command_is_sound
+        ):
+            return {"error": str(outcome)}
+        if isinstance(outcome, lv.PromptError):
+            raise outcome
+        if isinstance(outcome, lv.Error):
+            raise lv.Error(f"Stopped at {self._pictures.path(name)}: {outcome}") from outcome
+        if not isinstance(outcome, lv.Reply):
+            return {"scores": outcome}
+        fields = output.reply_json(outcome)
+        del fields["timings"]  # they include waiting for the other pictures
+        try:
+            _ = outcome.parsed
+        except lv.IncompleteError as error:
+            fields["error"] = str(error)
+        return fields

@@ -1,0 +1,97 @@
+"""The results as CSV, in which no cell can be taken for a formula."""
+
+import codecs
+import csv
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from llamavision._cli.batch.atomic import replacing
+from llamavision._cli.batch.lines import Result
+from llamavision._cli.batch.names import name_text
+from llamavision._cli.batch.results import Results
+
+# The keys that lead to a value.
+_Column: TypeAlias = tuple[str, ...]
+
+_ORDER = ("image", "text", "choice", "scores", "parsed", "reasoning", "error", "finish_reason", "usage")
+_USAGE = ("prompt_tokens", "completion_tokens")
+# Beyond these, parsed values stay JSON. A model that makes up its keys would add columns with each picture.
+_MAX_PARSED_COLUMNS = 256
+_MAX_DEPTH = 8
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_NEGATIVE_NUMBER = re.compile(r"-([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+
+def write_csv(path: Path, results: Results) -> None:
+    columns = _columns(results, split_parsed=True) or _columns(results, split_parsed=False)
+    split_parsed = any(column[0] == "parsed" and len(column) > 1 for column in columns)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        # Excel takes a file for UTF-8 only if it has a byte-order mark.
+        text = codecs.getwriter("utf-8-sig")(file, "backslashreplace")
+        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(_cell(".".join(column)) for column in columns)
+        for result in results.by_name():
+            values = _values(result, split_parsed)
+            writer.writerow(_cell(values.get(column)) for column in columns)
+
+
+def _columns(results: Results, *, split_parsed: bool) -> list[_Column]:
+    """Empty if the parsed values would take too many."""
+    found: dict[_Column, None] = {("image",): None, ("error",): None}
+    n_parsed = 0
+    for result in results.by_name():
+        new = [column for column in _values(result, split_parsed) if column not in found]
+        n_parsed += sum(column[0] == "parsed" for column in new)
+        if n_parsed > _MAX_PARSED_COLUMNS:
+            return []
+        found.update(dict.fromkeys(new))
+    # Scores are stored best first, which would let one picture decide their order.
+    return sorted(
+        found, key=lambda column: (_ORDER.index(column[0]), column if column[0] == "scores" else ())
+    )
+
+
+def _values(result: Result, split_parsed: bool) -> dict[_Column, Any]:
+    record = json.loads(result.line) | {"image": name_text(result.name)}
+    if isinstance(scores := record.get("scores"), dict):
+        numbers = {option: score for option, score in scores.items() if isinstance(score, int | float)}
+        record["choice"] = max(numbers, key=numbers.__getitem__, default=None)
+    if isinstance(usage := record.get("usage"), dict):
+        record["usage"] = {name: usage.get(name) for name in _USAGE}
+    values: dict[_Column, Any] = {}
+    for key in _ORDER:
+        if key in record:
+            values.update(_flatten((key,), record[key], _MAX_DEPTH if split_parsed or key != "parsed" else 0))
+    return values
+
+
+def _flatten(column: _Column, value: Any, depth: int) -> Iterator[tuple[_Column, Any]]:
+    if isinstance(value, dict) and value and depth:
+        for key, inner in value.items():
+            yield from _flatten((*column, key), inner, depth - 1)
+    else:
+        yield column, value
+
+
+def _cell(value: Any) -> str | int | float:
+    if value is None:
+        return ""
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return value
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = text.replace("\0", "\ufffd")  # many readers stop there
+    return f"'{text}" if _may_be_formula(text) else text
+
+
+def _may_be_formula(text: str) -> bool:
+    """Spreadsheets may skip spaces and control characters first, and may take full-width signs too."""
+    first = next((one for one in text if unicodedata.category(one)[0] not in "CZ"), "")
+    is_sign = unicodedata.normalize("NFKC", first).startswith(_FORMULA_STARTS)
+    return (is_sign and not _NEGATIVE_NUMBER.fullmatch(text)) or text.startswith(("\t", "\r"))
