@@ -3,6 +3,7 @@
 import pytest
 from PIL import Image
 
+import llamavision as lv
 from llamavision._cli import main
 from tests.cli.batch.tools import records, texts
 from tests.pictures import noise
@@ -87,3 +88,13 @@ def test_a_picture_that_needs_more_than_the_detail_allows_fails_alone(fill, word
     assert main(words(folder, "-m", tiny_files("lfm2-vl").model, "--detail", "64")) == 0
     assert [name for name, text in texts(output).items() if text is None] == ["strip.png"]
     assert "detail=64 is too few" in records(output)["strip.png"]["error"]
+
+
+def test_a_failure_of_the_model_ends_the_run_and_names_the_picture(
+    tiny, fill, words, output, meanwhile, monkeypatch, capsys
+):
+    monkeypatch.setattr(lv, "load", lambda *_, **__: tiny)
+    meanwhile(0, tiny.close)
+    assert main(words(fill(*NAMES), "--jobs", "1", "-q")) == 1
+    assert "b.png: The model is closed" in capsys.readouterr().err
+    assert list(records(output)) == ["a.png"]
