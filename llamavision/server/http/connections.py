@@ -33,6 +33,7 @@ class Connections:
         """In place of asyncio's own server, which accepts until no file is left and then logs each try."""
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
+        opening: set[asyncio.Task[None]] = set()
         while True:
             try:
                 client, _ = await loop.sock_accept(listener)
@@ -43,14 +44,16 @@ class Connections:
                     await asyncio.sleep(_RETRY_SECONDS)
                 continue
             try:
+                if opening and len(self._requests) + len(opening) >= _max_connections():
+                    await asyncio.wait(opening)
                 while len(self._requests) >= _max_connections():
                     await self._make_room(f"{len(self._requests):,} connections are open, the most allowed")
-                await loop.connect_accepted_socket(protocol, client)
-            except OSError:
-                client.close()
             except asyncio.CancelledError:
                 client.close()
                 raise
+            # Not awaited, so that clients that arrive together are accepted together, and share a batch.
+            opening.add(task := asyncio.create_task(_open(client, protocol)))
+            task.add_done_callback(opening.discard)
 
     def opened(self, transport: asyncio.Transport) -> None:
         self._requests[transport] = 0
@@ -102,6 +105,13 @@ class Connections:
             await asyncio.sleep(0)
         else:
             await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _open(client: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
+    try:
+        await asyncio.get_running_loop().connect_accepted_socket(protocol, client)
+    except OSError:  # the client has already left
+        client.close()
 
 
 def _max_connections() -> int:
