@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
+from llamavision._cli.batch.fingerprint import Reading
 from tests.pictures import noise
 from tests.tiny import write_family
 
@@ -57,9 +58,9 @@ def main() -> None:
         # Stand-ins for the lines of a long run.
         line = json.loads(output.read_text().splitlines()[0])
         with output.open("w") as file:
-            file.writelines(
-                json.dumps(line | {"image": f"{number:06}.png"}) + "\n" for number in range(99_000)
-            )
+            for name in (f"{number:06}.png" for number in range(99_000)):
+                fingerprint = Reading(str(home / "huge" / name)).fingerprint._asdict()
+                print(json.dumps(line | {"image": name, "file": fingerprint}), file=file)
         results["100,000 files, 99,000 done"] = measure(home / "huge", model, output)
 
     least = results["1,000 files"][1]

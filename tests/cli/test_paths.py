@@ -31,6 +31,11 @@ def test_the_file_here_is_read(command, here, words):
     assert outcome.status == 0, outcome.err
 
 
+def test_chat_reads_the_files_here(command, here):
+    outcome = command("chat", "~/a.png", "--max-tokens", 1, stdin=b"/image ~/a.png\nWhat?\n")
+    assert (outcome.status, "llamavision:" in outcome.err) == (0, False), outcome.err
+
+
 def test_another_name_still_means_the_home_folder(command, here, tmp_path):
     (here / "~" / "a.png").replace(tmp_path / "only-at-home.png")
     assert command("ask", "~/only-at-home.png", "What?", "--max-tokens", 1).status == 0

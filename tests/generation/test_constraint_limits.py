@@ -96,6 +96,7 @@ def test_an_endless_grammar_holds_up_no_one_and_stops_with_its_request(tiny, nam
     async def main():
         stuck = tiny.stream("?", **KNOWN[name], timeout=2 if ending == "deadline" else None)
         wait_until(lambda: any(worker.cpu_times().user > 0.2 for worker in helpers()[1:]), interval=0.02)
+        assert helpers()[1].nice() == 19
         assert len((await tiny.stream("Hi", max_tokens=20)).tokens) == 20
         if ending == "cancel":
             stuck.close()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import llamavision as lv
-from llamavision._cli import flags, output
+from llamavision._cli import flags, output, paths
 
 _HELP = "Ask a question. /image FILE adds a picture to the next one, /clear starts again, /quit leaves."
 
@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    images = [lv.read_image(name) for name in arguments.pictures]
+    images = [lv.read_image(paths.literal(name)) for name in arguments.pictures]
     options = flags.answer_options(arguments)
     with flags.load_model(arguments) as model:
         chat = model.chat(overflow="drop")
@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> None:
                 if command in ("/quit", "/exit"):
                     return
                 if command == "/image":
-                    images.append(lv.read_image(_source(rest)))
+                    images.append(lv.read_image(paths.literal(_source(rest))))
                 elif command == "/clear":
                     chat, images = model.chat(overflow="drop"), []
                 elif command.startswith("/"):

@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import weakref
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,9 @@ from llamavision._generation.constraints.worker import run_fork_server
 run_fork_server(sys.argv[1])
 """
 _OUT_OF_RESOURCES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE}
+# A worker that once takes longer than this gets only the processor time that is spare.
+_QUICK_SECONDS = 0.02
+_LOWEST_PRIORITY = 19
 
 
 class NoWorkersError(Exception):
@@ -39,16 +43,29 @@ class Worker:
     def __init__(self, end: socket.socket, lifeline: int) -> None:
         self._channel = Channel(end)
         self.kill = weakref.finalize(self, os.close, lifeline)
+        with self._closing_on_error():
+            self._process: int = self._receive()
 
-    def call(self, method: str | None = None, *arguments: object) -> Any:
-        """With no method, waits for it to start. Raises ConnectionError if it has died."""
+    def call(self, method: str, *arguments: object) -> Any:
+        """Raises ConnectionError if the worker has died."""
+        with self._closing_on_error():
+            self._channel.send((method, arguments))
+            # The model's threads wait for each other, so a rival for their cores slows them many times over.
+            if not self._channel.is_readable(_QUICK_SECONDS) and self.kill.alive:
+                with suppress(OSError):
+                    os.setpriority(os.PRIO_PROCESS, self._process, _LOWEST_PRIORITY)
+            return self._receive()
+
+    def _receive(self) -> Any:
+        wait_until(self._channel.is_readable)
+        if isinstance(reply := self._channel.receive(), Exception):
+            raise reply
+        return reply
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
         try:
-            if method:
-                self._channel.send((method, arguments))
-            wait_until(self._channel.is_readable)
-            if isinstance(reply := self._channel.receive(), Exception):
-                raise reply
-            return reply
+            yield
         except BaseException:
             # The error's traceback holds this object, and a caller may keep thousands of errors.
             self.kill()
@@ -89,7 +106,6 @@ class ForkServer:
     def new_worker(self, kind: bytes) -> Worker:
         try:
             worker = self._ask_for_worker(kind)
-            worker.call()
         except ConnectionError as error:
             wait_until(self._has_exited)
             if self._has_served or self._process.returncode < 0:

@@ -83,7 +83,6 @@ def cannot_start(error: object) -> BusyError:
 def _limit_resources() -> None:
     import resource
 
-    os.nice(10)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -98,9 +97,9 @@ def _limit_resources() -> None:
 
 
 def _serve(matchers: Matchers, channel: Channel) -> NoReturn:
-    """The first call compiles, and the rest go to what it made. Each reply is a result or an error."""
+    """Sends its id, and then each call's result or error. The first call compiles the constraint."""
     target: Any = matchers
-    reply: object = None
+    reply: object = os.getpid()
     while True:
         channel.send(reply)
         method, arguments = channel.receive()
