@@ -18,6 +18,9 @@ from llamavision.errors import ModelError, PromptError
 # Stands for an image in rendered text. A lone surrogate, so no valid text can hold it.
 IMAGE_MARKER = "\udc01"
 
+# A config file is valid Jinja too, and would put its quotes and escapes in every prompt.
+_JSON_CONFIG = re.compile(r'\ufeff?\s*\{\s*(".*)?"chat_template"\s*:', re.DOTALL)
+
 _FIRST, _SECOND = "⁅1⁆", "⁅2⁆"
 
 
@@ -25,6 +28,8 @@ class ChatTemplate:
     """Templates differ in the messages they understand, so each is probed once, when it is loaded."""
 
     def __init__(self, source: str, bos: str, eos: str, special_tokens: Container[str]) -> None:
+        if _JSON_CONFIG.match(source):
+            raise ModelError('The chat template is a whole JSON file. Pass only its "chat_template" string.')
         named = CHAT_FORMATS.get(source, NamedFormat(source))
         try:
             self._template = jinja_environment().from_string(named.source)

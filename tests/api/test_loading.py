@@ -119,3 +119,12 @@ SIBLINGS = {
 )
 def test_the_default_threads_follow_affinity_and_quotas(threads_with, files, expected):
     assert threads_with(files) == expected
+
+
+@pytest.mark.parametrize("opening", ["{", '\ufeff{\r\n  "bos_token": null,\r\n  '])
+@pytest.mark.parametrize("ending", ["}", ",}"])
+def test_a_json_file_is_not_taken_for_a_template(load_tiny, opening, ending):
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    assert load_tiny(chat_template=template).prepare("Hi").n_tokens >= 2
+    with pytest.raises(lv.ModelError, match="whole JSON file"):
+        load_tiny(chat_template=f'{opening}"chat_template": "{template}"{ending}')

@@ -7,6 +7,7 @@ import random
 import re
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import jsonschema
@@ -182,3 +183,19 @@ def test_200_random_schemas_give_valid_output_or_a_clear_error(tiny, seed):
     print(outcomes)
     assert set(outcomes) <= {"valid", "incomplete", "The schema cannot be enforced"}
     assert outcomes["valid"] > 100
+
+
+def test_the_docs_list_every_keyword_that_is_refused(tiny):
+    page = (Path(__file__).parents[2] / "docs" / "typed-answers.md").read_text("utf-8")
+    listed = re.findall(r"`(.+?)`", re.search(r"^\| Refused \|.*", page, re.MULTILINE)[0])
+    drafts = [jsonschema.Draft7Validator, jsonschema.Draft201909Validator, VALIDATOR]
+    keywords = {keyword for draft in drafts for keyword in draft.VALIDATORS} | set(listed)
+
+    def is_refused(keyword):
+        try:
+            tiny.generate("?", schema={"type": "null", keyword: {}}, max_tokens=1)
+        except lv.PromptError as error:
+            return "Unimplemented" in str(error)
+        return False
+
+    assert set(filter(is_refused, keywords)) == set(listed)
