@@ -82,6 +82,9 @@ def check_library(n_random: int, timeout: float) -> list[bool]:
 
         messages = [{"role": role, "content": "Hi"} for role in ["user", "assistant"] * 20_000]
         known = {name: partial(ask, **constraint) for name, constraint in KNOWN.items()} | {
+            "repeats of nothing, reserving the context": partial(
+                ask, **KNOWN["repeats of nothing"], max_tokens=model.context_size
+            ),
             "3,000 options": partial(model.choose, "Which?", options=[f"item {n}" for n in range(3000)]),
             "40,000 messages": partial(model.generate, messages),
         }

@@ -59,7 +59,7 @@ class Grammar(_Sampler):
         model, pointer = vocab.pointers()
         with native_call():
             if not (grammar := lib.lv_grammar_new(pointer, encode_text(source))):
-                raise PromptError(f"The grammar is not valid GBNF: {last_error()}")
+                raise _grammar_error("is not valid GBNF")
         super().__init__(grammar, lib.llama_sampler_free, model)
 
     def allows(self, token: int) -> bool:
@@ -69,4 +69,12 @@ class Grammar(_Sampler):
 
     def mask(self, logits: Floats, first: int = 0) -> None:
         if not lib.lv_sampler_mask(self.pointer, ffi.from_buffer("float[]", logits), len(logits), first):
-            raise PromptError(f"The grammar cannot be followed: {last_error()}")
+            raise _grammar_error("cannot be followed")
+
+
+def _grammar_error(problem: str) -> PromptError:
+    if "bad_alloc" in (cause := last_error()):
+        return PromptError(
+            "The grammar is too costly to enforce: it ran out of memory. The usual cause is left recursion."
+        )
+    return PromptError(f"The grammar {problem}: {cause}")

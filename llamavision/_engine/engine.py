@@ -25,7 +25,7 @@ from llamavision.errors import BusyError, ModelError
 # Builds a request's prompt, and returns its job's generator.
 Plan: TypeAlias = Callable[[JobContext], Steps[Result]]
 
-# Of async streams, with those that wait for a download.
+# The most threads that prepare async streams at once. One that waits for a download counts too.
 _MAX_PREPARING = 32
 
 
@@ -112,7 +112,8 @@ class Engine:
 
         with job.failing_on_error():
             if preparer:
-                job.clock.run_at(0 if job.group else 1)  # in a group, the wait for a thread is for the others
+                # A job in a batch queues behind the batch's other jobs, which must not use up its timeout.
+                job.clock.run_at(0 if job.group else 1)
                 preparer.submit(job, prepare)
                 return job
             if job.timeout is None:

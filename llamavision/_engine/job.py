@@ -60,6 +60,7 @@ class Call:
     """The job resumes once another thread has finished this."""
 
     future: "Future[Any]"
+    make_room: Callable[[], None] | None = None  # it may be called more than once
     started: float = field(default_factory=time.perf_counter)
 
 
@@ -99,6 +100,7 @@ class Job(Generic[Result]):
     steps: Steps[Result] | None = None
     operation: Operation = Wait(for_capacity=False)
     blocked: bool = False  # an earlier job is waiting for capacity
+    waits_for_prefix: bool = False  # another job is computing the start of its prompt
     skipped: bool = False  # it did not fit in the last batch
     isolated: bool = False  # a shared batch failed, so it retries in a batch of its own
     embeddings: dict[bytes, Floats] = field(default_factory=dict)

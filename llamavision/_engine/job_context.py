@@ -35,9 +35,12 @@ class JobContext:
         content, self._job.holds_pixels = self._tile_inputs.preprocess(content)
         return content
 
-    def call(self, work: Callable[[], Result]) -> Steps[Result]:
-        """Runs `work` on the job's own thread, so that other jobs go on however long it takes."""
-        yield Call(future := self._thread.submit(work))
+    def call(self, work: Callable[[], Result], make_room: Callable[[], None] | None = None) -> Steps[Result]:
+        """Runs `work` on the job's own thread, so that other jobs go on however long it takes.
+
+        If it is slow while they wait for capacity, `make_room` is called to release the job's own.
+        """
+        yield Call(future := self._thread.submit(work), make_room)
         return future.result()
 
     @cached_property
@@ -56,7 +59,9 @@ class JobContext:
                 continue
             # The last item is always computed, for its logits.
             source, n_items = kv_cache.best_prefix(keys[:-1])
-            if count_tokens(content[n_items : kv_cache.pending_prefix(keys[:-1])]) >= _MIN_SHARED_PREFIX:
+            n_pending = count_tokens(content[n_items : kv_cache.pending_prefix(keys[:-1])])
+            self._job.waits_for_prefix = n_pending >= _MIN_SHARED_PREFIX
+            if self._job.waits_for_prefix:
                 yield Wait(for_capacity=False)
                 continue
             available = min(kv_cache.size, kv_cache.free_capacity + kv_cache.active_tokens(source, n_items))

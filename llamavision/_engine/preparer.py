@@ -19,7 +19,7 @@ Prepare: TypeAlias = Callable[[StepAside], None]
 class Preparer:
     """A job takes a turn to be prepared, and keeps it until the scheduler admits its pictures.
 
-    It gives up the turn while it waits for the network or another process, and as soon as it ends.
+    It gives up the turn while it waits for the network, another process or a shared prefix, and as it ends.
     """
 
     def __init__(self, n_turns: int, n_threads: int) -> None:
@@ -53,7 +53,7 @@ class Preparer:
         """A job that has ended holds none, even if its thread is stuck in a read."""
         for job in self._turns:
             job.poll_timeout()
-        return sum(not job.done for job in self._turns) < self._n_turns
+        return sum(not (job.done or job.waits_for_prefix) for job in self._turns) < self._n_turns
 
     def _start(self, job: Job[Any], prepare: Prepare) -> None:
         try:

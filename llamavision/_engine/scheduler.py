@@ -24,6 +24,8 @@ logger = logging.getLogger("llamavision")
 
 # How long the next batch waits for a job's `Call`. Most take far less, and the job then keeps its place.
 _CALL_GRACE_SECONDS = 0.02
+# How long a `Call` may keep capacity that another job waits for.
+_CALL_HOLD_SECONDS = 0.1
 
 
 class Scheduler:
@@ -98,6 +100,7 @@ class Scheduler:
         self._run_posted()
         poll_timeout = min((job.poll_timeout() for job in self._jobs), default=None)
         self._drop_done()
+        self._make_room()
         self._resume_waiting()
         self._resume_calls()
         encoding = [job for job in self._jobs if isinstance(job.operation, Encode) and not job.done]
@@ -121,6 +124,13 @@ class Scheduler:
             if job.steps:
                 job.steps.close()
             job.steps, job.operation, job.embeddings = None, Wait(for_capacity=False), {}
+
+    def _make_room(self) -> None:
+        operations = [job.operation for job in self._jobs]
+        if Wait(for_capacity=True) in operations:
+            for call in [one for one in operations if isinstance(one, Call) and not one.future.done()]:
+                if call.make_room and time.perf_counter() > call.started + _CALL_HOLD_SECONDS:
+                    call.make_room()
 
     def _resume_waiting(self) -> None:
         blocked = False

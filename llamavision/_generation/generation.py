@@ -8,6 +8,7 @@ from functools import partial
 from llamavision._core import Floats, Vocab
 from llamavision._engine.job import DecodeRequest, Job, Steps
 from llamavision._engine.job_context import JobContext
+from llamavision._engine.kv_cache import Slot
 from llamavision._generation.constraints.matchers import Constraint
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.output_parser import OutputParser
@@ -85,27 +86,37 @@ class Generation:
     def _steps(
         self, context: JobContext, prompt: Content, sample: Callable[[Floats], int], *, is_constrained: bool
     ) -> Steps[Reply]:
-        slot = yield from context.admit(prompt, max_new_tokens=self.params.max_tokens, min_new_tokens=1)
+        content, logits = list(prompt), context.new_logits()
+        pick = partial(sample, logits[0])
+        slot: Slot | None = None
+
+        def release_slot() -> None:
+            nonlocal slot
+            if slot:
+                context.kv_cache.release(slot)
+            slot = None
+
         try:
-            self._cached_tokens = slot.n_tokens()
-            max_tokens = slot.reserved - self._prompt_tokens
-            content, logits = list(prompt), context.new_logits()
-            request = DecodeRequest(slot, content, logits)
-            yield from context.decode(request)
-            self.job.embeddings.clear()
-            self._prefill, self._first_token = self.job.decode_seconds, self._elapsed()
-            pick = partial(sample, logits[0])
             while True:
-                token = (yield from context.call(pick)) if is_constrained else pick()
+                if not slot:
+                    tokens_left = self.params.max_tokens - len(self._tokens)
+                    slot = yield from context.admit(content, max_new_tokens=tokens_left, min_new_tokens=1)
+                    max_tokens = slot.reserved - self._prompt_tokens
+                if not self._first_token:
+                    self._cached_tokens = slot.n_tokens()
+                yield from context.decode(DecodeRequest(slot, content, logits))
+                self.job.embeddings.clear()
+                if not self._first_token:
+                    self._prefill, self._first_token = self.job.decode_seconds, self._elapsed()
+                token = (yield from context.call(pick, make_room=release_slot)) if is_constrained else pick()
                 if token in self._vocab.end_tokens:
                     break
                 self._add(token, logits[0])
                 if self._output.stopped or len(self._tokens) >= max_tokens:
                     break
                 content.append(token)
-                yield from context.decode(request)
         finally:
-            context.kv_cache.release(slot)
+            release_slot()
         ended = token in self._vocab.end_tokens
         return self._finish("stop" if ended or self._output.stopped else "length", complete=ended)
 

@@ -4,6 +4,7 @@ import asyncio
 import io
 import os
 import threading
+import time
 import tracemalloc
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -56,6 +57,20 @@ def test_a_shared_system_message_does_not_make_a_request_wait_for_anothers_pictu
     assert large.reply.tokens
     assert small.reply.usage.cached_tokens > len(system) / 2
     assert indexes[:3].count(0) == 2
+
+
+def test_streams_that_wait_to_share_a_picture_do_not_keep_a_small_one_unprepared(tiny, monkeypatch):
+    indexes = []
+    on_each_tile(tiny, monkeypatch, lambda tile: (indexes.append(tile.index), time.sleep(0.1)))
+
+    async def main():
+        large = [tiny.stream("What?", [noise(0), noise(n)], detail="high", max_tokens=1) for n in (1, 2, 3)]
+        await tiny.stream("What?", noise(4), detail="low", max_tokens=1)
+        for stream in large:
+            stream.close()
+
+    asyncio.run(main())
+    assert 16 not in indexes
 
 
 @pytest.fixture

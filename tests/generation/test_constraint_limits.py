@@ -14,8 +14,9 @@ import psutil
 import pytest
 
 import llamavision as lv
-from tests.engine.tools import assert_idle, paused, run_python, wait_until
+from tests.engine.tools import MEMORY_KINDS, assert_fresh, assert_idle, paused, run_python, wait_until
 from tests.generation.costly_constraints import KNOWN, pattern_properties, random_constraint
+from tests.pictures import noise
 
 needs_workers = pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory is Linux's")
 DIGITS = "[0-9]{3}"
@@ -81,8 +82,9 @@ def test_running_out_of_memory_fails_only_that_request(tiny, capfd):
 
 
 @needs_workers
-@pytest.mark.long
-@pytest.mark.parametrize("name", ["repeats of nothing", "hidden left recursion"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("repeats of nothing", marks=pytest.mark.long), "hidden left recursion"]
+)
 def test_an_endless_grammar_ends_with_no_timeout(tiny, name):
     with pytest.raises(lv.PromptError, match="too costly to enforce"):
         tiny.generate("?", **KNOWN[name], logit_bias={ord("a"): 50, ord(" "): 40})
@@ -90,14 +92,15 @@ def test_an_endless_grammar_ends_with_no_timeout(tiny, name):
 
 
 @needs_workers
-@pytest.mark.parametrize("name", ["repeats of nothing", "hidden left recursion"])
 @pytest.mark.parametrize("ending", ["deadline", "cancel", "close"])
-def test_an_endless_grammar_holds_up_no_one_and_stops_with_its_request(tiny, name, ending):
+def test_an_endless_grammar_holds_up_no_one_and_stops_with_its_request(tiny, ending):
     async def main():
-        stuck = tiny.stream("?", **KNOWN[name], timeout=2 if ending == "deadline" else None)
-        wait_until(lambda: any(worker.cpu_times().user > 0.2 for worker in helpers()[1:]), interval=0.02)
-        assert helpers()[1].nice() == 19
+        # It reserves the whole context.
+        timeout = 3 if ending == "deadline" else None
+        stuck = tiny.stream("?", **KNOWN["repeats of nothing"], max_tokens=10**6, timeout=timeout)
+        wait_until(lambda: any(worker.nice() == 19 for worker in helpers()[1:]), interval=0.02)
         assert len((await tiny.stream("Hi", max_tokens=20)).tokens) == 20
+        assert tiny.stats.pending == 1
         if ending == "cancel":
             stuck.close()
             assert (await stuck).finish_reason == "cancelled"
@@ -111,6 +114,24 @@ def test_an_endless_grammar_holds_up_no_one_and_stops_with_its_request(tiny, nam
     wait_until(lambda: len(helpers()) == 1)
     asyncio.run(main())
     wait_until(lambda: len(helpers()) == (ending != "close"), seconds=10)
+
+
+@needs_workers
+@pytest.mark.parametrize("family", MEMORY_KINDS)
+@pytest.mark.parametrize("reuse_prefix", [True, False])
+def test_a_request_that_made_room_for_another_goes_on_where_it_was(load_tiny, family, reuse_prefix):
+    model = load_tiny(family, reuse_prefix=reuse_prefix, cache_bytes=0)
+    prompt = model.prepare("What?", noise(0), detail="low")
+    with paused(model):
+        slow = model.stream(prompt, regex="[a-z]{40}", max_tokens=10**6, logprobs=2)
+        worker, generation = helpers()[1], slow._generation
+        generation.listeners.append(lambda: len(generation.logprobs) == 3 and worker.suspend())
+    assert model.generate("Hi", max_tokens=3).finish_reason == "length"
+    assert model.stats.pending == 1
+    worker.resume()
+    assert re.fullmatch("[a-z]{40}", slow.reply.text)
+    assert slow.reply.usage.cached_tokens == 0
+    assert_fresh(model, prompt, slow.reply)
 
 
 @needs_workers
@@ -168,28 +189,39 @@ def test_workers_end_when_their_program_is_killed(tiny_files):
 
 
 @needs_workers
-@pytest.mark.parametrize("cause", ["frozen", "missing", "broken", "deleted"])
+@pytest.mark.parametrize("cause", ["frozen", "missing", "not importable", "deleted"])
 def test_without_workers_constraints_still_work_and_the_log_says_why(
     tiny_files, tmp_path, monkeypatch, caplog, cause
 ):
     with lv.load(path := Path(shutil.copy(tiny_files().model, tmp_path)), mmproj=False, threads=1) as model:
         if cause == "deleted":
             path.unlink()
+        elif cause == "not importable":
+            monkeypatch.setattr(lv, "__path__", [str(tmp_path)])
         else:
             monkeypatch.setattr(sys, "executable", str(tmp_path / ("app" if cause == "frozen" else "python")))
-        if cause == "broken":
-            (tmp_path / "python").write_text("#!/bin/sh\nexit 3\n")
-            (tmp_path / "python").chmod(0o755)
         assert_constrains(model)
         assert model.generate("?", grammar='root ::= "ab"').text == "ab"
     reasons = {
         "frozen": "no Python executable",
         "missing": "No such file",
-        "broken": "status 3",
+        "not importable": "cannot import",
         "deleted": "deleted",
     }
     (message,) = [message for message in caplog.messages if "no limit on time or memory" in message]
     assert reasons[cause] in message
+
+
+@needs_workers
+def test_a_fork_server_that_fails_to_start_is_tried_again(tiny, tmp_path, monkeypatch):
+    (failing := tmp_path / "python").write_text("#!/bin/sh\nexit 1\n")
+    failing.chmod(0o755)
+    with monkeypatch.context() as patched:
+        patched.setattr(sys, "executable", str(failing))
+        with pytest.raises(lv.BusyError, match="status 1"):
+            assert_constrains(tiny)
+    assert_constrains(tiny)
+    assert helpers()
 
 
 @needs_workers

@@ -89,6 +89,9 @@ PYDANTIC_ONLY = [
     dict[Annotated[str, pydantic.Field(pattern="^[ab]$")], bool],
     decimal_with(decimal_places=2),
     decimal_with(max_digits=3),
+    decimal_with(max_digits=15),
+    decimal_with(max_digits=38, decimal_places=18),
+    decimal_with(ge=0, max_digits=38, decimal_places=18),
     decimal_with(max_digits=5, decimal_places=2),
     decimal_with(ge=0, max_digits=5, decimal_places=2),
     decimal_with(gt=-3, le=700, max_digits=3),
@@ -177,6 +180,12 @@ def test_a_dataclass_may_leave_out_the_time_zone_and_a_pydantic_model_may_not(wa
 def test_a_pydantic_decimal_may_be_a_number(wanting):
     for kind in (Decimal, decimal_with(ge=0, max_digits=4, decimal_places=2)):
         assert wanting("12.5", as_pydantic(kind)).parsed.v == Decimal("12.5")
+
+
+def test_a_field_with_a_pattern_and_a_format_keeps_to_both(tiny):
+    kind = Annotated[str, pydantic.Field(pattern="^2024", json_schema_extra={"format": "date"})]
+    for reply in tiny.generate_batch(["?"] * 4, schema=as_pydantic(kind), temperature=1):
+        assert date.fromisoformat(reply.parsed.v).year == 2024
 
 
 def test_a_model_with_its_own_schema_method_is_still_enforced(wanting):

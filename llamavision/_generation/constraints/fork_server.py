@@ -2,11 +2,13 @@
 
 import array
 import errno
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,12 +26,16 @@ os.setpgid(0, 0)
 sys.path[:] = {path!a}
 sys.modules["llamavision"] = package = type(sys)("llamavision")
 package.__path__ = {package_path!a}
-from llamavision._generation.constraints.worker import run_fork_server
+try:
+    from llamavision._generation.constraints.worker import run_fork_server
+except ModuleNotFoundError:
+    sys.exit({not_importable})
 run_fork_server(sys.argv[1])
 """
+_NOT_IMPORTABLE = 3
 _OUT_OF_RESOURCES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE}
 # A worker that once takes longer than this gets only the processor time that is spare.
-_QUICK_SECONDS = 0.02
+_QUICK_SECONDS = 0.2
 _LOWEST_PRIORITY = 19
 
 
@@ -50,14 +56,17 @@ class Worker:
         """Raises ConnectionError if the worker has died."""
         with self._closing_on_error():
             self._channel.send((method, arguments))
-            # The model's threads wait for each other, so a rival for their cores slows them many times over.
-            if not self._channel.is_readable(_QUICK_SECONDS) and self.kill.alive:
+            return self._receive(slow_from=time.perf_counter() + _QUICK_SECONDS)
+
+    def _receive(self, slow_from: float = math.inf) -> Any:
+        def has_replied(seconds: float) -> bool:
+            # The model's threads wait for each other, so a rival for their cores slows them all.
+            if time.perf_counter() > slow_from and self.kill.alive:
                 with suppress(OSError):
                     os.setpriority(os.PRIO_PROCESS, self._process, _LOWEST_PRIORITY)
-            return self._receive()
+            return self._channel.is_readable(seconds)
 
-    def _receive(self) -> Any:
-        wait_until(self._channel.is_readable)
+        wait_until(has_replied)
         if isinstance(reply := self._channel.receive(), Exception):
             raise reply
         return reply
@@ -81,7 +90,8 @@ class ForkServer:
         if not Path(sys.executable or "").name.lower().startswith("python"):
             raise NoWorkersError("this program has no Python executable")
         paths = [entry for entry in sys.path if isinstance(entry, str)]
-        bootstrap = _BOOTSTRAP.format(path=paths, package_path=list(sys.modules["llamavision"].__path__))
+        package_path = list(sys.modules["llamavision"].__path__)
+        bootstrap = _BOOTSTRAP.format(path=paths, package_path=package_path, not_importable=_NOT_IMPORTABLE)
         try:
             with ExitStack() as on_error:
                 self._control, theirs = socket.socketpair()
@@ -97,7 +107,6 @@ class ForkServer:
                 on_error.pop_all()
         except OSError as error:
             raise (cannot_start if error.errno in _OUT_OF_RESOURCES else NoWorkersError)(error) from error
-        self._has_served = False
 
     @property
     def is_alive(self) -> bool:
@@ -105,16 +114,15 @@ class ForkServer:
 
     def new_worker(self, kind: bytes) -> Worker:
         try:
-            worker = self._ask_for_worker(kind)
+            return self._ask_for_worker(kind)
         except ConnectionError as error:
             wait_until(self._has_exited)
-            if self._has_served or self._process.returncode < 0:
-                raise cannot_start("it was killed") from error
-            raise NoWorkersError(f"{sys.executable} exited with status {self._process.returncode}") from error
+            if self._process.returncode == _NOT_IMPORTABLE:
+                raise NoWorkersError(f"{sys.executable} cannot import llamavision") from error
+            # Any other failure may be a passing lack of memory, so the next request tries again.
+            raise cannot_start(f"it ended with status {self._process.returncode}") from error
         except OSError as error:
             raise cannot_start(error) from error
-        self._has_served = True
-        return worker
 
     def close(self) -> None:
         """Ends its workers too."""

@@ -15,6 +15,7 @@ _BOUNDS = {
     "lt": "exclusiveMaximum",
     "multiple_of": "multipleOf",
 }
+_MAX_PLACES = 10  # llguidance refuses a finer multipleOf
 
 
 def describe(annotation: Any) -> Schema:
@@ -73,7 +74,7 @@ def _digit_counts(total: int | None, places: int | None) -> list[tuple[int | Non
 def _number_with(before: int | None, after: int | None) -> Schema:
     # pydantic reads a number as a float, which holds 15 digits.
     limit = 10 ** (15 if before is None else min(before, 15))
-    steps = {} if after is None else {"multipleOf": float(f"1e-{after}")}
+    steps = {} if after is None else {"multipleOf": float(f"1e-{min(after, _MAX_PLACES)}")}
     return {"exclusiveMinimum": -limit, "exclusiveMaximum": limit, **steps}
 
 

@@ -16,7 +16,9 @@ def tighten(root: Schema) -> Schema:
     """A dict's `propertyNames` may describe any type here, as the parsers read numbers from keys too."""
     for part in _parts(root):
         if part.get("format") in PATTERNS and (pattern := PATTERNS[part.pop("format")]):
-            part.setdefault("pattern", f"^{pattern}$")
+            if "pattern" in part:
+                part["allOf"] = [*part.get("allOf", []), {"pattern": part["pattern"]}]
+            part["pattern"] = f"^{pattern}$"
         # A set drops repeats as it is parsed.
         if part.get("minItems", 0) <= 1:
             part.pop("uniqueItems", None)
