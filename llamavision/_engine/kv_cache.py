@@ -160,6 +160,12 @@ class KVCache:
         self._activate(slot, +1)
         return slot
 
+    def reserve_more(self, slot: Slot, n_tokens: int) -> bool:
+        """Adds up to `n_tokens` to a running request's reservation. Returns whether any were free."""
+        added = max(0, min(n_tokens, self.free_capacity))
+        slot.reserved += added
+        return added > 0
+
     def release(self, slot: Slot, *, keep: bool = True) -> None:
         self.rewind(slot, slot.n_computed if keep and self._reuse else 0)
         self._activate(slot, -1)

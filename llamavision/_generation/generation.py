@@ -29,6 +29,10 @@ from llamavision._generation.schemas import ReplyParser
 from llamavision._prompt.content import Content, count_tokens, tiles_of
 from llamavision._prompt.messages import Part
 from llamavision._prompt.reasoning_formats import PendingReasoning
+from llamavision.errors import ContextOverflowError
+
+# An answer reserves context this many tokens at a time, so that a large `max_tokens` keeps no one waiting.
+_RESERVED_TOKENS = 512
 
 
 class Generation:
@@ -88,7 +92,9 @@ class Generation:
     ) -> Steps[Reply]:
         content, logits = list(prompt), context.new_logits()
         pick = partial(sample, logits[0])
+        max_tokens = min(self.params.max_tokens, context.kv_cache.size - self._prompt_tokens)
         slot: Slot | None = None
+        ended = False
 
         def release_slot() -> None:
             nonlocal slot
@@ -98,10 +104,13 @@ class Generation:
 
         try:
             while True:
-                if not slot:
-                    tokens_left = self.params.max_tokens - len(self._tokens)
-                    slot = yield from context.admit(content, max_new_tokens=tokens_left, min_new_tokens=1)
-                    max_tokens = slot.reserved - self._prompt_tokens
+                wanted = min(_RESERVED_TOKENS, max_tokens - len(self._tokens))
+                is_full = slot and slot.reserved <= self._prompt_tokens + len(self._tokens)
+                # To wait while holding the slot could deadlock with another answer that does the same.
+                if slot and is_full and not context.kv_cache.reserve_more(slot, wanted):
+                    release_slot()
+                if not (slot := slot or (yield from self._admit(context, content, wanted))):
+                    break
                 if not self._first_token:
                     self._cached_tokens = slot.n_tokens()
                 yield from context.decode(DecodeRequest(slot, content, logits))
@@ -109,7 +118,7 @@ class Generation:
                 if not self._first_token:
                     self._prefill, self._first_token = self.job.decode_seconds, self._elapsed()
                 token = (yield from context.call(pick, make_room=release_slot)) if is_constrained else pick()
-                if token in self._vocab.end_tokens:
+                if ended := token in self._vocab.end_tokens:
                     break
                 self._add(token, logits[0])
                 if self._output.stopped or len(self._tokens) >= max_tokens:
@@ -117,8 +126,16 @@ class Generation:
                 content.append(token)
         finally:
             release_slot()
-        ended = token in self._vocab.end_tokens
         return self._finish("stop" if ended or self._output.stopped else "length", complete=ended)
+
+    def _admit(self, context: JobContext, content: Content, n_new_tokens: int) -> Steps[Slot | None]:
+        """None if the caller's open sequences leave no room for an answer under way to go on."""
+        try:
+            return (yield from context.admit(content, max_new_tokens=n_new_tokens, min_new_tokens=1))
+        except ContextOverflowError:
+            if not self._tokens:
+                raise
+            return None
 
     def _add(self, token: int, logits: Floats) -> None:
         n_top = self.params.logprobs

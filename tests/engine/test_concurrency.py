@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import llamavision as lv
-from tests.engine.tools import ENDLESS, assert_fresh, assert_idle, paused, wait_until
+from tests.engine.tools import ENDLESS, MEMORY_KINDS, assert_fresh, assert_idle, paused, wait_until
 from tests.pictures import noise
 
 
@@ -113,6 +113,33 @@ def test_requests_wait_for_room_and_are_answered_in_full(load_tiny):
     with paused(model):
         streams = [model.stream(f"{number}?", max_tokens=100) for number in range(6)]
     assert [len(stream.reply.tokens) for stream in streams] == [100] * 6
+
+
+def test_a_huge_max_tokens_keeps_no_one_waiting(tiny):
+    with paused(tiny):
+        endless, short = (tiny.stream(f"{n}?", max_tokens=n) for n in (10**6, 3))
+    assert len(short.reply.tokens) == 3
+    assert tiny.stats.pending == 1
+    endless.close()
+
+
+def test_a_long_answer_with_room_computes_nothing_twice(load_tiny):
+    model = load_tiny(reuse_prefix=False)
+    usage = model.generate("What?", max_tokens=1100).usage
+    assert usage.completion_tokens == 1100
+    assert model.stats.tokens_decoded == usage.prompt_tokens + 1099
+
+
+@pytest.mark.parametrize("family", MEMORY_KINDS)
+def test_answers_that_outgrow_the_context_together_take_turns(load_tiny, family):
+    model = load_tiny(family, context_size=1280, cache_bytes=0)
+    prompts = [model.prepare("What?", noise(seed), detail="low") for seed in range(2)]
+    assert model.context_size < 2 * 750
+    with paused(model):
+        streams = [model.stream(prompt, max_tokens=750, logprobs=1) for prompt in prompts]
+    assert [len(stream.reply.tokens) for stream in streams] == [750] * 2
+    for prompt, stream in zip(prompts, streams, strict=True):
+        assert_fresh(model, prompt, stream.reply)
 
 
 def test_more_requests_than_sequences_wait_too(tiny):

@@ -93,7 +93,9 @@ def test_an_endless_grammar_ends_with_no_timeout(tiny, name):
 
 @needs_workers
 @pytest.mark.parametrize("ending", ["deadline", "cancel", "close"])
-def test_an_endless_grammar_holds_up_no_one_and_stops_with_its_request(tiny, ending):
+def test_an_endless_grammar_holds_up_no_one_and_stops_with_its_request(load_tiny, ending):
+    tiny = load_tiny(context_size=512)
+
     async def main():
         # It reserves the whole context.
         timeout = 3 if ending == "deadline" else None
@@ -120,7 +122,7 @@ def test_an_endless_grammar_holds_up_no_one_and_stops_with_its_request(tiny, end
 @pytest.mark.parametrize("family", MEMORY_KINDS)
 @pytest.mark.parametrize("reuse_prefix", [True, False])
 def test_a_request_that_made_room_for_another_goes_on_where_it_was(load_tiny, family, reuse_prefix):
-    model = load_tiny(family, reuse_prefix=reuse_prefix, cache_bytes=0)
+    model = load_tiny(family, reuse_prefix=reuse_prefix, cache_bytes=0, context_size=512)
     prompt = model.prepare("What?", noise(0), detail="low")
     with paused(model):
         slow = model.stream(prompt, regex="[a-z]{40}", max_tokens=10**6, logprobs=2)
