@@ -85,10 +85,12 @@ def check_library(n_random: int, timeout: float) -> list[bool]:
             "repeats of nothing, reserving the context": partial(
                 ask, **KNOWN["repeats of nothing"], max_tokens=model.context_size
             ),
-            "3,000 options": partial(model.choose, "Which?", options=[f"item {n}" for n in range(3000)]),
             "40,000 messages": partial(model.generate, messages),
         }
         passed = [run(model, name, [lambda one=one: one] * AT_ONCE, 10) for name, one in known.items()]
+        # The deadline is long enough for them to be scored.
+        choose = partial(model.choose, "Which?", options=[f"item {n}" for n in range(3000)])
+        passed.append(run(model, "3,000 options", [lambda: choose] * AT_ONCE, 40))
         passed.append(
             run(model, "random", [partial(ask_at_random, seed) for seed in range(n_random)], timeout)
         )

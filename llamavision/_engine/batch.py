@@ -15,7 +15,6 @@ class Batch:
     def __init__(self, context: Context, kv_cache: KVCache, *, allow_mixed: bool) -> None:
         self._context = context
         self._kv_cache = kv_cache
-        self._max_tokens = context.max_batch_tokens
         self._allow_mixed = allow_mixed
         self._segments: list[Segment] = []
         self._kinds: set[type] = set()
@@ -33,17 +32,17 @@ class Batch:
         """Whether aborting it would lose no other sequence's state; see `decode`."""
         return not self._context.weights.recurrent or len(self._computed_before) == len(self._kv_cache.active)
 
-    def add(self, request: DecodeRequest, embeddings: dict[bytes, Floats]) -> int:
-        """Adds as much of the request as fits, and returns how many tokens that is."""
+    def add(self, request: DecodeRequest, embeddings: dict[bytes, Floats], max_tokens: int) -> int:
+        """Adds as much of the request as fits in a batch of `max_tokens`. Returns how many tokens that is."""
         slot, before, computed_before = request.slot, self.n_tokens, request.slot.n_computed
-        while not request.done and self._causal and self.n_tokens < self._max_tokens:
+        while not request.done and self._causal and self.n_tokens < max_tokens:
             item = request.content[slot.n_computed]
             if not self._allow_mixed and self._kinds - {type(item)}:
                 break
             if not isinstance(item, Tile):
                 self._add_token(request, item)
             elif item.geometry.causal or not self.n_tokens:
-                self._add_tile(request, item, embeddings[item.key])
+                self._add_tile(request, item, embeddings[item.key], max_tokens - self.n_tokens)
             else:
                 break
             self._kinds.add(type(item))
@@ -80,14 +79,13 @@ class Batch:
         self.n_tokens += 1
         segment.logits = _logits_for(request, len(segment.tokens))
 
-    def _add_tile(self, request: DecodeRequest, tile: Tile, embeddings: Floats) -> None:
+    def _add_tile(self, request: DecodeRequest, tile: Tile, embeddings: Floats, capacity: int) -> None:
         slot, geometry = request.slot, tile.geometry
         if not slot.pending_tokens:
             self._kv_cache.append(slot, tile)
             slot.pending_tokens = geometry.n_tokens
         # A non-causal tile must be in one batch, with nothing else.
         self._causal = geometry.causal
-        capacity = self._max_tokens - self.n_tokens
         count = min(slot.pending_tokens, capacity) if geometry.causal else geometry.n_tokens
         span = slice(geometry.n_tokens - slot.pending_tokens, geometry.n_tokens - slot.pending_tokens + count)
         positions = geometry.positions(slot.position(len(slot.blocks) - 1))[span]
@@ -102,5 +100,5 @@ def _logits_for(request: DecodeRequest, n_tokens: int) -> Floats | None:
     """The rows of the request's logits that belong to the `n_tokens` just added."""
     if request.logits is None:
         return None
-    end = len(request.logits) - (request.n_tokens - (request.slot.n_tokens() - request.slot.pending_tokens))
+    end = len(request.logits) - request.tokens_left
     return request.logits[max(0, end - n_tokens) : end] if end > 0 else None

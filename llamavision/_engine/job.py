@@ -33,6 +33,10 @@ class DecodeRequest:
     def done(self) -> bool:
         return self.slot.n_computed == len(self.content)
 
+    @property
+    def tokens_left(self) -> int:
+        return self.n_tokens - (self.slot.n_tokens() - self.slot.pending_tokens)
+
 
 @dataclass(frozen=True)
 class Encode:
@@ -101,7 +105,7 @@ class Job(Generic[Result]):
     operation: Operation = Wait(for_capacity=False)
     blocked: bool = False  # an earlier job is waiting for capacity
     waits_for_prefix: bool = False  # another job is computing the start of its prompt
-    skipped: bool = False  # it did not fit in the last batch
+    n_skipped: int = 0  # batches that had no room for it, since the last one that had
     isolated: bool = False  # a shared batch failed, so it retries in a batch of its own
     embeddings: dict[bytes, Floats] = field(default_factory=dict)
     tokens_to_encode: int = 0  # of all the tiles that it has asked for at once

@@ -26,6 +26,8 @@ logger = logging.getLogger("llamavision")
 _CALL_GRACE_SECONDS = 0.02
 # How long a `Call` may keep capacity that another job waits for.
 _CALL_HOLD_SECONDS = 0.1
+# A full batch takes a CPU seconds, which every other request would wait. This size is nearly as efficient.
+_SHARED_CPU_BATCH_TOKENS = 128
 
 
 class Scheduler:
@@ -213,10 +215,14 @@ class Scheduler:
     def _decode(self, jobs: list[Job[Any]]) -> float:
         """Decodes one batch. Returns the seconds taken."""
         batch = Batch(self._context, self._kv_cache, allow_mixed=self._allow_mixed)
+        full = prefill_limit = self._context.max_batch_tokens
+        if len(jobs) > 1 and self._context.weights.placement.on_cpu:
+            prefill_limit = min(full, _SHARED_CPU_BATCH_TOKENS)
         n_tokens = {}
         for job in [job for job in jobs if job.isolated][:1] or sorted(jobs, key=_batch_order):
-            n_tokens[job] = sum(batch.add(request, job.embeddings) for request in _requests(job))
-            job.skipped = not n_tokens[job]
+            limit = prefill_limit if _is_prefill(job) else full
+            n_tokens[job] = sum(batch.add(request, job.embeddings, limit) for request in _requests(job))
+            job.n_skipped = 0 if n_tokens[job] else job.n_skipped + 1
         members = {job: n / batch.n_tokens for job, n in n_tokens.items() if n}
 
         seconds, failure = self._compute(members, batch.decode, may_abort=batch.may_abort)
@@ -245,12 +251,16 @@ class Scheduler:
         return seconds
 
 
-def _batch_order(job: Job[Any]) -> tuple[bool, bool]:
+def _batch_order(job: Job[Any]) -> tuple[int, bool]:
     """Decode steps go before prefills, which would fill the batch.
 
-    Jobs that the last batch skipped go first of all, or a non-causal tile might never get its own batch.
+    Skipped jobs go first of all, so prefills take turns, and a non-causal tile gets a batch of its own.
     """
-    return not job.skipped, any(len(one.content) - one.slot.n_computed > 1 for one in _requests(job))
+    return -job.n_skipped, _is_prefill(job)
+
+
+def _is_prefill(job: Job[Any]) -> bool:
+    return any(request.tokens_left > 1 for request in _requests(job))
 
 
 def _requests(job: Job[Any]) -> list[DecodeRequest]:

@@ -15,6 +15,7 @@ from PIL import Image
 
 import llamavision as lv
 from llamavision._engine import job
+from llamavision._engine.batch import Batch
 from tests.engine.tools import assert_fresh, assert_idle, paused, wait_until
 from tests.media.samples import saved
 from tests.pictures import noise
@@ -46,6 +47,38 @@ def test_a_crowd_of_small_pictures_does_not_starve_a_large_one(tiny, monkeypatch
         streams += [tiny.stream("What?", noise(seed), detail="low", max_tokens=1) for seed in range(1, 40)]
     assert all(stream.reply.tokens for stream in streams)
     assert indexes[1:32:2] == list(range(16))
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """For each batch, the number of tokens of each sequence in it."""
+    seen, decode = [], Batch.decode
+
+    def record(batch):
+        seen.append([len(segment.tokens) for segment in batch._segments])
+        decode(batch)
+
+    monkeypatch.setattr(Batch, "decode", record)
+    return seen
+
+
+def test_long_prompts_leave_a_running_answer_a_token_in_every_short_batch(load_tiny, batches):
+    model = load_tiny(reuse_prefix=False)
+    prompts = [model.prepare(text) for text in ["Hi", "a b " * 200, "c d " * 200, "e f " * 200]]
+    with paused(model):
+        streams = [model.stream(prompt, max_tokens=1, logprobs=2) for prompt in prompts[1:]]
+        streams.insert(0, model.stream(prompts[0], max_tokens=100, logprobs=2))
+    replies = [stream.reply for stream in streams]
+    assert max(map(sum, batches)) <= 128 + 1
+    # The short prompt came last, and waits for one turn of each of the others.
+    assert len(batches) == 3 + 100
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_fresh(model, prompt, reply)
+
+
+def test_a_prompt_alone_fills_its_batches(tiny, batches):
+    tiny.generate("g h " * 400, max_tokens=1)
+    assert batches[0] == [512]
 
 
 def test_a_shared_system_message_does_not_make_a_request_wait_for_anothers_picture(tiny, monkeypatch):
