@@ -84,3 +84,18 @@ def test_a_request_whose_thread_cannot_start_is_busy(tiny, call):
         call(tiny)
     assert_idle(tiny)
     assert tiny.generate("What?", regex="ab", timeout=100).text == "ab"
+
+
+def test_threads_that_share_a_core_sleep_at_barriers(tiny_files):
+    source = """
+import os, resource, sys
+import llamavision as lv
+
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+model = lv.load(sys.argv[1], threads=2)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+n_tokens = len(model.generate("Hi", max_tokens=20).tokens)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before) / n_tokens)
+"""
+    # A thread that only spins is taken off the core, which is not a voluntary switch.
+    assert float(run_python(source, tiny_files("text").model).stdout) > 20
