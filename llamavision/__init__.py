@@ -8,6 +8,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from llamavision._api.batch import BatchRequest
 from llamavision._api.conversation import Conversation
 from llamavision._api.convert_and_quantize import convert, quantize
+from llamavision._api.kernel_choice import Precision
 from llamavision._api.sequence import Sequence
 from llamavision._api.stream import Stream
 from llamavision._api.watch import Observation
@@ -79,6 +80,7 @@ __all__ = [
     "Observation",
     "OptionSpec",
     "Options",
+    "Precision",
     "Prompt",
     "PromptError",
     "PromptLike",

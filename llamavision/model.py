@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, overload
+from typing import Any, Literal, get_args, overload
 
 import numpy as np
 from typing_extensions import Self, Unpack
@@ -10,6 +10,7 @@ from typing_extensions import Self, Unpack
 from llamavision import _core
 from llamavision._api.batch import CONCURRENCY, BatchRequest, answer_batch
 from llamavision._api.conversation import Conversation, Overflow
+from llamavision._api.kernel_choice import Precision, place_encoder, place_model
 from llamavision._api.pipeline import Pipeline
 from llamavision._api.sequence import Items, Sequence, decode_batch, list_tokens
 from llamavision._api.stream import Stream
@@ -31,8 +32,6 @@ from llamavision._prompt.messages import ImageLike
 from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
 from llamavision._store.adapters import Lora, find_adapters, fitted_to
-from llamavision._store.gguf.checks import is_all_f32
-from llamavision._store.gguf.header import GgufHeader
 from llamavision._store.model_files import ModelFiles
 from llamavision._store.paths import StrPath
 from llamavision._store.resolve import download
@@ -295,6 +294,7 @@ def load(
     reuse_prefix: bool = True,
     max_pending: int | None = None,
     accelerate: bool = True,
+    precision: Precision = "auto",
     progress: bool = True,
 ) -> Model:
     """Load a model from a hub repo, an alias, a folder or a .gguf file; with no source, the default one.
@@ -311,6 +311,8 @@ def load(
     reuse_prefix: whether a request may start from what an earlier one computed.
     max_pending: how many unfinished requests to accept before raising BusyError; no limit by default.
     accelerate: whether work on the CPU uses llamavision's own kernels, where it has any.
+    precision: how those kernels compute the vision encoder: "16-bit", or "int8", which is faster. "auto" is
+        int8 for encoders of SmolVLM-256M's and 500M's shape.
     """
     _check_count("gpu_layers", gpu_layers, 0, 1 << 16)
     _check_count("context_size", context_size, 2, _MAX_CONTEXT)
@@ -319,6 +321,8 @@ def load(
     _check_count("max_pending", max_pending, 1, 1 << 60)
     if not isinstance(chat_template, str | None):
         raise ModelError(f"chat_template is Jinja source or a format's name, not {chat_template!r:.60}.")
+    if not isinstance(precision, str) or precision not in get_args(Precision):
+        raise ModelError(f'precision is "auto", "16-bit" or "int8", not {precision!r:.60}.')
     # Before any download, which may be long.
     text_device = _core.choose_device(device)
     image_device = text_device if vision_device is None else _core.choose_device(vision_device)
@@ -333,16 +337,16 @@ def load(
     files = download(source, mmproj=mmproj, revision=revision, progress=progress)
     header, projector = check_files(files)
     cpu = _core.CpuRuntime(threads or _core.default_threads(), accelerate=accelerate)
-
-    def place(name: str, file: GgufHeader) -> _core.Placement:
-        return _core.Placement(name, cpu, exact=is_all_f32(file))
-
-    weights = _core.Weights(files.model, place(text_device, header), gpu_layers)
+    weights = _core.Weights(files.model, place_model(header, text_device, cpu), gpu_layers)
     for adapter in adapters:
         with fitted_to(header, adapter) as path:
             weights.add_adapter(path, adapter.scale)
     vocab = _core.Vocab(weights)
-    encoder = ImageEncoder(projector, weights, vocab, place(image_device, projector)) if projector else None
+    encoder = None
+    if projector:
+        encoder = ImageEncoder(
+            projector, weights, vocab, place_encoder(projector, image_device, cpu, precision)
+        )
     builder = PromptBuilder(vocab, encoder, chat_template or header.metadata.get("tokenizer.chat_template"))
 
     size = context_size or min(weights.trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)

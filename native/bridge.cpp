@@ -33,15 +33,6 @@ void add_segment(llama_batch_ext * batch, const lv_segment & segment, size_t wid
     }
 }
 
-llama_token_data_array apply(llama_sampler * sampler, const float * logits, int32_t n_logits, int32_t first) {
-    thread_local std::vector<llama_token_data> candidates;
-    candidates.resize(n_logits);
-    for (int32_t i = 0; i < n_logits; i++) candidates[i] = {first + i, logits[i], 0};
-    llama_token_data_array array = {candidates.data(), candidates.size(), -1, false};
-    llama_sampler_apply(sampler, &array);
-    return array;
-}
-
 }  // namespace
 
 const char * lv_llama_cpp_commit(void) { return LV_CORE_COMMIT; }
@@ -177,16 +168,13 @@ llama_sampler * lv_grammar_new(const llama_vocab * vocab, const char * grammar) 
     return guarded<llama_sampler *>(nullptr, [&] { return llama_sampler_init_grammar(vocab, grammar, "root"); });
 }
 
-int32_t lv_sampler_pick(llama_sampler * chain, const float * logits, int32_t n_logits) {
-    return guarded(-1, [&] {
-        const llama_token_data_array array = apply(chain, logits, n_logits, 0);
-        return size_t(array.selected) < array.size ? array.data[array.selected].id : -1;
-    });
-}
-
 bool lv_sampler_mask(llama_sampler * sampler, float * logits, int32_t n_logits, int32_t first) {
     return guarded(false, [&] {
-        const llama_token_data_array array = apply(sampler, logits, n_logits, first);
+        thread_local std::vector<llama_token_data> candidates;
+        candidates.resize(n_logits);
+        for (int32_t i = 0; i < n_logits; i++) candidates[i] = {first + i, logits[i], 0};
+        llama_token_data_array array = {candidates.data(), candidates.size(), -1, false};
+        llama_sampler_apply(sampler, &array);
         for (size_t i = 0; i < array.size; i++) logits[array.data[i].id - first] = array.data[i].logit;
         return true;
     });

@@ -69,9 +69,10 @@ mtmd_input_chunks * lv_tokenize_image(const mtmd_context * encoder, const unsign
 void lv_chunk_positions(const mtmd_input_chunk * chunk, int32_t start, int32_t * positions);
 bool lv_encode(mtmd_context * encoder, const mtmd_input_chunk * chunk, float * embeddings, size_t n_floats);
 
+// exp((logit - best) / temperature), where no logit is above `best`.
+void lv_softmax_weights(const float * logits, size_t count, float best, float temperature, float * weights);
+
 struct llama_sampler * lv_grammar_new(const struct llama_vocab * vocab, const char * grammar);
-// The token that the chain selects; it is not yet accepted.
-int32_t lv_sampler_pick(struct llama_sampler * chain, const float * logits, int32_t n_logits);
 // Lets the sampler rewrite the logits of the tokens from `first` on.
 bool lv_sampler_mask(struct llama_sampler * sampler, float * logits, int32_t n_logits, int32_t first);
 bool lv_sampler_accept(struct llama_sampler * sampler, int32_t token);

@@ -17,7 +17,7 @@ PICTURE_SUFFIXES = (
 )
 _LOAD_FLAGS = (
     *("mmproj", "lora", "revision", "device", "vision_device", "gpu_layers"),
-    *("context_size", "threads", "accelerate", "chat_template"),
+    *("context_size", "threads", "accelerate", "precision", "chat_template"),
 )
 _NUMBER_FLAGS = ("max_tokens", *(name for name, spec in lv.OPTIONS.items() if spec.sampling), "timeout")
 # Broken JSON is valid Jinja. Its key tells it apart where its name does not, as in a pipe.
@@ -45,6 +45,9 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--threads", type=int, metavar="N", help="default: the cores this process may use")
     group.add_argument(
         "--no-accelerate", dest="accelerate", action="store_false", help="use only the stock CPU kernels"
+    )
+    group.add_argument(
+        "--precision", choices=get_args(lv.Precision), default="auto", help="of the vision encoder on the CPU"
     )
     group.add_argument(
         "--chat-template",

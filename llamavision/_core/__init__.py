@@ -4,11 +4,19 @@ from llamavision._core.accelerator import kernel_name, kernel_names
 from llamavision._core.backends.devices import Device, choose_device, cpu_features, devices, llama_cpp_commit
 from llamavision._core.backends.jetson import jetpack
 from llamavision._core.context import Context, Floats, Integers, InvalidBatchError, Segment
+from llamavision._core.grammar import Grammar
 from llamavision._core.mtmd import Chunk, Geometry, MtmdEncoder, TokenLimits
 from llamavision._core.native import LIBRARY_DIR, return_freed_memory
 from llamavision._core.placement import AbortedError, CpuRuntime, Placement
 from llamavision._core.rope import parse_rope
-from llamavision._core.samplers import Grammar, SamplerChain
+from llamavision._core.softmax import softmax_weights
 from llamavision._core.threads import MAX_THREADS, default_threads
 from llamavision._core.vocab import Vocab, encode_text
-from llamavision._core.weights import TENSOR_TYPES, Weights, load_vocab_only, quant_names, quantize
+from llamavision._core.weights import (
+    TENSOR_TYPES,
+    Weights,
+    can_skip_repacking,
+    load_vocab_only,
+    quant_names,
+    quantize,
+)

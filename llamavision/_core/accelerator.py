@@ -23,9 +23,10 @@ def kernel_name() -> str | None:
 
 
 class Accelerator(Handle):
-    def __init__(self, kernels: str, pool: Pointer, threads: int, abort_flag: Pointer) -> None:
+    def __init__(self, kernels: str, pool: Pointer, threads: int, abort_flag: Pointer, *, int8: bool) -> None:
         should_abort = ffi.addressof(lib, "lv_should_abort")
-        if not (device := lib.lv_accelerator_new(kernels.encode(), pool, threads, should_abort, abort_flag)):
+        device = lib.lv_accelerator_new(kernels.encode(), int8, pool, threads, should_abort, abort_flag)
+        if not device:
             raise DeviceError(f"The {kernels} kernels could not be started. Load with accelerate=False.")
         super().__init__(device, lib.lv_accelerator_free, pool, abort_flag)
 

@@ -29,7 +29,7 @@ class AbortedError(Exception):
 
 
 class CpuRuntime:
-    """One model's thread pool and accelerator, which its language model and vision encoder share."""
+    """One model's thread pool and accelerators, which its language model and vision encoder share."""
 
     def __init__(self, threads: int, *, accelerate: bool) -> None:
         device_pointers()  # loads the CPU backend, which makes the pool
@@ -44,15 +44,21 @@ class CpuRuntime:
         self.pool = Handle(pool, lib.lv_threadpool_free)
         kernels = kernel_name() if accelerate else None
         abort_flag = self.abort_flag.pointer
-        self.accelerator = Accelerator(kernels, pool, threads, abort_flag) if kernels else None
+        self.accelerator, self.int8_accelerator = (
+            Accelerator(kernels, pool, threads, abort_flag, int8=int8) if kernels else None
+            for int8 in (False, True)
+        )
 
     def pointers(self) -> list[Pointer]:
         """What must outlive anything that computes on these threads."""
-        return [self.abort_flag.pointer, *(one.pointer for one in (self.accelerator, self.pool) if one)]
+        return [self.abort_flag.pointer, *(one.pointer for one in self._handles())]
 
     def close(self) -> None:
-        for handle in filter(None, [self.accelerator, self.pool]):
+        for handle in self._handles():
             handle.close()
+
+    def _handles(self) -> list[Handle]:
+        return [one for one in (self.accelerator, self.int8_accelerator, self.pool) if one]
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,9 @@ class Placement:
     cpu: CpuRuntime
     # F32 weights are the reference for tests, so they get no 16-bit cache, attention or kernels.
     exact: bool = False
+    int8: bool = False
+    # Whether some weights are faster in the stock backend's own layout, which hides them from our kernels.
+    needs_repacking: bool = True
 
     @property
     def on_cpu(self) -> bool:
@@ -68,7 +77,9 @@ class Placement:
 
     @property
     def accelerator(self) -> Accelerator | None:
-        return self.cpu.accelerator if self.on_cpu and not self.exact else None
+        if self.exact or not self.on_cpu:
+            return None
+        return self.cpu.int8_accelerator if self.int8 else self.cpu.accelerator
 
     @property
     def ggml_device(self) -> Pointer:

@@ -1,9 +1,10 @@
 """A language model's weights: loading them, their types, and quantising them."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from llamavision._core.backends.devices import device_pointers
+from llamavision._core.backends.devices import cpu_features, device_pointers
 from llamavision._core.logs import last_error, native_call
 from llamavision._core.native import Handle, Pointer, ffi, from_c_string, lib, path_bytes
 from llamavision._core.placement import Placement
@@ -48,6 +49,7 @@ class Weights(LlamaModel):
         params.devices = devices = ffi.new("ggml_backend_dev_t[]", [placement.ggml_device, ffi.NULL])
         # No layer is offloaded to the accelerator: it reads the weights in the CPU's own buffers.
         params.n_gpu_layers = 0 if placement.on_cpu else gpu_layers or -1
+        params.use_extra_bufts = placement.needs_repacking or not placement.accelerator
         super().__init__(path, params, devices, *placement.cpu.pointers())
 
         model = self.pointer
@@ -64,6 +66,14 @@ class Weights(LlamaModel):
             if not (adapter := lib.lv_load_adapter(self.pointer, path_bytes(path))):
                 raise ModelError(f"Could not load the adapter {path.name}: {last_error()}")
         self.adapters.append((adapter, scale))
+
+
+def can_skip_repacking(quantised_types: Iterable[str]) -> bool:
+    """Whether our kernels multiply matrices of all these types faster than the stock ones do, repacked."""
+    features = cpu_features()
+    ours = {name for kind, (name, *_) in TENSOR_TYPES.items() if lib.lv_kernels_take(kind)}
+    # That has been measured neither against AMX nor on Arm.
+    return "AVX2" in features and "AMX_INT8" not in features and ours.issuperset(quantised_types)
 
 
 def quant_names() -> list[str]:

@@ -112,6 +112,7 @@ _SMOLVLM = Family(
     image_processor=GridProcessor,
     video_format=_video_format,
     tiles_video_frames=False,
+    int8_widths=(768,),
     projector=ProjectorSpec(
         {POSITIONS: "width grid*grid", "mm.model.fc.weight": "merge*merge*width output"},
         f32_tensors=(POSITIONS,),

@@ -65,8 +65,7 @@ class Generation:
         stop_words: Sequence[str],
     ) -> Steps[Reply]:
         """Builds the sampler, which raises for bad options, and returns the steps for the scheduler."""
-        window = min(self.params.max_tokens, context.kv_cache.size)
-        sampler = Sampler(self._vocab, self.params, constraint, window)
+        sampler = Sampler(self._vocab, self.params, constraint)
         parser = None
         # Unless reasoning is wanted, a constraint holds from the first token.
         if reasoning and (reasoning.is_wanted or not constraint):

@@ -1,12 +1,14 @@
 """Chooses each token from the model's logits."""
 
-import secrets
+from collections import Counter
+from random import Random
 
 import numpy as np
 
-from llamavision._core import Floats, SamplerChain, Vocab
+from llamavision._core import Floats, Vocab
 from llamavision._engine.logits import check_logits, log_softmax
 from llamavision._generation.constraints.matchers import Constraint
+from llamavision._generation.distribution import draw_token
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import TokenLogprob
 from llamavision.errors import PromptError
@@ -15,10 +17,7 @@ _GREEDY_BELOW = 1e-5  # a lower temperature would overflow the logits
 
 
 class Sampler:
-    def __init__(
-        self, vocab: Vocab, params: GenerationParams, constraint: Constraint | None, window: int
-    ) -> None:
-        """Penalties count the last `window` tokens of the reply, and none of the prompt."""
+    def __init__(self, vocab: Vocab, params: GenerationParams, constraint: Constraint | None) -> None:
         self._constraint = constraint
         self._end_tokens = vocab.end_tokens
 
@@ -31,24 +30,17 @@ class Sampler:
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array(list(bias.values()), np.float32)
 
-        greedy = params.temperature < _GREEDY_BELOW
-        penalties = (params.repeat_penalty, params.frequency_penalty, params.presence_penalty)
-        self._chain = None if greedy and penalties == (1, 0, 0) else SamplerChain()
-        if self._chain:
-            self._chain.add_penalties(vocab.size, window, *penalties)
-            if greedy:
-                self._chain.add_greedy()
-            else:
-                seed = secrets.randbits(32) if params.seed is None else params.seed
-                self._chain.add_random(params.temperature, params.top_k, params.top_p, params.min_p, seed)
+        self._params = params
+        self._random = Random(None if params.seed is None else params.seed % 2**64)
+        self._counts: Counter[int] = Counter()
 
     def propose(self, logits: Floats) -> int:
         """The next token, with no regard for the constraint. It counts once it is given to `accept`."""
         return self._pick(self._with_bias(logits))
 
     def accept(self, token: int) -> None:
-        if self._chain and token not in self._end_tokens:
-            self._chain.accept(token)
+        if token not in self._end_tokens:
+            self._counts[token] += 1
 
     def sample(self, logits: Floats) -> int:
         """Chooses and accepts the answer's next token, within the constraint."""
@@ -72,12 +64,25 @@ class Sampler:
             logits[self._biased] += self._bias
         return logits
 
+    def _with_penalties(self, logits: Floats) -> Floats:
+        """They count the reply's tokens, and none of the prompt's."""
+        params = self._params
+        if (params.repeat_penalty, params.frequency_penalty, params.presence_penalty) == (1, 0, 0):
+            return logits
+        tokens, counts = np.fromiter(self._counts, np.intp), np.fromiter(self._counts.values(), np.float32)
+        logits = logits.copy()
+        seen = logits[tokens]
+        seen = np.where(seen > 0, seen / params.repeat_penalty, seen * params.repeat_penalty)
+        logits[tokens] = seen - counts * params.frequency_penalty - params.presence_penalty
+        return logits
+
     def _pick(self, logits: Floats) -> int:
+        logits = self._with_penalties(logits)
         best = int(logits.argmax())
         if logits[best] == -np.inf:
             raise PromptError("The constraint and logit_bias leave the model no token to go on with.")
-        token = self._chain.pick(logits) if self._chain else best
-        return token if logits[token] > -np.inf else best
+        greedy = self._params.temperature < _GREEDY_BELOW
+        return best if greedy else draw_token(logits, self._params, self._random)
 
 
 def token_logprob(vocab: Vocab, logits: Floats, token: int, n_top: int) -> TokenLogprob:

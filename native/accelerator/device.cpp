@@ -7,6 +7,7 @@
 #include "accelerator.h"
 #include "ggml-backend-impl.h"
 #include "ggml-cpu.h"
+#include "match.h"
 #include "plan.h"
 
 namespace {
@@ -68,12 +69,14 @@ const char * lv_kernel_name(int index) {
     return kernels ? kernels->name : nullptr;
 }
 
-ggml_backend_dev_t lv_accelerator_new(const char * name, ggml_threadpool * pool, int n_threads,
+bool lv_kernels_take(ggml_type type) { return lv::is_block_type(type); }
+
+ggml_backend_dev_t lv_accelerator_new(const char * name, bool int8, ggml_threadpool * pool, int n_threads,
                                       bool (*should_abort)(void *), void * abort_data) {
     for (int index = 0; const lv::Kernels * kernels = lv::supported_kernels(index); index++) {
         if (std::strcmp(kernels->name, name) != 0) continue;
         const lv::AbortCallback abort = {should_abort, abort_data};
-        auto * accelerator = new (std::nothrow) Accelerator{*cpu(), pool, n_threads, abort, {*kernels, n_threads, abort}};
+        auto * accelerator = new (std::nothrow) Accelerator{*cpu(), pool, n_threads, abort, {*kernels, int8, n_threads, abort}};
         if (accelerator) accelerator->iface.init_backend = new_backend;
         return accelerator;
     }

@@ -9,7 +9,24 @@ namespace lv {
 namespace {
 
 // With fewer rows, packing the weights costs more than it saves.
-constexpr int64_t min_float_matmul_rows = 12;
+constexpr int64_t min_float_matmul_rows = 12, min_int8_rows = 128;
+
+constexpr float gelu_slope = 1.5957691216f;  // 2 * sqrt(2 / pi)
+constexpr Activation gelu = {gelu_slope, gelu_slope * 0.044715f}, quick_gelu = {1.702f}, silu = {1};
+
+Activation activation_of(const ggml_tensor * node) {
+    if (node->op == GGML_OP_GLU) {
+        const ggml_glu_op op = ggml_get_glu_op(node);
+        return op == GGML_GLU_OP_GEGLU ? gelu : op == GGML_GLU_OP_GEGLU_QUICK ? quick_gelu : op == GGML_GLU_OP_SWIGLU ? silu : Activation{};
+    }
+    const ggml_unary_op op = ggml_get_unary_op(node);
+    return op == GGML_UNARY_OP_GELU ? gelu : op == GGML_UNARY_OP_GELU_QUICK ? quick_gelu : op == GGML_UNARY_OP_SILU ? silu : Activation{};
+}
+
+bool overlap(const ggml_tensor * a, const ggml_tensor * b) {
+    const auto *first = static_cast<const char *>(a->data), *second = static_cast<const char *>(b->data);
+    return first < second + ggml_nbytes(b) && second < first + ggml_nbytes(a);
+}
 
 // Also requires a host buffer, which excludes weights that the stock backend has repacked.
 bool has_contiguous_rows(const ggml_tensor * tensor, std::initializer_list<ggml_type> types) {
@@ -46,9 +63,20 @@ class Fusion {
         return fuse_if(other && ggml_are_same_shape(other, last()), other);
     }
 
-    bool fuse_unary(ggml_unary_op op) {
+    const Range * fuse_clamp() {
+        const ggml_tensor * node = next(GGML_OP_CLAMP);
+        return fuse_if(node, node) ? reinterpret_cast<const Range *>(node->op_params) : nullptr;
+    }
+
+    bool fuse_activation() {
         const ggml_tensor * node = next(GGML_OP_UNARY);
-        return fuse_if(node && ggml_get_unary_op(node) == op, node);
+        return fuse_if(node && activation_of(node).linear, node);
+    }
+
+    // Fuses a gated linear unit, and returns its gate. Partial sums go to the output, so the gate must lie elsewhere.
+    const float * fuse_gate() {
+        const ggml_tensor *node = next(GGML_OP_GLU), *gate = operand(GGML_OP_GLU);
+        return fuse_if(gate && gate == node->src[0] && gate != last() && activation_of(node).linear && !overlap(gate, node), gate);
     }
 
   private:
@@ -74,32 +102,30 @@ class Fusion {
 };
 
 void fuse_epilogue(Matmul & matmul, Fusion & fusion) {
-    constexpr float gelu = 1.5957691216f;  // 2 * sqrt(2 / pi)
     matmul.bias = fusion.fuse_row(GGML_OP_ADD);
-    if (fusion.fuse_unary(GGML_UNARY_OP_GELU)) {
-        matmul.linear = gelu;
-        matmul.cubic = gelu * 0.044715f;
-    } else if (fusion.fuse_unary(GGML_UNARY_OP_GELU_QUICK)) {
-        matmul.linear = 1.702f;
-    } else if (fusion.fuse_unary(GGML_UNARY_OP_SILU)) {
-        matmul.linear = 1;
-    } else {
-        matmul.residual = fusion.fuse_residual();
-    }
+    matmul.range = fusion.fuse_clamp();
+    matmul.gate = fusion.fuse_gate();
+    if (matmul.gate || fusion.fuse_activation()) matmul.activation = activation_of(fusion.last());
+    else if (!matmul.range) matmul.residual = fusion.fuse_residual();  // the sums start from the residual
     matmul.out = fusion.last();
 }
 
-Match match_matmul(const Kernels & kernels, Fusion fusion) {
+Kernel matmul_kernel(const Kernels & kernels, bool int8, const ggml_tensor * weights, const ggml_tensor * input) {
+    const bool f32_input = has_contiguous_rows(input, {GGML_TYPE_F32});
+    if (int8 && f32_input && ggml_nrows(input) >= min_int8_rows && is_weight(weights) &&
+        has_contiguous_rows(weights, {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0})) return kernels.int8_matmul;
+    if (has_contiguous_rows(weights, {GGML_TYPE_F16, GGML_TYPE_BF16}) && ggml_nrows(input) >= min_float_matmul_rows &&
+        has_contiguous_rows(input, {GGML_TYPE_F32, weights->type})) return kernels.float_matmul;
+    const bool is_q5_q6 = weights->type == GGML_TYPE_Q5_K || weights->type == GGML_TYPE_Q6_K;
+    if (is_q5_q6 && ggml_nrows(input) < kernels.min_q5_q6_rows) return nullptr;
+    return f32_input && is_block_type(weights->type) && has_contiguous_rows(weights, {weights->type}) ? kernels.block_matmul : nullptr;
+}
+
+Match match_matmul(const Kernels & kernels, bool int8, Fusion fusion) {
     const ggml_tensor *node = fusion.last(), *weights = node->src[0], *input = node->src[1];
     if (!ggml_is_matrix(weights) || !weights->ne[0] || !is_contiguous_f32(node)) return {};
 
-    Match found;
-    if (has_contiguous_rows(weights, {GGML_TYPE_F16, GGML_TYPE_BF16}) &&
-        has_contiguous_rows(input, {GGML_TYPE_F32, weights->type})) {
-        if (ggml_nrows(input) >= min_float_matmul_rows) found.schedule = kernels.float_matmul;
-    } else if (has_contiguous_rows(weights, {GGML_TYPE_Q8_0}) && has_contiguous_rows(input, {GGML_TYPE_F32})) {
-        found.schedule = kernels.q8_matmul;
-    }
+    Match found = {matmul_kernel(kernels, int8, weights, input)};
     if (!found.schedule) return {};
     found.operation.matmul = {weights, input, node};
     if (is_weight(weights)) fuse_epilogue(found.operation.matmul, fusion);
@@ -139,14 +165,19 @@ bool is_cast_to_f16(const ggml_tensor * node) {
 
 }  // namespace
 
-Match match(const Kernels & kernels, const ggml_cgraph & graph, int index) {
+bool is_block_type(ggml_type type) {
+    const auto types = {GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0, GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K};
+    return std::count(types.begin(), types.end(), type);
+}
+
+Match match(const Kernels & kernels, bool int8, const ggml_cgraph & graph, int index) {
     const ggml_tensor * node = graph.nodes[index];
     if (!(node->flags & GGML_TENSOR_FLAG_COMPUTE) || ggml_is_empty(node)) return {};
     switch (node->op) {
-        case GGML_OP_MUL_MAT: return match_matmul(kernels, {graph, index});
+        case GGML_OP_MUL_MAT: return match_matmul(kernels, int8, {graph, index});
         case GGML_OP_NORM:
         case GGML_OP_RMS_NORM: return match_norm(kernels, {graph, index});
-        case GGML_OP_FLASH_ATTN_EXT: return {is_supported_attention(node) ? kernels.attention : nullptr};
+        case GGML_OP_FLASH_ATTN_EXT: return {!is_supported_attention(node) ? nullptr : int8 ? kernels.int8_attention : kernels.attention};
         case GGML_OP_CPY: return {is_cast_to_f16(node) ? kernels.cast : nullptr};
         default: return {};
     }

@@ -8,16 +8,27 @@
 
 namespace lv {
 
-// out = activation(input x weights + bias) + residual, with at most one of the activation and the residual.
+// GELU, quick GELU and SiLU are all x * sigmoid(linear * x + cubic * x^3). Zeros mean no activation.
+struct Activation {
+    float linear = 0;
+    float cubic = 0;
+};
+
+struct Range {
+    float low, high;
+};
+
+// With x = input x weights + bias, clamped to any range, out is one of x, activation(x),
+// x + residual and x * activation(gate).
 struct Matmul {
     const ggml_tensor * weights;
     const ggml_tensor * input;
     const ggml_tensor * out;
     const float * bias = nullptr;
     const float * residual = nullptr;
-    // GELU, quick GELU and SiLU are all x * sigmoid(linear * x + cubic * x^3).
-    float linear = 0;
-    float cubic = 0;
+    const float * gate = nullptr;
+    Activation activation = {};
+    const Range * range = nullptr;
 };
 
 // out = normalised(input) * scale + shift, along each row.
@@ -30,7 +41,7 @@ struct Norm {
     const float * shift = nullptr;
 };
 
-// Attention and casts are described by their own ggml node.
+// The other operations are described by their own ggml node.
 struct Operation {
     const ggml_tensor * node;
     Matmul matmul;
@@ -40,6 +51,7 @@ struct Operation {
 
 struct Scratch {
     char * shared;  // for all threads, and kept from one stage to the next
+    char * mask;    // the same, and kept from one attention to the next
     char * local;   // for this thread alone
 };
 
@@ -49,20 +61,29 @@ struct Stage {
     int64_t n_items = 0;
 };
 
-// A matmul's first stage only packs its input into shared scratch, so a matmul on the same input can skip it.
 struct Schedule {
-    Stage stages[2];
+    Stage stages[4];
     size_t shared_bytes = 0;
     size_t thread_bytes = 0;
+    size_t mask_bytes = 0;
+    // Set if the first stages only prepare this tensor. They are then skipped while their result is still there:
+    // in mask scratch if the schedule has any, and otherwise in shared scratch.
+    const ggml_tensor * prepared = nullptr;
+    size_t n_preparing_stages = 1;
 };
+
+using Kernel = Schedule (*)(const Operation &);
 
 struct Kernels {
     const char * name;
-    Schedule (*float_matmul)(const Operation &);  // F16 or BF16 weights
-    Schedule (*q8_matmul)(const Operation &);     // Q8_0 weights
-    Schedule (*attention)(const Operation &);
-    Schedule (*norm)(const Operation &);
-    Schedule (*cast)(const Operation &);  // F32 to F16
+    Kernel float_matmul;  // F16 or BF16 weights; null if the stock kernel is as fast
+    Kernel int8_matmul;   // F16, BF16 or Q8_0 weights, with both operands rounded to int8
+    Kernel block_matmul;  // quantised weights
+    Kernel attention;
+    Kernel int8_attention;
+    Kernel norm;
+    Kernel cast;  // F32 to F16
+    int64_t min_q5_q6_rows;  // with fewer input rows, Q5_K and Q6_K are left to the stock kernels
 };
 
 // The sets that this processor can run, best first, then null.

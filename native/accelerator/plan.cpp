@@ -2,44 +2,63 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 
 #include "match.h"
 
 namespace lv {
+namespace {
+
+const ggml_tensor * owner(const ggml_tensor * tensor) { return tensor->view_src ? tensor->view_src : tensor; }
+
+// What first stages have left in scratch. The Q, K and V projections share an input, and layers share a mask.
+struct Prepared {
+    const ggml_tensor * source = nullptr;
+    decltype(Stage::run) by = nullptr;
+
+    bool serves(const Schedule & schedule) const { return source && source == schedule.prepared && by == schedule.stages[0].run; }
+
+    // A node that works in place may change the source.
+    void forget_if_changed_by(const ggml_tensor * node) {
+        if (source && node->view_src == owner(source)) source = nullptr;
+    }
+};
+
+}  // namespace
 
 ggml_cgraph Plan::rewrite(const ggml_cgraph & graph) {
     nodes.clear();
-    n_steps = shared_lines = thread_lines = 0;
-    // The matmul input that shared scratch holds. The Q, K and V projections share one, so it is packed once.
-    const ggml_tensor * packed_input = nullptr;
-    decltype(Stage::run) packed_by = nullptr;
+    n_steps = shared_lines = mask_lines = thread_lines = 0;
+    Prepared in_shared, in_mask;
 
     for (int index = 0; index < graph.n_nodes;) {
-        Match found = match(kernels, graph, index);
+        Match found = match(kernels, int8, graph, index);
         ggml_tensor * node = graph.nodes[index];
         index += found.n_nodes;
-        if (!found.schedule) {
-            if (!ggml_op_is_empty(node->op)) nodes.push_back(node);
-            // A node that works in place may change that input.
-            if (!ggml_op_is_empty(node->op) && node->view_src) packed_input = nullptr;
-            continue;
-        }
-        Operation & operation = found.operation;
-        operation.node = node;
-        operation.n_threads = n_threads;
-        const Schedule schedule = found.schedule(operation);
-        const auto & [first, second] = schedule.stages;
-        if (!packed_input || packed_input != operation.matmul.input || packed_by != first.run) add(operation, first);
-        add(operation, second);
-        packed_input = operation.matmul.input;
-        packed_by = first.run;
+        if (ggml_op_is_empty(node->op)) continue;
+        if (found.schedule) {
+            Operation & operation = found.operation;
+            operation.node = node;
+            operation.n_threads = n_threads;
+            const Schedule schedule = found.schedule(operation);
+            Prepared & prepared = schedule.mask_bytes ? in_mask : in_shared;
+            const size_t n_skipped = prepared.serves(schedule) ? schedule.n_preparing_stages : 0;
+            for (size_t i = n_skipped; i < std::size(schedule.stages); i++) add(operation, schedule.stages[i]);
+            if (schedule.shared_bytes) in_shared = {};
+            if (schedule.prepared) prepared = {schedule.prepared, schedule.stages[0].run};
 
-        shared_lines = std::max(shared_lines, schedule.shared_bytes / sizeof(CacheLine) + 1);
-        thread_lines = std::max(thread_lines, schedule.thread_bytes / sizeof(CacheLine) + 1);
-        n_computed += found.n_nodes;
+            shared_lines = std::max(shared_lines, schedule.shared_bytes / sizeof(CacheLine) + 1);
+            mask_lines = std::max(mask_lines, schedule.mask_bytes / sizeof(CacheLine) + 1);
+            thread_lines = std::max(thread_lines, schedule.thread_bytes / sizeof(CacheLine) + 1);
+            n_computed += found.n_nodes;
+        } else {
+            nodes.push_back(node);
+        }
+        in_shared.forget_if_changed_by(graph.nodes[index - 1]);
+        in_mask.forget_if_changed_by(graph.nodes[index - 1]);
     }
 
-    if (const size_t needed = shared_lines + n_threads * thread_lines; needed > scratch_lines) {
+    if (const size_t needed = shared_lines + mask_lines + n_threads * thread_lines; needed > scratch_lines) {
         scratch.reset();
         scratch_lines = 0;
         scratch.reset(new CacheLine[needed]);
@@ -71,7 +90,10 @@ void Plan::add(const Operation & operation, const Stage & stage) {
 void Plan::run(ggml_tensor *, int thread, int, void * data) {
     Step & step = *static_cast<Step *>(data);
     const Plan & plan = *step.plan;
-    const Scratch scratch = {plan.scratch[0].bytes, plan.scratch[plan.shared_lines + thread * plan.thread_lines].bytes};
+    // llama.cpp can give the stock backend more threads than have scratch.
+    if (thread >= plan.n_threads) return;
+    CacheLine *shared = plan.scratch.get(), *mask = shared + plan.shared_lines;
+    const Scratch scratch = {shared->bytes, mask->bytes, mask[plan.mask_lines + thread * plan.thread_lines].bytes};
     // ggml only stops between nodes, and attention over a large image is a long one.
     const bool long_running = step.operation.node->op == GGML_OP_FLASH_ATTN_EXT;
     for (int64_t item; (item = step.next_item.fetch_add(1, std::memory_order_relaxed)) < step.stage.n_items;) {

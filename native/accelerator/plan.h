@@ -20,7 +20,8 @@ struct AbortCallback {
 
 class Plan {
   public:
-    Plan(const Kernels & kernels, int n_threads, AbortCallback abort) : kernels(kernels), n_threads(n_threads), abort(abort) {}
+    Plan(const Kernels & kernels, bool int8, int n_threads, AbortCallback abort)
+        : kernels(kernels), int8(int8), n_threads(n_threads), abort(abort) {}
 
     // The result lasts until the next call. The graph itself is left as it was.
     ggml_cgraph rewrite(const ggml_cgraph & graph);
@@ -43,6 +44,7 @@ class Plan {
     static void run(ggml_tensor *, int thread, int n_threads, void * step);
 
     const Kernels & kernels;
+    const bool int8;
     const int n_threads;
     const AbortCallback abort;
     std::atomic<uint64_t> n_computed = 0;
@@ -51,7 +53,7 @@ class Plan {
     size_t n_steps = 0;
     std::vector<ggml_tensor *> nodes;
     std::unique_ptr<CacheLine[]> scratch;
-    size_t scratch_lines = 0, shared_lines = 0, thread_lines = 0;
+    size_t scratch_lines = 0, shared_lines = 0, mask_lines = 0, thread_lines = 0;
 };
 
 }  // namespace lv

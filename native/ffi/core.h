@@ -38,6 +38,7 @@ struct llama_model_params {
     ggml_backend_dev_t * devices;
     int32_t n_gpu_layers;
     bool vocab_only;
+    bool use_extra_bufts;
     bool (*progress_callback)(float, void *);
     ...;
 };
@@ -119,20 +120,8 @@ int32_t llama_memory_seq_pos_min(llama_memory_t, int32_t sequence);
 // llama: samplers
 
 struct llama_sampler;
-typedef struct { ...; } llama_sampler_chain_params;
 
-llama_sampler_chain_params llama_sampler_chain_default_params(void);
-struct llama_sampler * llama_sampler_chain_init(llama_sampler_chain_params);
-void llama_sampler_chain_add(struct llama_sampler *, struct llama_sampler *);
 void llama_sampler_free(struct llama_sampler *);
-struct llama_sampler * llama_sampler_init_greedy(void);
-struct llama_sampler * llama_sampler_init_dist(uint32_t seed);
-struct llama_sampler * llama_sampler_init_temp(float);
-struct llama_sampler * llama_sampler_init_top_k(int32_t);
-struct llama_sampler * llama_sampler_init_top_p(float, size_t keep);
-struct llama_sampler * llama_sampler_init_min_p(float, size_t keep);
-struct llama_sampler * llama_sampler_init_penalties(
-    int32_t n_vocab, int32_t last_n, float repeat, float frequency, float presence);
 
 // llama: quantisation. The types that need an importance matrix are left out.
 

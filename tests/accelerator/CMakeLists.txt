@@ -2,12 +2,11 @@
 cmake_minimum_required(VERSION 3.26)
 project(compare CXX)
 
-add_compile_options(-O1 -fsanitize=address -fno-omit-frame-pointer)
-add_link_options(-fsanitize=address)
+include(sanitizer.cmake)
 add_subdirectory(../../native/accelerator accelerator)
 
-add_executable(compare compare.cpp)
+add_executable(compare_kernels compare_kernels.cpp)
 foreach(name ggml ggml-base)
   find_library(${name} llamavision-${name} PATHS "${library_dir}" NO_DEFAULT_PATH REQUIRED)
-  target_link_libraries(compare PRIVATE accelerator "${${name}}")
+  target_link_libraries(compare_kernels PRIVATE accelerator "${${name}}")
 endforeach()

@@ -5,8 +5,10 @@ import pytest
 
 import llamavision as lv
 from llamavision import _core
+from tests.engine.tools import fresh_logits
 from tests.pictures import CAT, SMOLVLM, noise, written
-from tests.tiny import FAMILIES
+from tests.tiny import FAMILIES, language, templates, vocabulary
+from tests.tiny.files import Gguf
 
 pytestmark = pytest.mark.skipif(not _core.kernel_names(), reason="there are no kernels for this processor")
 
@@ -63,8 +65,10 @@ def test_turning_it_off_is_for_that_model_alone(load_tiny):
     assert not np.array_equal(logits(ours), stock_alone)
 
 
-def test_the_number_of_threads_does_not_change_an_embedding(load_tiny):
-    one, five = (load_tiny("smolvlm", dtype="F16", threads=n).encode_image(CAT) for n in (1, 5))
+@pytest.mark.parametrize("precision", ["16-bit", "int8"])
+def test_the_number_of_threads_does_not_change_an_embedding(load_tiny, precision):
+    models = (load_tiny("smolvlm", dtype="F16", threads=n, precision=precision) for n in (1, 5))
+    one, five = (model.encode_image(CAT) for model in models)
     assert np.array_equal(one.embeddings, five.embeddings)
 
 
@@ -74,8 +78,61 @@ def test_unknown_kernels_are_refused_with_the_choices(load_tiny, monkeypatch):
         load_tiny()
 
 
+@pytest.mark.parametrize("family", [name for name, (*_, projector) in FAMILIES.items() if projector])
+def test_int8_is_close_to_16_bits_and_must_be_asked_for(load_tiny, family):
+    default, wide, narrow = (
+        load_tiny(family, dtype="F16", precision=precision).encode_image(CAT, detail="low").embeddings
+        for precision in ("auto", "16-bit", "int8")
+    )
+    assert np.array_equal(default, wide)
+    assert not np.array_equal(narrow, wide)
+    assert cosines(narrow, wide).min() > 0.99
+
+
+def test_precision_leaves_the_language_model_alone(load_tiny):
+    wide, narrow = (load_tiny("text", dtype="F16", precision=one) for one in ("16-bit", "int8"))
+    prompt = [100 + index % 50 for index in range(200)]
+    assert np.array_equal(fresh_logits(wide, *prompt), fresh_logits(narrow, *prompt))
+
+
+@pytest.mark.parametrize("precision", ["int4", "INT8", 8, None])
+def test_an_unknown_precision_is_refused_with_the_choices(load_tiny, precision):
+    with pytest.raises(lv.ModelError, match='"16-bit" or "int8"'):
+        load_tiny(precision=precision)
+
+
+@pytest.mark.parametrize("quant", ["Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K"])
+def test_quantised_weights_reach_our_kernels_and_agree_with_stock(tmp_path, quant):
+    model = Gguf(0)
+    vocabulary.smollm(model)
+    language.llama(model, width=256)
+    model.metadata["tokenizer.chat_template"] = templates.CHATML
+    source = model.write(tmp_path / "model.gguf", "F16")
+    files = lv.quantize(source, tmp_path / "out", quant=quant, progress=False)
+    with lv.load(files, threads=2) as ours, lv.load(files, threads=1, accelerate=False) as stock:
+        assert cosines(logits(ours), logits(stock)).min() > 0.99
+        features = _core.cpu_features()
+        if "AVX2" in features and "AMX_INT8" not in features:
+            eight_bits = lv.quantize(source, tmp_path / "q8", quant="Q8_0", progress=False)
+            with lv.load(eight_bits, threads=2) as other:
+                logits(other)
+                assert operations(ours) == operations(other)
+
+
+def test_types_that_we_do_not_multiply_are_still_repacked():
+    assert not _core.can_skip_repacking(["Q4_K", "IQ4_NL"])
+
+
 def test_every_row_of_a_real_encoder_is_close_to_f32(smolvlm):
-    with lv.load(f"{SMOLVLM}:F32", progress=False) as exact:
+    with (
+        lv.load(f"{SMOLVLM}:F32", progress=False) as exact,
+        lv.load(SMOLVLM, precision="16-bit", progress=False) as wide_model,
+    ):
         for picture in (CAT, written("Lemon")):
-            ours, reference = (model.encode_image(picture).embeddings for model in (smolvlm, exact))
-            assert cosines(ours, reference).min() >= 0.999
+            narrow, wide, reference = (
+                one.encode_image(picture).embeddings for one in (smolvlm, wide_model, exact)
+            )
+            assert cosines(wide, reference).min() >= 0.999
+            assert not np.array_equal(narrow, wide)
+            assert cosines(narrow, reference).min() >= 0.997
+            assert cosines(narrow, reference).mean() >= 0.9995

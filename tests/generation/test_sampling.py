@@ -67,6 +67,19 @@ def test_penalties_discourage_repeats(tiny, penalty):
     assert len(set(tiny.generate("Hi", max_tokens=40, **{penalty: 100}).tokens)) == 40
 
 
+def test_penalties_have_their_usual_formula(tiny):
+    penalties = {"repeat_penalty": 1.1, "frequency_penalty": -0.8, "presence_penalty": 0.3}
+    prompt, tokens = tiny.prepare("Hi"), tiny.generate("Hi", max_tokens=30, **penalties).tokens
+    assert max(Counter(tokens).values()) > 1
+    with tiny.sequence() as sequence:
+        logits = tiny.decode_batch({sequence: prompt})[0]
+        for done, token in enumerate(tokens):
+            for seen, count in Counter(tokens[:done]).items():
+                logits[seen] = min(logits[seen] / 1.1, logits[seen] * 1.1) + 0.8 * count - 0.3
+            assert token == logits.argmax()
+            logits = tiny.decode_batch({sequence: [token]})[0]
+
+
 def test_logit_bias_bans_and_forces_tokens(tiny, chances):
     best, second = np.argsort(-chances)[:2].tolist()
     assert tiny.generate("Hi", max_tokens=1, logit_bias={best: -math.inf}).tokens == (second,)

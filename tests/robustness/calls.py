@@ -269,6 +269,7 @@ class Caller:
             "cache_bytes": [0, 100],
             "max_pending": [1],
             "mmproj": [False],
+            "precision": ["16-bit", "int8"],
         }
         options = {name: self.either(*choices[name]) for name in self.random.sample(list(choices), 2)}
         options |= {"reuse_prefix": self.flag(), "accelerate": self.flag()}

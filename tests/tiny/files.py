@@ -45,8 +45,9 @@ class Gguf:
                 writer.add_uint32(key, value)
             else:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
         for name, values in self.tensors.items():
-            plain = values.ndim != 2 or values.shape[1] % 32 or any(part in name for part in _KEPT_WHOLE)
+            plain = values.ndim != 2 or values.shape[1] % block or any(part in name for part in _KEPT_WHOLE)
             kind = gguf.GGMLQuantizationType["F32" if plain else dtype]
             if values.dtype == np.float16:
                 writer.add_tensor(name, values)

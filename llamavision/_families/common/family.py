@@ -39,6 +39,9 @@ class Family:
     # Whether detail="high" tiles a video's frames.
     tiles_video_frames: bool = True
 
+    # The widths of its encoders that int8 is known to serve well, on real weights. They get it by default.
+    int8_widths: tuple[int, ...] = ()
+
     # The tensors that its projector must have. With None, only llama.cpp checks them.
     projector: ProjectorSpec | None = None
     # Checks of its language models, by a regex for `general.architecture`. Text-only loads get them too.

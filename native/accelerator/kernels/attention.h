@@ -1,7 +1,7 @@
 // The arguments of ggml's FLASH_ATTN_EXT node, shared by decode attention and tiled attention.
 #pragma once
 
-#include "register_tile.h"
+#include "vector_math.h"
 
 namespace lv {
 namespace {
@@ -37,8 +37,8 @@ struct Attention {
 LV_INLINE unsigned tail_bits(int64_t n) { return n <= 0 ? 0 : (1u << min(n, lanes)) - 1; }
 
 // The maximum of `n` scores, which are padded to whole vectors with minus infinity.
-LV_INLINE float max_score(const float * scores, int64_t n) {
-    Vec even = broadcast(-INFINITY), odd = even;
+LV_INLINE float max_score(const float * scores, int64_t n, float lowest = -INFINITY) {
+    Vec even = broadcast(lowest), odd = even;
     int64_t at = 0;
     for (; at + lanes < n; at += 2 * lanes) {
         even = max(even, load(scores + at));

@@ -9,6 +9,8 @@
 #include "../operations.h"
 
 #define LV_INLINE inline __attribute__((always_inline))
+#define LV_NOINLINE __attribute__((noinline))
+#define LV_LAMBDA __attribute__((always_inline))
 #define LV_UNROLL _Pragma("GCC unroll 16")
 
 namespace lv {
@@ -23,6 +25,7 @@ constexpr float log2_e = 1.44269504f;
 constexpr int64_t cache_line = 64;
 
 constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t ceil_div(int64_t n, int64_t by) { return (n + by - 1) / by; }
 constexpr int64_t round_up(int64_t n, int64_t to) { return ceil_div(n, to) * to; }
 
@@ -38,6 +41,53 @@ LV_INLINE Element * row_at(const ggml_tensor * tensor, int64_t row) {
     const int64_t plane = row / tensor->ne[1];
     return row_at<Element>(tensor, row % tensor->ne[1], plane % tensor->ne[2], plane / tensor->ne[2]);
 }
+
+template <typename Element>
+LV_INLINE void prefetch(const Element * first, int64_t n) {
+    for (int64_t at = 0; at < n; at += cache_line / sizeof(Element)) __builtin_prefetch(first + at);
+}
+
+// For vector layers with no masked loads and stores. These touch at most `n` elements.
+template <typename Vector, typename Element>
+LV_INLINE Vector load_padded(const Element * p, int64_t n) {
+    constexpr int64_t count = sizeof(Vector) / sizeof(Element);
+    Vector v;
+    if (__builtin_expect(n >= count, 1)) {
+        std::memcpy(&v, p, sizeof v);
+        return v;
+    }
+    Element padded[count] = {};
+    if (n > 0) std::memcpy(padded, p, n * sizeof(Element));
+    std::memcpy(&v, padded, sizeof v);
+    return v;
+}
+
+template <typename Vector, typename Element>
+LV_INLINE void store_part(Element * p, Vector v, int64_t n) {
+    if (__builtin_expect(n >= int64_t(sizeof v / sizeof(Element)), 1)) {
+        std::memcpy(p, &v, sizeof v);
+    } else if (n > 0) {
+        const Vector spilled = v;
+        std::memcpy(p, &spilled, n * sizeof(Element));
+    }
+}
+
+// The two operands of a register tile. One stays in rows, and each of its words is multiplied by a whole vector.
+struct Rows {
+    const Word * words;
+    int64_t stride;
+};
+
+// The other is packed into a panel, which holds its columns side by side for each word of the inner dimension.
+struct Panel {
+    Word * words;
+    int64_t stride, n_words;
+
+    template <typename Vector>
+    LV_INLINE Vector & at(int64_t word, int vector) const { return reinterpret_cast<Vector *>(words + word * stride)[vector]; }
+};
+
+enum class Operand { rows, panel };
 
 template <int n> struct Count { static constexpr int value = n; };
 
@@ -56,7 +106,7 @@ struct Arena {
     size_t size = 0;
 
     template <typename Element>
-    Element * allocate(int64_t count) {
+    LV_INLINE Element * allocate(int64_t count) {
         const size_t start = size;
         size += round_up(count * sizeof(Element), cache_line);
         return base ? reinterpret_cast<Element *>(base + start) : nullptr;

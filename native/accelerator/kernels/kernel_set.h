@@ -1,10 +1,10 @@
-// Builds a set of kernels. Before including this, include a vector layer and define MatmulFormat and AttentionFormat.
+// Builds a set of kernels. Before including this, include a vector layer and define its number formats.
 #pragma once
 
-#include "float_matmul.h"
-#include "q8_matmul.h"
+#include "block_matmul.h"
 #include "decode_attention.h"
-#include "norm_and_cast.h"
+#include "dense_matmul.h"
+#include "rowwise.h"
 #include "tiled_attention.h"
 
 namespace lv {
@@ -12,16 +12,27 @@ namespace {
 
 // With fewer queries, packing the keys and values costs more than it saves.
 constexpr int64_t min_tiled_queries = 4;
+// Q5_K and Q6_K take the most work to unpack. For a single row that pays only with the widest vectors.
+constexpr int64_t min_q5_q6_rows = lanes < 16 ? 2 : 1;
 
+template <typename KeyFormat, typename ValueFormat>
 Schedule schedule_attention(const Operation & operation) {
     const Attention op(operation.node);
     if (op.n_queries < min_tiled_queries) return decode_attention::schedule(op, operation.n_threads);
-    return tiled_attention::schedule(op);
+    return TiledAttention<KeyFormat, ValueFormat>::schedule(op);
 }
 
-constexpr Kernels make_kernels(const char * name) {
-    return {name, float_matmul::schedule, q8_matmul::schedule, schedule_attention,
-            rowwise::schedule<rowwise::norm>, rowwise::schedule<rowwise::cast>};
+template <typename AttentionFormat>
+constexpr Kernels make_kernels(const char * name, Kernel float_matmul) {
+    return {name,
+            float_matmul,
+            DenseMatmul<Int8Format>::schedule,
+            schedule_block_matmul,
+            schedule_attention<AttentionFormat, AttentionFormat>,
+            schedule_attention<Int8Format, Int8ValueFormat>,
+            rowwise::schedule<rowwise::norm>,
+            rowwise::schedule<rowwise::cast>,
+            min_q5_q6_rows};
 }
 
 }  // namespace

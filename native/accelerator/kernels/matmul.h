@@ -1,8 +1,6 @@
 // What the two matmuls share: how the output is divided among threads, and what is fused into its store.
 #pragma once
 
-#include "register_tile.h"
-
 namespace lv {
 namespace {
 
@@ -38,36 +36,36 @@ struct Pass {
     bool first = true, last = true;
 };
 
-// Stores `n_rows` rows of sums, which are `stride` vectors apart. Not inlined, or it would take the tile's registers.
-__attribute__((noinline)) void store_sums(const Matmul & op, Pass pass, const Vec * sums, int stride, int64_t row,
-                                          int64_t n_rows, int64_t column) {
-    const int64_t width = op.weights->ne[1];
+// Not inlined, or it would take the tile's registers.
+template <int n_vectors>
+LV_NOINLINE void store_sums(const Matmul & op, Pass pass, const Vec * sums, int64_t row, int64_t n_rows, int64_t column) {
+    const int64_t width = op.weights->ne[1], n = width - column;
     float * out = static_cast<float *>(op.out->data);
-    const float * addend = pass.first ? op.residual : out;
-    const Vec linear = broadcast(-log2_e * op.linear), cubic = broadcast(-log2_e * op.cubic);
-    const bool activate = pass.last && op.linear;
+    const float *addend = pass.first ? op.residual : out, *gate = pass.last ? op.gate : nullptr;
+    const Activation activation = pass.last ? op.activation : Activation{};
+    const Range * range = pass.last ? op.range : nullptr;
+    auto load_part = [&](const float * values, int v) { return load(values + v * lanes, n - v * lanes); };
 
-    for (int v = 0; v < stride && column < width; v++, column += lanes) {
-        const int64_t n = width - column;
-        const Vec bias = pass.first && op.bias ? load(op.bias + column, n) : Vec{};
-        for (int64_t r = 0; r < n_rows; r++) {
-            const int64_t at = (row + r) * width + column;
-            Vec x = sums[r * stride + v] + bias;
-            if (addend) x += load(addend + at, n);
-            if (activate) x *= reciprocal(1.0f + exp2(min(broadcast(60), x * madd(x * x, cubic, linear))));
-            store(out + at, x, n);
-        }
+    Vec bias[n_vectors] = {};
+    if (pass.first && op.bias) LV_UNROLL for (int v = 0; v < n_vectors; v++) bias[v] = load_part(op.bias + column, v);
+    for (int64_t at = row * width + column; n_rows--; at += width, sums += n_vectors) {
+        Vec x[n_vectors];
+        LV_UNROLL for (int v = 0; v < n_vectors; v++) x[v] = sums[v] + bias[v];
+        if (addend) LV_UNROLL for (int v = 0; v < n_vectors; v++) x[v] += load_part(addend + at, v);
+        if (range) LV_UNROLL for (int v = 0; v < n_vectors; v++) x[v] = max(broadcast(range->low), min(broadcast(range->high), x[v]));
+        if (gate) LV_UNROLL for (int v = 0; v < n_vectors; v++) x[v] *= activate(load_part(gate + at, v), activation);
+        else if (activation.linear) LV_UNROLL for (int v = 0; v < n_vectors; v++) x[v] = activate(x[v], activation);
+        LV_UNROLL for (int v = 0; v < n_vectors; v++) store(out + at + v * lanes, x[v], n - v * lanes);
     }
 }
 
 // Brings a tile's output into cache while its sums are computed.
 LV_INLINE void prefetch_output(const Matmul & op, int64_t row, int64_t n_rows, int64_t column, int64_t n_columns) {
-    for (int64_t r = row; r < row + n_rows; r++) {
-        for (int64_t c = 0; c < n_columns; c += cache_line / sizeof(float)) {
-            const int64_t at = r * op.weights->ne[1] + column + c;
-            __builtin_prefetch(static_cast<float *>(op.out->data) + at, 1);
-            if (op.residual) __builtin_prefetch(op.residual + at);
-        }
+    const int64_t width = op.weights->ne[1];
+    const float *out = static_cast<float *>(op.out->data), *other = op.gate ? op.gate : op.residual;
+    for (int64_t at = row * width + column; n_rows--; at += width) {
+        prefetch(out + at, n_columns);
+        if (other) prefetch(other + at, n_columns);
     }
 }
 

@@ -1,44 +1,58 @@
-// The number formats that the register tile can multiply in. A word holds `per_word` values.
-// `pack` makes words from consecutive values of one row, and `interleave` from the same column of consecutive rows.
+// What the number formats share. A format says how a register tile's operands are stored and multiplied:
+//
+//   per_word      how many values a word holds
+//   pack          words from consecutive values of one row or column
+//   interleave    words from the same column of consecutive rows
+//   scale         what to divide a row or column by, so that it fits
+//   finish_panel  any last change to a packed panel. It may add `extra_words` at the end
+//   multiply      a tile's sums, over a multiple of `run_words`
+//
+// In attention, probabilities are scaled up to `max_probability`, and values to `max_value`.
 #pragma once
+
+#include "vector_math.h"
 
 namespace lv {
 namespace {
 
-struct F32Format {
-    using Sum = Vec;
-    static constexpr int per_word = 1;
-    static constexpr bool scaled = false;
+template <typename Sum, int n_vectors>
+using TileSums = Sum[tile_rows][n_vectors];
 
-    static LV_INLINE Ints pack(const Vec (&values)[per_word]) { return Ints(values[0]); }
-    static LV_INLINE Ints interleave(const Vec (&rows)[per_word]) { return Ints(rows[0]); }
-    static LV_INLINE Sum dot(Sum sum, Ints a, Ints b) { return madd(Vec(a), Vec(b), sum); }
+struct PlainPanel {
+    static constexpr int run_words = 4;
+    static constexpr int64_t extra_words(int64_t) { return 0; }
+    static LV_INLINE void finish_panel(Panel) {}
 };
 
-// Twice the throughput of F32. It needs a scale for each row, which only matmul has.
-struct Int16Format {
+struct FloatFormat : PlainPanel {
+    using Sum = Vec;
+    static constexpr bool scaled = false, rotated = false;
+    static constexpr float max_probability = 1, max_value = 1;
+
+    template <Operand>
+    static LV_INLINE float scale(const float *, int64_t) { return 1; }
+};
+
+template <int bits>
+struct IntegerFormat : PlainPanel {
     using Sum = Ints;
-    static constexpr int per_word = 2;
-    static constexpr bool scaled = true;
+    static constexpr int per_word = 32 / bits;
+    // Eight bits are enough only once a row's outliers are spread out: see rotation.h.
+    static constexpr bool scaled = true, rotated = bits == 8;
 
-    // This shuffles the values within the vector. Both operands get the same shuffle, so dot products do not change.
-    static LV_INLINE Ints pack(const Vec (&values)[per_word]) { return pack_i16(values[0], values[1]); }
-    static LV_INLINE Sum dot(Sum sum, Ints a, Ints b) { return dot_i16(sum, a, b); }
+    template <Operand>
+    static LV_INLINE float scale(const float * values, int64_t n) {
+        return abs_max(values, n) / ((1 << (bits - 1)) - 1) + min_scale;
+    }
 
-    // A row's quantisation scale. It keeps the row's L2 norm below sqrt(2^31), so no dot product can overflow.
-    template <typename Element>
-    static LV_INLINE float scale(const Element * values, int64_t n) {
-        Vec squares = {}, max_square = {};
-        for (int64_t at = 0; at < n; at += lanes) {
-            const Vec x = load(values + at, n - at), square = x * x;
-            squares += square;
-            max_square = max(max_square, square);
-        }
-        const float by_norm = __builtin_sqrtf(hsum(squares)) / 46000;
-        const float by_max = __builtin_sqrtf(hmax(max_square)) / 32767;
-        return (by_max > by_norm ? by_max : by_norm) + 1e-20f;  // NaN stays NaN
+    static LV_INLINE Ints interleave(const Vec (&rows)[per_word]) {
+        Ints words = {};
+        LV_UNROLL for (int i = 0; i < per_word; i++) words |= (to_i32(rows[i]) & ((1 << bits) - 1)) << (i * bits);
+        return words;
     }
 };
+
+LV_INLINE Vec to_f32(Vec sums) { return sums; }
 
 }  // namespace
 }  // namespace lv

@@ -1,13 +1,8 @@
 #include "avx2.h"
-#include "../kernels/number_formats.h"
-
-namespace lv {
-using MatmulFormat = Int16Format;
-using AttentionFormat = F32Format;
-}
+#include "avx2_bytes.h"
 
 #include "../kernels/kernel_set.h"
 
 namespace lv {
-extern constexpr Kernels avx2_kernels = make_kernels("avx2");
+extern constexpr Kernels avx2_kernels = make_kernels<Int16Format>("avx2", DenseMatmul<Int16Format>::schedule);
 }

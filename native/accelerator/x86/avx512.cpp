@@ -1,13 +1,8 @@
 #include "avx512.h"
-#include "../kernels/number_formats.h"
-
-namespace lv {
-using MatmulFormat = Int16Format;
-using AttentionFormat = F32Format;
-}
+#include "vnni_bytes.h"
 
 #include "../kernels/kernel_set.h"
 
 namespace lv {
-extern constexpr Kernels avx512_kernels = make_kernels("avx512");
+extern constexpr Kernels avx512_kernels = make_kernels<Int16Format>("avx512", DenseMatmul<Int16Format>::schedule);
 }

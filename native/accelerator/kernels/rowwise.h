@@ -44,6 +44,7 @@ void cast(const Operation & operation, int64_t row) {
     const float * input = row_at<float>(operation.node->src[0], row);
     f16 * out = row_at<f16>(operation.node, row);
     const int64_t n = operation.node->ne[0];
+    prefetch(input + 8 * operation.node->src[0]->nb[1] / sizeof(float), n);  // a head's rows lie far apart
     for (int64_t at = 0; at < n; at += lanes) store(out + at, load(input + at, n - at), n - at);
 }
 

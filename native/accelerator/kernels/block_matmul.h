@@ -1,0 +1,172 @@
+// Matmul with quantised weights, exactly as they are stored. The input is rounded to int8, 32 values to a scale.
+// Weights are transposed as they are loaded, so each lane accumulates one output and no horizontal sum is needed.
+#pragma once
+
+#include "block_types.h"
+#include "matmul.h"
+
+namespace lv {
+namespace {
+
+template <typename Type>
+struct BlockMatmul {
+    using Weights = typename Type::Unpacked;
+    static constexpr int part_words = group_words / Weights::n_scales;
+    static constexpr int strip_width = block_tile_vectors * lanes;
+    // Up to this many rows, weights are multiplied as they are unpacked. With more, a strip is unpacked first.
+    static constexpr int max_direct_rows = 8;
+
+    struct InputGroup {
+        Word words[group_words];
+        float scale;
+        union {
+            float negated_sum;                        // what the weights' min is multiplied by
+            int32_t corrections[Weights::n_scales];  // these cancel the weights' offset
+        };
+    };
+
+    using StripGroup = Weights[block_tile_vectors];
+
+    static int64_t n_groups(const Matmul & op) { return op.input->ne[0] / group_size; }
+
+    // With few rows the kernel is memory-bound, and wider output blocks prefetch better.
+    static Partition partition(const Operation & op) {
+        return {op, block_tile_rows, strip_width, ggml_nrows(op.matmul.input) < 32 ? 1 : 24};
+    }
+
+    static LV_INLINE void quantize(const float * values, InputGroup & out) {
+        // A value that is not finite makes this NaN, which reaches the output and is noticed there.
+        out.scale = abs_max(values, group_size) / 127 + min_scale;
+        const float inverse = 1 / out.scale;
+        LV_UNROLL for (int part = 0; part < Weights::n_scales; part++) {
+            Vec sum = {};
+            LV_UNROLL for (int at = part * 4 * part_words; at < (part + 1) * 4 * part_words; at += lanes) {
+                const Vec quants = round(load(values + at) * inverse);
+                store(reinterpret_cast<int8_t *>(out.words) + at, to_i32(quants));
+                sum += quants;
+            }
+            if constexpr (Weights::has_min) out.negated_sum = -out.scale * hsum(sum);
+            else if constexpr (Weights::offset != 0) out.corrections[part] = to_i32(broadcast(-Weights::offset * hsum(sum)))[0];
+        }
+    }
+
+    static void pack_input(const Operation & operation, Scratch scratch, int64_t item) {
+        const Matmul & op = operation.matmul;
+        const int64_t count = n_groups(op), end = min((item + 1) * input_rows_per_item, ggml_nrows(op.input));
+        for (int64_t row = item * input_rows_per_item; row < end; row++) {
+            const float * values = row_at<float>(op.input, row);
+            auto * groups = reinterpret_cast<InputGroup *>(scratch.shared) + row * count;
+            for (int64_t g = 0; g < count; g++) quantize(values + g * group_size, groups[g]);
+        }
+    }
+
+    // Calls `take(index, group)` for every group of `lanes` rows of weights.
+    template <typename Take>
+    static LV_INLINE void unpack_rows(const ggml_tensor * weights, int64_t first, Take take) {
+        constexpr size_t block_bytes = sizeof(typename Type::Block);
+        // Past the last row, repeat it: those lanes are never stored.
+        const char * rows[lanes];
+        for (int i = 0; i < lanes; i++) rows[i] = row_at<char>(weights, min(first + i, weights->ne[1] - 1), 0, 0);
+        const char * upcoming = rows[0] + strip_width * weights->nb[1];
+        for (int64_t block = 0, end = weights->ne[0] / group_size / Type::n_groups; block < end; block++) {
+            auto prefetch_and_take = [&](int index, const Weights & group) LV_LAMBDA {
+                constexpr size_t group_bytes = lanes * block_bytes / Type::n_groups;
+                LV_UNROLL for (size_t at = 0; at < group_bytes; at += cache_line) __builtin_prefetch(upcoming + at, 0, 2);
+                upcoming += group_bytes;
+                take(block * Type::n_groups + index, group);
+            };
+            Type::unpack([&](int lane) LV_LAMBDA { return rows[lane] + block * block_bytes; }, prefetch_and_take);
+        }
+    }
+
+    template <int n_rows, int n_vectors>
+    static LV_INLINE void add_group(const InputGroup * input, int64_t stride, const Weights * weights, Vec * sums) {
+        LV_UNROLL for (int part = 0; part < Weights::n_scales; part++) {
+            ByteSum<Weights::max_quant> dots[n_rows][n_vectors];
+            LV_UNROLL for (int row = 0; row < n_rows; row++) {
+                const Word start = Weights::offset ? input[row * stride].corrections[part] : 0;
+                LV_UNROLL for (int v = 0; v < n_vectors; v++) dots[row][v].total = broadcast_word(start);
+            }
+            LV_UNROLL for (int w = 0; w < part_words; w++) {
+                LV_UNROLL for (int row = 0; row < n_rows; row++) {
+                    const Word * words = input[row * stride].words + part * part_words;
+                    LV_UNROLL for (int v = 0; v < n_vectors; v++) dots[row][v].add(w, weights[v].quants[part * part_words + w], words);
+                }
+            }
+            LV_UNROLL for (int row = 0; row < n_rows; row++) {
+                LV_UNROLL for (int v = 0; v < n_vectors; v++) {
+                    Vec & sum = sums[row * n_vectors + v];
+                    if constexpr (Weights::has_min) sum = madd(weights[v].factors[1], broadcast(input[row * stride].negated_sum), sum);
+                    sum = madd(to_f32(dots[row][v].total), weights[v].factors[part] * input[row * stride].scale, sum);
+                }
+            }
+        }
+    }
+
+    static void multiply_directly(const Operation & operation, Scratch scratch, int64_t item) {
+        const Matmul & op = operation.matmul;
+        const OutputBlock block = partition(operation)[item];
+        const int64_t count = n_groups(op), n_rows = block.end_row;
+        const auto * input = reinterpret_cast<InputGroup *>(scratch.shared);
+        for (int64_t column = block.column; column < block.end_column; column += lanes) {
+            Vec sums[max_direct_rows];
+            LV_UNROLL for (Vec & sum : sums) sum = Vec{};
+            unpack_rows(op.weights, column, [&](int64_t g, const Weights & group) LV_LAMBDA {
+                _Pragma("GCC unroll 1") for (int64_t row = 0; row < n_rows; row++) {
+                    add_group<1, 1>(input + row * count + g, count, &group, sums + row);
+                }
+            });
+            store_sums<1>(op, {}, sums, 0, n_rows, column);
+        }
+    }
+
+    template <int n_rows>
+    static LV_NOINLINE void multiply_tile(const InputGroup * input, const StripGroup * strip, int64_t count, Vec * out) {
+        Vec sums[n_rows * block_tile_vectors] = {};
+        for (int64_t g = 0; g < count; g++) add_group<n_rows, block_tile_vectors>(input + g, count, strip[g], sums);
+        LV_UNROLL for (int i = 0; i < n_rows * block_tile_vectors; i++) out[i] = sums[i];
+    }
+
+    static void multiply_strips(const Operation & operation, Scratch scratch, int64_t item) {
+        const Matmul & op = operation.matmul;
+        const OutputBlock block = partition(operation)[item];
+        const int64_t count = n_groups(op);
+        auto * strip = reinterpret_cast<StripGroup *>(scratch.local);
+
+        for (int64_t column = block.column; column < block.end_column; column += strip_width) {
+            _Pragma("GCC unroll 1") for (int v = 0; v < block_tile_vectors; v++) {
+                unpack_rows(op.weights, column + v * lanes, [&](int64_t g, const Weights & group) LV_LAMBDA { strip[g][v] = group; });
+            }
+            for (int64_t row = block.row; row < block.end_row; row += block_tile_rows) {
+                const int64_t n_rows = min(block_tile_rows, block.end_row - row);
+                const InputGroup * input = reinterpret_cast<InputGroup *>(scratch.shared) + row * count;
+                Vec sums[block_tile_rows * block_tile_vectors];
+                prefetch_output(op, row, n_rows, column, strip_width);
+                with_constant<block_tile_rows>(n_rows, [&](auto rows) { multiply_tile<rows.value>(input, strip, count, sums); });
+                store_sums<block_tile_vectors>(op, {}, sums, row, n_rows, column);
+            }
+        }
+    }
+
+    static Schedule schedule(const Operation & operation) {
+        const Matmul & op = operation.matmul;
+        const int64_t n_rows = ggml_nrows(op.input), count = n_groups(op);
+        const Stage packing = {pack_input, ceil_div(n_rows, input_rows_per_item)};
+        const Stage multiplying = {n_rows <= max_direct_rows ? multiply_directly : multiply_strips, partition(operation).count()};
+        return {{packing, multiplying}, n_rows * count * sizeof(InputGroup), count * sizeof(StripGroup), 0, op.input};
+    }
+};
+
+Schedule schedule_block_matmul(const Operation & operation) {
+    switch (operation.matmul.weights->type) {
+        case GGML_TYPE_Q4_0: return BlockMatmul<Q_0<4>>::schedule(operation);
+        case GGML_TYPE_Q5_0: return BlockMatmul<Q_0<5>>::schedule(operation);
+        case GGML_TYPE_Q4_K: return BlockMatmul<Q_K<4>>::schedule(operation);
+        case GGML_TYPE_Q5_K: return BlockMatmul<Q_K<5>>::schedule(operation);
+        case GGML_TYPE_Q6_K: return BlockMatmul<Q6_K>::schedule(operation);
+        default: return BlockMatmul<Q8_0>::schedule(operation);
+    }
+}
+
+}  // namespace
+}  // namespace lv

@@ -1,0 +1,46 @@
+// Functions of vectors that are the same for every vector layer.
+#pragma once
+
+namespace lv {
+namespace {
+
+template <int distance = lanes / 2, typename Combine>
+LV_INLINE float reduce(Vec v, Combine combine) {
+    if constexpr (distance == 0) return v[0];
+    else return reduce<distance / 2>(combine(v, swap_lanes<distance>(v)), combine);
+}
+
+LV_INLINE float hsum(Vec v) { return reduce(v, [](Vec a, Vec b) { return a + b; }); }
+LV_INLINE float hmax(Vec v) { return reduce(v, [](Vec a, Vec b) { return max(a, b); }); }
+LV_INLINE Vec abs(Vec v) { return Vec(Ints(v) & INT32_MAX); }
+
+// The largest magnitude of `n` values, a whole number of vectors. It is NaN if any of them is not finite.
+LV_INLINE float abs_max(const float * values, int64_t n) {
+    // As integers, infinity and NaN are above every finite magnitude.
+    auto larger = [](Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
+    Vec largest = {};
+    for (int64_t at = 0; at < n; at += lanes) largest = larger(largest, abs(load(values + at)));
+    const float result = reduce(largest, larger);
+    return result + (result - result);
+}
+
+// A quantisation scale with this added has a finite reciprocal.
+constexpr float min_scale = 1e-37f;
+
+// factor * 2^x, with a relative error of about 1e-5. x is clamped at -100, to avoid denormals, which are slow.
+LV_INLINE Vec exp2(Vec x, float factor = 1) {
+    x = max(broadcast(-100), x);
+    const Vec exponent = round(x), fraction = x - exponent;
+    Vec power = madd(fraction, broadcast(factor * 0.00967077f), broadcast(factor * 0.05587551f));
+    power = madd(fraction, power, broadcast(factor * 0.24022212f));
+    power = madd(fraction, power, broadcast(factor * 0.69312727f));
+    return ldexp(madd(fraction, power, broadcast(factor)), exponent);
+}
+
+LV_INLINE Vec activate(Vec x, Activation activation) {
+    const Vec slope = madd(x * x, broadcast(-log2_e * activation.cubic), broadcast(-log2_e * activation.linear));
+    return x * reciprocal(1.0f + exp2(min(broadcast(60), x * slope)));
+}
+
+}  // namespace
+}  // namespace lv

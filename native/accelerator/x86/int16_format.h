@@ -1,0 +1,36 @@
+// Multiplies 16-bit integers, at twice the rate of F32.
+#pragma once
+
+#include "register_tile.h"
+
+namespace lv {
+namespace {
+
+struct Int16Format : IntegerFormat<16> {
+    // A block of 128 of their products fits in 31 bits.
+    static constexpr float max_probability = 8191, max_value = 2047;
+
+    template <Operand>
+    static LV_INLINE Ints pack(const Vec (&values)[per_word]) { return pack_i16(values); }
+
+    // It also keeps the L2 norm below sqrt(2^31), so that no dot product can overflow.
+    template <Operand operand>
+    static LV_INLINE float scale(const float * values, int64_t n) {
+        const float by_max = IntegerFormat::scale<operand>(values, n), inverse = 1 / by_max;
+        Vec squares = {};
+        for (int64_t at = 0; at < n; at += lanes) {
+            const Vec x = load(values + at) * inverse;
+            squares += x * x;
+        }
+        const float excess = __builtin_sqrtf(hsum(squares)) / 46000;
+        return excess > 1 ? by_max * excess : by_max;
+    }
+
+    template <int n_vectors>
+    static LV_INLINE void multiply(Rows rows, Panel panel, TileSums<Sum, n_vectors> & sums) {
+        add_products<dot_i16>(rows, panel, sums);
+    }
+};
+
+}  // namespace
+}  // namespace lv

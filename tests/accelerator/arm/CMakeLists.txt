@@ -1,0 +1,26 @@
+# Cross-compiles llama.cpp, the accelerator and the programs that compare them, for qemu.
+cmake_minimum_required(VERSION 3.26)
+set(CMAKE_SYSTEM_NAME Linux)
+set(CMAKE_SYSTEM_PROCESSOR aarch64)
+set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)
+set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
+project(compare C CXX)
+
+set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+set(CMAKE_POLICY_DEFAULT_CMP0126 NEW)
+foreach(option BUILD_SHARED_LIBS GGML_NATIVE GGML_OPENMP MTMD_VIDEO GIT_EXE)
+  set(${option} OFF)
+endforeach()
+set(LLAMA_BUILD_MTMD ON)
+set(GGML_CPU_ARM_ARCH armv8.2-a+dotprod+fp16)
+add_subdirectory("${core_dir}" core EXCLUDE_FROM_ALL)
+# The rest of llama.cpp does no arithmetic, and builds faster without optimisation.
+target_compile_options(ggml-base PRIVATE -O1)
+target_compile_options(ggml-cpu PRIVATE -O1)
+
+include(../sanitizer.cmake)
+add_subdirectory(../../../native/accelerator accelerator)
+add_executable(compare_kernels ../compare_kernels.cpp)
+target_link_libraries(compare_kernels PRIVATE accelerator ggml)
+add_executable(compare_model ../compare_model.cpp)
+target_link_libraries(compare_model PRIVATE accelerator mtmd llama)
