@@ -1,16 +1,20 @@
 """What our kernels cost in accuracy: embeddings against stock F32, and 100 questions with known answers.
 
-Usage: accuracy.py PICTURE... The pictures are for the embeddings; the questions are drawn here.
+    python -m benchmarks.accuracy PICTURE...
+
+The pictures are for the embeddings; the questions are drawn here.
 """
 
 import argparse
 import random
+from functools import partial
 
 import numpy as np
-from harness import SMOLVLM
 from PIL import Image, ImageDraw, ImageFont
 
 import llamavision as lv
+from benchmarks.harness import SMOLVLM
+from benchmarks.kernel_harness import load_stock_q8
 
 COLOURS = ["red", "green", "blue", "yellow", "purple", "orange", "black", "pink"]
 WORDS = [
@@ -60,9 +64,9 @@ def marks(model):
     return np.array([any(answer in reply.text.lower() for answer in answers) for reply, answers in replies])
 
 
-def cosines(model, reference, picture):
-    ours, exact = (one.encode_image(picture, detail=320).embeddings for one in (model, reference))
-    return (ours * exact).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(exact, axis=1)
+def embeddings(model, pictures):
+    rows = np.concatenate([model.encode_image(picture, detail=320).embeddings for picture in pictures])
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
 def main():
@@ -70,16 +74,24 @@ def main():
     parser.add_argument("pictures", nargs="+")
     parser.add_argument("-m", "--model", default=SMOLVLM)
     arguments = parser.parse_args()
-    ours, exact = lv.load(arguments.model), lv.load(f"{arguments.model}:F32")
+    contestants = {name: partial(lv.load, precision=name) for name in ("int8", "16-bit")}
+    contestants["Stock Q8_0"] = load_stock_q8
 
-    rows = np.concatenate([cosines(ours, exact, picture) for picture in arguments.pictures])
+    exact = embeddings(lv.load(f"{arguments.model}:F32"), arguments.pictures)
+    stock = marks(lv.load(arguments.model, accelerate=False))
     print(
-        f"Cosine to stock F32 over {len(rows)} image tokens: worst {rows.min():.5f}, mean {rows.mean():.5f}",
+        f"{len(exact)} image tokens. Stock F16 gets {stock.sum()} of {len(stock)} questions right.",
         flush=True,
     )
-    right, stock = marks(ours), marks(lv.load(arguments.model, accelerate=False))
-    differ = (right != stock).sum()
-    print(f"Right of {len(right)}: ours {right.sum()}, stock {stock.sum()}; they differ on {differ}")
+    for name, load in contestants.items():
+        with load(arguments.model) as model:
+            cosines, right = (embeddings(model, arguments.pictures) * exact).sum(1), marks(model)
+        print(
+            f"{name}: cosine to F32 {cosines.mean():.5f}, and {cosines.min():.5f} at worst, "
+            f"with {(cosines < 0.997).sum()} rows under 0.997. "
+            f"{right.sum()} right: {(stock & ~right).sum()} lost and {(right & ~stock).sum()} gained.",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -76,6 +76,7 @@ def contestants(repo, threads):
     bf16 = lv.ModelFiles(files.model, lv.download(f"{repo}:BF16").mmproj)
     return {
         (SAME_TILES, "llamavision"): ours(files, threads, "high"),
+        (SAME_TILES, "llamavision, 16-bit"): ours(files, threads, "high", precision="16-bit"),
         (SAME_TILES, "llamavision, accelerate=False"): ours(files, threads, "high", accelerate=False),
         (SAME_TILES, "llama-server"): server(files, threads),
         (SAME_TILES, "llama-server, BF16 projector"): server(bf16, threads),

@@ -45,16 +45,16 @@ def transformers(repo, model, mmproj, threads, split=True):
 
     torch.set_num_threads(threads)
     processor = AutoProcessor.from_pretrained(repo, do_image_splitting=split)
-    network = AutoModelForImageTextToText.from_pretrained(
-        repo, dtype=torch.bfloat16, attn_implementation="sdpa"
-    )
+    # Without AVX-512, bfloat16 is far slower.
+    dtype = torch.bfloat16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else torch.float32
+    network = AutoModelForImageTextToText.from_pretrained(repo, dtype=dtype, attn_implementation="sdpa")
 
     def answer(messages):
         picture, text = messages[0]["content"]
         image = Image.open(io.BytesIO(base64.b64decode(picture["image_url"]["url"].partition(",")[2])))
         turn = [{"role": "user", "content": [{"type": "image"}, text]}]
         prompt = processor.apply_chat_template(turn, add_generation_prompt=True)
-        inputs = processor(text=prompt, images=[image], return_tensors="pt").to(torch.bfloat16)
+        inputs = processor(text=prompt, images=[image], return_tensors="pt").to(dtype)
         with torch.inference_mode():
             network.generate(**inputs, max_new_tokens=MAX_TOKENS, do_sample=False)
         return inputs["input_ids"].shape[1]

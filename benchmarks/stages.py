@@ -1,103 +1,63 @@
-"""Each stage with our kernels against the stock ones, with caches off. See docs/speed.md.
+"""Each stage of a real model with our kernels against the stock ones, with caches off. See docs/speed.md.
 
-With --avx2 it measures one tile with both sides limited to AVX2, which needs an install of a release wheel.
+    python -m benchmarks.stages
+
+With --avx2 both sides are limited to AVX2, which needs an install of a release wheel.
 """
 
 import argparse
-import os
 import resource
-import shutil
 import subprocess
 import sys
-import tempfile
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
-
-from harness import SMOLVLM, interleave
 
 import llamavision as lv
-from llamavision import _core
+from benchmarks.harness import SMOLVLM
+from benchmarks.kernel_harness import compare, encoder_peaks, limit_to_avx2, load, load_stock_q8, start_table
+from benchmarks.openvino_tile import openvino_tiles
 from llamavision._cli.commands.bench import generation_rate, prefill_rate, tile_seconds
+from tests.pictures import CAT
 
-HERE = Path(__file__).parent
-PHOTO = lv.read_image(HERE.parent / "examples" / "photos" / "cat.png")
+PHOTO = lv.read_image(CAT)
 PROMPT_TOKENS = 875
-TILE_GFLOP = 215  # the encoder of the 256M and 500M models: 176 in matmuls, 39 in attention
-
-
-def load(source, **options):
-    return lv.load(source, cache_bytes=0, reuse_prefix=False, **options)
-
-
-def compare(work, contestants, rounds, warm_up=1):
-    """The first contestant is the one that the others' rates are divided by."""
-    samples = interleave(contestants, rounds, warm_up)
-    base = next(iter(samples.values())).median
-    for name, sample in samples.items():
-        print(f"| {work} | {name} | {sample:.4g} | {sample.median / base:.2f} |", flush=True)
-
-
-def tiles(models, rounds):
-    contestants = {name: partial(tile_seconds, model, PHOTO, "low") for name, model in models.items()}
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["cc", "-O2", "-pthread", HERE / "peak.c", "-o", f"{folder}/peak"], check=True)
-        peak = [f"{folder}/peak", _core.kernel_name(), str(_core.default_threads())]
-        contestants["the processor's peak"] = lambda: TILE_GFLOP / float(subprocess.check_output(peak))
-        compare("One tile, seconds", contestants, rounds)
+TILE_GOP = (176, 39)  # in matmuls and in attention, for the encoder of the 256M and 500M models
 
 
 def peak_memory(repo, accelerate):
     """In MiB, of a new process that answers one question."""
-    command = [sys.executable, __file__, "-m", repo, "--peak-memory", str(int(accelerate))]
+    command = [sys.executable, "-m", "benchmarks.stages", "-m", repo, "--peak-memory", str(int(accelerate))]
     return float(subprocess.check_output(command))
 
 
-def all_stages(repo, rounds):
-    # First, as a child's peak starts from its parent's.
+def compare_memory(repo):
     sides = {"stock": False, "llamavision": True}
-    compare("Peak memory, MiB", {name: partial(peak_memory, repo, on) for name, on in sides.items()}, 1, 0)
+    peaks = {name: partial(peak_memory, repo, on) for name, on in sides.items()}
+    compare("Peak memory, MiB", peaks, 1, warm_up=0, are_rates=True)
 
-    ours, stock = load(repo), load(repo, accelerate=False)
-    encoders = {
-        "llamavision": ours,
-        "llamavision, one thread": load(repo, threads=1),
-        "stock F16": stock,
-        "stock BF16": load(f"{repo}:BF16", accelerate=False),
+
+def compare_tiles(repo, rounds, openvino):
+    models = {
+        "stock F16": load(repo, accelerate=False),
+        "llamavision, int8": load(repo, precision="int8"),
+        "llamavision, 16-bit": load(repo, precision="16-bit"),
+        "stock Q8_0": load_stock_q8(repo),
     }
-    tiles(encoders, rounds)
-    prefills = {"stock": stock, "llamavision": ours}
-    compare(
-        f"Prefill of {PROMPT_TOKENS}, tokens/s",
-        {name: partial(prefill_rate, model, PROMPT_TOKENS) for name, model in prefills.items()},
-        rounds,
-    )
-    single = {name: partial(generation_rate, model, 1) for name, model in prefills.items()}
-    compare("Generation, tokens/s", single, rounds)
-    for work, model, counts, prompt_tokens in [
-        ("Q8_0", ours, (1, 2, 4, 8), 64),
-        (f"Q8_0 after {PROMPT_TOKENS} tokens each", ours, (1, 2, 4, 8), PROMPT_TOKENS),
-        ("F16", load(f"{repo}:F16"), (1, 8), 64),
-    ]:
-        batches = {
-            f"{count} at once": partial(generation_rate, model, count, prompt_tokens) for count in counts
-        }
-        compare(f"Sequences in {work}, total tokens/s", batches, rounds, 0)
+    contestants = {name: partial(tile_seconds, model, PHOTO, "low") for name, model in models.items()}
+    with ExitStack() as stack:
+        peers = stack.enter_context(openvino_tiles(repo)) if openvino else {}
+        compare("One tile, seconds", contestants | peers | encoder_peaks(*TILE_GOP), rounds)
 
 
-def limit_to_avx2():
-    """Runs this script again on a copy of the install that has no other CPU variant."""
-    if not any(_core.LIBRARY_DIR.glob("*ggml-cpu-haswell*")):
-        sys.exit(
-            "--avx2 needs an install with every CPU variant: a release wheel, or LLAMAVISION_PORTABLE=ON."
-        )
-
-    def other_variants(folder, names):
-        return [name for name in names if "ggml-cpu-" in name and "haswell" not in name]
-
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(_core.LIBRARY_DIR.parent, Path(folder, "llamavision"), ignore=other_variants)
-        limited = {"PYTHONPATH": folder, "LLAMAVISION_KERNELS": "avx2"}
-        subprocess.run([sys.executable, *sys.argv], env=os.environ | limited, check=True)
+def compare_language(repo, rounds):
+    models = {"stock": load(repo, accelerate=False), "llamavision": load(repo)}
+    for work, measure in {
+        f"Prefill of {PROMPT_TOKENS}": partial(prefill_rate, n_tokens=PROMPT_TOKENS),
+        "One sequence": partial(generation_rate, n_sequences=1),
+        "8 sequences": partial(generation_rate, n_sequences=8),
+    }.items():
+        rates = {name: partial(measure, model) for name, model in models.items()}
+        compare(f"{work}, tokens/s", rates, rounds, are_rates=True)
 
 
 def main():
@@ -105,24 +65,22 @@ def main():
     parser.add_argument("-m", "--model", default=SMOLVLM)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--avx2", action="store_true")
+    parser.add_argument("--openvino", action="store_true", help="also time OpenVINO")
     parser.add_argument("--peak-memory", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     repo, rounds = arguments.model, arguments.rounds
 
     if arguments.peak_memory is not None:
         load(repo, accelerate=bool(arguments.peak_memory)).generate("What is this?", [PHOTO], detail="high")
-        print(
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
-        )
-    elif arguments.avx2 and "AVX512" in _core.cpu_features():
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print(peak / 2 ** (20 if sys.platform == "darwin" else 10))
+        return
+    if arguments.avx2:
         limit_to_avx2()
-    else:
-        print(f"{_core.kernel_name()} kernels against stock {' '.join(_core.cpu_features())}\n")
-        print("| Work | Contestant | Median (range) | Ratio |\n|---|---|---|---|")
-        if arguments.avx2:
-            tiles({"llamavision": load(repo), "stock F16": load(repo, accelerate=False)}, rounds)
-        else:
-            all_stages(repo, rounds)
+    start_table()
+    compare_memory(repo)  # first, as a child's peak starts from its parent's
+    compare_tiles(repo, rounds, arguments.openvino)
+    compare_language(repo, rounds)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,103 @@
+"""Models with random weights at the real ones' widths, and a quarter of their layers and vocabulary."""
+
+from pathlib import Path
+
+import numpy as np
+
+import llamavision as lv
+from tests.tiny import build_family, vocabulary
+from tests.tiny.files import Gguf
+
+# The tiny family to widen; its encoder's width, feed-forward width and layers; other metadata.
+ENCODERS = {
+    "Qwen3-VL-2B": ("qwen3-vl", 1024, 4096, 6, {"is_deepstack_layers": [True] + [False] * 5}),
+    "Qwen2.5-VL": ("qwen2.5-vl", 1280, 3420, 8, {"n_wa_pattern": 8}),
+    "Gemma 3": ("gemma3", 1152, 4304, 7, {}),
+    "Gemma 4": ("gemma4", 1152, 4304, 7, {}),
+}
+_HEADS, _TEXT_WIDTH, _VOCAB_SIZE = 16, 2048, 151936 // 4
+
+
+def encoder_files(name: str, folder: Path) -> lv.ModelFiles:
+    """The language model is a thin one of the right width."""
+    family, width, feed_forward, n_layers, settings = ENCODERS[name]
+    files = lv.ModelFiles(folder / f"{family}.gguf", folder / f"mmproj-{family}.gguf")
+    if not files.mmproj.exists():
+        model, projector = build_family(family)
+        model = _widen(model, "blk", 2, lambda name, size: _TEXT_WIDTH if size == 64 else size)
+        heads = {"attention.head_count": _TEXT_WIDTH // 32, "embedding_length": _TEXT_WIDTH}
+        model.set(model.metadata["general.architecture"], heads)
+        model.write(files.model, "F16")
+
+        def wider(name: str, size: int) -> int:
+            is_feed_forward = ".ffn_" in name
+            sizes = {
+                32: width,
+                96: 3 * width,
+                128: 4 * width,
+                64: feed_forward if is_feed_forward else _TEXT_WIDTH,
+            }
+            return (
+                width // _HEADS
+                if name.endswith(("q_norm.weight", "k_norm.weight"))
+                else sizes.get(size, size)
+            )
+
+        projector = _widen(projector, "v.blk", n_layers, wider)
+        sizes = {"embedding_length": width, "feed_forward_length": feed_forward, "block_count": n_layers}
+        heads = {"attention.head_count": _HEADS, "projection_dim": _TEXT_WIDTH}
+        projector.set("clip.vision", sizes | heads | settings)
+        if family.startswith("qwen"):
+            _restore_merger(projector, 4 * width)
+        projector.write(files.mmproj, "F16")
+    return files
+
+
+def language_files(quant: str, folder: Path) -> lv.ModelFiles:
+    """Qwen3-VL-2B's language model."""
+    source, quantised = folder / "language-F16.gguf", folder / quant
+    if not source.exists():
+        model, _ = build_family("qwen3-vl")
+        tokens = model.metadata["tokenizer.ggml.tokens"]
+        vocabulary.add_tokens(model, 1, [f"t{number}" for number in range(_VOCAB_SIZE - len(tokens))])
+
+        def wider(name: str, size: int) -> int:
+            head = 128 if "_norm" in name else 1024
+            return {32: head, 64: _TEXT_WIDTH, 128: 6144}.get(size, _VOCAB_SIZE)
+
+        del model.tensors["output.weight"]
+        model = _widen(model, "blk", 7, wider)
+        sizes = {"embedding_length": _TEXT_WIDTH, "feed_forward_length": 6144, "block_count": 7}
+        heads = {"attention.head_count": _HEADS, "attention.head_count_kv": 8}
+        rope = {"rope.dimension_count": 128, "rope.dimension_sections": [24, 20, 20, 0]}
+        model.set("qwen3vl", sizes | heads | rope)
+        model.write(source, "F16")
+    if quant == "F16":
+        return lv.ModelFiles(source, None)
+    if not quantised.exists():
+        lv.quantize(source, quantised, quant=quant, mmproj=False, progress=False)
+    return lv.ModelFiles(next(quantised.glob("*.gguf")), None)
+
+
+def _widen(tiny: Gguf, prefix: str, n_layers: int, wider) -> Gguf:
+    """Repeats the first layer. `wider(name, size)` gives each dimension of each tensor."""
+    wide = Gguf(0)
+    wide.metadata = tiny.metadata
+    for name, values in tiny.tensors.items():
+        shape = [wider(name, size) for size in values.shape]
+        names = [name]
+        if name.startswith(f"{prefix}."):
+            _, index, rest = name.removeprefix(prefix).split(".", 2)
+            names = [f"{prefix}.{layer}.{rest}" for layer in range(n_layers) if index == "0"]
+        scale = values.std() * np.sqrt(np.prod(values.shape[1:]) / np.prod(shape[1:]))
+        for one in names:
+            wide.noise(one, *shape, scale=scale, mean=values.mean() if values.ndim == 1 else 0)
+    return wide
+
+
+def _restore_merger(projector: Gguf, hidden: int) -> None:
+    """The tiny mergers narrow in their first layer, and the real ones in their second."""
+    for first, second in [("mm.0", "mm.2"), ("v.deepstack.0.fc1", "v.deepstack.0.fc2")]:
+        if f"{first}.weight" in projector.tensors:
+            projector.linear(first, hidden, hidden, bias=True)
+            projector.linear(second, _TEXT_WIDTH, hidden, bias=True)
