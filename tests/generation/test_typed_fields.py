@@ -101,6 +101,7 @@ CASES = [
     *[(as_dataclass, kind) for kind in COMMON + MSGSPEC_ONLY],
     *[(as_pydantic, kind) for kind in COMMON + PYDANTIC_ONLY],
 ]
+FORMATS = {date: "date", time: "time", datetime: "date-time"}
 UTC, NAIVE = timezone.utc, '"2024-03-01T09:30:00"'
 VALID = [
     (date, '"2024-02-29"', date(2024, 2, 29)),
@@ -115,6 +116,7 @@ VALID = [
     (set[int], "[1,1,2]", {1, 2}),
 ]
 INVALID = [
+    *[(datetime, f'"{text}Z"') for text in ("2023-02-29T09:30:00", "2024-03-01T09:30:60")],
     *[(date, f'"{text}"') for text in ("2023-02-29", "1900-02-29", "0000-01-01", "2024-04-31")],
     *[(time, '"23:59:60Z"'), (datetime, '"March"'), (Decimal, '"$1,200"'), (timedelta, '"PT"')],
     (dict[int, bool], '{"one":true}'),
@@ -170,6 +172,29 @@ def test_a_valid_value_is_allowed_and_parsed(wanting, make, kind, text, value):
 def test_a_value_that_would_not_parse_is_not_written(wanting, make, kind, text):
     assert wanting(text, make(str if text[0] == '"' else dict)).text == f'{{"v":{text}}}'
     assert text not in wanting(text, make(kind)).text
+
+
+def with_format(kind, **keywords):
+    field = {"type": "string", "format": FORMATS[kind]} | keywords
+    return {"definitions": {"field": field}, "properties": {"v": {"$ref": "#/definitions/field"}}}
+
+
+@pytest.mark.parametrize("keywords", [{}, {"pattern": "[0-9]"}])
+@pytest.mark.parametrize(("kind", "text"), [case[:2] for case in VALID + INVALID if case[0] in FORMATS])
+def test_a_plain_schema_allows_only_dates_and_times_that_exist(wanting, kind, text, keywords):
+    schema = with_format(kind, **keywords)
+    assert (text in wanting(text, schema).text) == ((kind, text) not in INVALID)
+    assert schema == with_format(kind, **keywords)
+
+
+def test_a_plain_schema_keeps_its_own_limits_on_a_date(wanting):
+    for keywords in ({"pattern": "^19"}, {"pattern": "-", "allOf": [{"pattern": "^19"}]}):
+        assert wanting('"1999-12-31"', with_format(date, **keywords)).parsed == {"v": "1999-12-31"}
+        assert "2024-02-29" not in wanting('"2024-02-29"', with_format(date, **keywords)).text
+
+
+def test_a_constant_that_looks_like_a_schema_is_left_alone(tiny):
+    assert tiny.generate("?", schema={"const": {"format": "date"}}).parsed == {"format": "date"}
 
 
 def test_a_dataclass_may_leave_out_the_time_zone_and_a_pydantic_model_may_not(wanting):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from llamavision._core import Grammar, Vocab
 from llamavision._generation.constraints.source import ConstraintSource
+from llamavision._generation.schemas.tightening import keep_to_real_dates
 from llamavision.errors import PromptError
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class _GuidanceMatcher:
         if source.kind == "regex":
             grammar = LLMatcher.grammar_from_regex(source.text)
         else:
-            schema = json.loads(source.text) | {"x-guidance": _JSON_OPTIONS}
+            schema = keep_to_real_dates(json.loads(source.text)) | {"x-guidance": _JSON_OPTIONS}
             grammar = json.dumps({"grammars": [{"json_schema": schema}]})
         refusal = f"The {source.kind} cannot be enforced:"
         try:

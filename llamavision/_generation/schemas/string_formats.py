@@ -56,3 +56,6 @@ PATTERNS: dict[str, str | None] = {
     **{f"uuid{version}": _uuid(str(version), "[89abAB]") for version in range(1, 9)},
     **dict.fromkeys(["binary", "password", "path"]),
 }
+
+# How a value of these formats starts, if its day and its second exist. The format checks the rest.
+REAL_DATE_STARTS = {"date": _DATE, "time": f"{_MINUTE}:[0-5]", "date-time": f"{_DATE}[Tt]{_MINUTE}:[0-5]"}

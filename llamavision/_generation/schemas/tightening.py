@@ -1,24 +1,27 @@
-"""Narrows a class's JSON Schema to the values that the class can be parsed from."""
+"""Narrows a JSON Schema to the values that can be parsed, by its class or as the dates that it names."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from llamavision._generation.schemas.string_formats import DECIMAL, INTEGER, PATTERNS
+from llamavision._generation.schemas.string_formats import DECIMAL, INTEGER, PATTERNS, REAL_DATE_STARTS
 
 Schema: TypeAlias = dict[str, Any]
 
 _KEY_PATTERNS = {"integer": INTEGER, "number": DECIMAL, "boolean": "true|false"}
+_HOLD_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+_HOLD_SCHEMAS = {
+    *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
+    *("anyOf", "oneOf", "allOf"),
+}
 
 
 def tighten(root: Schema) -> Schema:
     """A dict's `propertyNames` may describe any type here, as the parsers read numbers from keys too."""
     for part in _parts(root):
         if part.get("format") in PATTERNS and (pattern := PATTERNS[part.pop("format")]):
-            if "pattern" in part:
-                part["allOf"] = [*part.get("allOf", []), {"pattern": part["pattern"]}]
-            part["pattern"] = f"^{pattern}$"
+            _add_pattern(part, f"^{pattern}$")
         # A set drops repeats as it is parsed.
         if part.get("minItems", 0) <= 1:
             part.pop("uniqueItems", None)
@@ -28,6 +31,20 @@ def tighten(root: Schema) -> Schema:
         if "properties" in part or "patternProperties" in part:
             part.setdefault("additionalProperties", False)
     return root
+
+
+def keep_to_real_dates(root: Schema) -> Schema:
+    """llguidance's own formats allow any 29 February, and a leap second in any minute."""
+    for part in _parts(root):
+        if start := REAL_DATE_STARTS.get(str(part.get("format"))):
+            _add_pattern(part, f"^{start}")
+    return root
+
+
+def _add_pattern(part: Schema, pattern: str) -> None:
+    if "pattern" in part:
+        part["allOf"] = [{"allOf": part.get("allOf", [True])}, {"pattern": part["pattern"]}]
+    part["pattern"] = pattern
 
 
 def _key_pattern(key: Schema, root: Schema) -> str | None:
@@ -61,11 +78,12 @@ def _parts(schema: Any) -> Iterator[Schema]:
     """Every schema in a schema, each after those inside it."""
     if not isinstance(schema, dict):
         return
-    inner = [schema.get(name) for name in ("items", "additionalProperties", "propertyNames")]
-    inner += [one for name in ("anyOf", "oneOf", "allOf", "prefixItems") for one in schema.get(name, [])]
-    inner += [
-        one for name in ("properties", "patternProperties", "$defs") for one in schema.get(name, {}).values()
-    ]
+    inner: list[Any] = []
+    for keyword, value in schema.items():
+        if keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+            inner += value.values()
+        elif keyword in _HOLD_SCHEMAS:
+            inner += value if isinstance(value, list) else [value]
     for part in inner:
         yield from _parts(part)
     yield schema
