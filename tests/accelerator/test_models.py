@@ -22,6 +22,14 @@ def operations(model):
     return accelerator.n_operations if accelerator else 0
 
 
+def operations_for_two_rows(model):
+    """Some weights are left to the stock kernels for a single row."""
+    before = operations(model)
+    with model.sequence() as first, model.sequence() as second:
+        model.decode_batch({first: [101], second: [102]})
+    return operations(model) - before
+
+
 def logits(model):
     """Of a prefill, of three sequences side by side, and of one token."""
     images = [noise(0, 90, 60)] if model.vision_device else []
@@ -115,8 +123,7 @@ def test_quantised_weights_reach_our_kernels_and_agree_with_stock(tmp_path, quan
         if "AVX2" in features and "AMX_INT8" not in features:
             eight_bits = lv.quantize(source, tmp_path / "q8", quant="Q8_0", progress=False)
             with lv.load(eight_bits, threads=2) as other:
-                logits(other)
-                assert operations(ours) == operations(other)
+                assert operations_for_two_rows(ours) == operations_for_two_rows(other) > 0
 
 
 def test_types_that_we_do_not_multiply_are_still_repacked():
