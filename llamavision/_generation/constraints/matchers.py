@@ -72,15 +72,11 @@ class _GuidanceMatcher:
     def __init__(self, vocab: Vocab, tokenizer: "LLTokenizer", source: ConstraintSource) -> None:
         from llguidance import LLMatcher
 
-        if source.kind == "regex":
-            grammar = LLMatcher.grammar_from_regex(source.text)
-        else:
-            schema = keep_to_real_dates(json.loads(source.text)) | {"x-guidance": _JSON_OPTIONS}
-            grammar = json.dumps({"grammars": [{"json_schema": schema}]})
         refusal = f"The {source.kind} cannot be enforced:"
         try:
-            matcher = LLMatcher(tokenizer, grammar, log_level=0)
-        except ValueError as error:
+            to_grammar = LLMatcher.grammar_from_regex if source.kind == "regex" else _grammar_from_schema
+            matcher = LLMatcher(tokenizer, to_grammar(source.text), log_level=0)
+        except (ValueError, RecursionError) as error:
             raise PromptError(f"{refusal} {error}") from error
         # llguidance does not raise for a bad grammar. A warning means that some part would be ignored.
         if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
@@ -111,6 +107,11 @@ class _GuidanceMatcher:
             # Its later lines quote the reply so far, which must stay out of errors and logs.
             first_line = self._matcher.get_error().splitlines()[0]
             raise PromptError(f"The constraint cannot be followed: {first_line}")
+
+
+def _grammar_from_schema(text: str) -> str:
+    schema = keep_to_real_dates(json.loads(text)) | {"x-guidance": _JSON_OPTIONS}
+    return json.dumps({"grammars": [{"json_schema": schema}]})
 
 
 class _TokenizerAdapter:
