@@ -1,10 +1,12 @@
 """What the benchmarks of the kernels share: their table, the processor's peak, and the limit to AVX2."""
 
+import atexit
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import gguf
@@ -46,15 +48,19 @@ def compare(work, contestants, rounds, *, warm_up=1, are_rates=False):
         print(f"| {work} | {name} | {sample:.4g} | {speed:.2f} |", flush=True)
 
 
+@cache
+def _peak_program():
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    program = Path(folder, "peak")
+    subprocess.run(["cc", "-O2", "-pthread", Path(__file__).with_name("peak.c"), "-o", program], check=True)
+    return program
+
+
 def peak_gops(bits):
     """Billions of operations a second on integers of this size, with the current kernels' instructions."""
-    with tempfile.TemporaryDirectory() as folder:
-        program = f"{folder}/peak"
-        subprocess.run(
-            ["cc", "-O2", "-pthread", Path(__file__).with_name("peak.c"), "-o", program], check=True
-        )
-        arguments = [_core.kernel_name(), str(bits), str(_core.default_threads())]
-        return float(subprocess.check_output([program, *arguments]))
+    arguments = [_core.kernel_name(), str(bits), str(_core.default_threads())]
+    return float(subprocess.check_output([_peak_program(), *arguments]))
 
 
 def encoder_peaks(matmul_gop, attention_gop):
