@@ -43,6 +43,7 @@ def keep_to_real_dates(root: Schema) -> Schema:
 
 def _add_pattern(part: Schema, pattern: str) -> None:
     if "pattern" in part:
+        # The old allOf is nested and not unpacked, so that a malformed one is still llguidance's to refuse.
         part["allOf"] = [{"allOf": part.get("allOf", [True])}, {"pattern": part["pattern"]}]
     part["pattern"] = pattern
 
