@@ -72,22 +72,30 @@ class Checkpoint:
         return self.source.fetch(self.file_names, self.progress)
 
     def is_smol(self) -> bool:
-        """Whether our own converter knows it: a plain Llama with SmolLM's tokenizer, alone or in SmolVLM."""
+        """Whether our own converter knows it: a plain Llama with a known tokenizer, alone or in SmolVLM."""
         if self.config.get("model_type") not in ("idefics3", "smolvlm", "llama"):
             return False
-        tokenizer = self.read("tokenizer.json") or {}
         try:
             text = self.config.get("text_config", self.config)
             rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
-            steps = [step["type"] for step in tokenizer["pre_tokenizer"]["pretokenizers"]]
             return (
                 self.weight_names[0].endswith(".safetensors")
                 and text.get("model_type", "llama") == "llama"
                 and rope.get("rope_type", rope.get("type", "default")) == "default"
-                and steps == ["Digits", "ByteLevel"]
+                and pre_tokenizer_name(self.read("tokenizer.json") or {}) is not None
             )
         except (AttributeError, LookupError, TypeError):
             return False
+
+
+def pre_tokenizer_name(tokenizer: dict[str, Any]) -> str | None:
+    """llama.cpp's name for the way a tokenizer.json splits text, if it is SmolLM's or granite-docling's."""
+    split = tokenizer["pre_tokenizer"]
+    if [step["type"] for step in split.get("pretokenizers", ())] == ["Digits", "ByteLevel"]:
+        return "smollm"
+    is_plain = split["type"] == "ByteLevel" and split.get("use_regex", True) and not split["add_prefix_space"]
+    has_doctags = any(added["content"] == "<doctag>" for added in tokenizer["added_tokens"])
+    return "granite-docling" if is_plain and has_doctags else None
 
 
 @dataclass(frozen=True)

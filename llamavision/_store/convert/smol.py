@@ -1,4 +1,4 @@
-"""Converts SmolVLM and SmolLM checkpoints with numpy alone, as llama.cpp's converter would."""
+"""Converts SmolVLM, SmolLM and granite-docling checkpoints with numpy alone, as llama.cpp's converter would."""
 
 import math
 import struct
@@ -12,7 +12,13 @@ import gguf
 import numpy as np
 
 from llamavision._store.convert.chat_templates import check_templates
-from llamavision._store.convert.checkpoint import Checkpoint, Weight, read_json, read_weights
+from llamavision._store.convert.checkpoint import (
+    Checkpoint,
+    Weight,
+    pre_tokenizer_name,
+    read_json,
+    read_weights,
+)
 from llamavision._store.progress import bar_class
 from llamavision.errors import ModelError
 
@@ -132,7 +138,7 @@ def _describe_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> No
         kinds[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
 
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(str(pre_tokenizer_name(tokenizer)))
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
     writer.add_add_space_prefix(False)

@@ -7,6 +7,7 @@ ALIASES = {
     "smolvlm-500m": "HuggingFaceTB/SmolVLM-500M-Instruct",
     "smolvlm2-256m": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
     "smolvlm2-2.2b": "ggml-org/SmolVLM2-2.2B-Instruct-GGUF:Q4_K_M",
+    "granite-docling": "ibm-granite/granite-docling-258M",
     "qwen2-vl-2b": "ggml-org/Qwen2-VL-2B-Instruct-GGUF:Q4_K_M",
     "qwen2.5-vl-3b": "ggml-org/Qwen2.5-VL-3B-Instruct-GGUF:Q4_K_M",
     "qwen2.5-vl-7b": "ggml-org/Qwen2.5-VL-7B-Instruct-GGUF:Q4_K_M",
