@@ -9,6 +9,7 @@ from llamavision._api.batch import BatchRequest
 from llamavision._api.conversation import Conversation
 from llamavision._api.convert_and_quantize import convert, quantize
 from llamavision._api.kernel_choice import Precision
+from llamavision._api.parse.results import Block, Box, ParsedPage
 from llamavision._api.sequence import Sequence
 from llamavision._api.stream import Stream
 from llamavision._api.watch import Observation
@@ -27,6 +28,7 @@ from llamavision._generation.reply import (
     Usage,
 )
 from llamavision._media.data_urls import is_data_url
+from llamavision._media.documents.document import Document, Page
 from llamavision._media.fetch import fetch
 from llamavision._media.frame_sources import WatchSource, check_watch_source
 from llamavision._media.images import ImageSource, read_image
@@ -57,6 +59,8 @@ __version__ = "0.1.0"
 __all__ = [
     "OPTIONS",
     "BatchRequest",
+    "Block",
+    "Box",
     "BusyError",
     "ChatFormat",
     "Clip",
@@ -66,6 +70,7 @@ __all__ = [
     "Detail",
     "Device",
     "DeviceError",
+    "Document",
     "EncodedImage",
     "Error",
     "FetchError",
@@ -80,6 +85,8 @@ __all__ = [
     "Observation",
     "OptionSpec",
     "Options",
+    "Page",
+    "ParsedPage",
     "Precision",
     "Prompt",
     "PromptError",

@@ -11,6 +11,8 @@ from llamavision import _core
 from llamavision._api.batch import CONCURRENCY, BatchRequest, answer_batch
 from llamavision._api.conversation import Conversation, Overflow
 from llamavision._api.kernel_choice import Precision, place_encoder, place_model
+from llamavision._api.parse.parser import parse_document
+from llamavision._api.parse.results import ParsedPage
 from llamavision._api.pipeline import Pipeline
 from llamavision._api.sequence import Items, Sequence, decode_batch, list_tokens
 from llamavision._api.stream import Stream
@@ -19,12 +21,15 @@ from llamavision._api.watch import Observation, watch
 from llamavision._core import Floats
 from llamavision._engine.engine import Engine, Stats
 from llamavision._engine.preparer import Preparer
-from llamavision._families import check_files
+from llamavision._families import check_files, find_family
 from llamavision._families.common.image_processor import Detail
+from llamavision._families.common.page_task import PageFormat
 from llamavision._generation.options import GenerationParams, Options
 from llamavision._generation.reply import Reply
+from llamavision._media.documents.document import Document
+from llamavision._media.documents.page_numbers import PageNumbers
 from llamavision._media.frame_sources import WatchSource
-from llamavision._media.images import Channels
+from llamavision._media.images import Channels, ImageSource
 from llamavision._prompt.builder import PromptBuilder
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.image_encoder import ImageEncoder
@@ -85,6 +90,11 @@ class Model:
     def thinks_by_default(self) -> bool:
         """Whether the model's makers have it reason unless it is told not to, as its chat template shows."""
         return self._pipeline.builder.thinks_by_default
+
+    @property
+    def page_format(self) -> PageFormat:
+        """What the model writes for `parse`: "doctags", which has blocks and their boxes, or "markdown"."""
+        return self._pipeline.builder.family.page_task.format
 
     @property
     def stats(self) -> Stats:
@@ -186,6 +196,22 @@ class Model:
         settings["detail"] = "low" if settings.get("detail") is None else settings["detail"]
         submitter = Submitter(self._pipeline, options, settings)
         return watch(submitter, source, prompt, live, channels, every, reuse)
+
+    def parse(
+        self,
+        source: Document | ImageSource,
+        *,
+        pages: PageNumbers | None = None,
+        ordered: bool = True,
+        **options: Unpack[Options],
+    ) -> Generator[ParsedPage, None, None]:
+        """Read a document or a picture into Markdown, page by page. Closing the generator cancels the rest.
+
+        pages: which to read, counted from 1, as for `Document`.
+        ordered: with False, a page comes as soon as it is finished, even before an earlier one.
+        A page that cannot be finished gives a warning and has an `error`, and the others go on.
+        """
+        return parse_document(self._pipeline, source, pages, ordered, options)
 
     def prepare(
         self,
@@ -312,7 +338,7 @@ def load(
     max_pending: how many unfinished requests to accept before raising BusyError; no limit by default.
     accelerate: whether work on the CPU uses llamavision's own kernels, where it has any.
     precision: how those kernels compute the vision encoder: "16-bit", or "int8", which is faster. "auto" is
-        int8 for encoders of SmolVLM-256M's and 500M's shape.
+        int8 for SmolVLM-256M and 500M.
     """
     _check_count("gpu_layers", gpu_layers, 0, 1 << 16)
     _check_count("context_size", context_size, 2, _MAX_CONTEXT)
@@ -344,9 +370,9 @@ def load(
     vocab = _core.Vocab(weights)
     encoder = None
     if projector:
-        encoder = ImageEncoder(
-            projector, weights, vocab, place_encoder(projector, image_device, cpu, precision)
-        )
+        family = find_family(header, projector)
+        placement = place_encoder(projector, family, image_device, cpu, precision)
+        encoder = ImageEncoder(projector, family, weights, vocab, placement)
     builder = PromptBuilder(vocab, encoder, chat_template or header.metadata.get("tokenizer.chat_template"))
 
     size = context_size or min(weights.trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)

@@ -34,6 +34,13 @@ def smolvlm():
         yield model
 
 
+@pytest.fixture(scope="session")
+def docling():
+    """The real document model. A page takes a quarter of a minute."""
+    with lv.load("granite-docling", progress=False) as model:
+        yield model
+
+
 def write_sliding(folder, dtype):
     """Gemma 3 with no feed-forward output, for exact tests of its sliding window.
 

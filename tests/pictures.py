@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DOCLING = "ibm-granite/granite-docling-258M"
 
 PHOTOS = Path(__file__).parents[1] / "examples" / "photos"
 CAT, COFFEE, ROCKET = PHOTOS / "cat.png", PHOTOS / "coffee.png", PHOTOS / "rocket.jpg"

@@ -14,20 +14,27 @@ ANSWER = ["It", " is", "<|box|>", " wet", END]
 REASONED = ["Let", " me", " see", ".\n", "</think>", "\n\n", *ANSWER]
 
 
-def write_scripted(folder, script, *detours, template=templates.THINKING, tags=("<think>", "</think>")):
+def write_scripted(
+    folder, script, *detours, template=templates.THINKING, tags=("<think>", "</think>"), doctags=False
+):
     """The model starts on `script` after any token that is not in it. `detours` are further runs of tokens.
 
     "<|box|>" is a control token, and `tags` are user-defined. The script's other words become plain tokens.
+    With `doctags` it is a document model, with 32 px tiles.
     """
     runs = [[_spell(word) for word in run] for run in (script, *detours)]
     model, projector = Gguf([0, 0]), Gguf([0, 1])
-    vocabulary.qwen(model)
+    (vocabulary.docling if doctags else vocabulary.qwen)(model)
     vocabulary.add_tokens(model, TokenType.CONTROL, ["<|box|>"])
     vocabulary.add_tokens(model, TokenType.USER_DEFINED, tags)
     vocabulary.add_tokens(model, TokenType.NORMAL, [word for run in runs for word in run])
-    language.qwen2_vl(model)
-    vision.qwen2(projector, language.WIDTH)
-    model.metadata["tokenizer.chat_template"] = template
+    if doctags:
+        language.llama(model)
+        vision.idefics3(projector, language.WIDTH, size=32, patch=8, merge=2)
+    else:
+        language.qwen2_vl(model)
+        vision.qwen2(projector, language.WIDTH)
+    model.metadata["tokenizer.chat_template"] = templates.SMOLVLM if doctags else template
 
     # The layers add nothing, so the output sees only the last token, as one dimension of its own.
     for name, tensor in model.tensors.items():

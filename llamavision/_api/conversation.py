@@ -12,6 +12,7 @@ from llamavision._engine.preparer import Preparer
 from llamavision._generation.generation import Generation
 from llamavision._generation.options import GenerationParams, Options
 from llamavision._generation.reply import Reply
+from llamavision._media.documents.document import KeptPage, Page
 from llamavision._media.images import is_image_source, read_image
 from llamavision._prompt.messages import Message, Part, Picture, Text
 from llamavision._prompt.parsing import Images, PromptLike, parse_messages
@@ -113,6 +114,8 @@ def _answer_message(parts: list[Part], reasoning: str) -> Message:
 
 def _with_pixels(part: Part) -> Part:
     """The history keeps the pixels, as the file may change or be deleted."""
+    if isinstance(part, Picture) and isinstance(part.image, Page):
+        return replace(part, image=KeptPage(part.image))
     if isinstance(part, Picture) and (isinstance(part.image, str) or is_image_source(part.image)):
         pixels = read_image(part.image)
         pixels.flags.writeable = False

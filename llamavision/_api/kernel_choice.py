@@ -3,7 +3,7 @@
 from typing import Literal
 
 from llamavision import _core
-from llamavision._families import find_family
+from llamavision._families.common.family import Family
 from llamavision._store.gguf.checks import all_tensors, is_all_f32
 from llamavision._store.gguf.header import GgufHeader
 
@@ -19,8 +19,8 @@ def place_model(header: GgufHeader, device: str, cpu: _core.CpuRuntime) -> _core
 
 
 def place_encoder(
-    projector: GgufHeader, device: str, cpu: _core.CpuRuntime, precision: Precision
+    projector: GgufHeader, family: Family, device: str, cpu: _core.CpuRuntime, precision: Precision
 ) -> _core.Placement:
-    checked = projector.metadata.get("clip.vision.embedding_length") in find_family(projector).int8_widths
+    checked = projector.metadata.get("clip.vision.embedding_length") in family.int8_widths
     int8 = checked if precision == "auto" else precision == "int8"
     return _core.Placement(device, cpu, exact=is_all_f32(projector), int8=int8)

@@ -18,7 +18,8 @@ from llamavision._generation.constraints.compiler import ConstraintCompiler
 from llamavision._generation.generation import Generation
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
-from llamavision._media.images import is_image_source, read_image, snapshot
+from llamavision._media.documents.document import Document
+from llamavision._media.images import is_image_source, only_page, snapshot
 from llamavision._media.snapshots import is_changed_by_reading
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.builder import PromptBuilder
@@ -114,12 +115,12 @@ class Pipeline:
         if isinstance(image, EncodedImage):
             encoder.tokenize_encoded(image)
             return image
-        if timeout is not None and is_image_source(image) and is_changed_by_reading(image):
-            image = snapshot(image)
+        source = only_page(image) if isinstance(image, Document) else image
+        if timeout is not None and is_image_source(source) and is_changed_by_reading(source):
+            source = snapshot(source)
 
         def plan(context: JobContext) -> Steps[EncodedImage]:
-            pixels = read_image(image)
-            size = encoder.target_size(pixels, detail)
+            pixels, _, size = encoder.read(source, detail)
             tiles = tiles_of(context.preprocess(encoder.tokenize(pixels, size)))
 
             def steps() -> Steps[EncodedImage]:

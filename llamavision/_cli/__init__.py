@@ -13,11 +13,12 @@ from typing import NoReturn
 import llamavision as lv
 
 COMMANDS = {
-    "ask": "answer a question about pictures",
+    "ask": "answer a question about pictures or documents",
     "chat": "hold a conversation about pictures",
+    "parse": "turn a PDF, a scan or a picture of a page into Markdown",
     "serve": "run an OpenAI-compatible server, with a page to try it",
     "watch": "ask about a camera, a stream or a video, frame after frame",
-    "batch": "ask about every picture in a folder",
+    "batch": "ask about every picture and page in a folder",
     "pull": "download a model, and convert it if need be",
     "convert": "turn a checkpoint into a model and its projector",
     "quantize": "make a smaller copy of a model",

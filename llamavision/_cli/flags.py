@@ -4,17 +4,21 @@ import io
 import json
 import os
 import re
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast, get_args
 
 import llamavision as lv
+from llamavision._cli import paths
 
-PICTURE_SUFFIXES = (
+FILE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif"),
-    *(".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"),
+    *(".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".pdf"),
 )
+DOCUMENT_SUFFIXES = (".pdf", ".tif", ".tiff")
 _LOAD_FLAGS = (
     *("mmproj", "lora", "revision", "device", "vision_device", "gpu_layers"),
     *("context_size", "threads", "accelerate", "precision", "chat_template"),
@@ -62,17 +66,35 @@ def load_model(arguments: Namespace, **options: Any) -> lv.Model:
     return lv.load(arguments.model, **flags | options)
 
 
+def add_document_arguments(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("documents")
+    group.add_argument("--pages", metavar="LIST", help="which to read, such as 1-3,7 (default: all)")
+    group.add_argument("--dpi", type=float, help="draw a PDF at this resolution (default: the model's)")
+    group.add_argument("--password", help="of an encrypted PDF")
+
+
+def open_document(name: str, arguments: Namespace) -> lv.Document:
+    """A picture is a document of one page."""
+    source = sys.stdin.buffer if name == "-" else paths.literal(name)
+    return lv.Document(source, pages=arguments.pages, dpi=arguments.dpi, password=arguments.password)
+
+
 def add_option_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--option", action="append", dest="options", help="score this answer; repeatable")
 
 
-def add_answer_arguments(parser: ArgumentParser, *, detail: lv.Detail = "auto") -> None:
+def add_answer_arguments(
+    parser: ArgumentParser, *, detail: lv.Detail = "auto", only: Container[str] = lv.OPTIONS
+) -> None:
     """A new flag must default to None, or it would change the settings hash in `batch`'s output."""
     group = parser.add_argument_group("answer")
 
     def add(name: str, shown_default: object = None, note: str = "", **extra: Any) -> None:
         note += "" if shown_default is None else f" (default: {shown_default})"
-        group.add_argument(f"--{name.replace('_', '-')}", help=lv.OPTIONS[name].description + note, **extra)
+        if name in only:
+            group.add_argument(
+                f"--{name.replace('_', '-')}", help=lv.OPTIONS[name].description + note, **extra
+            )
 
     add("detail", detail, type=parse_detail, default=detail)
     add("system")

@@ -1,9 +1,11 @@
-"""How the commands print answers and files."""
+"""How the commands print answers, files and progress."""
 
 import json
 import sys
 from dataclasses import asdict
 from typing import Any
+
+from tqdm import tqdm
 
 import llamavision as lv
 
@@ -43,3 +45,9 @@ def print_stream(stream: lv.Stream) -> lv.Reply:
             print(piece, end="", flush=True)
     print(flush=True)
     return stream.reply
+
+
+def progress_bar(unit: str, quiet: bool, **options: Any) -> "tqdm[Any]":
+    # Update rarely when stderr is a file, where every update would stay.
+    interval = 0.1 if sys.stderr.isatty() else 10
+    return tqdm(unit=f" {unit}", mininterval=interval, disable=quiet, **options)

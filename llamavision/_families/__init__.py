@@ -13,11 +13,14 @@ _MODULES = (gemma, internvl, lfm2, llava, minicpm, others, qwen, smolvlm)
 FAMILIES = [family for module in _MODULES for family in module.FAMILIES]
 
 
-def find_family(mmproj: GgufHeader) -> Family:
+def find_family(model: GgufHeader, mmproj: GgufHeader) -> Family:
     """A projector that has no record takes the general path."""
     kind = mmproj.metadata.get("clip.projector_type") or mmproj.metadata.get("clip.vision.projector_type", "")
+    tokens = model.metadata.get("tokenizer.ggml.tokens", ())
     matches = (one for one in FAMILIES if one.projector_type == kind and one.matches(mmproj.metadata))
-    return next(matches, Family(kind))
+    return next(
+        (one for one in matches if not one.vocabulary_token or one.vocabulary_token in tokens), Family(kind)
+    )
 
 
 def check_files(files: ModelFiles) -> tuple[GgufHeader, GgufHeader | None]:
@@ -27,6 +30,6 @@ def check_files(files: ModelFiles) -> tuple[GgufHeader, GgufHeader | None]:
         for pattern, check in family.architectures.items():
             if re.fullmatch(pattern, model.architecture):
                 check(model)
-    if mmproj and (spec := find_family(mmproj).projector):
+    if mmproj and (spec := find_family(model, mmproj).projector):
         check_projector(mmproj, spec, model)
     return model, mmproj

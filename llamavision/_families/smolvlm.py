@@ -1,7 +1,8 @@
-"""SmolVLM, SmolVLM2 and Idefics3."""
+"""SmolVLM, SmolVLM2, Idefics3, and the document models built like them: granite-docling and SmolDocling."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from PIL import Image
@@ -15,6 +16,7 @@ from llamavision._families.common.image_processor import (
     Layout,
     Size,
 )
+from llamavision._families.common.page_task import PageTask
 from llamavision._families.common.projector import POSITIONS, ProjectorSpec
 from llamavision._families.common.tiled_processor import TiledProcessor
 from llamavision._families.common.video_format import VideoParts, minutes_and_seconds
@@ -50,8 +52,9 @@ class GridProcessor(TiledProcessor):
         sizes = [self._with_longest(size, side) for side in sides]
         if isinstance(detail, int):
             return self.first_that_fits(reversed(sizes), detail)
-        no_downscaling = min(math.ceil(max(size) / self.tile_side), len(sizes)) - 1
-        return sizes[{"low": 0, "auto": no_downscaling, "high": -1}[detail]]
+        # These models read small print far worse on any smaller grid, even one that keeps every pixel.
+        is_one_tile = detail == "low" or (detail == "auto" and max(size) <= self.tile_side)
+        return sizes[0 if is_one_tile else -1]
 
     def layout(self, size: Size) -> Layout:
         columns, rows = self._grid(size)
@@ -85,6 +88,13 @@ class GridProcessor(TiledProcessor):
         if max(size) <= self.tile_side:
             return 0, 0
         return math.ceil(size[0] / self.tile_side), math.ceil(size[1] / self.tile_side)
+
+
+class PageGridProcessor(GridProcessor):
+    """For document models, where even a small picture is print to be read."""
+
+    def target_size(self, size: Size, detail: Detail) -> Size:
+        return super().target_size(size, "high" if detail == "auto" else detail)
 
 
 def _video_format(clip: Clip) -> VideoParts:
@@ -121,4 +131,12 @@ _SMOLVLM = Family(
     ),
     architectures={"llama": check_equal_head_sizes},  # which also covers LLaVA and MiniCPM-V 2.5
 )
-FAMILIES = [_SMOLVLM]
+_DOCLING = replace(
+    _SMOLVLM,
+    vocabulary_token="<doctag>",
+    image_processor=PageGridProcessor,
+    page_task=PageTask("Convert this page to docling.", "high", "doctags"),
+    int8_widths=(),  # in int8, some of a page's embeddings are far off
+    architectures={},
+)
+FAMILIES = [_DOCLING, _SMOLVLM]

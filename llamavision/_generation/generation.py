@@ -10,6 +10,7 @@ from llamavision._engine.job import DecodeRequest, Job, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
 from llamavision._generation.constraints.matchers import Constraint
+from llamavision._generation.loops import is_looping
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.output_parser import OutputParser
 from llamavision._generation.reasoning_parser import ReasoningParser
@@ -94,6 +95,8 @@ class Generation:
         max_tokens = min(self.params.max_tokens, context.kv_cache.size - self._prompt_tokens)
         slot: Slot | None = None
         ended = False
+        # Otherwise the job keeps its embeddings, in case it has to give up its slot and start again.
+        is_cached = all(tile.cacheable for tile in tiles_of(prompt))
 
         def release_slot() -> None:
             nonlocal slot
@@ -113,7 +116,8 @@ class Generation:
                 if not self._first_token:
                     self._cached_tokens = slot.n_tokens()
                 yield from context.decode(DecodeRequest(slot, content, logits))
-                self.job.embeddings.clear()
+                if is_cached:
+                    self.job.embeddings.clear()
                 if not self._first_token:
                     self._prefill, self._first_token = self.job.decode_seconds, self._elapsed()
                 token = (yield from context.call(pick, make_room=release_slot)) if is_constrained else pick()
@@ -121,6 +125,8 @@ class Generation:
                     break
                 self._add(token, logits[0])
                 if self._output.stopped or len(self._tokens) >= max_tokens:
+                    break
+                if self.params.stops_loops and is_looping(self._tokens):
                     break
                 content.append(token)
         finally:

@@ -82,6 +82,7 @@ class GenerationParams(SimpleNamespace):
     """Every option as an attribute, checked, and with its default if it was not given."""
 
     prompt: PromptOptions
+    stops_loops = False  # only `parse` sets it
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:

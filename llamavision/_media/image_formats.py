@@ -37,7 +37,7 @@ _LOOKALIKES = (
     (rb"\Z", "It is empty."),
     (rb"version https://git-lfs", "It is a Git LFS pointer: run `git lfs pull`."),
     (rb"\xff\x0a|....JXL ", "It is JPEG XL, which Pillow does not read: convert it to PNG first."),
-    (rb"%PDF", "It is a PDF: render a page to PNG first."),
+    (rb"%PDF", "It is a PDF: open it with lv.Document, or send it to a server as a file part."),
     (rb"(?i)\s*<(!doctype html|html)", "It is a web page: use the address of the picture itself."),
     (rb"\s*<(\?xml|svg)", "It looks like SVG: render it to PNG first."),
     (rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI", "It looks like a video: pass it as a Clip, or with --video."),
@@ -50,13 +50,35 @@ _PNG_SCALES = {("L", 2): 85, ("L", 4): 17, ("RGB", 16): 1 / 256}
 _PNG_BIT_DEPTH_OFFSET = 24
 
 
-def decode(file: IO[bytes], name: str, max_pixels: int | None = None) -> NDArray[np.uint8]:
-    """The first picture in a seekable `file`. `name` is what errors call it."""
+def decode(
+    file: IO[bytes], name: str, max_pixels: int | None = None, tiff_offset: int | None = None
+) -> NDArray[np.uint8]:
+    """The first picture in a seekable `file`, or a TIFF's page. `name` is what errors call it."""
     # Closing the picture closes the file too, which `decoding` may need.
     with ExitStack() as stack, decoding(name, file):
-        picture = _open(file, name, max_pixels)
+        picture = _open(file, name, max_pixels, tiff_offset)
         stack.callback(picture.close)
         return _render(picture, read_metadata(picture, file), max_pixels)
+
+
+def measure(file: IO[bytes], name: str, tiff_offset: int | None = None) -> tuple[int, int]:
+    """The width and height of what `decode` gives."""
+    with ExitStack() as stack, decoding(name, file):
+        picture = _open(file, name, None, tiff_offset)
+        stack.callback(picture.close)
+        width, height = pixels.shown_size(picture, read_metadata(picture, file))
+        # Pillow states a TIFF's size upright already.
+        return (height, width) if picture.format != "TIFF" and orientation(picture) >= 5 else (width, height)
+
+
+def format_of(head: bytes) -> str | None:
+    """The format of a file that begins so, if it is one that is read here."""
+    return next((kind for kind, start, *_ in _READERS if re.match(start, head, re.DOTALL)), None)
+
+
+def hint_for(head: bytes) -> str | None:
+    """What to tell someone who took such a file for a picture."""
+    return next((hint for start, hint in _LOOKALIKES if re.match(start, head, re.DOTALL)), None)
 
 
 def from_pil(picture: Image.Image, max_pixels: int | None = None) -> NDArray[np.uint8]:
@@ -97,7 +119,6 @@ def _is_whole_first_frame(picture: Image.Image) -> bool:
 
 
 def _reopen(picture: Image.Image, file: IO[bytes]) -> Image.Image:
-    file.seek(0)
     copy = _open(file, _PIL_NAME)
     copy.seek(picture.tell())
     copy.info = picture.info | copy.info
@@ -135,10 +156,13 @@ def _load(picture: Image.Image) -> Image.Image:
     return picture
 
 
-def _open(file: IO[bytes], name: str, max_pixels: int | None = None) -> ImageFile.ImageFile:
+def _open(
+    file: IO[bytes], name: str, max_pixels: int | None = None, tiff_offset: int | None = None
+) -> ImageFile.ImageFile:
+    file.seek(0)
     head = file.read(_HEAD_SIZE)
     file.seek(0)
-    picture = _reader(head, name)(file)
+    picture = tiff.TiffFile(file, tiff_offset) if tiff_offset else _reader(head, name)(file)
     pixels.check_size(*picture.size, max_pixels)
     if picture.format == "TIFF":
         # A TIFF checks Pillow's pixel limit again when it allocates its memory, so allocate that here.
@@ -159,9 +183,8 @@ def _reader(head: bytes, name: str) -> type[ImageFile.ImageFile]:
                 remedy = 'pip install "llamavision[heic]"' if kind == "HEIC" else "pip install -U pillow"
                 raise ImageError(f"Reading {name} needs a {kind} decoder: {remedy}") from error
             return reader
-    hints = (hint for start, hint in _LOOKALIKES if re.match(start, head, re.DOTALL))
     known = ", ".join(kind for kind, *_ in _READERS)
-    hint = next(hints, f"The formats read are {known}; open others with Pillow, and pass the PIL image.")
+    hint = hint_for(head) or f"The formats read are {known}; open others with Pillow, and pass the PIL image."
     raise ImageError(f"Cannot find a picture in {name}. {hint}")
 
 

@@ -1,6 +1,9 @@
 """Reads deep and planar TIFFs that Pillow refuses or misreads, and names what it lacks to decode others."""
 
 import io
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import IO, Any
 
 from PIL import ExifTags, Image, TiffImagePlugin
@@ -10,6 +13,7 @@ _Tag = ExifTags.Base
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO = 0, 1
 _UNSIGNED, _SIGNED = 1, 2
+_REDUCED, _MASK = 1, 4
 _PACKBITS = 32773
 _ALPHAS = ((1,), (2,))
 
@@ -29,6 +33,16 @@ _COMPRESSIONS = {
 
 class TiffFile(TiffImagePlugin.TiffImageFile):
     """Pillow looks a layout up in a global table. This shows it a listed one that stores the same bits."""
+
+    def __init__(self, file: IO[bytes], offset: int | None = None) -> None:
+        """`offset` is that of a page's tags. Pillow would reach a page by reading all those before it."""
+        self._offset = offset
+        super().__init__(file)
+
+    def _seek(self, frame: int) -> None:
+        if self._offset and not self._frame_pos:
+            self._TiffImageFile__next = self._offset
+        super()._seek(frame)
 
     def _setup(self) -> None:
         tags = self.tag_v2
@@ -52,6 +66,24 @@ def is_unusual(picture: Image.Image) -> bool:
     return bool(_substitute_tags(tags)) or _ignores_byte_order(tags) or compression not in _USUAL_COMPRESSIONS
 
 
+def page_offsets(file: IO[bytes]) -> Iterator[int]:
+    """Where each page's tags are. The first picture counts as one; later thumbnails and masks do not."""
+    tags, seen = _header(file), set[int]()
+    while (offset := tags.next) and offset not in seen:
+        seen.add(offset)
+        file.seek(offset)
+        tags.load(file)
+        if len(seen) == 1 or not tags.get(_Tag.NewSubfileType, 0) & (_REDUCED | _MASK):
+            yield offset
+
+
+def has_later_pages(file: IO[bytes]) -> bool:
+    """False for any other format, and for a damaged TIFF, whose decoding says what is wrong."""
+    with suppress(Exception):
+        return len(list(islice(page_offsets(file), 2))) > 1
+    return False
+
+
 def white_level(tags: Tags) -> int | None:
     """Pillow widens 12-bit samples to 16 bits, and does not scale them."""
     return 4095 if _bits(tags) == 12 else None
@@ -65,11 +97,9 @@ def needs_inverting(tags: Tags) -> bool:
 
 def unsupported_feature(file: IO[bytes], error: Exception) -> str | None:
     """What is unusual about a TIFF that has failed to decode. None if nothing is, or if it is cut short."""
-    header = file.read(16)
-    is_big = header[2:4] in (b"+\0", b"\0+")
-    if is_big and header.startswith(TiffImagePlugin.MM):
+    if file.read(4) == b"MM\0+":
         return "the big-endian BigTIFF layout"
-    tags = Tags(header if is_big else header[:8])
+    tags = _header(file)
     file.seek(tags.next)
     tags.load(file)
     offsets = tags.get(_Tag.StripOffsets) or tags.get(_Tag.TileOffsets) or ()
@@ -90,6 +120,12 @@ def unsupported_feature(file: IO[bytes], error: Exception) -> str | None:
     if compression not in _USUAL_COMPRESSIONS:
         return f"{_COMPRESSIONS.get(compression, f'type {compression}')} compression"
     return f"{bits}-bit JPEG compression" if compression == 7 and bits != 8 else None
+
+
+def _header(file: IO[bytes]) -> Tags:
+    file.seek(0)
+    header = file.read(16)
+    return Tags(header if header[2:3] == b"+" else header[:8])
 
 
 def _bits(tags: Tags) -> int:

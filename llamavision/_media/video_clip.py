@@ -15,7 +15,8 @@ from PIL import Image
 from llamavision._media.binary_files import blocking_file
 from llamavision._media.data_urls import decode_data_url, is_data_url
 from llamavision._media.fetch import fetch_blocking, is_http_url, redact_url
-from llamavision._media.images import MAX_BYTES, Channels, ImageSource, Pixels, read_image
+from llamavision._media.file_sources import MAX_BYTES
+from llamavision._media.images import Channels, ImageSource, Pixels, read_image
 from llamavision._media.video_reader import Frame, VideoInput, VideoReader, video_file
 from llamavision.errors import ImageError
 

@@ -12,7 +12,6 @@ from llamavision._cancellation import check_cancelled
 from llamavision._core import Vocab, encode_text
 from llamavision._families.common.family import Family
 from llamavision._families.common.image_processor import Detail, Size
-from llamavision._media.images import read_image
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.answer_start import render_prompt
 from llamavision._prompt.chat_formats import CHAT_FORMATS
@@ -33,8 +32,8 @@ _MAX_UNRESIZED_BYTES = 128 << 20
 _MIN_TEXT_LIMIT = 1 << 20
 _MAX_CHARACTERS_PER_TOKEN = 64
 
-# The shape of a picture's pixels, and the size at which the model sees it.
-_Sizing: TypeAlias = tuple[tuple[int, ...], Size]
+# A picture's own size, and the size at which the model sees it.
+_Sizing: TypeAlias = tuple[Size, Size]
 
 
 class PromptBuilder:
@@ -43,9 +42,9 @@ class PromptBuilder:
     def __init__(self, vocab: Vocab, encoder: ImageEncoder | None, template: str | None) -> None:
         self._vocab = vocab
         self._encoder = encoder
-        self._family = encoder.family if encoder else Family("")
+        self.family = encoder.family if encoder else Family("")
         bos, eos = ("" if token is None else vocab.text(token) for token in (vocab.bos, vocab.eos))
-        template = template or self._family.default_chat_format(bos, vocab.model.trained_context)
+        template = template or self.family.default_chat_format(bos, vocab.model.trained_context)
         self._template = chat = ChatTemplate(template, bos, eos, vocab.special_ids) if template else None
         self._reasoning_formats = chat.reasoning_formats if chat else find_formats("", vocab.special_ids)
         markers = [marker for form in self._reasoning_formats for marker in (form.start, form.end)]
@@ -62,10 +61,10 @@ class PromptBuilder:
     def build(self, messages: Sequence[Message], options: PromptOptions, context_size: int) -> Prompt:
         _check_length(messages, options, context_size)
         if not options.raw and self._template and not self._template.placeholder:
-            messages = [_separate_pictures(message, self._family.part_separator) for message in messages]
-        messages = [_expand_clips(message, self._family) for message in messages]
+            messages = [_separate_pictures(message, self.family.part_separator) for message in messages]
+        messages = [_expand_clips(message, self.family) for message in messages]
         pictures = [picture for message in messages for picture in message.pictures]
-        if self._family.numbers_images and len(pictures) > 1:
+        if self.family.numbers_images and len(pictures) > 1:
             raise PromptError("llamavision can show this model only one image in a prompt.")
         images, sizings = self._tokenize_pictures(pictures, context_size)
 
@@ -93,15 +92,14 @@ class PromptBuilder:
                 images.append(encoder.tokenize_encoded(picture.image))
             elif picture.next_frame is not None:
                 frames = np.asarray(picture.image), picture.next_frame
-                sizings.append((frames[0].shape, encoder.target_size(frames[0], picture.detail)))
+                original = frames[0].shape[1], frames[0].shape[0]
+                sizings.append((original, encoder.target_size(original, picture.detail)))
                 images.append(encoder.tokenize_frame_pair(frames, picture.detail))
             else:
                 assert not isinstance(picture.image, Clip)
-                pixels = read_image(picture.image)
-                size = encoder.target_size(pixels, picture.detail)
-                sizings.append((pixels.shape, size))
-                if n_tokens > context_size:  # this prompt can be counted but never run, so it needs no pixels
-                    pixels = pixels[:1, :1].copy()
+                may_run = n_tokens <= context_size  # otherwise the prompt can only be counted
+                pixels, original, size = encoder.read(picture.image, picture.detail, needs_pixels=may_run)
+                sizings.append((original, size))
                 n_bytes += pixels.nbytes
                 resize_now = n_bytes > _MAX_UNRESIZED_BYTES
                 images.append(encoder.tokenize(pixels, size, resize_now, picture.cacheable))
@@ -110,10 +108,7 @@ class PromptBuilder:
 
     def _has_detail(self, sizings: Sequence[_Sizing], detail: Detail) -> bool:
         """Whether this detail would give each picture the size that it has."""
-        return all(
-            self.encoder.target_size(np.broadcast_to(np.uint8(0), shape), detail) == size
-            for shape, size in sizings
-        )
+        return all(self.encoder.target_size(original, detail) == size for original, size in sizings)
 
     def content(self, prompt: Prompt, *, at_start: bool = True) -> Content:
         if prompt._owner is not self:

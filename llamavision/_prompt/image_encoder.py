@@ -4,13 +4,13 @@ import hashlib
 import math
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from llamavision._core import Floats, Geometry, MtmdEncoder, Placement, Vocab, Weights
-from llamavision._families import find_family
+from llamavision._families.common.family import Family
 from llamavision._families.common.image_processor import (
     Detail,
     Layout,
@@ -20,7 +20,8 @@ from llamavision._families.common.image_processor import (
     inputs_of,
     layout_of,
 )
-from llamavision._media.images import Pixels
+from llamavision._media.documents.document import Page
+from llamavision._media.images import ImageSource, Pixels, read_image
 from llamavision._prompt.content import Item, Tile
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._store.gguf.header import GgufHeader
@@ -28,14 +29,23 @@ from llamavision.errors import ImageError, ModelError
 
 # Together, the layouts of these sizes have every delimiter token and the largest tile.
 _PROBE_SIZES = [(64, 64), (4096, 4096), (4096, 3072), (4096, 1024), (4096, 41)]
+_NO_PIXELS = np.zeros((1, 1, 3), np.uint8)
+
+
+class SizedPicture(NamedTuple):
+    pixels: Pixels
+    original: Size
+    target: Size
 
 
 class ImageEncoder:
     """Implements the engine's `Encoder`."""
 
-    def __init__(self, mmproj: GgufHeader, weights: Weights, vocab: Vocab, placement: Placement) -> None:
+    def __init__(
+        self, mmproj: GgufHeader, family: Family, weights: Weights, vocab: Vocab, placement: Placement
+    ) -> None:
         path, metadata = mmproj.path, mmproj.metadata
-        self.family = family = find_family(mmproj)
+        self.family = family
         if family.unsupported:
             raise ModelError(f"The projector {path} is not supported: {family.unsupported}.")
         self._fingerprint = mmproj.fingerprint()
@@ -58,8 +68,19 @@ class ImageEncoder:
         """The text that the model's own processor puts around a prompt's image number `index`."""
         return self.family.before_image.format(index=index) + marker + self.family.after_image
 
-    def target_size(self, pixels: Pixels, detail: Detail) -> Size:
+    def read(self, image: ImageSource, detail: Detail, *, needs_pixels: bool = True) -> SizedPicture:
+        """A page is drawn at the size that the encoder takes, and not at all if it is only to be counted."""
+        if isinstance(image, Page):
+            size = self.target_size(image.size, detail)
+            drawn = image._render(self._processor.input_size(size)) if needs_pixels else _NO_PIXELS
+            return SizedPicture(drawn, image.size, size)
+        pixels = read_image(image)
         original = pixels.shape[1], pixels.shape[0]
+        return SizedPicture(
+            pixels if needs_pixels else _NO_PIXELS, original, self.target_size(original, detail)
+        )
+
+    def target_size(self, original: Size, detail: Detail) -> Size:
         size = self._processor.target_size(original, detail)
         if _largest_non_causal_tile(self._processor.layout(size)) > self.max_non_causal_tokens:
             return self._processor.target_size(original, self.max_non_causal_tokens)

@@ -6,12 +6,13 @@ from itertools import groupby
 from typing import Literal, TypeAlias
 
 from llamavision._families.common.image_processor import Detail
+from llamavision._media.documents.document import Document
 from llamavision._media.images import ImageSource, Pixels, is_image_source
 from llamavision._media.snapshots import shared_snapshot
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.encoded_image import EncodedImage
 
-ImageLike: TypeAlias = ImageSource | EncodedImage | Clip
+ImageLike: TypeAlias = ImageSource | EncodedImage | Clip | Document
 Role: TypeAlias = Literal["system", "user", "assistant"]
 
 # What a template may read from a part, beside its text or image. These are TranslateGemma's.
@@ -34,10 +35,10 @@ class SpecialToken:
 
 @dataclass(frozen=True, eq=False)
 class Picture:
-    image: ImageLike
+    image: ImageSource | EncodedImage | Clip
     detail: Detail
     next_frame: Pixels | None = None  # in a video, a second frame that the encoder merges with this one
-    cacheable: bool = True  # false for a watched frame, which would only push others out of the encoder cache
+    cacheable: bool = True  # false for a watched frame or a parsed page, which would only fill the cache
 
 
 Part: TypeAlias = Text | SpecialToken | Picture

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from llamavision._families.common.image_processor import Detail, check_detail
 from llamavision._media.data_urls import is_data_url
+from llamavision._media.documents.document import Document
 from llamavision._media.images import is_image_source
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.encoded_image import EncodedImage
@@ -47,7 +48,8 @@ def parse_messages(prompt: object, images: Images, options: PromptOptions) -> li
 
     if options.system:
         messages.insert(0, Message.of("system", [Text(options.system)]))
-    return with_pictures(messages, [Picture(image, detail) for image in list_images(images)])
+    pictures = [one for image in list_images(images) for one in _pictures(image, detail, options.cacheable)]
+    return with_pictures(messages, pictures)
 
 
 def with_pictures(messages: list[Message], pictures: list[Picture]) -> list[Message]:
@@ -70,15 +72,15 @@ def list_images(images: object) -> list[ImageLike]:
     for image in listed:
         if not isinstance(image, str) and not is_image(image):
             raise ImageError(
-                "An image is a path, URL, bytes, binary file, PIL image, numpy array or EncodedImage, "
-                f"not {type(image).__name__}."
+                "An image is a path, URL, bytes, binary file, PIL image, numpy array, Page, Document or "
+                f"EncodedImage, not {type(image).__name__}."
             )
     return listed
 
 
 def is_image(value: object) -> bool:
     """Strings are not counted, as they may be text."""
-    return isinstance(value, EncodedImage | Clip) or is_image_source(value)
+    return isinstance(value, EncodedImage | Clip | Document) or is_image_source(value)
 
 
 def _parse_message(message: Mapping[Any, Any], detail: Detail) -> Message:
@@ -104,7 +106,7 @@ def _is_blank(value: object) -> bool:
 
 
 def _parse_content(role: Role, content: Sequence[Any], detail: Detail) -> Message:
-    message = Message.of(role, [_parse_part(part, detail) for part in content])
+    message = Message.of(role, [one for part in content for one in _parse_part(part, detail)])
     typed = [part for part in content if isinstance(part, Mapping)]
     fields = {name: part[name] for part in typed for name in PART_FIELDS if name in part}
     if wrong := [name for name, value in fields.items() if not isinstance(value, str)]:
@@ -112,14 +114,14 @@ def _parse_content(role: Role, content: Sequence[Any], detail: Detail) -> Messag
     return replace(message, part_fields=fields)
 
 
-def _parse_part(part: Any, detail: Detail) -> Part:
+def _parse_part(part: Any, detail: Detail) -> Sequence[Part]:
     if isinstance(part, str):
-        return Text(part)
+        return [Text(part)]
     if is_image(part):
-        return Picture(part, detail)
+        return _pictures(part, detail)
     match part:
         case {"type": "text", "text": str(text)}:
-            return Text(text)
+            return [Text(text)]
         case {"type": "image_url", "image_url": {"url": image} as options}:
             pass
         case {"type": "image_url", "image_url": image} | {"type": "image", "image": image}:
@@ -137,4 +139,10 @@ def _parse_part(part: Any, detail: Detail) -> Part:
             "For a file of your own, pass a pathlib.Path."
         )
     own = options.get("detail")
-    return Picture(image, detail if own is None else check_detail(own))
+    return _pictures(image, detail if own is None else check_detail(own))
+
+
+def _pictures(image: ImageLike, detail: Detail, cacheable: bool = True) -> list[Picture]:
+    if isinstance(image, Document):
+        return [Picture(page, detail, cacheable=cacheable) for page in image]
+    return [Picture(image, detail, cacheable=cacheable)]

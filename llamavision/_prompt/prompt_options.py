@@ -23,6 +23,7 @@ class PromptOptions:
     thinking: bool | None = None
     template_variables: Mapping[str, Any] | None = None
     raw: bool | None = None
+    cacheable: bool = True  # whether the encoder cache keeps what is passed as `images`
 
 
 def check_variables(variables: object) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Messages:
 
     messages: list[dict[str, Any]]
     # The image parts inside `messages`, by the request field that an error should name.
+    # That of a file also has "document", with the keywords for `Document`.
     images: dict[str, dict[str, Any]]
     thinking: bool
     template_variables: dict[str, Any]
@@ -124,15 +125,18 @@ class Service:
                 )
 
     def _check_size(self, given: Messages) -> None:
-        if len(given.images) > self._limits.max_images:
-            problem = f"They hold {len(given.images)} images, and the limit is {self._limits.max_images}."
-            raise invalid("messages", problem, "too_many_images")
+        self._check_count(len(given.images))
         length = sum(len(part.get("text", "")) for message in given.messages for part in message["content"])
         length += sum(len(message.get("reasoning_content") or "") for message in given.messages)
         limit = max(_MIN_TEXT_LIMIT, _MAX_CHARACTERS_PER_TOKEN * self.model.context_size)
         if length > limit:
             problem = f"The messages hold {length:,} characters, and the limit is {limit:,}."
             raise APIError(413, "request_too_large", problem, "messages")
+
+    def _check_count(self, n_images: int) -> None:
+        if n_images > self._limits.max_images:
+            problem = f"They hold {n_images} images or pages, and the limit is {self._limits.max_images}."
+            raise invalid("messages", problem, "too_many_images")
 
     async def _fetch(self, url: str, param: str, max_bytes: int) -> bytes:
         try:
@@ -148,13 +152,26 @@ class Service:
             raise invalid(param, problem, "invalid_image") from None
 
     def _decode(self, given: Messages) -> lv.Prompt:
-        pixels_left = self._limits.max_pixels
+        pixels_left, n_images = self._limits.max_pixels, len(given.images)
         for param, part in given.images.items():
             try:
-                part["image"] = lv.read_image(part["image"], max_pixels=pixels_left)
+                if "document" in part:
+                    part["image"] = document = lv.Document(part["image"], **part.pop("document"))
+                    self._check_count(n_images := n_images + len(document) - 1)
+                    pixels_left -= _count_pixels(document, pixels_left)
+                else:
+                    part["image"] = lv.read_image(part["image"], max_pixels=pixels_left)
+                    pixels_left -= part["image"].size // 3
             except lv.ImageError as error:
                 raise invalid(param, str(error), "invalid_image") from None
-            pixels_left -= part["image"].size // 3
         return self.model.prepare(
             given.messages, thinking=given.thinking, template_variables=given.template_variables
         )
+
+
+def _count_pixels(document: lv.Document, limit: int) -> int:
+    """The pages are drawn later, at the size that the model takes."""
+    n_pixels = sum(width * height for width, height in (page.size for page in document))
+    if n_pixels > limit:
+        raise lv.ImageError(f"Its pages have {n_pixels:,} pixels, over the limit of {limit:,}. Send fewer.")
+    return n_pixels

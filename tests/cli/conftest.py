@@ -22,7 +22,7 @@ def command(tiny_files, capfd, monkeypatch):
     def run(*arguments, stdin=b""):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
         # A tiny model gains nothing from more, and on a busy machine they wait long for each other.
-        arguments += ("--threads", 1) if arguments[:1] in [("ask",), ("chat",)] else ()
+        arguments += ("--threads", 1) if arguments[:1] in [("ask",), ("chat",), ("parse",)] else ()
         try:
             status = main(list(map(str, arguments)))
         except SystemExit as end:

@@ -19,7 +19,7 @@ import pytest
 from PIL import Image
 from starlette.datastructures import UploadFile
 
-from llamavision._media import fetch, images
+from llamavision._media import fetch, file_sources
 from llamavision._media.data_urls import is_data_url
 from llamavision._media.http_client import HttpClient
 from llamavision._media.images import is_image_source, read_image, snapshot
@@ -143,7 +143,7 @@ def test_bad_sources_say_what_is_wrong(source, why):
 
 
 def test_too_many_bytes(monkeypatch, tmp_path):
-    monkeypatch.setattr(images, "MAX_BYTES", 100)
+    monkeypatch.setattr(file_sources, "MAX_BYTES", 100)
     (tmp_path / "a.png").write_bytes(DATA)
     with pipe(None) as stream:
         for source in (DATA, io.BytesIO(DATA), tmp_path / "a.png", URL, stream):

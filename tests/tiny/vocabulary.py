@@ -69,6 +69,11 @@ def smolvlm(model):
     _byte_pairs(model, "smollm", _CHATML + tags, "<|im_start|>", "<end_of_utterance>")
 
 
+def docling(model):
+    smolvlm(model)
+    add_tokens(model, TokenType.CONTROL, ["<doctag>", "</doctag>", "<text>", "</text>"])
+
+
 def qwen(model):
     tags = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     _byte_pairs(model, "qwen2", _CHATML + tags, "<|endoftext|>", "<|im_end|>")

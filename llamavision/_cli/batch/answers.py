@@ -1,46 +1,76 @@
 """Asks about the pictures, and tells a picture's failure from a mistake in the command."""
 
 from argparse import Namespace
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import llamavision as lv
 from llamavision._cli import flags, output
 from llamavision._cli.batch.fingerprint import Reading
+from llamavision._cli.batch.lines import Place
 from llamavision._cli.batch.pictures import Pictures
 
 # One of these takes the fewest tokens. A family that scales pictures up makes fewer tiles of a thin one.
 _SMALLEST_SHAPES = ((1, 1, 3), (1, 100, 3), (100, 1, 3))
 
 
+class Subject(NamedTuple):
+    """A picture or a page, and its file as it was before the model read it."""
+
+    name: bytes
+    place: Place
+    reading: Reading
+
+
 class Answers:
-    """Yields each picture's name, the fields of its line, and its file as it was before the model read it."""
+    """Yields each subject, with the fields of its line."""
 
     def __init__(self, model: lv.Model, pictures: Pictures, arguments: Namespace) -> None:
         """Checks the options. No picture is read before iterating."""
+        self.n_further_pages = 0  # in the documents opened so far, beyond one for each
         self._model = model
         self._arguments = arguments
         self._pictures = pictures
-        self._running: dict[int, tuple[bytes, Reading]] = {}
-        self._outcomes = self._ask(self._paths(), arguments.jobs)
+        self._running: dict[int, Subject] = {}
+        self._unopened: deque[tuple[Subject, dict[str, Any]]] = deque()
+        self._outcomes = self._ask(self._images(), arguments.jobs)
 
-    def __iter__(self) -> Iterator[tuple[bytes, dict[str, Any], Reading]]:
+    def __iter__(self) -> Iterator[tuple[Subject, dict[str, Any]]]:
         for index, outcome in self._outcomes:
-            name, reading = self._running.pop(index)
-            yield name, self._fields(name, outcome), reading
+            subject = self._running.pop(index)
+            yield subject, self._fields(subject.name, outcome)
+            while self._unopened:
+                yield self._unopened.popleft()
+        yield from self._unopened
 
     def close(self) -> None:
         self._outcomes.close()
 
-    def _paths(self) -> Iterator[str]:
-        for index, name in enumerate(self._pictures):
-            path = self._pictures.path(name)
-            self._running[index] = name, Reading(path)
-            yield path
+    def _images(self) -> Iterator[lv.ImageLike]:
+        pending = (one for name in self._pictures for one in self._pending_in(name))
+        for index, (subject, image) in enumerate(pending):
+            self._running[index] = subject
+            yield image
+
+    def _pending_in(self, name: bytes) -> list[tuple[Subject, lv.ImageLike]]:
+        path = self._pictures.path(name)
+        whole = Subject(name, Place(), Reading(path))
+        try:
+            document = self._pictures.document(name)
+        except lv.ImageError as error:
+            self._unopened.append((whole, {"error": str(error)}))
+            return []
+        if document is None:
+            return [(whole, path)]
+        done = self._pictures.discarded_pages(name)
+        pages = [page for page in document if page.number not in done]
+        self.n_further_pages += len(pages) - 1
+        return [(whole._replace(place=Place(page.number, len(document))), page) for page in pages]
 
     def _ask(
         self, images: Iterable[lv.ImageLike], concurrency: int, **changes: Any

@@ -1,4 +1,4 @@
-"""The format of `batch`'s output: a line of JSON for each picture."""
+"""The format of `batch`'s output: a line of JSON for each picture, and for each page of a document."""
 
 import codecs
 import json
@@ -14,9 +14,22 @@ from llamavision._cli.batch.names import name_bytes, name_text
 from llamavision._cli.batch.pictures import Pictures
 from llamavision._cli.batch.task import Task
 
-VERSION = 1
+# A page's line has version 2, so that a llamavision that knows no pages refuses the file, and drops none.
+_PICTURE_VERSION, VERSION = 1, 2
 
-_LINE_START = b'{"version": %d, "image": "' % VERSION
+_LINE_STARTS = [b'{"version": %d, "image": "' % version for version in (_PICTURE_VERSION, VERSION)]
+
+
+class Place(NamedTuple):
+    """Page `page` of `pages`. Both are 0 for a picture, and for a document that could not be opened."""
+
+    page: int = 0
+    pages: int = 0
+
+    def fields(self, name: bytes) -> dict[str, Any]:
+        """The first keys of a line."""
+        start = {"version": VERSION if self.page else _PICTURE_VERSION, "image": name_text(name)}
+        return start | (self._asdict() if self.page else {})
 
 
 class Result(NamedTuple):
@@ -25,16 +38,23 @@ class Result(NamedTuple):
     failed: bool
     # None in a line of llamavision 0.1.0, which had none.
     fingerprint: Fingerprint | None
+    place: Place
+
+    def with_place(self, place: Place) -> "Result":
+        start = place.fields(self.name)
+        return self._replace(line=json.dumps(start | json.loads(self.line) | start).encode(), place=place)
 
     def with_fingerprint(self, fingerprint: Fingerprint) -> "Result":
         record = json.loads(self.line) | {"file": fingerprint._asdict()}
         return self._replace(line=json.dumps(record).encode(), fingerprint=fingerprint)
 
 
-def new_result(name: bytes, fields: Mapping[str, Any], fingerprint: Fingerprint, task: Task) -> Result:
-    record = {"version": VERSION, "image": name_text(name), **fields}
+def new_result(
+    name: bytes, place: Place, fields: Mapping[str, Any], fingerprint: Fingerprint, task: Task
+) -> Result:
+    record = {**place.fields(name), **fields}
     record |= {"file": fingerprint._asdict(), "task": task.fields}
-    return Result(name, json.dumps(record).encode(), "error" in fields, fingerprint)
+    return Result(name, json.dumps(record).encode(), "error" in fields, fingerprint, place)
 
 
 def read_results(file: IO[bytes], path: Path, task: Task, pictures: Pictures) -> Iterator[Result]:
@@ -79,7 +99,16 @@ def _to_result(record: Any, line: bytes, task: Task, pictures: Pictures) -> Resu
         with suppress(ValueError):
             if os.path.lexists(pictures.path(in_locale := os.fsencode(image))):
                 name = in_locale
-    return Result(name, line, bool(record.get("error")), fingerprint)
+    return Result(name, line, bool(record.get("error")), fingerprint, _to_place(record))
+
+
+def _to_place(record: dict[str, Any]) -> Place:
+    match record:
+        case {"page": int(page), "pages": int(pages)} if record["version"] > 1 and 0 < page <= pages < 2**31:
+            return Place(page, pages)
+    if record["version"] > 1:
+        raise _Foreign("has no valid page and pages. Delete the line")
+    return Place()
 
 
 def _to_fingerprint(value: object) -> Fingerprint | None:
@@ -98,5 +127,5 @@ def _parse(line: bytes) -> object:
 
 def _is_cut_off(line: bytes) -> bool:
     """Whether this is the start of one of our own lines. A power cut may leave zeros after it."""
-    is_one_open_line = not line.endswith(b"\n") and line.count(_LINE_START) <= 1
-    return is_one_open_line and _LINE_START.startswith(line.rstrip(b"\0")[: len(_LINE_START)])
+    is_one_open_line = not line.endswith(b"\n") and sum(map(line.count, _LINE_STARTS)) <= 1
+    return is_one_open_line and any(one.startswith(line.rstrip(b"\0")[: len(one)]) for one in _LINE_STARTS)

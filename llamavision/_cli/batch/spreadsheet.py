@@ -18,7 +18,18 @@ from llamavision._cli.batch.results import Results
 # The keys that lead to a value.
 _Column: TypeAlias = tuple[str, ...]
 
-_ORDER = ("image", "text", "choice", "scores", "parsed", "reasoning", "error", "finish_reason", "usage")
+_ORDER = (
+    "image",
+    "page",
+    "text",
+    "choice",
+    "scores",
+    "parsed",
+    "reasoning",
+    "error",
+    "finish_reason",
+    "usage",
+)
 _USAGE = ("prompt_tokens", "completion_tokens")
 # Beyond these, parsed values stay JSON. A model that makes up its keys would add columns with each picture.
 _MAX_PARSED_COLUMNS = 256

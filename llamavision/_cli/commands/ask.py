@@ -12,7 +12,7 @@ _SCORING_OPTIONS = {"detail", "system", "template_variables", "timeout"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    summary = "files or URLs (- is stdin), then the question"
+    summary = "pictures or PDFs, as files or URLs (- is stdin), then the question"
     parser.add_argument("words", nargs="+", metavar="PICTURE... QUESTION", help=summary)
     parser.add_argument(
         "--video", action="append", default=[], metavar="FILE_OR_URL", help="a video to ask about; repeatable"
@@ -22,6 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     flags.add_option_argument(parser)
     parser.add_argument("--json", action="store_true", help="print the answer, counts and timings as JSON")
+    flags.add_document_arguments(parser)
     flags.add_model_arguments(parser)
     flags.add_answer_arguments(parser)
 
@@ -34,9 +35,7 @@ def run(arguments: Namespace) -> None:
             f"--option scores answers, so --{unused[0].replace('_', '-')} cannot go with it."
         )
     # Before loading, so that a mistyped name does not wait for a download.
-    images: list[lv.ImageLike] = [
-        lv.read_image(sys.stdin.buffer if name == "-" else paths.literal(name)) for name in pictures
-    ]
+    images: list[lv.ImageLike] = [flags.open_document(name, arguments) for name in pictures]
     for name in arguments.video:
         video = sys.stdin.buffer if name == "-" else paths.literal(name)
         images.append(lv.Clip(video, max_frames=arguments.max_frames))
@@ -72,4 +71,4 @@ def _names_picture(word: str) -> bool:
         return True
     if lv.is_data_url(word) and word[0].islower():  # "Data: what does it show?" is a question
         return True
-    return " " not in word and Path(word).suffix.lower() in flags.PICTURE_SUFFIXES
+    return " " not in word and Path(word).suffix.lower() in flags.FILE_SUFFIXES

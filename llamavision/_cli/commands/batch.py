@@ -7,9 +7,6 @@ from argparse import ArgumentParser, Namespace
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
 
 import llamavision as lv
 from llamavision._cli import flags
@@ -22,6 +19,7 @@ from llamavision._cli.batch.results import Results
 from llamavision._cli.batch.resume import Resumption
 from llamavision._cli.batch.spreadsheet import write_csv
 from llamavision._cli.batch.task import Task
+from llamavision._cli.output import progress_bar
 
 _SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".ods")
 
@@ -30,6 +28,7 @@ _SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".ods")
 class _Summary:
     done_before: int
     failed_before: int
+    skipped: int
     answered: int = 0
     failed: int = 0
     changed: int = 0  # while they were being answered
@@ -38,6 +37,8 @@ class _Summary:
         text = f"{self.answered:,} answered, {self.failed:,} failed, {self.done_before:,} done before"
         if self.failed_before:
             text += f", {self.failed_before:,} failed before"
+        if self.skipped:
+            text += f", {self.skipped:,} skipped for their file type"
         if self.failed or self.failed_before:
             text += "; --retry-errors asks again about those that failed"
         if self.changed:
@@ -46,13 +47,16 @@ class _Summary:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, help="its pictures are read, and those of its subfolders")
-    parser.add_argument("question", help="asked about each picture")
+    parser.add_argument(
+        "folder", type=Path, help="its pictures and PDFs are read, and those of its subfolders"
+    )
+    parser.add_argument("question", help="asked about each picture, and each page")
     parser.add_argument(
         "-o", "--output", type=Path, required=True, help="a JSON Lines file; if it exists, the run goes on"
     )
     parser.add_argument("--csv", type=Path, metavar="FILE", help="at the end, also write all results as CSV")
     parser.add_argument("--retry-errors", action="store_true", help="ask again about pictures that failed")
+    parser.add_argument("--password", help="of the encrypted PDFs")
     flags.add_option_argument(parser)
     parser.add_argument(
         "--jobs", type=int, default=8, metavar="N", help="pictures under way at once (default: 8)"
@@ -64,10 +68,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     _check(arguments)
+    outputs = [path for path in (arguments.output, arguments.csv) if path]
     try:
-        with closing(Pictures(arguments.folder)) as pictures, closing(Results()) as results:
+        with (
+            closing(Pictures(arguments.folder, outputs, arguments.password)) as pictures,
+            closing(Results()) as results,
+        ):
             if not len(pictures):
-                suffixes = ", ".join(flags.PICTURE_SUFFIXES)
+                suffixes = ", ".join(flags.FILE_SUFFIXES)
                 raise lv.ImageError(
                     f"There are no pictures in {arguments.folder}: no name ends in {suffixes}."
                 )
@@ -101,25 +109,25 @@ def _answer(model: lv.Model, pictures: Pictures, results: Results, arguments: Na
     if model.vision_device is None:
         raise lv.ImageError("This model reads only text: it has no projector. Pass --mmproj.")
     answers = Answers(model, pictures, arguments)
-    task, total = Task(arguments, model.files.fingerprint()), len(pictures)
+    task = Task(arguments, model.files.fingerprint())
     with BatchOutput(arguments.output, task, pictures, results) as output, closing(answers):
-        with _bar(arguments, iterable=pictures, desc="Checking", delay=2, leave=False) as names:
+        with progress_bar(
+            "pictures", arguments.quiet, iterable=pictures, desc="Checking", delay=2, leave=False
+        ) as names:
             before = Resumption(pictures, results, output).run(names, retry_errors=arguments.retry_errors)
-        summary = _Summary(before["done"], before["failed"])
-        with _bar(arguments, total=total, initial=before.total()) as bar:
-            for name, fields, reading in answers:
+        summary = _Summary(before["done"], before["failed"], pictures.n_skipped)
+        total = before.total() + len(pictures)
+        with progress_bar("pictures", arguments.quiet, total=total, initial=before.total()) as bar:
+            for (name, place, reading), fields in answers:
                 # The model may have seen either file, and an empty fingerprint matches neither.
                 changed = reading.is_outdated()
-                result = new_result(name, fields, Fingerprint() if changed else reading.fingerprint, task)
+                result = new_result(
+                    name, place, fields, Fingerprint() if changed else reading.fingerprint, task
+                )
                 output.append(result)
                 summary.answered += not result.failed
                 summary.failed += result.failed
                 summary.changed += changed
+                bar.total = total + answers.n_further_pages
                 bar.update()
     return summary
-
-
-def _bar(arguments: Namespace, **options: Any) -> "tqdm[Any]":
-    # Update rarely when stderr is a file, where every update would stay.
-    interval = 0.1 if sys.stderr.isatty() else 10
-    return tqdm(unit=" pictures", mininterval=interval, disable=arguments.quiet, **options)

@@ -7,19 +7,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import llamavision as lv
-from llamavision._cli import flags, output, paths
+from llamavision._cli import flags, output
 
 _HELP = "Ask a question. /image FILE adds a picture to the next one, /clear starts again, /quit leaves."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("pictures", nargs="*", metavar="PICTURE", help="files or URLs for the first question")
+    flags.add_document_arguments(parser)
     flags.add_model_arguments(parser)
     flags.add_answer_arguments(parser)
 
 
 def run(arguments: Namespace) -> None:
-    images = [lv.read_image(paths.literal(name)) for name in arguments.pictures]
+    images = [_open(name, arguments) for name in arguments.pictures]
     options = flags.answer_options(arguments)
     with flags.load_model(arguments) as model:
         chat = model.chat(overflow="drop")
@@ -30,7 +31,7 @@ def run(arguments: Namespace) -> None:
                 if command in ("/quit", "/exit"):
                     return
                 if command == "/image":
-                    images.append(lv.read_image(paths.literal(_source(rest))))
+                    images.append(_open(_source(rest), arguments))
                 elif command == "/clear":
                     chat, images = model.chat(overflow="drop"), []
                 elif command.startswith("/"):
@@ -43,6 +44,13 @@ def run(arguments: Namespace) -> None:
                 print(f"llamavision: {error}", file=sys.stderr)
             except KeyboardInterrupt:
                 print("\n(cancelled)", file=sys.stderr)
+
+
+def _open(name: str, arguments: Namespace) -> lv.Document:
+    """A damaged picture is refused now, or it would fail every question after it. Stdin has the questions."""
+    document = flags.open_document("./-" if name == "-" else name, arguments)
+    lv.read_image(document[0])
+    return document
 
 
 def _lines() -> Iterator[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llamavision._families.common.image_processor import ImageProcessor
+from llamavision._families.common.page_task import PageTask
 from llamavision._families.common.projector import ProjectorSpec
 from llamavision._families.common.video_format import VideoFormat, timestamped_frames
 from llamavision._store.gguf.header import GgufHeader
@@ -18,6 +19,8 @@ class Family:
     projector_type: str
     # Tells apart families that share a projector type, by its metadata. The first match counts.
     matches: Callable[[Mapping[str, Any]], bool] = lambda metadata: True
+    # A token that its language model has, for families whose projectors are alike.
+    vocabulary_token: str | None = None
     # Why the family is refused, if it is.
     unsupported: str | None = None
 
@@ -38,6 +41,8 @@ class Family:
     video_format: VideoFormat = timestamped_frames
     # Whether detail="high" tiles a video's frames.
     tiles_video_frames: bool = True
+
+    page_task: PageTask = field(default_factory=PageTask)
 
     # The widths of its encoders that int8 is known to serve well, on real weights. They get it by default.
     int8_widths: tuple[int, ...] = ()

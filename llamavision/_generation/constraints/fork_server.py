@@ -18,6 +18,7 @@ from typing import Any
 from llamavision._cancellation import wait_until
 from llamavision._generation.constraints.channel import NO_SIGPIPE, Channel
 from llamavision._generation.constraints.worker import cannot_start
+from llamavision._threads import python_executable
 
 # In its own process group, Ctrl-C does not reach it. It skips the package's `__init__`, to start sooner.
 _BOOTSTRAP = """
@@ -86,8 +87,7 @@ class ForkServer:
     def __init__(self, model: Path) -> None:
         if not hasattr(os, "fork"):
             raise NoWorkersError("this system cannot fork")
-        # In a frozen or embedding program, the executable is the program itself.
-        if not Path(sys.executable or "").name.lower().startswith("python"):
+        if not python_executable():
             raise NoWorkersError("this program has no Python executable")
         paths = [entry for entry in sys.path if isinstance(entry, str)]
         package_path = list(sys.modules["llamavision"].__path__)

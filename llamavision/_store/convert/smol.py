@@ -1,4 +1,4 @@
-"""Converts SmolVLM, SmolLM and granite-docling checkpoints with numpy alone, as llama.cpp's converter would."""
+"""Converts SmolVLM, SmolLM and granite-docling with numpy alone, as llama.cpp's converter would."""
 
 import math
 import struct

@@ -17,6 +17,8 @@ from llamavision.server.service import Messages
 MAX_VALUES = 500_000
 # The default for max_tokens when the model reasons. The library's would seldom leave room for the answer.
 REASONING_MAX_TOKENS = 4096
+# And for a document model, whose answer is a whole page.
+PAGE_MAX_TOKENS = 8192
 
 # These never change the answer.
 _IGNORED = {
@@ -46,6 +48,7 @@ _SAMPLING = {name: spec for name, spec in lv.OPTIONS.items() if spec.sampling}
 _OPENAI_RANGES = {"temperature": (0, 2), "frequency_penalty": (-2, 2), "presence_penalty": (-2, 2)}
 
 _Count = Annotated[int, Meta(ge=1)]
+_Detail = Literal["low", "auto", "high", "original"] | _Count | None
 _StopText = Annotated[str, Meta(max_length=1000)]
 
 
@@ -65,7 +68,7 @@ class TextPart(_Typed, tag="text"):
 
 class ImageUrl(_Strict):
     url: str
-    detail: Literal["low", "auto", "high", "original"] | _Count | None = None
+    detail: _Detail = None
 
 
 class ImagePart(_Typed, tag="image_url"):
@@ -74,9 +77,24 @@ class ImagePart(_Typed, tag="image_url"):
     cache_control: Any = None
 
 
+class File(_Strict):
+    file_data: str | None = None
+    file_id: str | None = None
+    filename: str | None = None
+    detail: _Detail = None
+    pages: Annotated[str, Meta(max_length=1000)] | None = None
+    password: Annotated[str, Meta(max_length=1000)] | None = None
+
+
+class FilePart(_Typed, tag="file"):
+    file: File
+    prompt_cache_breakpoint: Any = None
+    cache_control: Any = None
+
+
 class Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart | ImagePart] | None = None
+    content: str | list[TextPart | ImagePart | FilePart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # as some other servers name it
     name: str | None = None
@@ -155,21 +173,22 @@ def parse_chat(body: bytes | bytearray) -> Chat:
         raise APIError(400, "invalid_json", "A name in the body holds half of a character.") from None
 
 
-def read_options(chat: Chat, vocab_size: int, *, thinking: bool = False) -> lv.Options:
+def read_options(chat: Chat, vocab_size: int, *, thinking: bool = False, doctags: bool = False) -> lv.Options:
     if len({chat.max_tokens, chat.max_completion_tokens} - {None}) > 1:
         raise invalid("max_tokens", "It differs from max_completion_tokens. Send only one of them.")
     if chat.top_logprobs and not chat.logprobs:
         raise invalid("top_logprobs", "It needs logprobs to be true.")
     if not all(re.fullmatch("[0-9]{1,9}", key) and int(key) < vocab_size for key in chat.logit_bias):
         raise invalid("logit_bias", f"Its keys are token ids, from 0 to {vocab_size - 1}.")
-    default_max_tokens = REASONING_MAX_TOKENS if thinking else None
+    default_max_tokens = PAGE_MAX_TOKENS if doctags else REASONING_MAX_TOKENS if thinking else None
     options = {name: getattr(chat, name) for name in _SAMPLING} | {
         "max_tokens": chat.max_completion_tokens or chat.max_tokens or default_max_tokens,
         "logit_bias": {int(key): bias for key, bias in chat.logit_bias.items()},
         "stop": [text for text in ([chat.stop] if isinstance(chat.stop, str) else chat.stop) if text],
         "logprobs": chat.top_logprobs if chat.logprobs else None,
         "schema": _schema(chat),
-        "skip_special_tokens": chat.skip_special_tokens,
+        # DocTags are control tokens. One of docling's presets asks to skip those, and then finds no document.
+        "skip_special_tokens": chat.skip_special_tokens and not doctags,
     }
     return cast(lv.Options, options)
 
@@ -190,10 +209,11 @@ def take_messages(chat: Chat, thinks_by_default: bool) -> Messages:
             if isinstance(part, TextPart):
                 parts.append({"type": "text", "text": part.text})
                 continue
-            image = ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url
-            detail = "high" if image.detail == "original" else image.detail
-            parts.append({"type": "image", "image": image.url.strip(), "detail": detail})
-            taken.images[f"messages[{turn}].content[{len(parts) - 1}].image_url"] = parts[-1]
+            param = f"messages[{turn}].content[{len(parts)}].{part.__struct_config__.tag}"
+            parts.append(
+                _file_part(part.file, param) if isinstance(part, FilePart) else _image_part(part.image_url)
+            )
+            taken.images[param] = parts[-1]
         taken.messages.append({"role": message.role, "content": parts, "reasoning_content": reasoning})
     chat.messages.clear()
     return taken
@@ -201,6 +221,24 @@ def take_messages(chat: Chat, thinks_by_default: bool) -> Messages:
 
 def continues_answer(chat: Chat) -> bool:
     return chat.messages[-1].role == "assistant" and bool(chat.messages[-1].content)
+
+
+def _image_part(image: ImageUrl | str) -> dict[str, Any]:
+    image = ImageUrl(image) if isinstance(image, str) else image
+    detail = "high" if image.detail == "original" else image.detail
+    return {"type": "image", "image": image.url.strip(), "detail": detail}
+
+
+def _file_part(file: File, param: str) -> dict[str, Any]:
+    if file.file_id is not None:
+        raise unsupported(f"{param}.file_id", "Send the file itself, as file_data.")
+    if not file.file_data:
+        raise invalid(f"{param}.file_data", "It is required.")
+    # OpenAI's reference says base64, and its examples send a data URL.
+    url = file.file_data if lv.is_data_url(file.file_data) else f"data:;base64,{file.file_data}"
+    return _image_part(ImageUrl(url, file.detail)) | {
+        "document": {"pages": file.pages, "password": file.password}
+    }
 
 
 def _read_thinking(chat: Chat, default: bool) -> tuple[bool, dict[str, Any]]:

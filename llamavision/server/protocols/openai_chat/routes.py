@@ -51,7 +51,8 @@ async def _complete(service: Service, scope: Scope, receive: Receive, send: Send
             continues=continues_answer(chat),
         )
         given = take_messages(chat, service.model.thinks_by_default)
-        options = read_options(chat, service.model.vocab_size, thinking=given.thinking)
+        doctags = service.model.page_format == "doctags"
+        options = read_options(chat, service.model.vocab_size, thinking=given.thinking, doctags=doctags)
         async with service.generate(scope, given, body_bytes, options) as generation:
             if chat.stream:
                 await _send_pieces(generation.stream, completion, send)

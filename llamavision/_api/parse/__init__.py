@@ -1,0 +1,1 @@
+"""`Model.parse`: from pages to Markdown and blocks."""

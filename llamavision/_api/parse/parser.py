@@ -1,0 +1,134 @@
+"""Asks a model about a document's pages, a few at a time, and makes a ParsedPage of each answer."""
+
+import re
+import warnings
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from llamavision._api.batch import answer_batch
+from llamavision._api.parse.results import Block, ParsedPage
+from llamavision._api.pipeline import Pipeline
+from llamavision._api.submitter import Submitter
+from llamavision._families.common.page_task import PageFormat
+from llamavision._generation.loops import is_looping, without_repeats
+from llamavision._generation.reply import Reply
+from llamavision._media.documents.document import Document, Page, TurnedPage
+from llamavision._media.documents.page_numbers import select_pages
+from llamavision._media.documents.pages import DecodedPage
+from llamavision._media.images import ImageSource, read_image
+from llamavision.errors import ContextOverflowError, DeadlineError, Error, ImageError, ModelError
+
+# Gives an answer's Markdown, and its blocks in fractions of the page.
+_AnswerReader: TypeAlias = Callable[[str], tuple[str, list[Block]]]
+
+_MAX_PAGE_TOKENS = 8192
+# A usual page's prompt and answer. More pages than fit would push each other out of the context.
+_CONTEXT_PER_PAGE = 2048
+_MAX_PAGES_AT_ONCE = 16
+_PAGE_ERRORS = (ImageError, ContextOverflowError, DeadlineError)
+_FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.DOTALL)
+
+
+def parse_document(
+    pipeline: Pipeline,
+    source: Document | ImageSource,
+    wanted: object,
+    ordered: bool,
+    given: Mapping[str, Any],
+) -> Generator[ParsedPage, None, None]:
+    """Checks its arguments at once, and reads no page until it is iterated."""
+    task = pipeline.builder.encoder.family.page_task
+    defaults = {"detail": task.detail, "max_tokens": _MAX_PAGE_TOKENS}
+    options = {**given} | {name: value for name, value in defaults.items() if given.get(name) is None}
+    submitter = Submitter(pipeline, None, options)
+    params = submitter.params
+    params.prompt, params.stops_loops = replace(params.prompt, cacheable=False), True
+    params.skip_special_tokens = task.format != "doctags"
+    pages = _list_pages(source, wanted)
+    read_answer = _answer_reader(task.format)
+    concurrency = min(max(pipeline.engine.context_size // _CONTEXT_PER_PAGE, 1), _MAX_PAGES_AT_ONCE)
+
+    def run() -> Generator[ParsedPage, None, None]:
+        requests = ((task.prompt, page) for page in pages)
+        waiting: dict[int, ParsedPage] = {}
+        n_given = 0
+        with closing(answer_batch(submitter, requests, concurrency, True, threaded=True)) as outcomes:
+            for index, outcome in outcomes:
+                if isinstance(outcome, Error) and (len(pages) == 1 or not isinstance(outcome, _PAGE_ERRORS)):
+                    raise outcome
+                parsed = _to_parsed_page(pages[index], outcome, read_answer, params.max_tokens)
+                if parsed.error:
+                    warnings.warn(f"Page {parsed.number} is incomplete. {parsed.error}", stacklevel=2)
+                waiting[index if ordered else n_given] = parsed
+                while n_given in waiting:
+                    yield waiting.pop(n_given)
+                    n_given += 1
+
+    return run()
+
+
+def _list_pages(source: Document | ImageSource, wanted: object) -> list[TurnedPage]:
+    listed: Sequence[Page]
+    if isinstance(source, np.ndarray | Image.Image):
+        listed = [Page(DecodedPage(read_image(source)), 1)]
+    elif isinstance(source, Page):
+        listed = [source]
+    else:
+        listed = source if isinstance(source, Document) else Document(source)
+    by_number = {page.number: page for page in listed}
+    numbers = by_number if wanted is None else select_pages(wanted, list(by_number), listed[0]._pages.name)
+    return [TurnedPage(by_number[number]) for number in numbers]
+
+
+def _answer_reader(page_format: PageFormat) -> _AnswerReader:
+    if page_format == "markdown":
+        return _read_markdown
+    try:
+        from llamavision._api.parse.doctags import read_doctags  # docling-core is slow to import
+    except ImportError as error:
+        remedy = 'pip install "llamavision[documents]"'
+        raise ModelError(f"This model's pages need docling-core ({error}): {remedy}") from error
+    return read_doctags
+
+
+def _read_markdown(answer: str) -> tuple[str, list[Block]]:
+    """Chat models often put a fence around the whole answer."""
+    fenced = _FENCED.fullmatch(answer.strip())
+    return (fenced[1] if fenced else answer).strip(), []
+
+
+def _to_parsed_page(
+    page: TurnedPage, outcome: Reply | Error, read_answer: _AnswerReader, max_tokens: int
+) -> ParsedPage:
+    size = 0, 0
+    with suppress(ImageError):
+        size = page.original.size
+    if isinstance(outcome, Error):
+        return ParsedPage(page.number, "", (), size, None, str(outcome))
+    answer, error = outcome.text, None
+    if outcome.finish_reason == "length":
+        if is_looping(outcome.tokens):
+            answer, error = without_repeats(answer), "The model began to repeat itself, and was stopped."
+        elif len(outcome.tokens) >= max_tokens:
+            error = f"Its answer reached max_tokens, {max_tokens:,}."
+        else:
+            error = f"The context ran out after {len(outcome.tokens):,} tokens of answer. Raise context_size."
+    markdown, blocks = read_answer(answer)
+    placed = tuple(_on_page(block, page.turns, *size) for block in blocks)
+    return ParsedPage(page.number, markdown, placed, size, outcome, error)
+
+
+def _on_page(block: Block, turns: int, width: int, height: int) -> Block:
+    """From fractions of what the model saw, to pixels of the page as it is shown."""
+    left, top, right, bottom = block.left, block.top, block.right, block.bottom
+    for _ in range(turns):
+        left, top, right, bottom = 1 - bottom, left, 1 - top, right
+    left, top, right, bottom = (
+        round(one, 1) for one in (left * width, top * height, right * width, bottom * height)
+    )
+    return Block(block.label, left, top, right, bottom, block.text)

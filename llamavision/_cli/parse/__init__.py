@@ -1,0 +1,1 @@
+"""What `llamavision parse` writes."""

@@ -1,0 +1,20 @@
+"""How `Model.parse` asks a model to read a page."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from llamavision._families.common.image_processor import Detail
+
+PageFormat: TypeAlias = Literal["markdown", "doctags"]
+
+
+@dataclass(frozen=True)
+class PageTask:
+    """The defaults are for a general model."""
+
+    prompt: str = (
+        "Convert this page to Markdown. Keep all of its text, in reading order, with its headings, lists, "
+        "tables, code and formulas. Write only the Markdown."
+    )
+    detail: Detail = "high"
+    format: PageFormat = "markdown"

@@ -1,0 +1,1 @@
+"""Files of several pages: PDFs and TIFFs."""

@@ -1,0 +1,154 @@
+"""The Document and the Page that callers hold."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from numbers import Real
+from typing import overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamavision._media.documents.page_numbers import PageNumbers, select_pages
+from llamavision._media.documents.pages import MAX_PAGES, Pages, Size, open_pages
+from llamavision._media.documents.stored_file import StoredFile
+from llamavision._media.file_sources import FileSource, open_file
+from llamavision.errors import ImageError
+
+_MAX_DPI = 2400
+_FILE_TYPES = (str, os.PathLike, bytes, bytearray, memoryview)
+
+
+class Page:
+    """One page of a Document. It is accepted wherever an image is, and is drawn only when it is needed."""
+
+    def __init__(self, pages: Pages, number: int) -> None:
+        """Index a Document."""
+        self._pages = pages
+        self._number = number
+
+    @property
+    def number(self) -> int:
+        """Its place in the file, from 1."""
+        return self._number
+
+    @cached_property
+    def size(self) -> Size:
+        """The width and height of what `read_image` gives for it."""
+        return self._pages.size(self._number - 1)
+
+    @cached_property
+    def text(self) -> str:
+        """The text layer, or "" if there is none. No model runs."""
+        return self._pages.text(self._number - 1)
+
+    def __repr__(self) -> str:
+        return f"<Page {self._number} of {self._pages.name}>"
+
+    def _render(self, at_least: Size | None = None) -> NDArray[np.uint8]:
+        return self._pages.render(self._number - 1, at_least)
+
+
+class KeptPage(Page):
+    """Keeps its last picture, so that it outlasts its file."""
+
+    def __init__(self, page: Page) -> None:
+        super().__init__(page._pages, page.number)
+        self._last: tuple[Size | None, NDArray[np.uint8]] | None = None
+
+    def _render(self, at_least: Size | None = None) -> NDArray[np.uint8]:
+        if at_least is None:
+            return super()._render()
+        if not self._last or self._last[0] != at_least:
+            self._last = at_least, super()._render(at_least)
+        return self._last[1]
+
+
+class TurnedPage(Page):
+    """A page turned so that its text is level, where the text layer shows that it lies sideways."""
+
+    def __init__(self, page: Page) -> None:
+        super().__init__(page._pages, page.number)
+        self.original = page
+
+    @cached_property
+    def turns(self) -> int:
+        """Anticlockwise quarter turns."""
+        return self._pages.text_turns(self._number - 1)
+
+    @cached_property
+    def size(self) -> Size:
+        return self._swapped(self.original.size)
+
+    def _render(self, at_least: Size | None = None) -> NDArray[np.uint8]:
+        return np.ascontiguousarray(
+            np.rot90(super()._render(at_least and self._swapped(at_least)), self.turns)
+        )
+
+    def _swapped(self, size: Size) -> Size:
+        return (size[1], size[0]) if self.turns % 2 else size
+
+
+class Document(Sequence[Page]):
+    """A PDF or a TIFF, as a lazy sequence of pages. Any other picture is a document of one page."""
+
+    def __init__(
+        self,
+        source: FileSource,
+        *,
+        pages: PageNumbers | None = None,
+        dpi: float | None = None,
+        password: str | None = None,
+    ) -> None:
+        """`source` is a path, bytes, a binary file, or a data or http(s) URL.
+
+        pages: which to take, counted from 1: a number, a list, a range, or text such as "1-3,7,10-".
+        dpi: draw a PDF at this resolution. By default it is drawn at the size that the model will use.
+        """
+        if dpi is not None and (
+            isinstance(dpi, bool) or not isinstance(dpi, Real) or not 1 <= dpi <= _MAX_DPI
+        ):
+            raise ImageError(f"dpi is a number from 1 to {_MAX_DPI:,}, not {dpi!r:.60}.")
+        if password is not None and not (isinstance(password, str) and _is_unicode(password)):
+            raise ImageError("The password must be a string of valid Unicode.")
+        if not isinstance(source, _FILE_TYPES) and not hasattr(source, "read"):
+            raise ImageError(
+                "A document is a path, bytes, a binary file, or a data or http(s) URL, "
+                f"not {type(source).__name__}."
+            )
+        with open_file(source, "document") as (file, name):
+            stored = StoredFile.of(file, name)
+        self._pages = open_pages(stored, dpi, password)
+        if self._pages.count > MAX_PAGES:
+            raise ImageError(f"Cannot read {name}: it has over {MAX_PAGES:,} pages. Split it first.")
+        self._numbers: Sequence[int] = range(1, self._pages.count + 1)
+        if pages is not None:
+            self._numbers = select_pages(pages, self._numbers, name)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    @overload
+    def __getitem__(self, index: int) -> Page: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Page]: ...
+
+    def __getitem__(self, index: int | slice) -> Page | list[Page]:
+        if isinstance(index, slice):
+            return [Page(self._pages, number) for number in self._numbers[index]]
+        try:
+            return Page(self._pages, self._numbers[index])
+        except IndexError:
+            raise _NoSuchPage(f"There is no index {index} in a Document of {len(self):,} pages.") from None
+
+    def __repr__(self) -> str:
+        return f"<Document of {len(self)} pages from {self._pages.name}>"
+
+
+class _NoSuchPage(ImageError, IndexError):
+    """It is an IndexError too, which is how a sequence ends."""
+
+
+def _is_unicode(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text

@@ -1,0 +1,151 @@
+"""`llamavision parse`, and documents in `ask` and `chat`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import llamavision as lv
+from llamavision._cli.parse import writer
+from tests.documents.samples import MARKDOWN, SCRIPT, drawn, noisy_tiff, numbered, with_broken_page
+from tests.engine.tools import wait_until
+from tests.scripted import write_scripted
+
+
+@pytest.fixture
+def parse(command, tmp_path, monkeypatch):
+    """Runs the command in a folder that holds a.pdf, of three pages."""
+    files = write_scripted(tmp_path / "model", SCRIPT, doctags=True)
+    monkeypatch.setenv("LLAMAVISION_MODEL", str(files.model))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.pdf").write_bytes(numbered(3))
+    return lambda *words, **options: command("parse", *words, **options)
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The page numbers of each call of `Model.parse`."""
+    calls, parse = [], lv.Model.parse
+    monkeypatch.setattr(lv.Model, "parse", lambda *a, **k: calls.append(k["pages"]) or parse(*a, **k))
+    return calls
+
+
+def markdown(n_pages):
+    return "\n\n".join([MARKDOWN] * n_pages) + "\n"
+
+
+def test_markdown_goes_to_a_file_or_to_stdout(parse, tmp_path):
+    outcome = parse("a.pdf", "-o", "new/a.md")
+    assert (outcome.status, outcome.out, "3/3" in outcome.err) == (0, "", True)
+    assert [(path.name, path.read_text()) for path in (tmp_path / "new").iterdir()] == [("a.md", markdown(3))]
+    outcome = parse("-", "--pages", "2-", "-q", stdin=numbered(3))
+    assert (outcome.out, outcome.err) == (markdown(2), "")
+
+
+def test_json_has_the_boxes(parse, tmp_path):
+    pages = json.loads(parse("a.pdf", "--json", "--dpi", 72).out)
+    assert [(one["version"], one["number"], one["width"], one["height"]) for one in pages] == [
+        (1, number, 595, 842) for number in (1, 2, 3)
+    ]
+    box = {"left": 59.5, "top": 42.1, "right": 297.5, "bottom": 84.2}
+    assert pages[0]["blocks"][0] == {"label": "section_header", **box, "text": "Rivers"}
+    assert (pages[0]["markdown"], pages[0]["error"]) == (MARKDOWN, None)
+    parse("a.pdf", "-o", "a.json")
+    parse("a.pdf", "-o", "a.jsonl")
+    lines = map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines())
+    for written in (json.loads((tmp_path / "a.json").read_text()), lines):
+        assert [one["number"] for one in written] == [1, 2, 3]
+
+
+def test_drawing_the_boxes(parse, tmp_path, tiny_files):
+    assert parse("a.pdf", "--draw", "boxes", "--pages", "1,3").status == 0
+    assert sorted(path.name for path in (tmp_path / "boxes").iterdir()) == ["page-0001.png", "page-0003.png"]
+    changed = (lv.read_image("boxes/page-0003.png") != lv.read_image(lv.Document("a.pdf")[2])).any(2)
+    assert changed[338:504, 121:1070].all()
+    assert not changed[510:].any()
+    assert "no boxes" in parse("a.pdf", "--draw", "boxes", "-m", tiny_files().model).err
+
+
+@pytest.mark.filterwarnings("ignore:Page")
+def test_a_failed_page_is_marked_and_only_it_is_tried_again(parse, tmp_path, asked):
+    (tmp_path / "a.pdf").write_bytes(with_broken_page(3, 2))
+    for _ in range(2):
+        outcome = parse("a.pdf", "-o", "a.md", "-q", "--draw", "boxes")
+        assert (outcome.status, outcome.err) == (1, "llamavision: 1 of 3 pages are incomplete: 2.\n")
+        assert (
+            tmp_path / "a.md"
+        ).read_text() == f"{MARKDOWN}\n\n<!-- Page 2 is incomplete. -->\n\n{MARKDOWN}\n"
+    parse("a.pdf", "-o", "a.md", "--detail", "low")
+    (tmp_path / "a.pdf").write_bytes(numbered(3))
+    assert parse("a.pdf", "-o", "a.md").status == 0
+    assert asked == [[1, 2, 3], [2], [1, 2, 3], [1, 2, 3]]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_keeps_its_pages_and_goes_on(parse, tmp_path, asked, stop):
+    (tmp_path / "a.pdf").write_bytes(numbered(200))
+    output, journal = tmp_path / "a.json", tmp_path / ".a.json.pages"
+    words = ["a.pdf", "-o", "a.json", "-q"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "llamavision", "parse", *words, "--threads", "1"], env=checkout()
+    ) as run:
+        wait_until(lambda: output.exists() and output.read_text().count("Rivers") > 10, seconds=120)
+        run.send_signal(stop)
+    kept = {one["number"] for one in json.loads(output.read_text()) if not one["error"]}
+    assert 5 < len(kept) < 200
+    with journal.open("a") as file:
+        file.write('\n["half a li')
+    assert parse(*words).status == 0
+    assert kept.isdisjoint(*asked)
+    assert [(one["number"], one["markdown"]) for one in json.loads(output.read_text())] == [
+        (number, MARKDOWN) for number in range(1, 201)
+    ]
+    assert not journal.exists()
+
+
+def checkout():
+    return os.environ | {"PYTHONPATH": str(Path(lv.__file__).parents[1])}
+
+
+def test_a_page_that_finished_early_is_written_when_the_run_stops(tmp_path):
+    output = writer.Writer(path := tmp_path / "a.md", writer.MARKDOWN, [1, 2, 3, 4])
+    for number in (3, 1):
+        output.add({"number": number, "markdown": f"p{number}", "error": None})
+    assert path.read_text() == "p1\n"
+    output.close()
+    assert path.read_text() == "p1\n\n<!-- Page 2 is incomplete. -->\n\np3\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "why"),
+    [
+        (["missing.pdf"], "No such file"),
+        (["a.pdf", "--pages", "4"], "no page 4"),
+        (["a.pdf", "--max-tokens", "0"], "max_tokens"),
+        (["a.pdf", "-o", "./a.pdf"], "the document itself"),
+        (["a.pdf", "-o", "model"], "is a folder"),
+        (["a.pdf", "--draw", "a.pdf"], "exists"),
+    ],
+)
+def test_mistakes_come_before_the_model_and_destroy_nothing(parse, tmp_path, words, why):
+    (tmp_path / "a.md").write_text("earlier")
+    outcome = parse("-o", "a.md", "-m", "./no-such.gguf", *words)
+    assert (outcome.status, why in outcome.err) == (1, True)
+    assert ((tmp_path / "a.md").read_text(), (tmp_path / "a.pdf").read_bytes()) == ("earlier", numbered(3))
+
+
+def test_ask_and_chat_show_every_page(command, tiny, tmp_path):
+    (pdf := tmp_path / "a.pdf").write_bytes(drawn("a", "b", "c", encrypt="key"))
+    (scan := tmp_path / "b.tif").write_bytes(noisy_tiff(3))
+    flags = ["--pages", "2-3", "--password", "key", "--max-tokens", 6]
+    pages = [lv.Document(one, pages="2-3", password="key") for one in (pdf, scan)]
+    expected = tiny.generate("What?", pages, max_tokens=6)
+    result = json.loads(command("ask", "What?", pdf, scan, "--json", *flags).out)
+    assert (result["text"], result["usage"]["image_tokens"]) == (expected.text.strip(), (2 * 13 + 2) * 4)
+    chat = command("chat", pdf, *flags, stdin=f"/image {scan}\nWhat?\n".encode())
+    assert chat.out.strip() == expected.text.strip()
+    assert "needs a password" in command("ask", pdf, "What?").err

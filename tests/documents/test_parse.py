@@ -1,0 +1,197 @@
+"""`Model.parse`, on tiny models."""
+
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import llamavision as lv
+from llamavision._generation.loops import is_looping
+from tests.documents.samples import (
+    HEADING,
+    MARKDOWN,
+    SCRIPT,
+    drawn,
+    noisy_tiff,
+    numbered,
+    rotated,
+    tiff,
+    with_broken_page,
+)
+from tests.pictures import CAT, noise
+from tests.scripted import END
+
+PDF = numbered(9)
+
+
+@pytest.fixture
+def model(scripted):
+    return scripted(SCRIPT, doctags=True)
+
+
+def edges(block):
+    return block.left, block.top, block.right, block.bottom
+
+
+def test_pages_come_in_order_with_their_blocks(model):
+    pages = list(model.parse(PDF))
+    assert [(page.number, str(page), page.error) for page in pages] == [
+        (n, MARKDOWN, None) for n in range(1, 10)
+    ]
+    assert pages[0].size == (1191, 1684)
+    assert pages[0].blocks == (
+        lv.Block("section_header", 119.1, 84.2, 595.5, 168.4, "Rivers"),
+        lv.Block("text", 119.1, 336.8, 1071.9, 505.2, "They flow."),
+    )
+    assert isinstance(pages[0].blocks[0], lv.Box)
+    assert pages[0].reply.text == "".join(SCRIPT[:-1])
+    assert model.stats.cache_bytes == 0
+
+
+def test_the_prompt_and_detail_are_the_familys(model):
+    (page,) = model.parse(noise(0, 20, 20), skip_special_tokens=True)
+    prompt = model.prepare("Convert this page to docling.", noise(0, 20, 20))
+    assert (model.page_format, page.markdown) == ("doctags", MARKDOWN)
+    assert (page.reply.usage.prompt_tokens, prompt.image_tokens) == (prompt.n_tokens, 17 * 4)
+    assert next(model.parse(PDF, detail="low")).reply.usage.image_tokens == 4
+
+
+def test_choosing_pages(model):
+    document = lv.Document(PDF, pages="3-6")
+    assert [page.number for page in model.parse(PDF, pages=[7, 2])] == [7, 2]
+    assert [page.number for page in model.parse(document, pages="5-")] == [5, 6]
+    assert [page.number for page in model.parse(document[1])] == [4]
+    with pytest.raises(lv.ImageError, match="no page 1"):
+        model.parse(document, pages=1)
+
+
+@pytest.mark.parametrize(
+    "picture", [CAT, CAT.read_bytes(), Image.open(CAT).copy(), lv.read_image(CAT)], ids=type
+)
+def test_a_picture_is_one_page(model, picture):
+    (page,) = model.parse(picture)
+    assert (page.number, page.size, edges(page.blocks[0])) == (1, (451, 300), (45.1, 15, 225.5, 30))
+
+
+@pytest.mark.parametrize(
+    ("degrees", "box"),
+    [
+        (90, (1515.6, 119.1, 1599.8, 595.5)),
+        (180, (595.5, 1515.6, 1071.9, 1599.8)),
+        (270, (84.2, 595.5, 168.4, 1071.9)),
+    ],
+)
+def test_sideways_text_is_turned_for_the_model_and_its_boxes_are_turned_back(model, tiny, degrees, box):
+    def scores(pdf):
+        with pytest.warns(UserWarning, match="max_tokens"):
+            (page,) = tiny.parse(pdf, max_tokens=3, logprobs=True)
+        return [one.logprob for one in page.reply.logprobs]
+
+    def square(canvas):
+        canvas.rect(0, 0, 595 / 3, 842 / 2, fill=1)
+        canvas.drawString(50, 100, "hidden")
+
+    assert edges(next(model.parse(rotated(numbered(1), degrees))).blocks[0]) == box
+    assert scores(rotated(drawn(square), degrees)) == pytest.approx(scores(drawn(square)), abs=0.01)
+
+
+def test_a_general_model_gives_markdown_and_no_blocks(scripted):
+    model = scripted(["```markdown\n", "# Rivers", "<|box|>", "\n```", END], tags=())
+    (page,) = model.parse(PDF, pages=1, detail="low")
+    assert (model.page_format, page.markdown, page.blocks) == ("markdown", "# Rivers", ())
+
+
+@pytest.mark.filterwarnings("ignore:Page")
+def test_pages_share_batches_and_each_gets_its_own_answer(load_tiny, monkeypatch):
+    model, sizes, decode = load_tiny(), [], lv._engine.scheduler.Scheduler._decode
+    monkeypatch.setattr(
+        lv._engine.scheduler.Scheduler,
+        "_decode",
+        lambda *given: sizes.append(len(given[1])) or decode(*given),
+    )
+    document = lv.Document(noisy_tiff(6))
+    together = [page.reply.tokens for page in model.parse(document, max_tokens=600)]
+    assert max(sizes) > 1
+    alone = [next(model.parse(page, max_tokens=8)).reply.tokens for page in document]
+    assert [tokens[:8] for tokens in together] == alone
+    assert min(map(len, together)) == 600
+
+
+def test_a_page_that_loops_is_stopped_and_keeps_one_round(scripted):
+    again = "<text><loc_5><loc_90><loc_90><loc_99>Again"
+    model = scripted(["<doctag>", HEADING, again, "</text>", again], doctags=True)
+    with pytest.warns(UserWarning, match=r"Page \d is incomplete. The model began to repeat itself"):
+        pages = list(model.parse(PDF, pages="1-2"))
+    for page in pages:
+        assert (page.markdown, page.reply.finish_reason) == ("## Rivers\n\nAgain", "length")
+        assert 768 < page.reply.usage.completion_tokens <= 800
+
+
+def test_repetition_that_a_page_may_hold_is_no_loop():
+    empty_table = [1, *([2] * 11 + [3]) * 60]
+    numbered_rows = [token for row in range(200) for token in (100 + row, *[2] * 20)]
+    for tokens in (empty_table, numbered_rows):
+        assert not any(is_looping(tokens[:end]) for end in range(len(tokens)))
+    paragraphs = list(range(500)) * 3
+    assert any(is_looping(paragraphs[:end]) for end in range(len(paragraphs)))
+
+
+def test_a_page_that_fills_the_context_is_reported_and_the_others_go_on(load_tiny):
+    model = load_tiny(context_size=768)
+    with pytest.warns(UserWarning, match="context ran out"):
+        pages = list(model.parse(PDF, pages="1-3"))
+    assert [page.reply.usage.prompt_tokens + page.reply.usage.completion_tokens for page in pages] == [
+        768
+    ] * 3
+    assert all(page.markdown and "Raise context_size" in page.error for page in pages)
+
+
+def test_pages_that_push_each_other_out_are_encoded_once(load_tiny):
+    model = load_tiny(context_size=4096)
+    with pytest.warns(UserWarning, match="max_tokens"):
+        pages = list(model.parse(noisy_tiff(2), max_tokens=3000, temperature=5, logit_bias=no_end(model)))
+    assert model.stats.tokens_decoded > sum(page.reply.usage.prompt_tokens + 3000 for page in pages)
+    assert model.stats.tiles_encoded == 2 * 17
+
+
+def no_end(model):
+    return dict.fromkeys(model.end_tokens, -np.inf)
+
+
+def test_a_broken_page_is_reported_and_the_others_go_on(model):
+    with pytest.warns(UserWarning, match="Page 2 is incomplete.*damaged"):
+        first, broken, last = model.parse(with_broken_page(3, 2))
+    assert (first.markdown, last.markdown) == (MARKDOWN, MARKDOWN)
+    assert (broken.number, broken.markdown, broken.reply) == (2, "", None)
+    with pytest.raises(lv.ImageError, match="cut short"):
+        list(model.parse(CAT.read_bytes()[:9999]))
+
+
+def test_unordered_pages_come_as_they_finish(model):
+    slow = Image.fromarray(noise(0, 5000, 5000)), {"compression": "tiff_lzw"}
+    pages = tiff(slow, *[Image.fromarray(noise(1))] * 3)
+    numbers = [page.number for page in model.parse(pages, ordered=False)]
+    assert sorted(numbers) == [1, 2, 3, 4] != numbers
+    assert [page.number for page in model.parse(pages)] == [1, 2, 3, 4]
+
+
+def test_it_is_lazy_and_closing_it_cancels_the_rest(model):
+    pages = model.parse(numbered(300))
+    assert model.stats.tiles_encoded == 0
+    next(pages)
+    pages.close()
+    assert model.stats.pending == 0
+    assert model.stats.tiles_encoded < 100 * 13
+
+
+def test_mistakes_raise_at_the_call(model, load_tiny, monkeypatch):
+    with pytest.raises(lv.PromptError, match="max_token"):
+        model.parse(PDF, max_token=3)
+    with pytest.raises(lv.ImageError, match="not list"):
+        model.parse([PDF])
+    with pytest.raises(lv.ImageError, match="only text"):
+        load_tiny("text").parse(PDF)
+    monkeypatch.setitem(sys.modules, "llamavision._api.parse.doctags", None)
+    with pytest.raises(lv.ModelError, match=r"llamavision\[documents\]"):
+        model.parse(CAT)

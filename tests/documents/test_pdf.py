@@ -1,0 +1,280 @@
+"""A PDF's pages, with no model."""
+
+import base64
+import io
+import math
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pypdfium2
+import pytest
+from reportlab.lib.pdfencrypt import StandardEncryption
+
+import llamavision as lv
+from llamavision._media.documents import pdfium_helpers
+from tests.documents.samples import drawn, endless, numbered, report, rotated, scanned, with_broken_page
+from tests.engine.tools import wait_until
+
+PDF = numbered(5)
+
+
+def texts(document):
+    return [page.text for page in document]
+
+
+def ink(page):
+    """The box around all that is not white."""
+    rows, columns = np.nonzero(lv.read_image(page).min(2) < 200)
+    return columns.min(), rows.min(), columns.max(), rows.max()
+
+
+def helpers():
+    children = psutil.Process().children()
+    return [
+        one for one in children if one.status() != "zombie" and "pdfium_reader" in " ".join(one.cmdline())
+    ]
+
+
+def test_every_way_of_giving_a_file(tmp_path):
+    (path := tmp_path / "no suffix é").write_bytes(PDF)
+    url = "data:application/pdf;base64," + base64.b64encode(PDF).decode()
+    with path.open("rb") as file:
+        sources = [path, str(path), PDF, bytearray(PDF), io.BytesIO(PDF), file, url]
+        documents = list(map(lv.Document, sources))
+    for document in [*documents, pickle.loads(pickle.dumps(documents[0]))]:
+        assert texts(document) == [f"Page {number}" for number in range(1, 6)]
+
+
+def test_it_is_a_sequence():
+    document = lv.Document(PDF)
+    assert (len(document), document[0].number, document[-1].number) == (5, 1, 5)
+    assert texts(document[1:3]) == ["Page 2", "Page 3"]
+    with pytest.raises(lv.ImageError, match="no index 5") as caught:
+        document[5]
+    assert isinstance(caught.value, IndexError)
+
+
+@pytest.mark.parametrize(
+    ("pages", "numbers"),
+    [
+        (2, [2]),
+        ([4, 1, 4], [4, 1]),
+        (range(2, 4), [2, 3]),
+        (np.array([5]), [5]),
+        ("1-2,5", [1, 2, 5]),
+        (" 1 \u2013 2 ,\xa04- ,", [1, 2, 4, 5]),
+        ("-2", [1, 2]),
+    ],
+)
+def test_choosing_pages(pages, numbers):
+    document = lv.Document(PDF, pages=pages)
+    assert [page.number for page in document] == numbers
+    assert texts(document) == [f"Page {number}" for number in numbers]
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        ({"pages": 6}, "no page 6 in the document data, whose pages run from 1 to 5"),
+        ({"pages": [0]}, "no page 0"),
+        ({"pages": "7-"}, "no page 7"),
+        ({"pages": range(1, 10**15)}, "no page 6"),
+        ({"pages": iter(lambda: 1, 0)}, "more than"),
+        ({"pages": "3-1"}, "backwards"),
+        ({"pages": "1 2"}, "written like"),
+        ({"pages": []}, "no page"),
+        ({"pages": 1.5}, "pages is a number"),
+        ({"pages": True}, "pages is a number"),
+        ({"dpi": 0}, "dpi"),
+        ({"dpi": math.nan}, "dpi"),
+        ({"password": b"secret"}, "password"),
+        ({"password": "\udc80"}, "password"),
+    ],
+)
+def test_bad_arguments(options, why):
+    with pytest.raises(lv.ImageError, match=why):
+        lv.Document(PDF, **options)
+
+
+def no_pages():
+    pypdfium2.PdfDocument.new().save(file := io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("source", "why"),
+    [
+        (b"", "It is empty"),
+        (b"PK\3\4 a Word file", "Save it as a PDF"),
+        (b"<!DOCTYPE html>", "web page"),
+        (b"%PDF-1.7\nnothing more", "damaged or cut short"),
+        (PDF[: len(PDF) // 2], "cut short"),
+        (PDF[:-30], "cut short"),
+        (no_pages(), "no pages"),
+        ("missing.pdf", "No such file"),
+        (np.zeros((4, 4)), "not ndarray"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_files(source, why):
+    with pytest.raises(lv.ImageError, match=why):
+        lv.Document(source)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"\xef\xbb\xbf\r\n" + PDF,
+        PDF + bytes(5000),
+        PDF + b"<p>footer</p>" * 999,
+        PDF.removesuffix(b"%%EOF\n"),
+    ],
+    ids=["a prefix", "padding", "a web page after it", "no end mark"],
+)
+def test_flaws_that_viewers_forgive(saved):
+    assert texts(lv.Document(saved)) == texts(lv.Document(PDF))
+
+
+def test_a_broken_page_leaves_the_others_readable():
+    document = lv.Document(with_broken_page(3, 2))
+    with pytest.raises(lv.ImageError, match=r"page 2 of .*damaged"):
+        lv.read_image(document[1])
+    assert texts(document[::2]) == ["Page 1", "Page 3"]
+
+
+def test_passwords():
+    locked = numbered(2, encrypt="sesame")
+    with pytest.raises(lv.ImageError, match="encrypted, and it needs a password"):
+        lv.Document(locked)
+    with pytest.raises(lv.ImageError, match="the password is wrong"):
+        lv.Document(locked, password="other")
+    assert texts(lv.Document(locked, password="sesame")) == ["Page 1", "Page 2"]
+    only_owner = numbered(1, encrypt=StandardEncryption("", "owner", canCopy=0))
+    assert texts(lv.Document(only_owner, password="not needed")) == ["Page 1"]
+
+
+@pytest.mark.parametrize(("dpi", "size"), [(None, (1191, 1684)), (72, (595, 842)), (300, (2480, 3508))])
+def test_resolution(dpi, size):
+    page = lv.Document(PDF, dpi=dpi)[0]
+    assert page.size == size == lv.read_image(page).shape[1::-1]
+
+
+@pytest.mark.parametrize("size", [(14_400, 14_400), (1e7, 1e7), (1e6, 3)])
+def test_a_poster_is_bounded(size):
+    for dpi, limit in [(None, 4_000_000), (2400, 36_000_000)]:
+        page = lv.Document(numbered(1, size=size), dpi=dpi)[0]
+        assert math.prod(page.size) <= limit
+        assert max(page.size) <= 16_384
+    assert lv.read_image(lv.Document(numbered(1, size=size))).size <= 3 * 4_000_000
+    with pytest.raises(lv.ImageError, match="over the limit of 100 pixels"):
+        lv.read_image(page, max_pixels=100)
+
+
+def test_colours_on_white_paper():
+    def paint(canvas):
+        canvas.setFillColorRGB(1, 0, 0)
+        canvas.rect(0, 0, 100, 100, fill=1)
+
+    pixels = lv.read_image(lv.Document(drawn(paint)))
+    assert (pixels[-50, 50].tolist(), pixels[50, 50].tolist()) == ([255, 0, 0], [255, 255, 255])
+
+
+@pytest.mark.parametrize(("degrees", "corner"), [(90, (1, 0)), (180, (1, 1)), (270, (0, 1))])
+def test_a_page_is_rotated_as_viewers_show_it(degrees, corner):
+    page = lv.Document(rotated(numbered(1), degrees))[0]
+    assert page.size == ((1191, 1684) if degrees == 180 else (1684, 1191))
+    assert (round(ink(page)[0] / page.size[0]), round(ink(page)[1] / page.size[1])) == corner
+    assert page.text == "Page 1"
+
+
+def test_form_fields_are_drawn():
+    def form(value):
+        field = {"x": 50, "y": 700, "width": 400, "borderWidth": 0, "fillColor": None}
+        return drawn(lambda canvas: canvas.acroForm.textfield(value, name="who", **field))
+
+    # The second has no stored appearance, as when a script has filled it in.
+    filled = form("Filled in")
+    for pdf in (filled, filled.replace(b"/AP", b"/XX")):
+        dark = lv.read_image(lv.Document(pdf)).max(2) < 100
+        assert dark[210:290, 100:300].sum() > (lv.read_image(lv.Document(form(""))).max(2) < 100).sum() + 100
+
+
+def test_the_text_layer_has_plain_line_breaks_and_hyphens():
+    def paint(canvas):
+        for index, line in enumerate(["A caf\xe9 with hyphen-", "ation, and more", "lines"]):
+            canvas.drawString(50, 700 - 14 * index, line)
+
+    assert texts(lv.Document(drawn(paint))) == ["A caf\xe9 with hyphen-\nation, and more\nlines"]
+    assert texts(lv.Document(scanned(report()))) == [""]
+
+
+def test_a_file_that_changes_is_refused(tmp_path):
+    (path := tmp_path / "a.pdf").write_bytes(PDF)
+    document = lv.Document(path)
+    path.write_bytes(numbered(6))
+    with pytest.raises(lv.ImageError, match="has changed"):
+        lv.read_image(document[0])
+    path.unlink()
+    with pytest.raises(lv.ImageError, match="No such file"):
+        lv.read_image(document[0])
+
+
+def test_read_image_takes_one_page():
+    with pytest.raises(lv.ImageError, match=r"PDF: open it with lv\.Document"):
+        lv.read_image(PDF)
+    with pytest.raises(lv.ImageError, match="has 5 pages"):
+        lv.read_image(lv.Document(PDF))
+
+
+def test_many_threads_read_many_documents():
+    pages = [page for word in "abc" for page in lv.Document(drawn(*(word * n for n in range(1, 41))), dpi=20)]
+    expected = [lv.read_image(page).tobytes() for page in pages]
+    with ThreadPoolExecutor(8) as pool:
+        assert [pixels.tobytes() for pixels in pool.map(lv.read_image, pages)] == expected
+
+
+def test_a_page_that_never_ends_is_given_up(monkeypatch):
+    document = lv.Document(endless())
+    with monkeypatch.context() as patch:
+        patch.setattr(pdfium_helpers, "MAX_SECONDS", 1)
+        with pytest.raises(lv.ImageError, match="took over 1 seconds"):
+            lv.read_image(document)
+    assert lv.Document(PDF)[0].text == "Page 1"
+
+
+def test_a_deadline_ends_the_drawing(tiny):
+    with pytest.raises(lv.DeadlineError):
+        tiny.generate("What?", lv.Document(endless()), timeout=1)
+    wait_until(lambda: not helpers(), seconds=30)
+
+
+def test_a_crash_in_pdfium_is_an_error():
+    document = lv.Document(endless())
+    with ThreadPoolExecutor() as pool:
+        drawing = pool.submit(lv.read_image, document)
+        wait_until(lambda: any(one.cpu_times().user > 1 for one in helpers()), seconds=30)
+        max(helpers(), key=lambda one: one.cpu_times().user).kill()
+        with pytest.raises(lv.ImageError, match="crashed"):
+            drawing.result()
+
+
+def test_an_idle_helper_leaves_and_another_starts():
+    document = lv.Document(PDF)
+    assert helpers()
+    wait_until(lambda: not helpers(), seconds=30)
+    assert document[2].text == "Page 3"
+
+
+def test_a_frozen_program_reads_in_its_own_process(monkeypatch):
+    expected = lv.read_image(lv.Document(PDF, pages=2))
+    monkeypatch.setattr(sys, "executable", "/opt/app")
+    assert np.array_equal(lv.read_image(lv.Document(PDF, pages=2)), expected)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
+    with pytest.raises(lv.ImageError, match=r"llamavision\[documents\]"):
+        lv.Document(PDF)
