@@ -4,10 +4,12 @@ import io
 
 import numpy as np
 from PIL import Image, TiffImagePlugin
-from reportlab.lib.pagesizes import A4
+from reportlab.lib.pagesizes import A4, A5
 from reportlab.lib.styles import getSampleStyleSheet
+from reportlab.pdfbase.pdfmetrics import registerFont
+from reportlab.pdfbase.ttfonts import TTFont
 from reportlab.pdfgen.canvas import Canvas
-from reportlab.platypus import Paragraph, SimpleDocTemplate, Spacer, Table
+from reportlab.platypus import Paragraph, Preformatted, SimpleDocTemplate, Table
 
 import llamavision as lv
 from tests.pictures import noise
@@ -29,6 +31,13 @@ CELLS = [
     ["Conference", "85", "510", "18.75"],
     ["Victoria", "40", "196", "32.00"],
 ]
+ITEMS = ["Prune the north field in February.", "Replace the pump before summer."]
+CODE = """def print_yields(orchard):
+    for row in orchard:
+        if row.trees > 0:
+            crates = row.crates / row.trees
+            print(row.name, round(crates, 1))
+    return len(orchard)"""
 
 
 def drawn(*painters, size=A4, **options):
@@ -45,12 +54,31 @@ def numbered(n_pages, **options):
     return drawn(*(f"Page {number}" for number in range(1, n_pages + 1)), **options)
 
 
-def report(*, with_table=True):
+def report(*, whole=True):
+    """One page. examples/report.pdf is the whole one."""
+    # Embedded, so that the page looks the same whatever fonts a machine has.
+    for font in ("Vera", "VeraBd"):
+        registerFont(TTFont(font, f"{font}.ttf"))
     styles = getSampleStyleSheet()
-    story = [Paragraph(TITLE, styles["Heading1"]), Paragraph(PROSE, styles["BodyText"]), Spacer(0, 20)]
-    lines = [("GRID", (0, 0), (-1, -1), 0.5, "black"), ("FONT", (0, 0), (-1, 0), "Helvetica-Bold")]
-    story += [Table(CELLS, colWidths=100, style=lines)] if with_table else []
-    SimpleDocTemplate(file := io.BytesIO(), pagesize=A4, invariant=True).build(story)
+    body = styles["BodyText"].clone("body", fontName="Vera", fontSize=9)
+    title, heading = (styles[name].clone(name, fontName="VeraBd") for name in ("Heading1", "Heading2"))
+    formula = body.clone("formula", fontName="Times-Roman", fontSize=12, alignment=1, leading=26)
+    cells = [("GRID", (0, 0), (-1, -1), 0.5, "black"), ("FONT", (0, 0), (-1, -1), "Vera", 9)]
+    story = [
+        Paragraph(TITLE, title),
+        Paragraph(PROSE, body),
+        Paragraph("Yield", heading),
+        Table(CELLS, colWidths=80, style=[*cells, ("FONT", (0, 0), (-1, 0), "VeraBd", 9)]),
+        Paragraph("Next year", heading),
+        *(Paragraph(item, body, bulletText="\u2022") for item in ITEMS),
+        Paragraph("We expect this yield:", body),
+        Paragraph("<i>y</i> = <i>c</i> / <i>n</i> + <i>r</i><super>2</super>", formula),
+        Paragraph("This Python function prints it:", body.clone("lead", spaceAfter=8)),
+        Preformatted(CODE, styles["Code"]),
+    ]
+    margins = {f"{side}Margin": 36 for side in ("left", "right", "top", "bottom")}
+    template = SimpleDocTemplate(file := io.BytesIO(), pagesize=A5, invariant=True, **margins)
+    template.build(story if whole else story[:2])
     return file.getvalue()
 
 

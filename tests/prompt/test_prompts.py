@@ -74,8 +74,8 @@ def test_a_prompt_keeps_the_pixels_it_was_made_from(tiny):
     ("size", "detail", "tiles"),
     [
         ((512, 512), "auto", 1),
-        ((513, 300), "auto", 5),
-        ((1025, 300), "auto", 4),
+        ((513, 300), "auto", 13),
+        ((1025, 300), "auto", 9),
         ((4000, 3000), "auto", 13),
         ((4000, 3000), "low", 1),
         ((10, 10), "high", 17),

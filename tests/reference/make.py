@@ -1,4 +1,4 @@
-"""Records what transformers makes of SmolVLM's prompts and pictures. It needs torch and transformers 5.
+"""Records what transformers makes of real models' prompts and pictures. It needs torch and transformers 5.
 
 python -m tests.reference.make
 """
@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tests.pictures import CAT, COFFEE, SMOLVLM
+from tests.pictures import CAT, COFFEE, DOCLING, SMOLVLM
 
-PROMPTS = Path(__file__).with_name("prompts.json")
-EMBEDDINGS = Path(__file__).with_name("embeddings.npz")
+HERE = Path(__file__).parent
+# By the name of the model's fixture, which is also that of its files here.
+REPOS = {"smolvlm": SMOLVLM, "docling": DOCLING}
 
 # Every 13th row: they fall on different places in each tile of 64.
 ROW_STEP = 13
@@ -24,27 +25,34 @@ SIZES = [
     (2048, 2048), (2049, 1537), (4032, 3024), (6000, 1499),
 ]  # fmt: skip
 
-# Our detail, and the processor's options that mean the same for pictures of 513 to 1,024 px.
-DETAILS = {"high": {}, "auto": {"size": {"longest_edge": 1024}}, "low": {"do_image_splitting": False}}
-PHOTOS = {"high": CAT, "auto": COFFEE, "low": COFFEE}
+# Our detail, and the processor's options that mean the same for the pictures here.
+DETAILS = {
+    "high": {},
+    "auto": {},
+    "low": {"do_image_splitting": False},
+    320: {"size": {"longest_edge": 1024}},
+}
+PICTURES = {"smolvlm": {"high": CAT, 320: COFFEE, "low": COFFEE}, "docling": {"auto": HERE / "page.png"}}
 
 
 def cases():
     """Each is a detail and a conversation, in which a pair of numbers stands for a picture of that size."""
     for size in SIZES:
         yield "high", [("user", [size, "What is this?"])]
-    for detail in DETAILS:
+    for detail in ("high", "auto", "low"):
         yield detail, [("user", [(640, 480), (300, 900), "How do they differ?"])]
         yield detail, [("user", ["Is this ", (600, 400), " like this\n", (700, 700), "? Say 'ja' or 'né'."])]
     turns = [("user", [(640, 480), "What is it?"]), ("assistant", ["A cat."]), ("user", ["Its colour?"])]
     yield "low", [("system", ["Be brief."]), *turns]
+    yield "auto", [("user", [(1191, 1684), "Convert this page to docling."])]
+    yield "low", [("user", [(64, 64), "It's 1234567.5 \u20ac,  WE'LL see\n\n\t<loc_12> \u6f22\u5b57 "])]
 
 
-def main():
+def record(name):
     import torch
     import transformers
 
-    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
+    processor = transformers.AutoProcessor.from_pretrained(REPOS[name], backend="pil")
     image_token = processor.tokenizer.convert_tokens_to_ids("<image>")
 
     def tokens(detail, turns):
@@ -62,19 +70,22 @@ def main():
 
     lines = [json.dumps({"detail": case[0], "turns": case[1], "tokens": tokens(*case)}) for case in cases()]
     listed = ",\n".join(lines)
-    PROMPTS.write_text(f'{{"transformers": "{transformers.__version__}", "cases": [\n{listed}\n]}}\n')
+    (HERE / f"{name}.json").write_text(
+        f'{{"transformers": "{transformers.__version__}", "cases": [\n{listed}\n]}}\n'
+    )
 
-    model = transformers.AutoModel.from_pretrained(SMOLVLM, dtype=torch.float32)
+    model = transformers.AutoModel.from_pretrained(REPOS[name], dtype=torch.float32)
 
     @torch.inference_mode()
     def rows(detail):
-        image = Image.open(PHOTOS[detail]).convert("RGB")
+        image = Image.open(PICTURES[name][detail]).convert("RGB")
         tiles = processor.image_processor([[image]], return_tensors="pt", **DETAILS[detail]).pixel_values[0]
         encoded = [model.connector(model.vision_model(tile[None]).last_hidden_state)[0] for tile in tiles]
         return torch.cat(encoded)[::ROW_STEP].numpy().astype(np.float16)
 
-    np.savez_compressed(EMBEDDINGS, **{detail: rows(detail) for detail in DETAILS})
+    np.savez_compressed(HERE / f"{name}.npz", **{str(detail): rows(detail) for detail in PICTURES[name]})
 
 
 if __name__ == "__main__":
-    main()
+    for name in REPOS:
+        record(name)

@@ -50,6 +50,7 @@ def parse_document(
     params.prompt, params.stops_loops = replace(params.prompt, cacheable=False), True
     params.skip_special_tokens = task.format != "doctags"
     pages = _list_pages(source, wanted)
+    has_other_pages = pages[0]._pages.count > 1
     read_answer = _answer_reader(task.format)
     concurrency = min(max(pipeline.engine.context_size // _CONTEXT_PER_PAGE, 1), _MAX_PAGES_AT_ONCE)
 
@@ -59,7 +60,7 @@ def parse_document(
         n_given = 0
         with closing(answer_batch(submitter, requests, concurrency, True, threaded=True)) as outcomes:
             for index, outcome in outcomes:
-                if isinstance(outcome, Error) and (len(pages) == 1 or not isinstance(outcome, _PAGE_ERRORS)):
+                if isinstance(outcome, Error) and not (has_other_pages and isinstance(outcome, _PAGE_ERRORS)):
                     raise outcome
                 parsed = _to_parsed_page(pages[index], outcome, read_answer, params.max_tokens)
                 if parsed.error:
