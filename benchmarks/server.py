@@ -23,7 +23,9 @@ CLIENTS = 8
 def picture_request(number: int) -> list[dict]:
     # Two tiles and an overview: the smallest picture that both servers cut in the same way.
     pixels = np.random.default_rng(number).integers(0, 256, (16, 32, 3), np.uint8).repeat(32, 0).repeat(32, 1)
-    return question("Describe this picture.", data_url(pixels, "JPEG"))
+    messages = question("Describe this picture.", data_url(pixels, "JPEG"))
+    messages[0]["content"][0]["image_url"]["detail"] = 3 * 64
+    return messages
 
 
 def text_request(number: int) -> list[dict]:

@@ -60,6 +60,16 @@ def when_ended(callback: Callable[[], object]) -> None:
 def wait_until(ready: Callable[[float], object]) -> None:
     """Waits for the network or another process. `ready(seconds)` may block for that long."""
     if not ready(_BRIEF_SECONDS):
-        with _current.get()[1]():
-            while not ready(check_cancelled()):
-                pass
+        with stepping_aside():
+            poll(ready)
+
+
+def stepping_aside() -> AbstractContextManager[object]:
+    """Leaving the block waits for a turn, so let go of anything shared before that."""
+    return _current.get()[1]()
+
+
+def poll(ready: Callable[[float], object]) -> None:
+    """`wait_until`, for use inside `stepping_aside`."""
+    while not ready(check_cancelled()):
+        pass

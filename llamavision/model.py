@@ -26,7 +26,7 @@ from llamavision._families.common.image_processor import Detail
 from llamavision._families.common.page_task import PageFormat
 from llamavision._generation.options import GenerationParams, Options
 from llamavision._generation.reply import Reply
-from llamavision._media.documents.document import Document
+from llamavision._media.documents.document import Document, Page
 from llamavision._media.documents.page_numbers import PageNumbers
 from llamavision._media.frame_sources import WatchSource
 from llamavision._media.images import Channels, ImageSource
@@ -199,7 +199,7 @@ class Model:
 
     def parse(
         self,
-        source: Document | ImageSource,
+        source: Document | list[Page] | ImageSource,
         *,
         pages: PageNumbers | None = None,
         ordered: bool = True,

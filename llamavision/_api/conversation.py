@@ -115,7 +115,7 @@ def _answer_message(parts: list[Part], reasoning: str) -> Message:
 def _with_pixels(part: Part) -> Part:
     """The history keeps the pixels, as the file may change or be deleted."""
     if isinstance(part, Picture) and isinstance(part.image, Page):
-        return replace(part, image=KeptPage(part.image))
+        return part if isinstance(part.image, KeptPage) else replace(part, image=KeptPage(part.image))
     if isinstance(part, Picture) and (isinstance(part.image, str) or is_image_source(part.image)):
         pixels = read_image(part.image)
         pixels.flags.writeable = False

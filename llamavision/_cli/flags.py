@@ -79,6 +79,12 @@ def open_document(name: str, arguments: Namespace) -> lv.Document:
     return lv.Document(source, pages=arguments.pages, dpi=arguments.dpi, password=arguments.password)
 
 
+def open_image(name: str, arguments: Namespace) -> lv.ImageLike:
+    """A single picture is decoded at once, so that a bad one is refused before the model loads."""
+    document = open_document(name, arguments)
+    return document if len(document) > 1 or document.format == "PDF" else lv.read_image(document[0])
+
+
 def add_option_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--option", action="append", dest="options", help="score this answer; repeatable")
 

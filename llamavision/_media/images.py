@@ -19,7 +19,9 @@ Pixels: TypeAlias = NDArray[np.uint8]
 Channels: TypeAlias = Literal["rgb", "bgr"]
 
 
-def read_image(image: ImageSource, *, channels: Channels = "rgb", max_pixels: int | None = None) -> Pixels:
+def read_image(
+    image: ImageSource | Document, *, channels: Channels = "rgb", max_pixels: int | None = None
+) -> Pixels:
     """Return the picture as a model is shown it: a new, upright RGB `uint8` array of (height, width, 3).
 
     `image` is a path, bytes, a binary file, a data or http(s) URL, a PIL image, a numpy array or a Page.

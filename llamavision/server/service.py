@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from anyio import CapacityLimiter, to_thread
@@ -12,7 +13,7 @@ from starlette.types import Scope
 
 import llamavision as lv
 from llamavision.server.errors import APIError, check_open, invalid
-from llamavision.server.http.exchange import SUMMARY, cancel_on_disconnect
+from llamavision.server.http.exchange import SUMMARY, cancel_on_disconnect, cancellable
 from llamavision.server.http.limits import Limits, read_body
 from llamavision.server.metrics import Metrics
 
@@ -60,6 +61,7 @@ class Service:
         self._limits = limits
         self._hosts = image_hosts
         self._threads = CapacityLimiter(_THREADS)
+        self._document_threads = CapacityLimiter(_THREADS)
         self._pending: set[object] = set()
         self.metrics.pending.set_function(lambda: len(self._pending))
 
@@ -99,7 +101,10 @@ class Service:
             if not lv.is_data_url(part["image"]):
                 part["image"] = await self._fetch(part["image"], param, bytes_left)
                 bytes_left -= len(part["image"])
-        return await to_thread.run_sync(self._decode, given, limiter=self._threads)
+        # A page may take a minute to draw, which must not keep pictures and text waiting.
+        has_documents = any("document" in part for part in given.images.values())
+        threads = self._document_threads if has_documents else self._threads
+        return await to_thread.run_sync(cancellable, partial(self._decode, given), limiter=threads)
 
     @asynccontextmanager
     async def generate(

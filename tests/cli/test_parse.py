@@ -13,6 +13,7 @@ import llamavision as lv
 from llamavision._cli.parse import writer
 from tests.documents.samples import MARKDOWN, SCRIPT, drawn, noisy_tiff, numbered, with_broken_page
 from tests.engine.tools import wait_until
+from tests.pictures import CAT
 from tests.scripted import write_scripted
 
 
@@ -63,8 +64,11 @@ def test_json_has_the_boxes(parse, tmp_path):
 
 def test_drawing_the_boxes(parse, tmp_path, tiny_files):
     assert parse("a.pdf", "--draw", "boxes", "--pages", "1,3").status == 0
-    assert sorted(path.name for path in (tmp_path / "boxes").iterdir()) == ["page-0001.png", "page-0003.png"]
-    changed = (lv.read_image("boxes/page-0003.png") != lv.read_image(lv.Document("a.pdf")[2])).any(2)
+    assert sorted(path.name for path in (tmp_path / "boxes").iterdir()) == [
+        "a-boxes-0001.png",
+        "a-boxes-0003.png",
+    ]
+    changed = (lv.read_image("boxes/a-boxes-0003.png") != lv.read_image(lv.Document("a.pdf")[2])).any(2)
     assert changed[338:504, 121:1070].all()
     assert not changed[510:].any()
     assert "no boxes" in parse("a.pdf", "--draw", "boxes", "-m", tiny_files().model).err
@@ -79,10 +83,13 @@ def test_a_failed_page_is_marked_and_only_it_is_tried_again(parse, tmp_path, ask
         assert (
             tmp_path / "a.md"
         ).read_text() == f"{MARKDOWN}\n\n<!-- Page 2 is incomplete. -->\n\n{MARKDOWN}\n"
+    # Neither other settings nor a look at one page lose the saved pages.
     parse("a.pdf", "-o", "a.md", "--detail", "low")
+    assert parse("a.pdf", "-o", "a.md", "--pages", 1, "--dpi", 50).status == 0
+    parse("a.pdf", "-o", "a.md")
     (tmp_path / "a.pdf").write_bytes(numbered(3))
     assert parse("a.pdf", "-o", "a.md").status == 0
-    assert asked == [[1, 2, 3], [2], [1, 2, 3], [1, 2, 3]]
+    assert asked == [[1, 2, 3], [2], [1, 2, 3], [1], [2], [1, 2, 3]]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
@@ -149,3 +156,8 @@ def test_ask_and_chat_show_every_page(command, tiny, tmp_path):
     chat = command("chat", pdf, *flags, stdin=f"/image {scan}\nWhat?\n".encode())
     assert chat.out.strip() == expected.text.strip()
     assert "needs a password" in command("ask", pdf, "What?").err
+
+
+def test_ask_refuses_a_damaged_picture_before_it_loads_a_model(command, tmp_path):
+    (cut := tmp_path / "cut.png").write_bytes(CAT.read_bytes()[:9999])
+    assert "cut short" in command("ask", cut, "What?", "-m", "./no-such.gguf").err

@@ -3,13 +3,14 @@
 import io
 
 import numpy as np
+import psutil
 from PIL import Image, TiffImagePlugin
 from reportlab.lib.pagesizes import A4, A5
 from reportlab.lib.styles import getSampleStyleSheet
 from reportlab.pdfbase.pdfmetrics import registerFont
 from reportlab.pdfbase.ttfonts import TTFont
 from reportlab.pdfgen.canvas import Canvas
-from reportlab.platypus import Paragraph, Preformatted, SimpleDocTemplate, Table
+from reportlab.platypus import Paragraph, SimpleDocTemplate, Table
 
 import llamavision as lv
 from tests.pictures import noise
@@ -32,12 +33,6 @@ CELLS = [
     ["Victoria", "40", "196", "32.00"],
 ]
 ITEMS = ["Prune the north field in February.", "Replace the pump before summer."]
-CODE = """def print_yields(orchard):
-    for row in orchard:
-        if row.trees > 0:
-            crates = row.crates / row.trees
-            print(row.name, round(crates, 1))
-    return len(orchard)"""
 
 
 def drawn(*painters, size=A4, **options):
@@ -73,8 +68,6 @@ def report(*, whole=True):
         *(Paragraph(item, body, bulletText="\u2022") for item in ITEMS),
         Paragraph("We expect this yield:", body),
         Paragraph("<i>y</i> = <i>c</i> / <i>n</i> + <i>r</i><super>2</super>", formula),
-        Paragraph("This Python function prints it:", body.clone("lead", spaceAfter=8)),
-        Preformatted(CODE, styles["Code"]),
     ]
     margins = {f"{side}Margin": 36 for side in ("left", "right", "top", "bottom")}
     template = SimpleDocTemplate(file := io.BytesIO(), pagesize=A5, invariant=True, **margins)
@@ -132,3 +125,11 @@ def tiff(*pages):
 
 def noisy_tiff(n_pages):
     return tiff(*(Image.fromarray(noise(seed)) for seed in range(n_pages)))
+
+
+def helpers():
+    """The processes that run pdfium for this one."""
+    children = psutil.Process().children()
+    return [
+        one for one in children if one.status() != "zombie" and "pdfium_reader" in " ".join(one.cmdline())
+    ]

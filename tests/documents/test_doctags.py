@@ -75,7 +75,9 @@ def test_angle_brackets_stay_text(text):
 
 
 def test_angle_brackets_in_a_table():
-    assert texts(block("otsl", "<fcel><5<fcel><name><nl>")) == ["<5\t<name>"]
+    assert texts(block("otsl", "<fcel><5<fcel><name><nl><fcel>a <code> b<fcel>c<nl>")) == [
+        "<5\t<name>\na <code> b\tc"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +93,7 @@ def test_angle_brackets_in_a_table():
             block("key_value_region", block("key_0", "Total<link_1>") + block("value_1", "12")),
             ["Total", "12"],
         ),
+        (block("picture", block("caption", "One") + block("caption", "Two")), ["One", "", "Two"]),
         (f"{BOX}No tag", ["No tag"]),
         (block("picture", "", "<loc_90><loc_900><loc_10><loc_900>"), [""]),
     ],

@@ -62,6 +62,7 @@ def test_choosing_pages(model):
     assert [page.number for page in model.parse(PDF, pages=[7, 2])] == [7, 2]
     assert [page.number for page in model.parse(document, pages="5-")] == [5, 6]
     assert [page.number for page in model.parse(document[1])] == [4]
+    assert [page.number for page in model.parse(document[2:])] == [5, 6]
     with pytest.raises(lv.ImageError, match="no page 1"):
         model.parse(document, pages=1)
 
@@ -94,6 +95,15 @@ def test_sideways_text_is_turned_for_the_model_and_its_boxes_are_turned_back(mod
 
     assert edges(next(model.parse(rotated(numbered(1), degrees))).blocks[0]) == box
     assert scores(rotated(drawn(square), degrees)) == pytest.approx(scores(drawn(square)), abs=0.01)
+
+
+def test_a_scan_is_not_turned_for_the_stamp_in_its_margin(model):
+    def paint(canvas):
+        canvas.drawImage(str(CAT), 0, 0, 595, 842)
+        canvas.rotate(90)
+        canvas.drawString(100, -20, "Downloaded from the library on 1 May")
+
+    assert next(model.parse(drawn(paint))).blocks == next(model.parse(PDF)).blocks
 
 
 def test_a_general_model_gives_markdown_and_no_blocks(scripted):

@@ -1,5 +1,6 @@
 """A PDF's pages, with no model."""
 
+import asyncio
 import base64
 import io
 import math
@@ -8,14 +9,22 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pypdfium2
 import pytest
 from reportlab.lib.pdfencrypt import StandardEncryption
 
 import llamavision as lv
 from llamavision._media.documents import pdfium_helpers
-from tests.documents.samples import drawn, endless, numbered, report, rotated, scanned, with_broken_page
+from tests.documents.samples import (
+    drawn,
+    endless,
+    helpers,
+    numbered,
+    report,
+    rotated,
+    scanned,
+    with_broken_page,
+)
 from tests.engine.tools import wait_until
 
 PDF = numbered(5)
@@ -31,13 +40,6 @@ def ink(page):
     return columns.min(), rows.min(), columns.max(), rows.max()
 
 
-def helpers():
-    children = psutil.Process().children()
-    return [
-        one for one in children if one.status() != "zombie" and "pdfium_reader" in " ".join(one.cmdline())
-    ]
-
-
 def test_every_way_of_giving_a_file(tmp_path):
     (path := tmp_path / "no suffix é").write_bytes(PDF)
     url = "data:application/pdf;base64," + base64.b64encode(PDF).decode()
@@ -51,6 +53,7 @@ def test_every_way_of_giving_a_file(tmp_path):
 def test_it_is_a_sequence():
     document = lv.Document(PDF)
     assert (len(document), document[0].number, document[-1].number) == (5, 1, 5)
+    assert (document.format, document.index(document[3])) == ("PDF", 3)
     assert texts(document[1:3]) == ["Page 2", "Page 3"]
     with pytest.raises(lv.ImageError, match="no index 5") as caught:
         document[5]
@@ -249,6 +252,22 @@ def test_a_deadline_ends_the_drawing(tiny):
     with pytest.raises(lv.DeadlineError):
         tiny.generate("What?", lv.Document(endless()), timeout=1)
     wait_until(lambda: not helpers(), seconds=30)
+
+
+def test_streams_that_wait_for_the_model_do_not_hold_the_helpers(load_tiny):
+    model, document = load_tiny(context_size=512), lv.Document(numbered(8), dpi=200)
+
+    async def main():
+        busy = [model.stream(f"{number}" * 100, max_tokens=190) for number in range(100, 900)]
+        await asyncio.sleep(0.3)
+        waiting = [model.stream("What?", page, max_tokens=2) for page in document]
+        await asyncio.sleep(1)
+        assert lv.Document(PDF)[0].text == "Page 1"
+        assert model.stats.pending > len(waiting)
+        for stream in busy + waiting:
+            stream.close()
+
+    asyncio.run(main())
 
 
 def test_a_crash_in_pdfium_is_an_error():

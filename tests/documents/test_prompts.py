@@ -65,6 +65,7 @@ def test_a_conversation_outlasts_the_file(tiny, tmp_path):
     first = chat.ask("What?", lv.Document(path), max_tokens=2)
     path.unlink()
     assert chat.ask("And?", max_tokens=2).usage.cached_tokens >= first.usage.prompt_tokens
+    assert tiny.chat().ask(chat.messages[:1], max_tokens=2).tokens == first.tokens
 
 
 def test_a_long_document_is_counted_and_refused_without_drawing_it_all(load_tiny, monkeypatch):

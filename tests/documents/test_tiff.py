@@ -43,17 +43,28 @@ def test_a_thumbnail_is_no_page():
         assert np.array_equal(lv.read_image(tiff(WIDE, THUMBNAIL)), WIDE)
 
 
-def test_pages_that_lead_in_a_circle_come_once():
+def linked_to(offset):
+    """One page, whose link to the next is this, or with None leads back to itself."""
     data = bytearray(tiff(WIDE))
     first = int.from_bytes(data[4:8], "little")
     link = first + 2 + 12 * int.from_bytes(data[first : first + 2], "little")
-    data[link : link + 4] = data[4:8]
-    assert len(lv.Document(data)) == 1
+    data[link : link + 4] = (offset or first).to_bytes(4, "little")
+    return data
+
+
+def test_pages_that_lead_in_a_circle_come_once():
+    assert len(lv.Document(linked_to(None))) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt")
+def test_a_stray_link_after_the_only_page_is_a_warning():
+    with pytest.warns(UserWarning, match="Only the first page is read"):
+        assert np.array_equal(lv.read_image(lv.Document(linked_to(10**9))), WIDE)
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kept", [0.35, 0.5, 0.67, 0.9])
-def test_a_file_that_is_cut_short_never_passes_for_a_shorter_one(kept):
+@pytest.mark.parametrize("kept", [0.1, 0.5, 0.665, 0.67, 0.9])
+def test_a_file_that_is_cut_short_does_not_pass_for_a_shorter_one(kept):
     data = noisy_tiff(3)
     with pytest.raises(lv.ImageError, match="cut short"):
         list(map(lv.read_image, lv.Document(data[: int(len(data) * kept)])))
@@ -62,6 +73,7 @@ def test_a_file_that_is_cut_short_never_passes_for_a_shorter_one(kept):
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF"])
 def test_another_picture_is_one_page(kind):
     WIDE.save(file := io.BytesIO(), kind, exif=TURNED)
-    (page,) = lv.Document(file)
+    (page,) = document = lv.Document(file)
+    assert document.format.upper() == kind
     assert page.size == (24, 40)
     assert np.array_equal(lv.read_image(page), lv.read_image(file))

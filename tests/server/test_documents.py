@@ -1,12 +1,15 @@
 """`file` parts, and the requests that docling sends."""
 
 import base64
+import json
+from contextlib import ExitStack
 
 import pytest
 
 import llamavision as lv
-from tests.documents.samples import HEADING, SCRIPT, noisy_tiff, numbered, with_broken_page
-from tests.server.running import about, picture, refusal
+from llamavision._media.documents import pdfium_helpers
+from tests.documents.samples import HEADING, SCRIPT, endless, helpers, noisy_tiff, numbered, with_broken_page
+from tests.server.running import about, picture, refusal, wait_until
 
 PDF = numbered(3)
 
@@ -62,6 +65,18 @@ def test_pages_count_as_images_and_as_pixels(serve):
     assert server.ask(with_files(file)).json()["usage"]["prompt_tokens_details"]["image_tokens"] == 3 * 4
     assert refusal(server.ask(with_files(file, file)), 400).code == "too_many_images"
     assert "over the limit" in refusal(serve(max_pixels=5_000_000).ask(with_files(file)), 400).message
+
+
+def test_a_client_that_leaves_ends_the_drawing(serve, monkeypatch):
+    monkeypatch.setattr(pdfium_helpers, "MAX_SECONDS", 1000)
+    server, body = serve(), {"messages": with_files({"file_data": encoded(endless())})}
+    with ExitStack() as clients:
+        for _ in range(4):
+            clients.enter_context(server.send_raw(json.dumps(body).encode()))
+        wait_until(lambda: len(helpers()) == 2)
+        assert server.ask(about(picture(0))).status_code == 200
+    wait_until(lambda: server.metric("requests_total", status="499") == 4)
+    wait_until(lambda: not helpers())
 
 
 def test_docling_gets_its_tags(serve, scripted):

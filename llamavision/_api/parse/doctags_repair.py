@@ -45,7 +45,8 @@ def repair(answer: str) -> str:
         closes = piece["slash"] and name in writer.open_tags
         opens = not piece["slash"] and (piece["box"] or name in _LISTS)
         # In the middle of a text, any other tag is a word on the page, as in a manual of HTML.
-        if writer.is_in_text and not (opens or closes):
+        is_in_cell = writer.is_in_cell and not piece["cell"] and name not in ("caption", "footnote")
+        if (writer.is_in_text or is_in_cell) and not (opens or closes):
             writer.add_text(piece[0])
         elif piece["loose_box"]:
             writer.open("text", piece["loose_box"])
@@ -65,14 +66,22 @@ class _Writer:
         self.open_tags: list[str] = []
         self._pieces: list[str] = []
         self._rows: list[list[str]] = [[]]  # of the open table
+        self._has_caption = False  # whether the last figure has one
 
     @property
     def is_in_text(self) -> bool:
         return self._innermost in _TEXTS
 
+    @property
+    def is_in_cell(self) -> bool:
+        return self._innermost in _TABLES and bool(self._rows[-1])
+
     def open(self, name: str, box: str = "", kind: str = "") -> None:
-        while self.open_tags and self._innermost not in _PARENTS.get(name, ()):
+        # A figure's second caption would be dropped, so it goes after the figure.
+        parents = () if name == "caption" and self._has_caption else _PARENTS.get(name, ())
+        while self.open_tags and self._innermost not in parents:
             self._close_innermost()
+        self._has_caption = name == "caption" or (self._has_caption and name not in _FIGURES)
         if name == "list_item" and not self.open_tags:
             self.open("unordered_list")
         self.open_tags.append(name)
@@ -96,7 +105,7 @@ class _Writer:
 
     def add_text(self, text: str) -> None:
         text = text.replace("<", LESS_THAN)
-        if self._innermost in _TABLES and self._rows[-1]:
+        if self.is_in_cell:
             self._rows[-1][-1] += text
         elif self.is_in_text:
             self._pieces.append(text)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from PIL import Image
@@ -20,6 +20,7 @@ from llamavision._generation.reply import Reply
 from llamavision._media.documents.document import Document, Page, TurnedPage
 from llamavision._media.documents.page_numbers import select_pages
 from llamavision._media.documents.pages import DecodedPage
+from llamavision._media.file_sources import FileSource
 from llamavision._media.images import ImageSource, read_image
 from llamavision.errors import ContextOverflowError, DeadlineError, Error, ImageError, ModelError
 
@@ -36,7 +37,7 @@ _FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.DOTALL)
 
 def parse_document(
     pipeline: Pipeline,
-    source: Document | ImageSource,
+    source: Sequence[Page] | ImageSource,
     wanted: object,
     ordered: bool,
     given: Mapping[str, Any],
@@ -73,17 +74,22 @@ def parse_document(
     return run()
 
 
-def _list_pages(source: Document | ImageSource, wanted: object) -> list[TurnedPage]:
+def _list_pages(source: Sequence[Page] | ImageSource, wanted: object) -> list[TurnedPage]:
     listed: Sequence[Page]
     if isinstance(source, np.ndarray | Image.Image):
         listed = [Page(DecodedPage(read_image(source)), 1)]
     elif isinstance(source, Page):
         listed = [source]
+    elif isinstance(source, Sequence) and source and all(isinstance(one, Page) for one in source):
+        listed = cast(Sequence[Page], source)
     else:
-        listed = source if isinstance(source, Document) else Document(source)
-    by_number = {page.number: page for page in listed}
-    numbers = by_number if wanted is None else select_pages(wanted, list(by_number), listed[0]._pages.name)
-    return [TurnedPage(by_number[number]) for number in numbers]
+        listed = Document(cast(FileSource, source))
+    if wanted is not None:
+        by_number = {page.number: page for page in listed}
+        listed = [
+            by_number[number] for number in select_pages(wanted, list(by_number), listed[0]._pages.name)
+        ]
+    return list(map(TurnedPage, listed))
 
 
 def _answer_reader(page_format: PageFormat) -> _AnswerReader:

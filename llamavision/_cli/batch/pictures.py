@@ -55,7 +55,7 @@ class Pictures:
         if not name.lower().endswith(_DOCUMENT_SUFFIXES):
             return None
         document = lv.Document(self.path(name), password=self._password)
-        return document if len(document) > 1 or _is_pdf(name) else None
+        return document if len(document) > 1 or document.format == "PDF" else None
 
     def close(self) -> None:
         self._db.close()

@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> None:
             f"--option scores answers, so --{unused[0].replace('_', '-')} cannot go with it."
         )
     # Before loading, so that a mistyped name does not wait for a download.
-    images: list[lv.ImageLike] = [flags.open_document(name, arguments) for name in pictures]
+    images: list[lv.ImageLike] = [flags.open_image(name, arguments) for name in pictures]
     for name in arguments.video:
         video = sys.stdin.buffer if name == "-" else paths.literal(name)
         images.append(lv.Clip(video, max_frames=arguments.max_frames))

@@ -41,16 +41,15 @@ def run(arguments: Namespace) -> None:
                         output.print_stream(stream)
                     images = []
             except lv.Error as error:
+                if isinstance(error, lv.ImageError) and not command.startswith("/"):
+                    images = []  # a page that cannot be drawn would fail every later question too
                 print(f"llamavision: {error}", file=sys.stderr)
             except KeyboardInterrupt:
                 print("\n(cancelled)", file=sys.stderr)
 
 
-def _open(name: str, arguments: Namespace) -> lv.Document:
-    """A damaged picture is refused now, or it would fail every question after it. Stdin has the questions."""
-    document = flags.open_document("./-" if name == "-" else name, arguments)
-    lv.read_image(document[0])
-    return document
+def _open(name: str, arguments: Namespace) -> lv.ImageLike:
+    return flags.open_image("./-" if name == "-" else name, arguments)  # stdin has the questions
 
 
 def _lines() -> Iterator[str]:

@@ -54,7 +54,7 @@ def run(arguments: Namespace) -> None:
         numbers = ",".join(map(str, sorted(failed)))
         raise lv.Error(f"{len(failed):,} of {len(document):,} pages are incomplete: {numbers}.")
     if journal:
-        journal.delete()
+        journal.delete_if_within({page.number for page in document})
 
 
 def _parse(
@@ -70,6 +70,7 @@ def _parse(
     form = _FORMATS.get(suffix, writer.JSON if arguments.json else writer.MARKDOWN)
     # On one terminal, the bar would break up the pages.
     quiet = arguments.quiet or (not arguments.output and sys.stdout.isatty())
+    stem = Path(_source_file(arguments) or "page").stem
     failed = []
     with (
         closing(writer.Writer(arguments.output, form, pages)) as output,
@@ -83,7 +84,7 @@ def _parse(
                 journal.add(record)
             output.add(record)
             if arguments.draw and record["usage"]:
-                draw_boxes(pages[number], record, arguments.draw / f"page-{number:04}.png")
+                draw_boxes(pages[number], record, arguments.draw / f"{stem}-boxes-{number:04}.png")
             bar.update(number not in done)
     return failed
 

@@ -1,6 +1,7 @@
 """The finished pages of a run that is not complete, from which the same command goes on."""
 
 import json
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,20 +16,24 @@ class Journal:
         self._task = task
 
     def read(self) -> dict[int, Record]:
-        """By page number. A line that a kill cut short is passed over."""
-        records = {}
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
-            for line in file:
-                with suppress(ValueError, LookupError, TypeError):
-                    task, record = json.loads(line)
-                    if task == self._task and record["version"] == VERSION:
-                        records[record["number"]] = record
-        return records
+        """This task's pages, by number."""
+        return {number: record for task, number, record in self._entries() if task == self._task}
 
     def add(self, record: Record) -> None:
         with self._path.open("a", encoding="ascii") as file:
             # The line break comes first, to end any line that was cut short.
             file.write("\n" + json.dumps([self._task, record]))
 
-    def delete(self) -> None:
-        self._path.unlink(missing_ok=True)
+    def delete_if_within(self, numbers: Container[int]) -> None:
+        """A run of a few pages must not cost a longer one its work."""
+        if all(number in numbers for _, number, _ in self._entries()):
+            self._path.unlink(missing_ok=True)
+
+    def _entries(self) -> Iterator[tuple[str, int, Record]]:
+        """A line that a kill cut short is passed over."""
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            for line in file:
+                with suppress(ValueError, LookupError, TypeError):
+                    task, record = json.loads(line)
+                    if record["version"] == VERSION:
+                        yield task, record["number"], record

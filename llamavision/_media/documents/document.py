@@ -42,6 +42,12 @@ class Page:
         """The text layer, or "" if there is none. No model runs."""
         return self._pages.text(self._number - 1)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Page) and (self._pages, self._number) == (other._pages, other._number)
+
+    def __hash__(self) -> int:
+        return hash((self._pages, self._number))
+
     def __repr__(self) -> str:
         return f"<Page {self._number} of {self._pages.name}>"
 
@@ -50,7 +56,7 @@ class Page:
 
 
 class KeptPage(Page):
-    """Keeps its last picture, so that it outlasts its file."""
+    """Keeps its last picture, so that it outlasts its file. `read_image` then gives that picture."""
 
     def __init__(self, page: Page) -> None:
         super().__init__(page._pages, page.number)
@@ -58,7 +64,7 @@ class KeptPage(Page):
 
     def _render(self, at_least: Size | None = None) -> NDArray[np.uint8]:
         if at_least is None:
-            return super()._render()
+            return self._last[1].copy() if self._last else super()._render()
         if not self._last or self._last[0] != at_least:
             self._last = at_least, super()._render(at_least)
         return self._last[1]
@@ -124,6 +130,11 @@ class Document(Sequence[Page]):
         self._numbers: Sequence[int] = range(1, self._pages.count + 1)
         if pages is not None:
             self._numbers = select_pages(pages, self._numbers, name)
+
+    @property
+    def format(self) -> str:
+        """The kind of file, by its contents: "PDF", "TIFF", or another picture format's name."""
+        return self._pages.format
 
     def __len__(self) -> int:
         return len(self._numbers)

@@ -3,6 +3,7 @@
 import io
 import math
 import uuid
+import warnings
 from abc import ABC, abstractmethod
 from importlib.util import find_spec
 from itertools import islice
@@ -34,6 +35,7 @@ _MAX_PREFIX, _MAX_SUFFIX = 1024, 1 << 20
 
 class Pages(ABC):
     name: str
+    format = ""
     count = 1
 
     @abstractmethod
@@ -56,7 +58,7 @@ def open_pages(stored: StoredFile, dpi: float | None, password: str | None) -> P
         head, n_bytes = file.read(_MAX_PREFIX), file.seek(0, io.SEEK_END)
     if kind := image_formats.format_of(head):
         check_bytes(n_bytes)
-        return _PicturePages(stored, is_tiff=kind == "TIFF")
+        return _PicturePages(stored, kind)
     if b"%PDF-" in head:
         return _PdfPages(stored, dpi, password)
     hint = image_formats.hint_for(head) or "Save it as a PDF, or as a picture such as PNG or JPEG."
@@ -79,13 +81,20 @@ class DecodedPage(Pages):
 class _PicturePages(Pages):
     """A TIFF's pages, or any other file's one picture."""
 
-    def __init__(self, stored: StoredFile, *, is_tiff: bool) -> None:
-        self.name, self._stored = stored.name, stored
+    def __init__(self, stored: StoredFile, kind: str) -> None:
+        self.name, self.format, self._stored = stored.name, kind, stored
         self._offsets: list[int | None] = [None]
-        if is_tiff:
+        if kind == "TIFF":
             with stored.open() as file, decoding(self.name, file):
                 self._offsets += islice(tiff.page_offsets(file), 1, MAX_PAGES + 1)
         self.count = len(self._offsets)
+        # Some programs leave a stray link after a file's only page.
+        if self.count == 2:
+            try:
+                self.size(1)
+            except ImageError as error:
+                warnings.warn(f"Only the first page is read. {error}", stacklevel=4)
+                self.count = 1
 
     def size(self, index: int) -> Size:
         with self._stored.open() as file:
@@ -100,6 +109,8 @@ class _PicturePages(Pages):
 
 
 class _PdfPages(Pages):
+    format = "PDF"
+
     def __init__(self, stored: StoredFile, dpi: float | None, password: str | None) -> None:
         if not find_spec("pypdfium2"):
             raise ImageError(f'Reading {stored.name} needs pdfium: pip install "llamavision[documents]"')

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from llamavision._cancellation import wait_until
+from llamavision._cancellation import poll, stepping_aside
 from llamavision._threads import python_executable, start_thread
 from llamavision.errors import BusyError
 
@@ -34,7 +34,8 @@ class PdfError(Exception):
 def call(file: PdfFile, key: object, method: str, *arguments: int) -> Any:
     """Calls a method of `pdfium_reader.Reader`. A helper keeps the file open while `key` stays the same."""
     if python := python_executable():
-        answer = _call_helper(python, file, key, (method, *arguments))
+        with stepping_aside():
+            answer = _call_helper(python, file, key, (method, *arguments))
     else:
         from llamavision._media.documents.pdfium_reader import Reader
 
@@ -77,7 +78,7 @@ class _Helper:
             self._process.stdin.flush()
         self._key = key
         deadline, answers = time.monotonic() + MAX_SECONDS, list[Any]()
-        wait_until(lambda seconds: _take(self._answers, answers, seconds) or time.monotonic() > deadline)
+        poll(lambda seconds: _take(self._answers, answers, seconds) or time.monotonic() > deadline)
         return answers[0] if answers else ValueError(f"it took over {MAX_SECONDS} seconds")
 
     def kill(self) -> None:
@@ -96,7 +97,7 @@ def _call_helper(python: str, file: PdfFile, key: object, request: tuple[Any, ..
     idle, held = _idle, list[_Helper | None]()
     answer = None
     try:
-        wait_until(lambda seconds: _take(idle, held, seconds))
+        poll(lambda seconds: _take(idle, held, seconds))
         if held[0]:
             answer = held[0].ask(file, key, request)
         if answer is None:

@@ -19,6 +19,7 @@ _IDLE_SECONDS = 3
 _PAGES_BEFORE_REOPENING = 32
 _ANGLE_SAMPLES = 200
 _SIDEWAYS_SHARE = 0.8
+_MAX_STAMP_CHARACTERS = 500
 
 
 class Reader:
@@ -68,6 +69,9 @@ class Reader:
         with self._page(index) as page:
             layer = page.get_textpage()
             sample = range(0, count := layer.count_chars(), count // _ANGLE_SAMPLES + 1)
+            # A scan's only text may be a stamp up its margin.
+            if count < _MAX_STAMP_CHARACTERS and any(page.get_objects([raw.FPDF_PAGEOBJ_IMAGE])):
+                return 0
             drawn = [at for at in sample if not raw.FPDFText_IsGenerated(layer, at)]
             angles = [math.degrees(raw.FPDFText_GetCharAngle(layer, at)) for at in drawn]
             turns = Counter(round((angle + page.get_rotation()) / 90) % 4 for angle in angles)
