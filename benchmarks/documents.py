@@ -28,7 +28,6 @@ from tests.documents.similarity import word_similarity
 from tests.pictures import noise
 from tests.scripted import write_scripted
 
-# The pages were fixed by number, before any was looked at.
 MANUALS = {
     "bashref.pdf": "bash-doc",
     "R-intro.pdf": "r-doc-pdf",
@@ -36,28 +35,27 @@ MANUALS = {
     "policy.pdf": "debian-policy",
     "gnuplot.pdf": "gnuplot-doc",
 }
-PAGES = [40, 60]
 
 
-def real_pages(folder):
+def real_pages(folder, numbers):
     """As one PDF, so that they share batches."""
     import pypdfium2
 
     joined = pypdfium2.PdfDocument.new()
     for name in MANUALS:
-        joined.import_pages(pypdfium2.PdfDocument(folder / name), [number - 1 for number in PAGES])
+        joined.import_pages(pypdfium2.PdfDocument(folder / name), [number - 1 for number in numbers])
     with tempfile.TemporaryFile() as file:
         joined.save(file)
         return lv.Document(file)
 
 
-def pages(folder):
-    document, model, scores = real_pages(folder), lv.load("granite-docling"), []
+def pages(folder, numbers):
+    document, model, scores = real_pages(folder, numbers), lv.load("granite-docling"), []
     started = time.perf_counter()
     parsed = list(model.parse(document))
     seconds = time.perf_counter() - started
     print("| Page | Tokens | Blocks | Markdown |\n|---|---|---|---|")
-    names = [f"{name} {number}" for name in MANUALS for number in PAGES]
+    names = [f"{name} {number}" for name in MANUALS for number in numbers]
     for name, page, result in zip(names, document, parsed, strict=True):
         truth = page.text.replace("-\n", "")
         markdown = html.unescape(re.sub("<!--.*?-->", "", result.markdown))
@@ -70,8 +68,8 @@ def pages(folder):
     print(f"{seconds / len(parsed):.1f} s a page")
 
 
-def compare_embeddings(folder):
-    document = real_pages(folder)
+def compare_embeddings(folder, numbers):
+    document = real_pages(folder, numbers)
     exact = embeddings(lv.load("granite-docling:F32"), document)
     for precision in ("auto", "int8"):
         cosines = (embeddings(lv.load("granite-docling", precision=precision), document) * exact).sum(1)
@@ -114,11 +112,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["pages", "embeddings", "memory"])
     parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--numbers", type=int, nargs="+", default=[40, 60], help="the pages of each manual")
     arguments = parser.parse_args()
     if arguments.what == "memory":
         memory()
     else:
-        {"pages": pages, "embeddings": compare_embeddings}[arguments.what](arguments.folder)
+        {"pages": pages, "embeddings": compare_embeddings}[arguments.what](
+            arguments.folder, arguments.numbers
+        )
 
 
 if __name__ == "__main__":

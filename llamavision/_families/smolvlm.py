@@ -135,7 +135,8 @@ _DOCLING = replace(
     _SMOLVLM,
     vocabulary_token="<doctag>",
     image_processor=PageGridProcessor,
-    page_task=PageTask("Convert this page to docling.", "high", "doctags"),
+    # Without the margin, granite-docling often invents text on Letter pages that have one-inch margins.
+    page_task=PageTask("Convert this page to docling.", "high", "doctags", margin=0.05),
     int8_widths=(),  # in int8, some of a page's embeddings are far off
     architectures={},
 )

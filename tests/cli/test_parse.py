@@ -52,7 +52,7 @@ def test_json_has_the_boxes(parse, tmp_path):
     assert [(one["version"], one["number"], one["width"], one["height"]) for one in pages] == [
         (1, number, 595, 842) for number in (1, 2, 3)
     ]
-    box = {"left": 59.5, "top": 42.1, "right": 297.5, "bottom": 84.2}
+    box = {"left": 35.7, "top": 4.2, "right": 297.5, "bottom": 50.5}
     assert pages[0]["blocks"][0] == {"label": "section_header", **box, "text": "Rivers"}
     assert (pages[0]["markdown"], pages[0]["error"]) == (MARKDOWN, None)
     parse("a.pdf", "-o", "a.json")
@@ -69,8 +69,8 @@ def test_drawing_the_boxes(parse, tmp_path, tiny_files):
         "a-boxes-0003.png",
     ]
     changed = (lv.read_image("boxes/a-boxes-0003.png") != lv.read_image(lv.Document("a.pdf")[2])).any(2)
-    assert changed[338:504, 121:1070].all()
-    assert not changed[510:].any()
+    assert changed[288:470, 73:1118].all()
+    assert not changed[476:].any()
     assert "no boxes" in parse("a.pdf", "--draw", "boxes", "-m", tiny_files().model).err
 
 

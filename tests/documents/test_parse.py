@@ -40,9 +40,10 @@ def test_pages_come_in_order_with_their_blocks(model):
         (n, MARKDOWN, None) for n in range(1, 10)
     ]
     assert pages[0].size == (1191, 1684)
+    # The model's grid of 500 also spans a margin of 5% on each side.
     assert pages[0].blocks == (
-        lv.Block("section_header", 119.1, 84.2, 595.5, 168.4, "Rivers"),
-        lv.Block("text", 119.1, 336.8, 1071.9, 505.2, "They flow."),
+        lv.Block("section_header", 71.5, 8.4, 595.5, 101, "Rivers"),
+        lv.Block("text", 71.5, 286.3, 1119.5, 471.5, "They flow."),
     )
     assert isinstance(pages[0].blocks[0], lv.Box)
     assert pages[0].reply.text == "".join(SCRIPT[:-1])
@@ -72,15 +73,15 @@ def test_choosing_pages(model):
 )
 def test_a_picture_is_one_page(model, picture):
     (page,) = model.parse(picture)
-    assert (page.number, page.size, edges(page.blocks[0])) == (1, (451, 300), (45.1, 15, 225.5, 30))
+    assert (page.number, page.size, edges(page.blocks[0])) == (1, (451, 300), (27.1, 1.5, 225.5, 18))
 
 
 @pytest.mark.parametrize(
     ("degrees", "box"),
     [
-        (90, (1515.6, 119.1, 1599.8, 595.5)),
-        (180, (595.5, 1515.6, 1071.9, 1599.8)),
-        (270, (84.2, 595.5, 168.4, 1071.9)),
+        (90, (1583, 71.5, 1675.6, 595.5)),
+        (180, (595.5, 1583, 1119.5, 1675.6)),
+        (270, (8.4, 595.5, 101, 1119.5)),
     ],
 )
 def test_sideways_text_is_turned_for_the_model_and_its_boxes_are_turned_back(model, tiny, degrees, box):

@@ -11,13 +11,14 @@ import numpy as np
 from PIL import Image
 
 from llamavision._api.batch import answer_batch
+from llamavision._api.parse.framing import FramedPage
 from llamavision._api.parse.results import Block, ParsedPage
 from llamavision._api.pipeline import Pipeline
 from llamavision._api.submitter import Submitter
 from llamavision._families.common.page_task import PageFormat
 from llamavision._generation.loops import is_looping, without_repeats
 from llamavision._generation.reply import Reply
-from llamavision._media.documents.document import Document, Page, TurnedPage
+from llamavision._media.documents.document import Document, Page
 from llamavision._media.documents.page_numbers import select_pages
 from llamavision._media.documents.pages import DecodedPage
 from llamavision._media.file_sources import FileSource
@@ -50,7 +51,7 @@ def parse_document(
     params = submitter.params
     params.prompt, params.stops_loops = replace(params.prompt, cacheable=False), True
     params.skip_special_tokens = task.format != "doctags"
-    pages = _list_pages(source, wanted)
+    pages = [FramedPage(page, task.margin) for page in _list_pages(source, wanted)]
     has_other_pages = pages[0]._pages.count > 1
     read_answer = _answer_reader(task.format)
     concurrency = min(max(pipeline.engine.context_size // _CONTEXT_PER_PAGE, 1), _MAX_PAGES_AT_ONCE)
@@ -74,7 +75,7 @@ def parse_document(
     return run()
 
 
-def _list_pages(source: Sequence[Page] | ImageSource, wanted: object) -> list[TurnedPage]:
+def _list_pages(source: Sequence[Page] | ImageSource, wanted: object) -> Sequence[Page]:
     listed: Sequence[Page]
     if isinstance(source, np.ndarray | Image.Image):
         listed = [Page(DecodedPage(read_image(source)), 1)]
@@ -89,7 +90,7 @@ def _list_pages(source: Sequence[Page] | ImageSource, wanted: object) -> list[Tu
         listed = [
             by_number[number] for number in select_pages(wanted, list(by_number), listed[0]._pages.name)
         ]
-    return list(map(TurnedPage, listed))
+    return listed
 
 
 def _answer_reader(page_format: PageFormat) -> _AnswerReader:
@@ -110,7 +111,7 @@ def _read_markdown(answer: str) -> tuple[str, list[Block]]:
 
 
 def _to_parsed_page(
-    page: TurnedPage, outcome: Reply | Error, read_answer: _AnswerReader, max_tokens: int
+    page: FramedPage, outcome: Reply | Error, read_answer: _AnswerReader, max_tokens: int
 ) -> ParsedPage:
     size = 0, 0
     with suppress(ImageError):
@@ -126,16 +127,4 @@ def _to_parsed_page(
         else:
             error = f"The context ran out after {len(outcome.tokens):,} tokens of answer. Raise context_size."
     markdown, blocks = read_answer(answer)
-    placed = tuple(_on_page(block, page.turns, *size) for block in blocks)
-    return ParsedPage(page.number, markdown, placed, size, outcome, error)
-
-
-def _on_page(block: Block, turns: int, width: int, height: int) -> Block:
-    """From fractions of what the model saw, to pixels of the page as it is shown."""
-    left, top, right, bottom = block.left, block.top, block.right, block.bottom
-    for _ in range(turns):
-        left, top, right, bottom = 1 - bottom, left, 1 - top, right
-    left, top, right, bottom = (
-        round(one, 1) for one in (left * width, top * height, right * width, bottom * height)
-    )
-    return Block(block.label, left, top, right, bottom, block.text)
+    return ParsedPage(page.number, markdown, tuple(map(page.on_page, blocks)), size, outcome, error)

@@ -18,3 +18,5 @@ class PageTask:
     )
     detail: Detail = "high"
     format: PageFormat = "markdown"
+    # White paper to add on each side, as a fraction of the page.
+    margin: float = 0

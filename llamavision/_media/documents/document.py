@@ -70,31 +70,6 @@ class KeptPage(Page):
         return self._last[1]
 
 
-class TurnedPage(Page):
-    """A page turned so that its text is level, where the text layer shows that it lies sideways."""
-
-    def __init__(self, page: Page) -> None:
-        super().__init__(page._pages, page.number)
-        self.original = page
-
-    @cached_property
-    def turns(self) -> int:
-        """Anticlockwise quarter turns."""
-        return self._pages.text_turns(self._number - 1)
-
-    @cached_property
-    def size(self) -> Size:
-        return self._swapped(self.original.size)
-
-    def _render(self, at_least: Size | None = None) -> NDArray[np.uint8]:
-        return np.ascontiguousarray(
-            np.rot90(super()._render(at_least and self._swapped(at_least)), self.turns)
-        )
-
-    def _swapped(self, size: Size) -> Size:
-        return (size[1], size[0]) if self.turns % 2 else size
-
-
 class Document(Sequence[Page]):
     """A PDF or a TIFF, as a lazy sequence of pages. Any other picture is a document of one page."""
 
