@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import importlib
 import inspect
+from functools import cached_property
 from pathlib import Path
 
 from llamavision._cli import COMMANDS
@@ -34,6 +35,8 @@ def describe_class(name, kind):
 
     source = inspect.getsourcefile(kind)
     for member, value in sorted(vars(kind).items()):
+        if isinstance(value, cached_property):
+            value = property(value.func)
         function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
         # What dataclasses and typing generate differs between versions of Python.
         if not inspect.isfunction(function) or function.__code__.co_filename != source:

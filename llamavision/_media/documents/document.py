@@ -23,7 +23,7 @@ class Page:
     """One page of a Document. It is accepted wherever an image is, and is drawn only when it is needed."""
 
     def __init__(self, pages: Pages, number: int) -> None:
-        """Index a Document."""
+        """Use `Document`, which is a sequence of them."""
         self._pages = pages
         self._number = number
 
