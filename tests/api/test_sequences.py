@@ -105,7 +105,7 @@ def test_only_this_models_open_sequences_are_taken(tiny, load_tiny):
 
 
 def test_embeddings_are_read_only_and_can_be_replaced(tiny):
-    first, second = (tiny.encode_image(noise(seed, 64, 64)) for seed in range(2))
+    first, second = (tiny.encode_image(noise(seed, 64, 64), detail=20) for seed in range(2))
     assert (first.embeddings.shape, first.embeddings.dtype) == ((20, 64), np.float32)
     assert (first.n_tokens, first.n_tiles, first.embeddings.flags.writeable) == (20, 5, False)
     assert_close(fresh_logits(tiny, first.with_embeddings(second.embeddings)), fresh_logits(tiny, second))

@@ -116,7 +116,7 @@ def test_broken_json_is_not_taken_for_jinja(command, tmp_path, name, text):
         (["ask"], "QUESTION"),
         (["ask", CAT], "no question"),
         (["ask", "missing.png", "What?"], "missing.png"),
-        (["ask", __file__, "What?"], "image"),
+        (["ask", __file__, "What?"], "a picture or a PDF"),
         (["ask", "What?", "-m", "missing.gguf"], "missing.gguf"),
         (["ask", "What?", "-m", "missing.gguf", "--max-tokens", 0], "max_tokens"),
         (["ask", "What?", "--device", "cuda:99"], "cuda:99"),

@@ -17,7 +17,7 @@ def passes(model, *images, question="What?", **options):
 
 def test_a_known_image_is_not_encoded_again_after_others(load_tiny):
     model = load_tiny(reuse_prefix=False)
-    assert [passes(model, noise(seed, 64, 64)) for seed in range(5)] == [5] * 5
+    assert [passes(model, noise(seed, 64, 64)) for seed in range(5)] == [17] * 5
     assert passes(model, noise(0, 64, 64), question="And now?") == 0
 
 
@@ -64,7 +64,7 @@ def test_two_requests_for_one_new_image_encode_it_once(load_tiny, cache_bytes):
     with paused(model):
         streams = [model.stream([word, noise(0, 64, 64)], max_tokens=1) for word in ("One", "Two")]
     assert [stream.reply.finish_reason for stream in streams] == ["length"] * 2
-    assert model.stats.tiles_encoded == 5
+    assert model.stats.tiles_encoded == 17
 
 
 def test_cached_tokens_are_exactly_those_not_computed(tiny):

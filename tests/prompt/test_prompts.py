@@ -56,7 +56,7 @@ def test_prepare_counts_image_rows_and_runs_no_model(tiny):
     prompt = tiny.prepare("What?", [noise(0), noise(1, 64, 64)])
     assert prompt.tokens.dtype == np.int32
     assert (prompt.n_tokens, prompt.image_tokens) == (len(prompt.tokens), (prompt.tokens == -1).sum())
-    assert prompt.image_tokens == 4 + 5 * 4
+    assert prompt.image_tokens == 4 + 17 * 4
     assert tiny.stats.tiles_encoded == tiny.stats.tokens_decoded == 0
     assert tiny.generate(prompt, max_tokens=2).usage == lv.Usage(prompt.n_tokens, 24, 0, 2)
 

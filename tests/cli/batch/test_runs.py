@@ -117,7 +117,7 @@ def test_it_refuses_the_results_of_another_task(fill, words, output, tmp_path, c
         (b'{"version": 1, "image": \n', "not a result"),
         (b'{"version": 1, "image": "a"}\r{"version": 1, "image": "b"}\r', "not a result"),
         (b'{"version": "1.0", "name": ', "not a result"),
-        (b'{"version": 2}\n', "newer llamavision"),
+        (b'{"version": 3}\n', "newer llamavision"),
     ],
 )
 def test_it_leaves_other_files_alone(fill, words, output, capsys, content, cause):
