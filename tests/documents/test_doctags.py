@@ -132,3 +132,21 @@ def test_any_answer_keeps_its_words_and_has_valid_boxes(pieces):
     assert text.count("word") >= pieces.count("word ")
     assert "\ufdd0" not in text
     assert all(0 <= one.left < one.right <= 1 and 0 <= one.top < one.bottom <= 1 for one in blocks)
+
+
+@pytest.mark.parametrize(
+    ("kind", "items", "expected"),
+    [
+        ("unordered_list", ["\xb7 one", "\u2022 two"], "- one\n- two"),
+        ("unordered_list", ["3. one", "4. two"], "3. one\n4. two"),
+        ("ordered_list", ["3. one", "4. two"], "3. one\n4. two"),
+        (
+            "unordered_list",
+            ["3.5 kg", "-1 is less", "1999. A year"],
+            "- 3.5 kg\n- -1 is less\n- 1999. A year",
+        ),
+    ],
+)
+def test_a_list_item_has_one_marker(kind, items, expected):
+    answer = block(kind, "".join(block("list_item", item) for item in items), "")
+    assert (markdown(answer), texts(answer)) == (expected, items)

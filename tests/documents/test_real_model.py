@@ -19,7 +19,7 @@ def test_the_command_reads_headings_a_list_a_formula_and_a_table_cell_for_cell(t
     header, _, *rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line[:1] == "|"]
     assert [header, *rows] == CELLS
     assert [line.lstrip("# ") for line in lines if line[:1] == "#"] == [TITLE, "Yield", "Next year"]
-    assert [line.lstrip("-\xb7\u2022 ") for line in lines if line[:1] == "-"] == ITEMS
+    assert [line[2:] for line in lines if line[:2] == "- "] == ITEMS
     assert PROSE in lines
     assert "$$y=c/n+r^{2}$$" in [re.sub(r"\s|\\,", "", line) for line in lines]
 

@@ -1,11 +1,15 @@
 """Reads DocTags, the markup of docling's models, through docling-core."""
 
-from docling_core.types.doc import ContentLayer, DocItem, DoclingDocument, TableItem, TextItem
+import re
+
+from docling_core.types.doc import ContentLayer, DocItem, DoclingDocument, ListItem, TableItem, TextItem
 from docling_core.types.doc.document import DocTagsDocument
 from PIL import Image
 
 from llamavision._api.parse.doctags_repair import GRID, LESS_THAN, repair
 from llamavision._api.parse.results import Block
+
+_LIST_MARKER = re.compile(r"(?:[\xb7\u2022\u2023\u25a0\u25aa\u25cf\u25e6]|(?P<number>[0-9]{1,3}\.))\s+")
 
 
 def read_doctags(answer: str) -> tuple[str, list[Block]]:
@@ -19,7 +23,15 @@ def read_doctags(answer: str) -> tuple[str, list[Block]]:
         if isinstance(item, DocItem) and item.prov:
             left, top, right, bottom = (edge / GRID for edge in item.prov[0].bbox.as_tuple())
             blocks.append(Block(item.label.value, left, top, right, bottom, _text_of(item)))
+    _take_list_markers(document)
     return document.export_to_markdown(), blocks
+
+
+def _take_list_markers(document: DoclingDocument) -> None:
+    """The model often copies an item's bullet or number, and Markdown would then show two."""
+    for item in document.texts:
+        if isinstance(item, ListItem) and (marker := _LIST_MARKER.match(item.text)):
+            item.text, item.marker = item.text[marker.end() :], marker["number"] or ""
 
 
 def _restore_less_thans(document: DoclingDocument) -> None:
