@@ -128,8 +128,9 @@ PIECES += ["<fcel>", "<ecel>", "<lcel>", "<ucel>", "<xcel>", "<ched>", "<nl>", "
 @settings(max_examples=400, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.sampled_from(PIECES), max_size=40))
 def test_any_answer_keeps_its_words_and_has_valid_boxes(pieces):
+    pieces = [piece.replace("word", f"word{index}x") for index, piece in enumerate(pieces)]
     text, blocks = read_doctags("".join(pieces) + "\n")
-    assert text.count("word") >= pieces.count("word ")
+    assert all(piece.strip() in text for piece in pieces if piece.startswith("word"))
     assert "\ufdd0" not in text
     assert all(0 <= one.left < one.right <= 1 and 0 <= one.top < one.bottom <= 1 for one in blocks)
 
@@ -150,3 +151,9 @@ def test_any_answer_keeps_its_words_and_has_valid_boxes(pieces):
 def test_a_list_item_has_one_marker(kind, items, expected):
     answer = block(kind, "".join(block("list_item", item) for item in items), "")
     assert (markdown(answer), texts(answer)) == (expected, items)
+
+
+def test_a_block_that_is_written_twice_for_one_box_is_kept_once():
+    elsewhere = block("text", "one", "<loc_50><loc_300><loc_250><loc_400>")
+    answer = block("text", "one") + block("text", "two") + block("text", "one") + elsewhere
+    assert (markdown(answer), texts(answer)) == ("one\n\ntwo\n\none", ["one", "two", "one"])

@@ -64,7 +64,9 @@ def repair(answer: str) -> str:
 class _Writer:
     def __init__(self) -> None:
         self.open_tags: list[str] = []
-        self._pieces: list[str] = []
+        self._blocks: list[str] = []
+        self._boxed_blocks: set[str] = set()
+        self._pieces: list[str] = []  # of the open block
         self._rows: list[list[str]] = [[]]  # of the open table
         self._has_caption = False  # whether the last figure has one
 
@@ -116,7 +118,7 @@ class _Writer:
     def finish(self) -> str:
         while self.open_tags:
             self._close_innermost()
-        return "".join(self._pieces)
+        return "".join(self._blocks)
 
     @property
     def _innermost(self) -> str:
@@ -127,6 +129,16 @@ class _Writer:
             self._pieces.append(_rectangular([row for row in self._rows if row]))
             self._rows = [[]]
         self._pieces.append(f"</{name}>")
+        if not self.open_tags:
+            self._end_block()
+
+    def _end_block(self) -> None:
+        """The model sometimes comes back to a box, and writes the same for it again. That is kept once."""
+        block, self._pieces = "".join(self._pieces), []
+        if block not in self._boxed_blocks:
+            self._blocks.append(block)
+        if "<loc_" in block:
+            self._boxed_blocks.add(block)
 
 
 def _rectangular(rows: list[list[str]]) -> str:
