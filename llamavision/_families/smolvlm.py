@@ -135,8 +135,9 @@ _DOCLING = replace(
     _SMOLVLM,
     vocabulary_token="<doctag>",
     image_processor=PageGridProcessor,
-    # Without the margin, granite-docling often invents text on Letter pages that have one-inch margins.
-    page_task=PageTask("Convert this page to docling.", "high", "doctags", margin=0.05),
+    # granite-docling often invents text on a Letter page, which is just too wide for 3 x 4 tiles, and is
+    # stretched onto 4 x 4. It does so less with a margin, and on the narrower grid.
+    page_task=PageTask("Convert this page to docling.", "high", "doctags", margin=0.05, side_ratio=0.745),
     int8_widths=(),  # in int8, some of a page's embeddings are far off
     architectures={},
 )

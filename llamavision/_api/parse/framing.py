@@ -5,48 +5,64 @@ from functools import cached_property
 import numpy as np
 
 from llamavision._api.parse.results import Block
+from llamavision._families.common.page_task import PageTask
 from llamavision._media.documents.document import Page
 from llamavision._media.documents.pages import Size
 from llamavision._media.images import Pixels
+
+# A page that would need more than this keeps its shape.
+_MAX_LENGTHENING = 1.08
 
 
 class FramedPage(Page):
     """A page with a white margin, turned level if its text layer shows that it lies sideways."""
 
-    def __init__(self, page: Page, margin: float) -> None:
-        """`margin` is added on each side, as a fraction of the page."""
+    def __init__(self, page: Page, task: PageTask) -> None:
         super().__init__(page._pages, page.number)
         self.original = page
-        self._margin = margin
-        self._growth = 1 + 2 * margin
+        self._task = task
 
     @cached_property
     def size(self) -> Size:
-        return self._scaled_and_turned(self.original.size, self._growth)
+        (width, height), (across, down) = self.original.size, self._margins
+        return self._turned(width * (1 + 2 * across), height * (1 + 2 * down))
 
     def on_page(self, block: Block) -> Block:
         """From fractions of what the model saw, to pixels of the original."""
-        edges = block.left, block.top, block.right, block.bottom
-        left, top, right, bottom = (min(max(edge * self._growth - self._margin, 0), 1) for edge in edges)
+        left, top, right, bottom = block.left, block.top, block.right, block.bottom
         for _ in range(self._turns):
             left, top, right, bottom = 1 - bottom, left, 1 - top, right
-        width, height = self.original.size
-        edges = left * width, top * height, right * width, bottom * height
-        left, top, right, bottom = (round(float(edge), 1) for edge in edges)
+        edges = zip((left, top, right, bottom), self._margins * 2, self.original.size * 2, strict=True)
+        left, top, right, bottom = (
+            round(min(max(edge * (1 + 2 * margin) - margin, 0.0), 1.0) * side, 1)
+            for edge, margin, side in edges
+        )
         return Block(block.label, left, top, right, bottom, block.text)
 
     def _render(self, at_least: Size | None = None) -> Pixels:
-        inner = at_least and self._scaled_and_turned(at_least, 1 / self._growth)
-        level = np.rot90(self.original._render(inner), self._turns)
-        down, across = (round(side * self._margin) for side in level.shape[:2])
-        framed = np.pad(level, [(down, down), (across, across), (0, 0)], constant_values=255)
-        return np.ascontiguousarray(framed)
+        across, down = self._margins
+        if at_least:
+            width, height = self._turned(*at_least)
+            at_least = round(width / (1 + 2 * across)), round(height / (1 + 2 * down))
+        pixels = self.original._render(at_least)
+        rows, columns = round(pixels.shape[0] * down), round(pixels.shape[1] * across)
+        framed = np.pad(pixels, [(rows, rows), (columns, columns), (0, 0)], constant_values=255)
+        return np.ascontiguousarray(np.rot90(framed, self._turns))
+
+    @cached_property
+    def _margins(self) -> tuple[float, float]:
+        """Beside the original and above it, as fractions of its width and its height."""
+        (width, height), margin = self.original.size, self._task.margin
+        lengthening = min(width, height) / max(width, height) / self._task.side_ratio
+        if not 1 < lengthening <= _MAX_LENGTHENING:
+            return margin, margin
+        at_the_ends = ((1 + 2 * margin) * lengthening - 1) / 2
+        return (margin, at_the_ends) if height > width else (at_the_ends, margin)
 
     @cached_property
     def _turns(self) -> int:
         """Anticlockwise quarter turns."""
         return self._pages.text_turns(self.number - 1)
 
-    def _scaled_and_turned(self, size: Size, scale: float) -> Size:
-        width, height = (round(side * scale) for side in size)
-        return (height, width) if self._turns % 2 else (width, height)
+    def _turned(self, width: float, height: float) -> Size:
+        return (round(height), round(width)) if self._turns % 2 else (round(width), round(height))

@@ -51,7 +51,7 @@ def parse_document(
     params = submitter.params
     params.prompt, params.stops_loops = replace(params.prompt, cacheable=False), True
     params.skip_special_tokens = task.format != "doctags"
-    pages = [FramedPage(page, task.margin) for page in _list_pages(source, wanted)]
+    pages = [FramedPage(page, task) for page in _list_pages(source, wanted)]
     has_other_pages = pages[0]._pages.count > 1
     read_answer = _answer_reader(task.format)
     concurrency = min(max(pipeline.engine.context_size // _CONTEXT_PER_PAGE, 1), _MAX_PAGES_AT_ONCE)

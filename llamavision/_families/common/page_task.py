@@ -20,3 +20,5 @@ class PageTask:
     format: PageFormat = "markdown"
     # White paper to add on each side, as a fraction of the page.
     margin: float = 0
+    # A page that is a little squarer than this gets more paper at its ends, until its sides have this ratio.
+    side_ratio: float = 1
