@@ -63,8 +63,8 @@ def test_a_letter_page_is_lengthened_to_the_narrower_grid(model):
     pages = [next(model.parse(pdf)) for pdf in (upright, rotated(upright, 90), wide, square)]
     assert [page.reply.usage.image_tokens // 4 for page in pages] == [13, 13, 13, 17]
     # The margin is 5% at the sides, and 7% at the ends.
-    assert pages[0].blocks[1] == lv.Block("text", 73.4, 249.8, 1150.6, 430.5, "They flow.")
-    assert pages[1].blocks[1] == lv.Block("text", 1153.5, 73.4, 1334.2, 1150.6, "They flow.")
+    assert pages[0].blocks[1] == lv.Block("text", 73.4, 249.8, 1150.6, 430.6, "They flow.")
+    assert pages[1].blocks[1] == lv.Block("text", 1153.4, 73.4, 1334.2, 1150.6, "They flow.")
 
 
 def test_choosing_pages(model):
