@@ -72,7 +72,7 @@ def can_skip_repacking(quantised_types: Iterable[str]) -> bool:
     """Whether our kernels multiply matrices of all these types faster than the stock ones do, repacked."""
     features = cpu_features()
     ours = {name for kind, (name, *_) in TENSOR_TYPES.items() if lib.lv_kernels_take(kind)}
-    # That has been measured neither against AMX nor on Arm.
+    # Against AMX they are not always faster, and on Arm that has not been measured.
     return "AVX2" in features and "AMX_INT8" not in features and ours.issuperset(quantised_types)
 
 

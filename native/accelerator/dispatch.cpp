@@ -35,8 +35,8 @@ static std::vector<const Kernels *> find_kernels() {
     found.insert(found.begin(), &avx512_kernels);
 #endif
 #ifdef LV_AVX512_BF16
-    // AMD's BF16 dot product is as fast as VNNI's, and needs no scales. Intel's is slower.
-    if (__builtin_cpu_supports("avx512bf16")) found.insert(found.begin() + !__builtin_cpu_is("amd"), &avx512_bf16_kernels);
+    // Never the default: attention in BF16 is too coarse for granite-docling's encoder.
+    if (__builtin_cpu_supports("avx512bf16")) found.insert(found.begin() + 1, &avx512_bf16_kernels);
 #endif
     return found;
 }
