@@ -71,9 +71,14 @@ def pages(folder, numbers):
 def compare_embeddings(folder, numbers):
     document = real_pages(folder, numbers)
     exact = embeddings(lv.load("granite-docling:F32"), document)
-    for precision in ("auto", "int8"):
-        cosines = (embeddings(lv.load("granite-docling", precision=precision), document) * exact).sum(1)
-        print(f"{precision}: {len(cosines)} cosines, mean {cosines.mean():.5f}, worst {cosines.min():.5f}")
+    for name, options in {
+        "stock": {"accelerate": False},
+        "default": {},
+        "int8": {"precision": "int8"},
+    }.items():
+        cosines = (embeddings(lv.load("granite-docling", **options), document) * exact).sum(1)
+        low = f"{(cosines < 0.999).sum()} of {len(cosines)} under 0.999"
+        print(f"{name}: mean {cosines.mean():.5f}, worst {cosines.min():.5f}, {low}")
 
 
 def peak_memory(command):
