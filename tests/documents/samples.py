@@ -3,7 +3,6 @@
 import io
 
 import numpy as np
-import psutil
 from PIL import Image, TiffImagePlugin
 from reportlab.lib.pagesizes import A4, A5
 from reportlab.lib.styles import getSampleStyleSheet
@@ -13,6 +12,7 @@ from reportlab.pdfgen.canvas import Canvas
 from reportlab.platypus import Paragraph, SimpleDocTemplate, Table
 
 import llamavision as lv
+from tests.engine.tools import descendants
 from tests.pictures import noise
 from tests.scripted import END
 
@@ -129,7 +129,4 @@ def noisy_tiff(n_pages):
 
 def helpers():
     """The processes that run pdfium for this one."""
-    children = psutil.Process().children()
-    return [
-        one for one in children if one.status() != "zombie" and "pdfium_reader" in " ".join(one.cmdline())
-    ]
+    return descendants("pdfium_reader")

@@ -7,8 +7,10 @@ import math
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
+import psutil
 import pypdfium2
 import pytest
 from reportlab.lib.pdfencrypt import StandardEncryption
@@ -271,11 +273,16 @@ def test_streams_that_wait_for_the_model_do_not_hold_the_helpers(load_tiny):
 
 
 def test_a_crash_in_pdfium_is_an_error():
+    def seconds(helper):
+        with suppress(psutil.NoSuchProcess):  # an idle one may leave at any moment
+            return helper.cpu_times().user
+        return 0
+
     document = lv.Document(endless())
     with ThreadPoolExecutor() as pool:
         drawing = pool.submit(lv.read_image, document)
-        wait_until(lambda: any(one.cpu_times().user > 1 for one in helpers()), seconds=30)
-        max(helpers(), key=lambda one: one.cpu_times().user).kill()
+        wait_until(lambda: any(seconds(one) > 1 for one in helpers()), seconds=30)
+        max(helpers(), key=seconds).kill()
         with pytest.raises(lv.ImageError, match="crashed"):
             drawing.result()
 

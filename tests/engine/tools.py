@@ -5,9 +5,10 @@ import sys
 import textwrap
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
+import psutil
 
 # Cached, forked and co-batched logits must be this close to fresh ones, with F32 weights.
 TOLERANCE = 1e-3
@@ -24,6 +25,15 @@ def wait_until(condition, seconds=120, interval=0.001):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(interval)
+
+
+def descendants(word):
+    """This process's living descendants with that in their command. Any may end while it is looked at."""
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] * (word in " ".join(child.cmdline()))
+    return found
 
 
 @contextmanager

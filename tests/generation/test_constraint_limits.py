@@ -7,14 +7,21 @@ import re
 import shutil
 import signal
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 import llamavision as lv
-from tests.engine.tools import MEMORY_KINDS, assert_fresh, assert_idle, paused, run_python, wait_until
+from tests.engine.tools import (
+    MEMORY_KINDS,
+    assert_fresh,
+    assert_idle,
+    descendants,
+    paused,
+    run_python,
+    wait_until,
+)
 from tests.generation.costly_constraints import KNOWN, pattern_properties, random_constraint
 from tests.pictures import noise
 
@@ -25,11 +32,7 @@ OTHER_MODELS = set()  # their processes
 
 def helpers():
     """The fork server, and then its workers."""
-    found = []
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            found += [child] * ("run_fork_server" in " ".join(child.cmdline()))
-    return [child for child in found if child not in OTHER_MODELS]
+    return [child for child in descendants("run_fork_server") if child not in OTHER_MODELS]
 
 
 @pytest.fixture(autouse=True)
