@@ -59,6 +59,8 @@ struct Scratch {
 struct Stage {
     void (*run)(const Operation &, Scratch, int64_t item) = nullptr;
     int64_t n_items = 0;
+    // Set if an earlier stage finds out how many of them there really are.
+    int64_t (*count_items)(const Operation &, Scratch) = nullptr;
 };
 
 struct Schedule {

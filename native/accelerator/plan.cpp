@@ -45,7 +45,7 @@ ggml_cgraph Plan::rewrite(const ggml_cgraph & graph) {
             const size_t n_skipped = prepared.serves(schedule) ? schedule.n_preparing_stages : 0;
             for (size_t i = n_skipped; i < std::size(schedule.stages); i++) add(operation, schedule.stages[i]);
             if (schedule.shared_bytes) in_shared = {};
-            if (schedule.prepared) prepared = {schedule.prepared, schedule.stages[0].run};
+            if (schedule.prepared || schedule.mask_bytes) prepared = {schedule.prepared, schedule.stages[0].run};
 
             shared_lines = std::max(shared_lines, schedule.shared_bytes / sizeof(CacheLine) + 1);
             mask_lines = std::max(mask_lines, schedule.mask_bytes / sizeof(CacheLine) + 1);
@@ -96,7 +96,8 @@ void Plan::run(ggml_tensor *, int thread, int, void * data) {
     const Scratch scratch = {shared->bytes, mask->bytes, mask[plan.mask_lines + thread * plan.thread_lines].bytes};
     // ggml only stops between nodes, and attention over a large image is a long one.
     const bool long_running = step.operation.node->op == GGML_OP_FLASH_ATTN_EXT;
-    for (int64_t item; (item = step.next_item.fetch_add(1, std::memory_order_relaxed)) < step.stage.n_items;) {
+    const int64_t n_items = step.stage.count_items ? step.stage.count_items(step.operation, scratch) : step.stage.n_items;
+    for (int64_t item; (item = step.next_item.fetch_add(1, std::memory_order_relaxed)) < n_items;) {
         if (long_running && plan.abort.requested()) return;
         step.stage.run(step.operation, scratch, item);
     }

@@ -63,27 +63,31 @@ ggml_tensor * int8_matmul(Case & c) {
 }
 
 // Each query sees one stretch of keys, which may be empty. Listed cells end in padding.
-ggml_tensor * random_mask(Case & c, int64_t n_keys, int64_t n_queries, int64_t slices, int64_t n_listed) {
+ggml_tensor * random_mask(Case & c, int64_t n_keys, int64_t n_queries, int64_t slices, int64_t n_listed, bool causal) {
     ggml_tensor * mask = c.allocate(ggml_new_tensor_4d(c.ctx, GGML_TYPE_F16, n_keys, n_queries, 1, slices));
     auto * bias = static_cast<ggml_fp16_t *>(mask->data);
     const int max_bias = c.between(0, 1) * 100;
     for (int64_t slice = 0; slice < slices; slice++) {
         const int first = c.chance(3) ? 0 : c.between(0, n_keys - 1), ragged = c.between(0, 2);
+        // Consecutive tokens see one more key each, and under a sliding window they lose one.
+        const bool sliding = causal && c.chance(2);
         for (int64_t query = 0; query < n_queries; query++) {
-            const int end = std::min<int>(n_listed, ragged && c.chance(2) ? c.between(first, n_keys) : n_keys);
+            const int last = causal ? n_listed - n_queries + query + 1 : ragged && c.chance(2) ? c.between(first, n_keys) : n_keys;
+            const int start = first + sliding * query, end = std::min<int>(n_listed, last);
             for (int key = 0; key < n_keys; key++) {
-                *bias++ = ggml_fp32_to_fp16(key < first || key >= end ? -INFINITY : c.between(-max_bias, max_bias) / 100.0f);
+                *bias++ = ggml_fp32_to_fp16(key < start || key >= end ? -INFINITY : c.between(-max_bias, max_bias) / 100.0f);
             }
         }
     }
     return mask;
 }
 
-template <bool int8>
+template <bool int8, bool decoding = false>
 ggml_tensor * attention(Case & c) {
     const int64_t key_size = c.between(1, c.chance(5) ? 260 : 80), value_size = c.chance(2) ? key_size + 7 : c.between(8, 140);
-    const int64_t n_queries = c.between(1, c.chance(2) ? 110 : 5), kv_heads = c.between(1, 2), slices = c.between(1, 2);
-    const int64_t n_cells = c.between(1, 400), heads = kv_heads * c.between(1, 3);
+    const int64_t n_queries = int8 || decoding ? c.between(1, !c.chance(2) ? 5 : int8 ? 110 : 48) : c.between(49, 110);
+    const int64_t kv_heads = c.between(1, 2), slices = c.between(1, 2);
+    const int64_t n_cells = c.between(1, decoding ? 700 : 400), heads = kv_heads * c.between(1, 3);
     const bool listed = c.chance(3), masked = listed || c.chance(2), bad_key = c.chance(2);
     const int64_t n_keys = listed ? c.between(1, n_cells) : n_cells, n_listed = listed ? c.between(1, n_keys) : n_keys;
     ggml_tensor * cells = listed ? c.allocate(ggml_new_tensor_2d(c.ctx, GGML_TYPE_I32, n_keys, slices)) : nullptr;
@@ -94,7 +98,7 @@ ggml_tensor * attention(Case & c) {
     // Three layers, of which the last may share the mask of the one before.
     ggml_tensor *out = nullptr, *mask = nullptr;
     for (int layer = 0; layer < 3; layer++) {
-        if (masked && (layer < 2 || c.chance(3))) mask = random_mask(c, n_keys, n_queries, slices, n_listed);
+        if (masked && (layer < 2 || c.chance(3))) mask = random_mask(c, n_keys, n_queries, slices, n_listed, decoding && !c.chance(3));
         ggml_tensor * q = c.noise(GGML_TYPE_F32, {key_size, n_queries, heads, slices}, {3, true, 2, 3});
         ggml_tensor * k = c.noise(GGML_TYPE_F16, {key_size, n_cells, kv_heads, listed ? 1 : slices}, {1, true, 4, 2, bad_key ? NAN : 0});
         // In int8 the values lose their mean, which a huge one would set.
@@ -138,6 +142,7 @@ const std::map<std::string, ggml_tensor * (*)(Case &)> operations = {
     {"q6_k", block_matmul<GGML_TYPE_Q6_K, 2>},
     {"int8-matmul", int8_matmul},
     {"attention", attention<false>},
+    {"decode-attention", attention<false, true>},
     {"int8-attention", attention<true>},
     {"norm", norm},
     {"cast", cast},

@@ -16,6 +16,7 @@ TOLERANCES = {
     **dict.fromkeys(["f16", "bf16", "attention"], 2e-3),
     **dict.fromkeys(_QUANTISED, 1e-2),
     **dict.fromkeys(["int8-matmul", "int8-attention"], 5e-2),
+    "decode-attention": 1e-4,
     "norm": 1e-5,
     "cast": 0,
 }

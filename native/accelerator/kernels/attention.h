@@ -36,9 +36,12 @@ struct Attention {
 
 LV_INLINE unsigned tail_bits(int64_t n) { return n <= 0 ? 0 : (1u << min(n, lanes)) - 1; }
 
+// The maximum of a row that is wholly masked. Minus infinity would give NaN when it is subtracted.
+constexpr float lowest_score = -1e30f;
+
 // The maximum of `n` scores, which are padded to whole vectors with minus infinity.
-LV_INLINE float max_score(const float * scores, int64_t n, float lowest = -INFINITY) {
-    Vec even = broadcast(lowest), odd = even;
+LV_INLINE float max_score(const float * scores, int64_t n) {
+    Vec even = broadcast(lowest_score), odd = even;
     int64_t at = 0;
     for (; at + lanes < n; at += 2 * lanes) {
         even = max(even, load(scores + at));

@@ -14,7 +14,7 @@ struct BlockMatmul {
     static constexpr int part_words = group_words / Weights::n_scales;
     static constexpr int strip_width = block_tile_vectors * lanes;
     // Up to this many rows, weights are multiplied as they are unpacked. With more, a strip is unpacked first.
-    static constexpr int max_direct_rows = 8;
+    static constexpr int max_direct_rows = 16;
 
     struct InputGroup {
         Word words[group_words];
@@ -112,9 +112,11 @@ struct BlockMatmul {
             Vec sums[max_direct_rows];
             LV_UNROLL for (Vec & sum : sums) sum = Vec{};
             unpack_rows(op.weights, column, [&](int64_t g, const Weights & group) LV_LAMBDA {
-                _Pragma("GCC unroll 1") for (int64_t row = 0; row < n_rows; row++) {
-                    add_group<1, 1>(input + row * count + g, count, &group, sums + row);
-                }
+                // A row's products depend on each other, so several rows go side by side.
+                int64_t row = 0;
+                _Pragma("GCC unroll 1") for (; row + 4 <= n_rows; row += 4) add_group<4, 1>(input + row * count + g, count, &group, sums + row);
+                if (n_rows & 2) add_group<2, 1>(input + row * count + g, count, &group, sums + row), row += 2;
+                if (n_rows & 1) add_group<1, 1>(input + row * count + g, count, &group, sums + row);
             });
             store_sums<1>(op, {}, sums, 0, n_rows, column);
         }

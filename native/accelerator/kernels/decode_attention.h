@@ -1,136 +1,209 @@
-// Attention for the few queries of a decode step. It reads the unmasked cells straight from the KV cache, in F32.
+// Attention for the few queries of a decode step, in F32, straight from the KV cache. Each chunk of keys and values is
+// read once for a group of queries and all the heads that share it. The chunks' results are then merged.
 #pragma once
 
-#include "attention.h"
+#include "packing.h"
+#include "query_groups.h"
 
 namespace lv {
 namespace {
 namespace decode_attention {
 
-constexpr int max_vectors = 8;
+// One query and head's result over one chunk, before it is normalised.
+struct Partial {
+    float * sums;
+    float &maximum, &total;
 
-// A head's cells are too far apart for the hardware prefetcher.
-template <int n_vectors>
-LV_INLINE void prefetch_cell(const char * first, size_t stride, const int32_t * cells, int64_t i, int64_t count) {
-    const char * cell = first + cells[min(i + 24, count - 1)] * stride;
-    LV_UNROLL for (size_t at = 0; at < n_vectors * lanes * sizeof(f16); at += cache_line) __builtin_prefetch(cell + at);
-}
+    static int64_t n_floats(const Attention & op) { return round_up(op.value_size + 2, cache_line / sizeof(float)); }
 
-struct Buffers {
-    int32_t * cells;
-    float *biases, *scores, *query;
-
-    Buffers(const Attention & op, Arena & local)
-        : cells(local.allocate<int32_t>(op.n_keys)), biases(local.allocate<float>(op.n_keys)),
-          scores(local.allocate<float>(op.n_keys + lanes)), query(local.allocate<float>(op.key_size + lanes)) {}
+    static Partial at(const Attention & op, Scratch scratch, int64_t seq, int64_t query, int64_t head, int64_t chunk) {
+        const int64_t index = ((chunk * op.n_seqs + seq) * op.n_queries + query) * op.n_heads + head;
+        float * sums = reinterpret_cast<float *>(scratch.shared) + index * n_floats(op);
+        return {sums, sums[op.value_size], sums[op.value_size + 1]};
+    }
 };
 
-// Lists the unmasked cells and their mask biases, and returns their number.
-int64_t gather_unmasked(const Attention & op, int64_t query, int64_t seq, const Buffers & buffers) {
-    const f16 * mask = op.mask ? op.mask_row(query, seq) : nullptr;
-    const int32_t * cells = op.cells ? row_at<int32_t>(op.cells, seq, 0, 0) : nullptr;
-    int64_t count = 0;
-    for (int64_t first = 0; first < op.n_keys; first += lanes) {
-        const Vec bias = mask ? load(mask + first, op.n_keys - first) * log2_e : Vec{};
-        float biases[lanes];
-        store(biases, bias);
-        const unsigned unmasked = not_equal_bits(bias, broadcast(-INFINITY)) & tail_bits(op.n_keys - first);
-        for (unsigned bits = unmasked; bits; bits &= bits - 1) {
-            const int lane = __builtin_ctz(bits);
-            buffers.cells[count] = cells ? cells[first + lane] : int32_t(first + lane);
-            buffers.biases[count] = biases[lane];
-            count += buffers.cells[count] >= 0;
+// A row is one query and one head.
+struct Buffers {
+    int64_t stride;  // of `queries` and `keys`
+    float *queries, *keys, *panel, *scores;
+
+    Buffers(const Attention & op, Arena & local) : stride(padded_size(op.key_size)) {
+        const int64_t max_rows = min(max_group_queries, op.n_queries) * op.n_heads / op.n_kv_heads;
+        queries = local.allocate<float>(max_rows * stride);
+        keys = local.allocate<float>(lanes * stride);
+        panel = local.allocate<float>(stride * panel_width);
+        scores = local.allocate<float>(max_rows * chunk_keys);
+    }
+};
+
+// One head's keys or values in a chunk.
+struct CacheRows {
+    const char * head;
+    size_t stride;
+    int64_t size;
+    const int32_t * cells;
+    int64_t count;
+
+    // Past the end, the last one is repeated.
+    LV_INLINE const f16 * operator[](int64_t i) const { return reinterpret_cast<const f16 *>(head + cells[min(i, count - 1)] * stride); }
+};
+
+// Transposes `panel_width` keys, so that a lane is a key. A head's cells are too far apart for the hardware prefetcher.
+void pack_keys(const CacheRows & keys, const CacheRows & values, int64_t first, const Buffers & buffers) {
+    for (int v = 0; v < tile_vectors; v++, first += lanes) {
+        for (int i = 0; i < lanes; i++) {
+            prefetch(keys[first + i + 32], keys.size);
+            prefetch(values[first + i], values.size);
+            widen_row(keys[first + i], keys.size, buffers.keys + i * buffers.stride);
+        }
+        for (int64_t at = 0; at < keys.size; at += 8) {
+            Ints columns[8];
+            load_transposed([&](int i) LV_LAMBDA { return buffers.keys + i * buffers.stride + at; }, columns);
+            LV_UNROLL for (int i = 0; i < 8; i++) store(buffers.panel + (at + i) * panel_width + v * lanes, Vec(columns[i]));
         }
     }
-    return count;
 }
 
-// This and accumulate_values take up to `max_vectors` of a head at a time, which stay in registers.
-template <int n_vectors>
-void add_scores(const float * query, const char * keys, size_t stride, int64_t n, const Buffers & buffers, int64_t count) {
-    const int64_t tail = n - (n_vectors - 1) * lanes;
-    Vec parts[n_vectors];
-    LV_UNROLL for (int v = 0; v < n_vectors; v++) parts[v] = load(query + v * lanes);
-    for (int64_t i = 0; i < count; i++) {
-        prefetch_cell<n_vectors>(keys, stride, buffers.cells, i, count);
-        const auto * key = reinterpret_cast<const f16 *>(keys + buffers.cells[i] * stride);
-        Vec sum = {};
-        LV_UNROLL for (int v = 0; v < n_vectors; v++) {
-            sum = madd(parts[v], load(key + v * lanes, v + 1 < n_vectors ? lanes : tail), sum);
+template <int n_rows>
+LV_NOINLINE void score(const float * queries, int64_t stride, const float * panel, int64_t size, float * scores) {
+    Vec sums[n_rows][tile_vectors] = {};
+    for (int64_t at = 0; at < size; at++, panel += panel_width) {
+        LV_UNROLL for (int row = 0; row < n_rows; row++) {
+            const Vec query = broadcast(queries[row * stride + at]);
+            LV_UNROLL for (int v = 0; v < tile_vectors; v++) sums[row][v] = madd(query, load(panel + v * lanes), sums[row][v]);
         }
-        buffers.scores[i] += hsum(sum);
+    }
+    LV_UNROLL for (int row = 0; row < n_rows; row++) {
+        LV_UNROLL for (int v = 0; v < tile_vectors; v++) store(scores + row * chunk_keys + v * lanes, sums[row][v]);
     }
 }
 
-template <int n_vectors>
-void accumulate_values(const char * values, size_t stride, int64_t n, const Buffers & buffers, int64_t count,
-                       float scale, float * out) {
-    const int64_t tail = n - (n_vectors - 1) * lanes;
-    Vec sums[n_vectors] = {};
-    for (int64_t i = 0; i < count; i++) {
-        prefetch_cell<n_vectors>(values, stride, buffers.cells, i, count);
-        const auto * value = reinterpret_cast<const f16 *>(values + buffers.cells[i] * stride);
-        LV_UNROLL for (int v = 0; v < n_vectors; v++) {
-            sums[v] = madd(broadcast(buffers.scores[i]), load(value + v * lanes, v + 1 < n_vectors ? lanes : tail), sums[v]);
-        }
-    }
-    LV_UNROLL for (int v = 0; v < n_vectors; v++) store(out + v * lanes, sums[v] * scale, n - v * lanes);
-}
-
-// Exponentiates the scores in place, and returns the reciprocal of their sum.
-float softmax(float * scores, int64_t count) {
-    store(scores + count, broadcast(-INFINITY));
-    const float row_max = max_score(scores, count);
-    Vec sum = {};
+// Turns scores into weights in place. A masked key's is exactly zero.
+void exponentiate(float * scores, int64_t count, const Partial & out) {
+    for (int64_t at = count; at % lanes; at++) scores[at] = -INFINITY;
+    const float maximum = max_score(scores, count);
+    Vec total = {};
     for (int64_t at = 0; at < count; at += lanes) {
-        const Vec probs = exp2(load(scores + at) - row_max);
-        store(scores + at, probs);
-        sum += probs;
+        const Vec score = load(scores + at), weight = score == -INFINITY ? Vec{} : exp2(score - maximum);
+        store(scores + at, weight);
+        total += weight;
     }
-    return count ? 1 / hsum(sum) : 0;
+    out.maximum = maximum, out.total = hsum(total);
 }
 
-void attend_head(const Attention & op, int64_t query, int64_t head, int64_t seq, const Buffers & buffers, int64_t count) {
-    std::memcpy(buffers.scores, buffers.biases, count * sizeof(float));
-    const float * q = row_at<float>(op.q, query, head, seq);
-    for (int64_t at = 0; at < op.key_size; at += lanes) store(buffers.query + at, load(q + at, op.key_size - at) * op.scale);
-    for (int64_t at = 0; at < op.key_size; at += max_vectors * lanes) {
-        const char * keys = op.head_of(op.k, op.kv_head(head), seq) + at * sizeof(f16);
-        with_constant<max_vectors>(ceil_div(op.key_size - at, lanes), [&](auto n) {
-            add_scores<n.value>(buffers.query + at, keys, op.k->nb[1], op.key_size - at, buffers, count);
-        });
-    }
-    const float scale = softmax(buffers.scores, count);
-    for (int64_t at = 0; at < op.value_size; at += max_vectors * lanes) {
-        const char * values = op.head_of(op.v, op.kv_head(head), seq) + at * sizeof(f16);
-        float * out = op.out_row(query, head, seq) + at;
-        with_constant<max_vectors>(ceil_div(op.value_size - at, lanes), [&](auto n) {
-            accumulate_values<n.value>(values, op.v->nb[1], op.value_size - at, buffers, count, scale, out);
-        });
+template <int n_rows, int n_vectors>
+LV_NOINLINE void add_values(const float * weights, CacheRows values, int64_t n_common, int64_t column, float * const * out) {
+    Vec sums[n_rows][n_vectors] = {};
+    const int64_t n_last = values.size - column - (n_vectors - 1) * lanes;
+    auto add = [&](int64_t i, bool may_be_masked, int64_t n_last) LV_LAMBDA {
+        const f16 * value = reinterpret_cast<const f16 *>(values.head + values.cells[i] * values.stride) + column;
+        Vec parts[n_vectors];
+        LV_UNROLL for (int v = 0; v < n_vectors; v++) parts[v] = load(value + v * lanes, v + 1 < n_vectors ? lanes : n_last);
+        LV_UNROLL for (int row = 0; row < n_rows; row++) {
+            const float weight = weights[row * chunk_keys + i];
+            if (may_be_masked && weight == 0) continue;  // its value may not be finite
+            LV_UNROLL for (int v = 0; v < n_vectors; v++) sums[row][v] = madd(broadcast(weight), parts[v], sums[row][v]);
+        }
+    };
+    int64_t i = 0;
+    if (n_last >= lanes) for (; i < n_common; i++) add(i, false, lanes);
+    for (; i < values.count; i++) add(i, true, n_last);
+    LV_UNROLL for (int row = 0; row < n_rows; row++) {
+        LV_UNROLL for (int v = 0; v < n_vectors; v++) store(out[row] + column + v * lanes, sums[row][v], values.size - column - v * lanes);
     }
 }
 
-// Neighbouring heads share keys and cache lines, so a query's heads are split only to give every thread work.
-int64_t heads_per_item(const Attention & op, int n_threads) {
-    return ceil_div(op.n_heads, ceil_div(n_threads, op.n_seqs * op.n_queries));
+// Calls `body(first, n_rows)` for register tiles that are as even as can be.
+template <typename Body>
+LV_INLINE void for_each_tile(int64_t n_rows, Body body) {
+    const int64_t step = ceil_div(n_rows, ceil_div(n_rows, tile_rows));
+    for (int64_t row = 0; row < n_rows; row += step) with_constant<tile_rows>(min(step, n_rows - row), [&](auto n) { body(row, n); });
+}
+
+int64_t count_chunks(const Operation & operation, Scratch scratch) {
+    const Attention op(operation.node);
+    Arena mask = {scratch.mask};
+    return *QueryGroups(op, mask).n_chunks * op.n_kv_heads;
 }
 
 void attend(const Operation & operation, Scratch scratch, int64_t item) {
     const Attention op(operation.node);
-    const int64_t step = heads_per_item(op, operation.n_threads), parts = ceil_div(op.n_heads, step);
-    const int64_t first = item % parts * step, query = item / parts % op.n_queries, seq = item / parts / op.n_queries;
-    Arena local = {scratch.local};
+    Arena mask = {scratch.mask}, local = {scratch.local};
     const Buffers buffers(op, local);
-    const int64_t count = gather_unmasked(op, query, seq, buffers);
-    for (int64_t head = first; head < min(first + step, op.n_heads); head++) {
-        attend_head(op, query, head, seq, buffers, count);
+    const KeyChunk chunk = QueryGroups(op, mask).chunks[item / op.n_kv_heads];
+    const QueryGroup & group = *chunk.group;
+    const int64_t kv_head = item % op.n_kv_heads, n_heads = op.n_heads / op.n_kv_heads, n_rows = group.n_queries * n_heads;
+    const int64_t first = chunk.index * chunk_keys, count = min(chunk_keys, group.n_keys - first);
+    const int64_t n_common = max(0, min(count, group.n_common - first));
+    const CacheRows keys = {op.head_of(op.k, kv_head, group.seq), op.k->nb[1], op.key_size, group.cells + first, count};
+    const CacheRows values = {op.head_of(op.v, kv_head, group.seq), op.v->nb[1], op.value_size, group.cells + first, count};
+    auto query_of = [&](int64_t row) { return group.first_query + row / n_heads; };
+    auto head_of = [&](int64_t row) { return kv_head * n_heads + row % n_heads; };
+
+    for (int64_t i = 0; i < 32; i++) prefetch(keys[i], keys.size);
+    for (int64_t row = 0; row < n_rows; row++) {
+        const float * query = row_at<float>(op.q, query_of(row), head_of(row), group.seq);
+        float * scaled = buffers.queries + row * buffers.stride;
+        for (int64_t at = 0; at < op.key_size; at += lanes) store(scaled + at, load(query + at, op.key_size - at) * op.scale);
+    }
+    for (int64_t key = 0; key < count; key += panel_width) {
+        pack_keys(keys, values, key, buffers);
+        for_each_tile(n_rows, [&](int64_t row, auto n) {
+            score<n.value>(buffers.queries + row * buffers.stride, buffers.stride, buffers.panel, op.key_size, buffers.scores + row * chunk_keys + key);
+        });
+    }
+    for_each_tile(n_rows, [&](int64_t first_row, auto n) {
+        constexpr int n_tile_rows = n.value;
+        float * sums[n_tile_rows];
+        for (int64_t row = first_row; row < first_row + n_tile_rows; row++) {
+            float * scores = buffers.scores + row * chunk_keys;
+            for (int64_t i = n_common; i < count; i++) {
+                const float bias = load(op.mask_row(query_of(row), group.seq) + group.keys[first + i], 1)[0];
+                scores[i] = bias == -INFINITY ? bias : scores[i] + bias * log2_e;
+            }
+            const Partial partial = Partial::at(op, scratch, group.seq, query_of(row), head_of(row), chunk.index);
+            exponentiate(scores, count, partial);
+            sums[row - first_row] = partial.sums;
+        }
+        for (int64_t column = 0; column < op.value_size; column += panel_width) {
+            with_constant<tile_vectors>(ceil_div(op.value_size - column, lanes), [&](auto n_vectors) {
+                add_values<n_tile_rows, n_vectors.value>(buffers.scores + first_row * chunk_keys, values, n_common, column, sums);
+            });
+        }
+    });
+}
+
+void merge(const Operation & operation, Scratch scratch, int64_t item) {
+    const Attention op(operation.node);
+    Arena mask = {scratch.mask};
+    const int64_t seq = item / op.n_queries, query = item % op.n_queries, n_chunks = QueryGroups(op, mask).groups[item].n_chunks();
+    for (int64_t head = 0; head < op.n_heads; head++) {
+        auto partial = [&](int64_t chunk) { return Partial::at(op, scratch, seq, query, head, chunk); };
+        float * out = op.out_row(query, head, seq);
+        Vec maximum = broadcast(lowest_score), total = {};
+        for (int64_t chunk = 0; chunk < n_chunks; chunk++) maximum = max(maximum, broadcast(partial(chunk).maximum));
+        std::memset(out, 0, op.value_size * sizeof(float));
+        for (int64_t chunk = 0; chunk < n_chunks; chunk++) {
+            const Partial part = partial(chunk);
+            const Vec weight = exp2(part.maximum - maximum);
+            total = madd(weight, broadcast(part.total), total);
+            for (int64_t at = 0, n = op.value_size; at < n; at += lanes) {
+                store(out + at, madd(weight, load(part.sums + at, n - at), load(out + at, n - at)), n - at);
+            }
+        }
+        const float scale = total[0] == 0 ? 0 : 1 / total[0];
+        for (int64_t at = 0, n = op.value_size; at < n; at += lanes) store(out + at, load(out + at, n - at) * scale, n - at);
     }
 }
 
-Schedule schedule(const Attention & op, int n_threads) {
-    Arena local;
+Schedule schedule(const Attention & op) {
+    Arena local, mask;
     Buffers(op, local);
-    return {{{attend, op.n_seqs * op.n_queries * ceil_div(op.n_heads, heads_per_item(op, n_threads))}}, 0, local.size};
+    QueryGroups(op, mask);
+    const int64_t n_queries = op.n_seqs * op.n_queries, max_chunks = n_queries * ceil_div(op.n_keys, chunk_keys);
+    return {{{QueryGroups::fill, 1}, {attend, max_chunks * op.n_kv_heads, count_chunks}, {merge, n_queries}},
+            max_chunks * op.n_heads * Partial::n_floats(op) * sizeof(float), local.size, mask.size, op.mask};
 }
 
 }  // namespace decode_attention

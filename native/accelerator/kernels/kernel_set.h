@@ -10,15 +10,15 @@
 namespace lv {
 namespace {
 
-// With fewer queries, packing the keys and values costs more than it saves.
-constexpr int64_t min_tiled_queries = 4;
+// With fewer queries, packing the keys and values costs more than it saves. Only an encoder is in int8, and has no long cache.
+constexpr int64_t min_tiled_queries = 49, min_int8_queries = 4;
 // Q5_K and Q6_K take the most work to unpack. For a single row that pays only with the widest vectors.
 constexpr int64_t min_q5_q6_rows = lanes < 16 ? 2 : 1;
 
-template <typename KeyFormat, typename ValueFormat>
+template <typename KeyFormat, typename ValueFormat, int64_t min_queries>
 Schedule schedule_attention(const Operation & operation) {
     const Attention op(operation.node);
-    if (op.n_queries < min_tiled_queries) return decode_attention::schedule(op, operation.n_threads);
+    if (op.n_queries < min_queries) return decode_attention::schedule(op);
     return TiledAttention<KeyFormat, ValueFormat>::schedule(op);
 }
 
@@ -28,8 +28,8 @@ constexpr Kernels make_kernels(const char * name, Kernel float_matmul) {
             float_matmul,
             DenseMatmul<Int8Format>::schedule,
             schedule_block_matmul,
-            schedule_attention<AttentionFormat, AttentionFormat>,
-            schedule_attention<Int8Format, Int8ValueFormat>,
+            schedule_attention<AttentionFormat, AttentionFormat, min_tiled_queries>,
+            schedule_attention<Int8Format, Int8ValueFormat, min_int8_queries>,
             rowwise::schedule<rowwise::norm>,
             rowwise::schedule<rowwise::cast>,
             min_q5_q6_rows};

@@ -14,9 +14,6 @@ struct TiledAttention {
     using Scores = float[tile_rows][block_keys];
     using RowValues = float[round_up(tile_rows, lanes)];
 
-    // The maximum of a row that is wholly masked. Minus infinity would give NaN when it is subtracted.
-    static constexpr float lowest_score = -1e30f;
-
     // One register tile's queries, and what they have gathered so far.
     struct Queries {
         Vec totals[tile_rows];
@@ -70,7 +67,7 @@ struct TiledAttention {
 
     static LV_NOINLINE void exponentiate(const Scores & scores, const float * inverse_sizes, Queries & queries, Probabilities & out) {
         RowValues maxima = {};
-        LV_UNROLL for (int row = 0; row < tile_rows; row++) maxima[row] = max_score(scores[row], block_keys, lowest_score);
+        LV_UNROLL for (int row = 0; row < tile_rows; row++) maxima[row] = max_score(scores[row], block_keys);
         LV_UNROLL for (int at = 0; at < tile_rows; at += lanes) {
             const Vec before = load(queries.maxima + at), here = load(maxima + at), now = max(before, here);
             store(out.kept + at, exp2(before - now));

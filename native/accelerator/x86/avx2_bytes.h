@@ -105,7 +105,7 @@ struct ByteSum {
             weights = Ints(_mm256_abs_epi8(__m256i(weights)));
         }
         halves = word % run_words ? add_pairs(halves, weights, input) : Ints(_mm256_maddubs_epi16(__m256i(weights), __m256i(input)));
-        if ((word + 1) % run_words == 0) total += widen(halves);
+        if ((word + 1) % run_words == 0) total = dot_i16(total, halves, broadcast_word(0x00010001));
     }
 };
 
