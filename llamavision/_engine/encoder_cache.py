@@ -3,6 +3,10 @@
 from collections import OrderedDict
 
 from llamavision._core import Floats
+from llamavision._prompt.content import Tile
+
+# Of a run of frames or pages, only this many tiles are kept. That is about the last two pictures' worth.
+_MAX_RECENT_TILES = 32
 
 
 class EncoderCache:
@@ -11,25 +15,41 @@ class EncoderCache:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._tiles: OrderedDict[bytes, Floats] = OrderedDict()
+        self._recent: dict[bytes, None] = {}  # those that are not cacheable, least recently used first
         self.n_bytes = 0
 
     def peek(self, key: bytes) -> Floats | None:
         """Like `get`, without counting as a use."""
         return self._tiles.get(key)
 
-    def get(self, key: bytes) -> Floats | None:
-        if key in self._tiles:
-            self._tiles.move_to_end(key)
-        return self._tiles.get(key)
+    def get(self, tile: Tile) -> Floats | None:
+        if tile.key in self._tiles:
+            self._tiles.move_to_end(tile.key)
+        if tile.key in self._recent:
+            del self._recent[tile.key]
+            if not tile.cacheable:
+                self._recent[tile.key] = None
+        return self._tiles.get(tile.key)
 
-    def put(self, key: bytes, embeddings: Floats) -> None:
-        if embeddings.nbytes > self._max_bytes or key in self._tiles:
+    def put(self, tile: Tile, embeddings: Floats) -> None:
+        # Part of a frame or a page may recur in the next, which its own key would show.
+        is_wanted = tile.cacheable or (tile.input and tile.input.key)
+        if not is_wanted or embeddings.nbytes > self._max_bytes or tile.key in self._tiles:
             return
-        self._tiles[key] = embeddings
+        self._tiles[tile.key] = embeddings
         self.n_bytes += embeddings.nbytes
+        if not tile.cacheable:
+            self._recent[tile.key] = None
+        if len(self._recent) > _MAX_RECENT_TILES:
+            self._evict(next(iter(self._recent)))
         while self.n_bytes > self._max_bytes:
-            self.n_bytes -= self._tiles.popitem(last=False)[1].nbytes
+            self._evict(next(iter(self._tiles)))
 
     def clear(self) -> None:
         self._tiles.clear()
+        self._recent.clear()
         self.n_bytes = 0
+
+    def _evict(self, key: bytes) -> None:
+        self.n_bytes -= self._tiles.pop(key).nbytes
+        self._recent.pop(key, None)

@@ -144,11 +144,13 @@ class JobContext:
         for tile in tiles:
             if tile.key in known:
                 continue
-            cached = self._encoder_cache.get(tile.key)
+            cached = self._encoder_cache.get(tile)
             if (embeddings := tile.embeddings if cached is None else cached) is not None:
                 known[tile.key] = embeddings
             elif unencoded := (self._missing_passes(tile.passes) if tile.passes else [tile]):
                 missing += unencoded
             else:
-                known[tile.key] = tile.merge([known.pop(one.key) for one in tile.passes])
+                known[tile.key] = tile.merge([known[one.key] for one in tile.passes])
+                for key in {one.key for one in tile.passes}:
+                    del known[key]
         return missing

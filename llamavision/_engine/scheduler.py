@@ -200,8 +200,7 @@ class Scheduler:
             assert self._encoder is not None
             embeddings = self._encoder.encode(tile)
             self.tiles_encoded += 1
-            if tile.cacheable:
-                self._encoder_cache.put(key, embeddings)
+            self._encoder_cache.put(tile, embeddings)
             for job in waiters:
                 job.embeddings[key] = embeddings
 

@@ -1,12 +1,15 @@
 """Readies a prompt's tiles for the encoder, so that a waiting job holds as little memory as it can."""
 
+import threading
 from dataclasses import replace
-from functools import partial
 from weakref import WeakValueDictionary
 
 from llamavision._cancellation import check_cancelled
 from llamavision._engine.encoder_cache import EncoderCache
+from llamavision._families.common.image_processor import TileInput
 from llamavision._prompt.content import Content, Item, Tile
+
+_MAX_OWN_KEYS = 4096
 
 
 class TileInputs:
@@ -14,7 +17,10 @@ class TileInputs:
 
     def __init__(self, encoder_cache: EncoderCache) -> None:
         self._encoder_cache = encoder_cache
-        self._resized: WeakValueDictionary[tuple[bytes, bool], Tile] = WeakValueDictionary()
+        self._resized: WeakValueDictionary[bytes, TileInput] = WeakValueDictionary()
+        # From a tile's key in its picture to the hash of its own pixels, which it takes a resize to find.
+        self._own_keys: dict[bytes, bytes] = {}
+        self._lock = threading.Lock()
 
     def preprocess(self, content: Content) -> tuple[list[Item], bool]:
         """The same content without the pictures at full size, and whether it holds pixels of its own.
@@ -25,16 +31,31 @@ class TileInputs:
 
         def ready(tile: Tile) -> Tile:
             nonlocal holds_pixels
-            if tile.embeddings is not None:
+            if tile.embeddings is not None or tile.input:
                 return tile
             if tile.passes:
                 return replace(tile, passes=list(map(ready, tile.passes)))
-            if (cached := self._encoder_cache.peek(tile.key)) is not None:
-                return replace(tile, embeddings=cached, preprocess=list)
-            if shared := self._resized.get(key := (tile.key, tile.cacheable)):
-                return shared
+            if known := self._find(tile, self._own_keys.get(tile.key, tile.key)):
+                return known
             check_cancelled()
+            resized = tile.preprocess()[tile.index]
+            if resized.key and tile.cacheable:
+                self._remember(tile.key, resized.key)
+            if known := self._find(tile, key := resized.key or tile.key):
+                return known
             holds_pixels = True
-            return self._resized.setdefault(key, replace(tile, preprocess=partial(list, tile.preprocess())))
+            return replace(tile, key=key, preprocess=list, input=self._resized.setdefault(key, resized))
 
         return [ready(item) if isinstance(item, Tile) else item for item in content], holds_pixels
+
+    def _find(self, tile: Tile, key: bytes) -> Tile | None:
+        if (cached := self._encoder_cache.peek(key)) is not None:
+            return replace(tile, key=key, preprocess=list, embeddings=cached)
+        shared = self._resized.get(key)
+        return replace(tile, key=key, preprocess=list, input=shared) if shared else None
+
+    def _remember(self, key: bytes, own_key: bytes) -> None:
+        with self._lock:
+            self._own_keys[key] = own_key
+            if len(self._own_keys) > _MAX_OWN_KEYS:
+                del self._own_keys[next(iter(self._own_keys))]

@@ -6,7 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from llamavision._core import Chunk, Floats, Geometry
+from llamavision._core import Floats, Geometry
+from llamavision._families.common.image_processor import TileInput
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +19,8 @@ class Tile:
     geometry: Geometry
     embeddings: Floats | None = None  # set for an EncodedImage, which has nothing to preprocess
     # Returns the encoder's input for every tile of the image. It resizes on the first call, on any thread.
-    preprocess: Callable[[], Sequence[Callable[[], Chunk]]] = list
+    preprocess: Callable[[], Sequence[TileInput]] = list
+    input: TileInput | None = None  # its own, which the engine puts in place of `preprocess`
     cacheable: bool = True  # whether to keep its embeddings for later requests
     # If it is merged: the passes that are encoded and cached in its place, and how to merge their embeddings.
     passes: Sequence["Tile"] = ()

@@ -15,7 +15,7 @@ from llamavision._families.common.image_processor import (
     Detail,
     Layout,
     Size,
-    TileInputs,
+    TileInput,
     count_image_tokens,
     inputs_of,
     layout_of,
@@ -105,7 +105,7 @@ class ImageEncoder:
         size = self._processor.frame_size((frames[0].shape[1], frames[0].shape[0]), detail)
 
         @cache
-        def preprocess() -> TileInputs:
+        def preprocess() -> list[TileInput]:
             resized = [Image.fromarray(frame).resize(size, Image.Resampling.BICUBIC) for frame in frames]
             return inputs_of(self._mtmd.tokenize(np.array(resized), video=True))
 
@@ -126,7 +126,8 @@ class ImageEncoder:
         return _with_tiles(layout, image._digest, embeddings=np.split(image.embeddings, ends[:-1]))
 
     def encode(self, tile: Tile) -> Floats:
-        return self._mtmd.encode(tile.preprocess()[tile.index]())
+        assert tile.input is not None
+        return self._mtmd.encode(tile.input.chunk())
 
     def to_encoded_image(self, tiles: Sequence[Floats], size: Size) -> EncodedImage:
         step = self._processor.merge_step(size)

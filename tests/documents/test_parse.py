@@ -47,7 +47,8 @@ def test_pages_come_in_order_with_their_blocks(model):
     )
     assert isinstance(pages[0].blocks[0], lv.Box)
     assert pages[0].reply.text == "".join(SCRIPT[:-1])
-    assert model.stats.cache_bytes == 0
+    # The pages differ in two tiles or so, and what is blank in them is encoded once.
+    assert model.stats.tiles_encoded < 2 * len(pages)
 
 
 def test_the_prompt_and_detail_are_the_familys(model):

@@ -19,14 +19,20 @@ Detail: TypeAlias = Literal["low", "auto", "high"] | int
 Size: TypeAlias = tuple[int, int]  # width, height
 # An image in a prompt, without its pixels: delimiter tokens, and each tile's geometry.
 Layout: TypeAlias = list[int | Geometry]
-# For each encoder pass, a function that returns its input.
-TileInputs: TypeAlias = list[Callable[[], Chunk]]
 
 # Beyond these, libmtmd exceeds its own token caps or overflows its integers.
 MAX_SIDE = 8192
 _MAX_ASPECT = 100
 _MAX_PIXELS = 5120**2
 _MIN_SIDE = 28
+
+
+@dataclass(frozen=True)
+class TileInput:
+    """The input of one encoder pass."""
+
+    chunk: Callable[[], Chunk]
+    key: bytes | None = None  # a hash of its own pixels, if it is one of several that we cut
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,7 @@ class ImageProcessor:
         """Resizes as `preprocess` does, so a caller may do it early to save memory."""
         return Image.fromarray(pixels).resize(self.input_size(size), self.resample)
 
-    def preprocess(self, pixels: Pixels, size: Size) -> TileInputs:
+    def preprocess(self, pixels: Pixels, size: Size) -> list[TileInput]:
         return inputs_of(self.encoder.tokenize(np.asarray(self.resize(pixels, size))[None]))
 
     def input_size(self, size: Size) -> Size:
@@ -135,9 +141,9 @@ def layout_of(items: list[int | Chunk]) -> Layout:
     return [item.geometry if isinstance(item, Chunk) else item for item in items]
 
 
-def inputs_of(items: list[int | Chunk]) -> TileInputs:
+def inputs_of(items: list[int | Chunk]) -> list[TileInput]:
     chunks = [item for item in items if isinstance(item, Chunk)]
-    return [partial(chunks.__getitem__, index) for index in range(len(chunks))]
+    return [TileInput(partial(chunks.__getitem__, index)) for index in range(len(chunks))]
 
 
 def within_limits(size: Size) -> Size:

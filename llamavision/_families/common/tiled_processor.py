@@ -1,5 +1,6 @@
 """For encoders of one fixed size, where we cut the tiles and libmtmd only encodes them."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from functools import cached_property, partial
 
@@ -7,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from llamavision._core import Chunk, Geometry
-from llamavision._families.common.image_processor import ImageProcessor, Size, TileInputs
+from llamavision._families.common.image_processor import ImageProcessor, Size, TileInput
 from llamavision._media.images import Pixels
 
 
@@ -20,8 +21,10 @@ class TiledProcessor(ImageProcessor, ABC):
     def tile_geometry(self) -> Geometry:
         return _last_chunk(self.encoder.layout(self.tile_side, self.tile_side)).geometry
 
-    def preprocess(self, pixels: Pixels, size: Size) -> TileInputs:
-        return [partial(self._chunk, tile) for tile in self.tiles(self.resize(pixels, size), size)]
+    def preprocess(self, pixels: Pixels, size: Size) -> list[TileInput]:
+        tiles = self.tiles(self.resize(pixels, size), size)
+        keys = [hashlib.sha256(tile.tobytes()).digest() if len(tiles) > 1 else None for tile in tiles]
+        return [TileInput(partial(self._chunk, tile), key) for tile, key in zip(tiles, keys, strict=True)]
 
     def overview(self, image: Image.Image) -> Image.Image:
         return image.resize((self.tile_side, self.tile_side), self.resample)
