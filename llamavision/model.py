@@ -321,6 +321,7 @@ def load(
     max_pending: int | None = None,
     accelerate: bool = True,
     precision: Precision = "auto",
+    speculate: bool = True,
     progress: bool = True,
 ) -> Model:
     """Load a model from a hub repo, an alias, a folder or a .gguf file; with no source, the default one.
@@ -339,6 +340,7 @@ def load(
     accelerate: whether work on the CPU uses llamavision's own kernels, where it has any.
     precision: how those kernels compute the vision encoder: "16-bit", or "int8", which is faster. "auto" is
         int8 for SmolVLM-256M and 500M.
+    speculate: whether to guess an answer's next tokens, and have the model check several in one pass.
     """
     _check_count("gpu_layers", gpu_layers, 0, 1 << 16)
     _check_count("context_size", context_size, 2, _MAX_CONTEXT)
@@ -373,7 +375,10 @@ def load(
         family = find_family(header, projector)
         placement = place_encoder(projector, family, image_device, cpu, precision)
         encoder = ImageEncoder(projector, family, weights, vocab, placement)
-    builder = PromptBuilder(vocab, encoder, chat_template or header.metadata.get("tokenizer.chat_template"))
+    # A recurrent model could not go back to before a wrong guess.
+    speculate = speculate and not weights.recurrent
+    template = chat_template or header.metadata.get("tokenizer.chat_template")
+    builder = PromptBuilder(vocab, encoder, template, reads_text_layers=speculate)
 
     size = context_size or min(weights.trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
     scaling = {} if rope is None else _core.parse_rope(rope, header.metadata, size)
@@ -382,7 +387,7 @@ def load(
         engine = Engine(context, encoder, vocab.end_tokens, cache_bytes, reuse_prefix, max_pending)
     except BusyError as error:
         raise ModelError(str(error)) from error
-    pipeline = Pipeline(engine, builder, vocab, files.model)
+    pipeline = Pipeline(engine, builder, vocab, files.model, speculate=speculate)
     return Model(pipeline, files, text_device, image_device if encoder else None)
 
 

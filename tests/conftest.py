@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 import llamavision as lv
+from llamavision._engine.draft_planner import DraftPlanner
 from tests.pictures import SMOLVLM, noise
 from tests.scripted import REASONED, write_scripted
 from tests.tiny import build_family, write_family
@@ -81,6 +82,12 @@ def load_tiny(tiny_files):
     yield load
     for model in models:
         model.close()
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """Drafts' lengths do not depend on how long passes take, and so are the same on every run."""
+    monkeypatch.setattr(DraftPlanner, "record", lambda *_: None)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from llamavision._engine.preparer import Preparer
 from llamavision._families.common.image_processor import Detail
 from llamavision._generation import option_scoring
 from llamavision._generation.constraints.compiler import ConstraintCompiler
+from llamavision._generation.drafts.drafter import Drafter, list_sources
 from llamavision._generation.generation import Generation
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
@@ -40,10 +41,13 @@ _MAX_MESSAGES = 10_000
 class Pipeline:
     """The model stays open while anything holds this: a Model, Stream, Conversation or Sequence."""
 
-    def __init__(self, engine: Engine, builder: PromptBuilder, vocab: Vocab, model: Path) -> None:
+    def __init__(
+        self, engine: Engine, builder: PromptBuilder, vocab: Vocab, model: Path, *, speculate: bool
+    ) -> None:
         self.engine = engine
         self.builder = builder
         self.vocab = vocab
+        self._speculate = speculate
         self._constraints = ConstraintCompiler(vocab, model)
         # Also runs when the pipeline is dropped, and at exit.
         self.close = weakref.finalize(self, _close, engine, self._constraints)
@@ -80,7 +84,10 @@ class Pipeline:
             constraint, parse = self._constraints.compile(params)
             prompt = build()
             content, stop_words = self._content(context, prompt, 1), self.builder.stop_words
-            return generation.begin(context, content, prompt._reasoning, constraint, parse, stop_words)
+            drafter = Drafter(list_sources(self.vocab, prompt, params, constraint) if self._speculate else [])
+            return generation.begin(
+                context, content, prompt._reasoning, constraint, parse, stop_words, drafter
+            )
 
         self.engine.start(generation.job, plan, preparer)
         return generation

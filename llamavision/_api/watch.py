@@ -68,6 +68,7 @@ def watch(
                 scene = Scene(pixels) if reuse else None
                 if not (reused := bool(scene and answered and scene.resembles(answered))):
                     answer, answered = ask(pixels), scene
+                    submitter.params.previous_answer = answer.tokens if isinstance(answer, Reply) else ()
                 reply, scores = (answer, None) if isinstance(answer, Reply) else (None, dict(answer))
                 latency = time.perf_counter() - frame.arrived
                 yield Observation(pixels, round(frame.time, 6), reply, scores, reused, latency)

@@ -21,7 +21,7 @@ FILE_SUFFIXES = (
 DOCUMENT_SUFFIXES = (".pdf", ".tif", ".tiff")
 _LOAD_FLAGS = (
     *("mmproj", "lora", "revision", "device", "vision_device", "gpu_layers"),
-    *("context_size", "threads", "accelerate", "precision", "chat_template"),
+    *("context_size", "threads", "accelerate", "precision", "speculate", "chat_template"),
 )
 _NUMBER_FLAGS = ("max_tokens", *(name for name, spec in lv.OPTIONS.items() if spec.sampling), "timeout")
 # Broken JSON is valid Jinja. Its key tells it apart where its name does not, as in a pipe.
@@ -52,6 +52,12 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     )
     group.add_argument(
         "--precision", choices=get_args(lv.Precision), default="auto", help="of the vision encoder on the CPU"
+    )
+    group.add_argument(
+        "--no-speculate",
+        dest="speculate",
+        action="store_false",
+        help="write one token a pass, with no drafts",
     )
     group.add_argument(
         "--chat-template",
@@ -113,6 +119,7 @@ def add_answer_arguments(
     add("schema", type=_read_object, metavar="JSON_OR_FILE")
     add("regex")
     add("grammar", type=_read_text, metavar="FILE")
+    add("prediction", type=_read_text, metavar="FILE")
 
 
 def answer_options(arguments: Namespace) -> lv.Options:

@@ -13,6 +13,7 @@ def hash_settings(arguments: Namespace, **others: object) -> str:
     """What decides the answers. Only the flags that were given count, so a new one changes no hash."""
     settings = flags.answer_options(arguments)
     settings.pop("timeout", None)
+    settings.pop("prediction", None)
     settings.pop("system", None)  # an empty one does not count
     named = {"system": arguments.system, "template": arguments.chat_template, **others}
     named["lora"] = [

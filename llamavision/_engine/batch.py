@@ -47,6 +47,7 @@ class Batch:
                 break
             self._kinds.add(type(item))
         if self.n_tokens > before:
+            self._add_draft(request)
             self._computed_before[slot] = computed_before
         return self.n_tokens - before
 
@@ -78,6 +79,15 @@ class Batch:
         self._kv_cache.append(slot, token)
         self.n_tokens += 1
         segment.logits = _logits_for(request, len(segment.tokens))
+
+    def _add_draft(self, request: DecodeRequest) -> None:
+        if tokens := list(request.draft.tokens[: request.n_drafted]):
+            assert request.draft_logits is not None
+            slot, logits = request.slot, request.draft_logits[: len(tokens)]
+            self._segments.append(Segment(slot.id, slot.position(len(slot.blocks)), tokens, logits=logits))
+            for token in tokens:
+                self._kv_cache.append(slot, token)
+            self.n_tokens += len(tokens)
 
     def _add_tile(self, request: DecodeRequest, tile: Tile, embeddings: Floats, capacity: int) -> None:
         slot, geometry = request.slot, tile.geometry

@@ -153,7 +153,7 @@ class Engine:
             kv_cache.used_by_active,
             self._encoder_cache.n_bytes,
             scheduler.tiles_encoded,
-            scheduler.tokens_decoded,
+            scheduler.tokens_decoded - kv_cache.n_discarded,
         )
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -20,6 +20,17 @@ Result = TypeVar("Result")
 _MIN_POLL_SECONDS = 0.001
 
 
+@dataclass(frozen=True)
+class Draft:
+    """Tokens that may come next. Each has the chance that it and all before it are right."""
+
+    tokens: Sequence[int] = ()
+    chances: Sequence[float] = ()
+
+
+NO_DRAFT = Draft()
+
+
 @dataclass(eq=False)
 class DecodeRequest:
     """Asks to decode the rest of `content` into a slot that holds a prefix of it."""
@@ -27,11 +38,15 @@ class DecodeRequest:
     slot: Slot
     content: Content
     logits: Floats | None = None  # output: n rows receive the logits of the last n tokens
+    # The scheduler may decode the start of this after the content, and leaves it in the slot.
+    draft: Draft = NO_DRAFT
+    draft_logits: Floats | None = None  # output: a row for each of those tokens
+    n_drafted: int = 0
     n_tokens: int = 0  # of the whole content
 
     @property
     def done(self) -> bool:
-        return self.slot.n_computed == len(self.content)
+        return self.slot.n_computed >= len(self.content)
 
     @property
     def tokens_left(self) -> int:

@@ -76,6 +76,7 @@ class KVCache:
         self.active: list[Slot] = []
         self._used_tokens = 0
         self.used_by_active = 0
+        self.n_discarded = 0  # drafts' tokens that were computed in vain
 
     @property
     def free_capacity(self) -> int:
@@ -198,6 +199,14 @@ class KVCache:
             self._context.remove(slot.id, 0)
         self._count_active(slot.blocks[n_items:], -1)
         self._drop(slot, n_items)
+
+    def discard(self, slot: Slot, n_tokens: int) -> bool:
+        """Removes the wrong end of a draft. Returns False if that has cost the slot all its state."""
+        self.n_discarded += n_tokens
+        if not (n_tokens and slot.blocks):
+            return True
+        self.rewind(slot, len(slot.blocks) - n_tokens)
+        return bool(slot.blocks)
 
     def clear(self) -> None:
         """Every slot loses its state. The active ones are recomputed at their next decode."""

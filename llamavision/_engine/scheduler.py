@@ -11,6 +11,7 @@ from typing import Any
 
 from llamavision._core import AbortedError, Context, InvalidBatchError
 from llamavision._engine.batch import Batch
+from llamavision._engine.draft_planner import DraftPlanner
 from llamavision._engine.encoder import Encoder
 from llamavision._engine.encoder_cache import EncoderCache
 from llamavision._engine.fairness import EncoderSharing
@@ -45,6 +46,7 @@ class Scheduler:
         self._running: list[Job[Any]] = []  # the jobs that the current computation serves
         self._served_groups: set[object] = set()  # their groups, until the next computation
         self._sharing = EncoderSharing()
+        self._draft_planner = DraftPlanner()
         self._allow_mixed = True
         self.closing = False
         self.tiles_encoded = 0
@@ -217,7 +219,7 @@ class Scheduler:
         full = prefill_limit = self._context.max_batch_tokens
         if len(jobs) > 1 and self._context.weights.placement.on_cpu:
             prefill_limit = min(full, _SHARED_CPU_BATCH_TOKENS)
-        n_tokens = {}
+        decode_steps, n_tokens = self._plan_drafts(jobs), {}
         for job in [job for job in jobs if job.isolated][:1] or sorted(jobs, key=_batch_order):
             limit = prefill_limit if _is_prefill(job) else full
             n_tokens[job] = sum(batch.add(request, job.embeddings, limit) for request in _requests(job))
@@ -233,6 +235,7 @@ class Scheduler:
                     self._resume(job)
         else:
             self.tokens_decoded += batch.n_tokens
+            self._draft_planner.record(decode_steps, seconds)
         if isinstance(failure, InvalidBatchError) and batch.mixed:
             logger.warning("llama.cpp refused text and image tokens in one batch, so they now go apart.")
             self._allow_mixed, failure = False, None
@@ -248,6 +251,20 @@ class Scheduler:
             else:
                 self._resume(job, failure)
         return seconds
+
+    def _plan_drafts(self, jobs: list[Job[Any]]) -> list[DecodeRequest]:
+        """Drafts go only in a batch of decode steps, whose requests this returns.
+
+        Beside a prefill a row is dear. A retry has none, so that a bad draft cannot fail its request.
+        """
+        requests = [request for job in jobs for request in _requests(job)]
+        for request in requests:
+            request.n_drafted = 0
+        if any(job.isolated or _is_prefill(job) for job in jobs):
+            return []
+        for request, length in zip(requests, self._draft_planner.plan(requests), strict=True):
+            request.n_drafted = length
+        return requests
 
 
 def _batch_order(job: Job[Any]) -> tuple[int, bool]:

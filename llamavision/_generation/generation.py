@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from llamavision._core import Floats, Vocab
-from llamavision._engine.job import DecodeRequest, Job, Steps
+from llamavision._engine.job import NO_DRAFT, DecodeRequest, Draft, Job, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
 from llamavision._generation.constraints.matchers import Constraint
+from llamavision._generation.drafts.drafter import Drafter
 from llamavision._generation.loops import is_looping
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.output_parser import OutputParser
@@ -49,6 +50,10 @@ class Generation:
         self._vocab = vocab
         self._lock = threading.RLock()  # a finalizer may cancel on a thread that holds it
         self._tokens: list[int] = []
+        self._max_tokens: int = params.max_tokens
+        self._ended = False  # by the model's own choice
+        self._drafter = Drafter([])
+        self._n_drafted = self._n_accepted = 0
         self._output = OutputParser(vocab, None, (), skip_special_tokens=False)
         # A placeholder until `begin`, so that `parsed` raises on a reply that is cancelled before then.
         self._parse: ReplyParser | None = None if params.schema is None else ReplyParser()
@@ -64,6 +69,7 @@ class Generation:
         constraint: Constraint | None,
         parse: ReplyParser | None,
         stop_words: Sequence[str],
+        drafter: Drafter,
     ) -> Steps[Reply]:
         """Builds the sampler, which raises for bad options, and returns the steps for the scheduler."""
         sampler = Sampler(self._vocab, self.params, constraint)
@@ -74,7 +80,7 @@ class Generation:
         # The chat format's own stop words would cut a constrained reply short.
         stop = [*self.params.stop, *(() if constraint else stop_words)]
         self._output = OutputParser(self._vocab, parser, stop, self.params.skip_special_tokens)
-        self._parse = parse
+        self._parse, self._drafter = parse, drafter
         self._prompt_tokens, self._image_tokens = count_tokens(content), count_tokens(tiles_of(content))
         self._preprocess = self._elapsed()
         sample = ReasoningSampler(self._vocab, sampler, parser).sample if parser else sampler.sample
@@ -90,48 +96,72 @@ class Generation:
     def _steps(
         self, context: JobContext, prompt: Content, sample: Callable[[Floats], int], *, is_constrained: bool
     ) -> Steps[Reply]:
-        content, logits = list(prompt), context.new_logits()
-        pick = partial(sample, logits[0])
-        max_tokens = min(self.params.max_tokens, context.kv_cache.size - self._prompt_tokens)
+        content, kv_cache = list(prompt), context.kv_cache
+        self._max_tokens = min(self.params.max_tokens, kv_cache.size - self._prompt_tokens)
         slot: Slot | None = None
-        ended = False
         # Otherwise the job keeps its embeddings, in case it has to give up its slot and start again.
         is_cached = all(tile.cacheable for tile in tiles_of(prompt))
 
         def release_slot() -> None:
             nonlocal slot
             if slot:
-                context.kv_cache.release(slot)
+                kv_cache.release(slot)
             slot = None
 
         try:
-            while True:
-                wanted = min(_RESERVED_TOKENS, max_tokens - len(self._tokens))
+            while not self._is_finished:
+                wanted = min(_RESERVED_TOKENS, self._max_tokens - len(self._tokens))
                 is_full = slot and slot.reserved <= self._prompt_tokens + len(self._tokens)
                 # To wait while holding the slot could deadlock with another answer that does the same.
-                if slot and is_full and not context.kv_cache.reserve_more(slot, wanted):
+                if slot and is_full and not kv_cache.reserve_more(slot, wanted):
                     release_slot()
                 if not (slot := slot or (yield from self._admit(context, content, wanted))):
                     break
                 if not self._first_token:
                     self._cached_tokens = slot.n_tokens()
-                yield from context.decode(DecodeRequest(slot, content, logits))
+                draft = self._draft(slot)
+                logits = context.new_logits(1 + len(draft.tokens))
+                yield from context.decode(
+                    request := DecodeRequest(slot, content, logits[:1], draft, logits[1:])
+                )
                 if is_cached:
                     self.job.embeddings.clear()
                 if not self._first_token:
                     self._prefill, self._first_token = self.job.decode_seconds, self._elapsed()
-                token = (yield from context.call(pick, make_room=release_slot)) if is_constrained else pick()
-                if ended := token in self._vocab.end_tokens:
-                    break
-                self._add(token, logits[0])
-                if self._output.stopped or len(self._tokens) >= max_tokens:
-                    break
-                if self.params.stops_loops and is_looping(self._tokens):
-                    break
-                content.append(token)
+                take = partial(self._take_tokens, sample, logits, draft.tokens[: request.n_drafted])
+                n_accepted = (yield from context.call(take, release_slot)) if is_constrained else take()
+                if slot and not kv_cache.discard(slot, request.n_drafted - n_accepted):
+                    self._drafter = Drafter([])
+                content += self._tokens[len(content) - len(prompt) :]
         finally:
             release_slot()
-        return self._finish("stop" if ended or self._output.stopped else "length", complete=ended)
+        return self._finish("stop" if self._ended or self._output.stopped else "length", complete=self._ended)
+
+    def _draft(self, slot: Slot) -> Draft:
+        """It keeps within the slot's reservation, which keeps within `max_tokens`."""
+        room = slot.reserved - self._prompt_tokens - len(self._tokens) - 1
+        return self._drafter.draft(room) if self._tokens else NO_DRAFT
+
+    def _take_tokens(self, sample: Callable[[Floats], int], logits: Floats, draft: Sequence[int]) -> int:
+        """Chooses a token from each row, just as it would with no draft, until one is not the draft's.
+
+        Returns how many of the draft's tokens were right.
+        """
+        self._n_drafted += len(draft)
+        n_right = 0
+        while (token := sample(logits[n_right])) not in self._vocab.end_tokens:
+            self._add(token, logits[n_right])
+            if self._is_finished or n_right == len(draft) or token != draft[n_right]:
+                return n_right
+            n_right, self._n_accepted = n_right + 1, self._n_accepted + 1
+        self._ended = True
+        return n_right
+
+    @property
+    def _is_finished(self) -> bool:
+        if self.job.done or self._ended or self._output.stopped or len(self._tokens) >= self._max_tokens:
+            return True
+        return self.params.stops_loops and is_looping(self._tokens)
 
     def _admit(self, context: JobContext, content: Content, n_new_tokens: int) -> Steps[Slot | None]:
         """None if the caller's open sequences leave no room for an answer under way to go on."""
@@ -151,6 +181,7 @@ class Generation:
             self._tokens.append(token)
             self.logprobs += [logprob] if logprob else []
             self.events += self._output.push(token)
+        self._drafter.follow(token)
         self._notify()
 
     def _finish(self, reason: FinishReason, *, complete: bool = False) -> Reply:
@@ -159,7 +190,8 @@ class Generation:
                 self.events += self._output.finish()
             total = self._elapsed()
             first = self._first_token or total
-            usage = Usage(self._prompt_tokens, self._image_tokens, self._cached_tokens, len(self._tokens))
+            counts = self._prompt_tokens, self._image_tokens, self._cached_tokens, len(self._tokens)
+            usage = Usage(*counts, self._n_drafted, self._n_accepted)
             timings = Timings(
                 self._preprocess, self.job.encode_seconds, self._prefill, total - first, first, total
             )

@@ -11,9 +11,12 @@ from typing import Annotated, Any, TypedDict, get_type_hints
 import numpy as np
 from typing_extensions import Self, Unpack
 
+from llamavision._core import encode_text
 from llamavision._families.common.image_processor import Detail, check_detail
 from llamavision._prompt.prompt_options import PromptOptions, check_variables, take_switches
 from llamavision.errors import PromptError
+
+_MAX_PREDICTION_CHARACTERS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Options(TypedDict, total=False):
     schema: Annotated[Mapping[str, Any] | type | None, OptionSpec("a JSON Schema for the answer")]
     regex: Annotated[str | None, OptionSpec("a regular expression that the answer must match")]
     grammar: Annotated[str | None, OptionSpec("a GBNF grammar for the answer")]
+    prediction: Annotated[str | None, OptionSpec("text that the answer is likely to quote, for speed")]
     timeout: Annotated[float | None, OptionSpec("give up after this many seconds", None, float, 0)]
 
 
@@ -83,6 +87,7 @@ class GenerationParams(SimpleNamespace):
 
     prompt: PromptOptions
     stops_loops = False  # only `parse` sets it
+    previous_answer: Sequence[int] = ()  # only `watch` sets it
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
@@ -122,6 +127,8 @@ def _parse_value(name: str, value: Any) -> Any:
         return bool(value)
     if name == "system" and not isinstance(value, str):
         raise PromptError(f"The system message is a string, not {type(value).__name__}.")
+    if name == "prediction":
+        return _check_prediction(value)
     if name == "stop":
         words = [value] if isinstance(value, str) else value
         if not isinstance(words, list | tuple | set) or not all(isinstance(w, str) and w for w in words):
@@ -135,3 +142,13 @@ def _parse_value(name: str, value: Any) -> Any:
     if name in ("regex", "grammar") and not isinstance(value, str):
         raise PromptError(f"A regex or grammar is a string, not {type(value).__name__}.")
     return value
+
+
+def _check_prediction(text: object) -> str:
+    if not isinstance(text, str):
+        raise PromptError(f"prediction is a string, not {type(text).__name__}.")
+    if len(text) > _MAX_PREDICTION_CHARACTERS:
+        limit = _MAX_PREDICTION_CHARACTERS
+        raise PromptError(f"prediction has {len(text):,} characters; the limit is {limit:,}.")
+    encode_text(text)
+    return text

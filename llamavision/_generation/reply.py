@@ -18,6 +18,9 @@ class Usage:
     image_tokens: int
     cached_tokens: int
     completion_tokens: int
+    # The guessed tokens that the model checked, and those it agreed with. They vary from run to run.
+    draft_tokens: int = field(default=0, compare=False)
+    accepted_draft_tokens: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import count, pairwise
 from typing import TypeAlias
@@ -12,6 +13,7 @@ from llamavision._cancellation import check_cancelled
 from llamavision._core import Vocab, encode_text
 from llamavision._families.common.family import Family
 from llamavision._families.common.image_processor import Detail, Size
+from llamavision._media.documents.document import Page
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.answer_start import render_prompt
 from llamavision._prompt.chat_formats import CHAT_FORMATS
@@ -31,6 +33,8 @@ _MAX_UNRESIZED_BYTES = 128 << 20
 # Tokenizing takes about 100 times a text's size in memory, so a text that cannot fit is refused first.
 _MIN_TEXT_LIMIT = 1 << 20
 _MAX_CHARACTERS_PER_TOKEN = 64
+# More than a model can read from one picture.
+_MAX_TEXT_LAYER_CHARACTERS = 32_768
 
 # A picture's own size, and the size at which the model sees it.
 _Sizing: TypeAlias = tuple[Size, Size]
@@ -39,7 +43,15 @@ _Sizing: TypeAlias = tuple[Size, Size]
 class PromptBuilder:
     """Safe to share between threads."""
 
-    def __init__(self, vocab: Vocab, encoder: ImageEncoder | None, template: str | None) -> None:
+    def __init__(
+        self,
+        vocab: Vocab,
+        encoder: ImageEncoder | None,
+        template: str | None,
+        *,
+        reads_text_layers: bool = False,
+    ) -> None:
+        self._reads_text_layers = reads_text_layers
         self._vocab = vocab
         self._encoder = encoder
         self.family = encoder.family if encoder else Family("")
@@ -77,7 +89,9 @@ class PromptBuilder:
             content.insert(0, self._vocab.bos)
         if not content:
             raise PromptError("The prompt is empty.")
-        return Prompt(content, self, options, reasoning, partial(self._has_detail, sizings))
+        may_draft = self._reads_text_layers and count_tokens(content) < context_size
+        text_layers = _read_text_layers(pictures) if may_draft else ""
+        return Prompt(content, self, options, reasoning, partial(self._has_detail, sizings), text_layers)
 
     def _tokenize_pictures(
         self, pictures: Sequence[Picture], context_size: int
@@ -150,6 +164,15 @@ class PromptBuilder:
         if not options.thinking or form is None or form.is_closed_by(text):
             return text, None
         return text, PendingReasoning(form, form.is_opened_by(text), is_wanted=True)
+
+
+def _read_text_layers(pictures: Sequence[Picture]) -> str:
+    layers = []
+    for page in [picture.image for picture in pictures if isinstance(picture.image, Page)]:
+        # Not `page.text`, which would keep it. A conversation's page may have outlasted its file.
+        with suppress(ImageError):
+            layers.append(page._pages.text(page.number - 1)[:_MAX_TEXT_LAYER_CHARACTERS])
+    return "\n".join(layers)
 
 
 def _separate_pictures(message: Message, separator: str) -> Message:

@@ -22,6 +22,7 @@ class Prompt:
         options: PromptOptions,
         reasoning: PendingReasoning | None,
         has_detail: Callable[[Detail], bool],
+        text_layers: str,
     ) -> None:
         """Use `Model.prepare`."""
         self._content = tuple(content)
@@ -29,6 +30,7 @@ class Prompt:
         self._options = options
         self._reasoning = reasoning
         self._has_detail = has_detail
+        self._text_layers = text_layers  # of its pages. The model never sees them: they only give drafts
         self._n_tokens = count_tokens(content)
 
     @property

@@ -63,7 +63,7 @@ def batches(monkeypatch):
 
 
 def test_long_prompts_leave_a_running_answer_a_token_in_every_short_batch(load_tiny, batches):
-    model = load_tiny(reuse_prefix=False)
+    model = load_tiny(reuse_prefix=False, speculate=False)
     prompts = [model.prepare(text) for text in ["Hi", "a b " * 200, "c d " * 200, "e f " * 200]]
     with paused(model):
         streams = [model.stream(prompt, max_tokens=1, logprobs=2) for prompt in prompts[1:]]

@@ -90,10 +90,9 @@ def run(arguments: Namespace) -> None:
 
 
 def _load(files: lv.ModelFiles, image: NDArray[np.uint8], arguments: Namespace) -> lv.Model:
-    """With the caches off and the weights paged in, so that the times are fair."""
-    model = lv.load(
-        files, device=arguments.device, threads=arguments.threads, cache_bytes=0, reuse_prefix=False
-    )
+    """With the caches and drafts off and the weights paged in, so that the times are fair."""
+    plain: dict[str, Any] = {"cache_bytes": 0, "reuse_prefix": False, "speculate": False}
+    model = lv.load(files, device=arguments.device, threads=arguments.threads, **plain)
     model.generate(arguments.prompt, image, detail="low", max_tokens=2)
     return model
 

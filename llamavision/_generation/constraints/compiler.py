@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -102,11 +102,13 @@ class _IsolatedConstraint:
         self._source = source
         self._new_worker = new_worker
         self._worker: Worker | None = None
+        self.forced_tokens: Sequence[int] = ()
         when_ended(self.release_worker)
         self._compile()
 
     def try_accept(self, token: int) -> bool:
-        return bool(self._call("try_accept", token))
+        is_allowed, self.forced_tokens = self._call("try_accept", token)
+        return bool(is_allowed)
 
     def allowed_tokens(self) -> TokenMask:
         mask: TokenMask = self._call("allowed_tokens")

@@ -1,6 +1,7 @@
 """Follows a constraint token by token: llguidance for JSON Schema and regexes, llama.cpp for GBNF."""
 
 import json
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
@@ -28,7 +29,13 @@ _JSON_OPTIONS = {
 }
 
 
+# About as much as a draft holds.
+_MAX_FORCED_BYTES = 128
+
+
 class Constraint(Protocol):
+    forced_tokens: Sequence[int]  # the text that must follow the last accepted token, as far as is known
+
     def try_accept(self, token: int) -> bool:
         """Moves past the token, if it may come next. An end token may once the match is whole."""
 
@@ -57,6 +64,7 @@ class _GbnfMatcher:
     def __init__(self, vocab: Vocab, text: str) -> None:
         self._vocab = vocab
         self._grammar = Grammar(vocab, text)
+        self.forced_tokens: Sequence[int] = ()  # llama.cpp could tell only by masking the whole vocabulary
 
     def try_accept(self, token: int) -> bool:
         if (is_allowed := self._grammar.allows(token)) and token not in self._vocab.end_tokens:
@@ -86,12 +94,15 @@ class _GuidanceMatcher:
             raise PromptError(f"{refusal} nothing matches it, or it is too complex.")
         self._vocab = vocab
         self._matcher = matcher
+        self.forced_tokens: Sequence[int] = ()
 
     def try_accept(self, token: int) -> bool:
         if token in self._vocab.end_tokens:
             return self._matcher.is_accepting()
         if is_allowed := self._matcher.validate_tokens([token]) == 1:
             self._matcher.consume_token(token)
+            forced = self._matcher.compute_ff_bytes()[:_MAX_FORCED_BYTES].decode(errors="ignore")
+            self.forced_tokens = self._vocab.tokenize_continuation(forced) if forced else ()
         self._check()
         return is_allowed
 

@@ -113,3 +113,5 @@ def _serve(matchers: Matchers, channel: Channel) -> NoReturn:
         else:
             if target is matchers:
                 target, reply = reply, None
+            elif method == "try_accept":
+                reply = reply, target.forced_tokens  # which spares a call for each token

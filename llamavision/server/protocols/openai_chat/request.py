@@ -24,7 +24,6 @@ PAGE_MAX_TOKENS = 8192
 _IGNORED = {
     "metadata",
     "parallel_tool_calls",
-    "prediction",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
@@ -126,6 +125,10 @@ class _JsonSchema(_Typed, tag="json_schema"):
     json_schema: _NamedSchema
 
 
+class _Prediction(Struct):
+    content: str | list[TextPart]
+
+
 class _StreamOptions(_Strict):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
@@ -155,6 +158,7 @@ class Chat(_Sampling):  # type: ignore[misc]
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     skip_special_tokens: bool = False
+    prediction: Any = None
 
 
 def parse_chat(body: bytes | bytearray) -> Chat:
@@ -187,6 +191,7 @@ def read_options(chat: Chat, vocab_size: int, *, thinking: bool = False, doctags
         "stop": [text for text in ([chat.stop] if isinstance(chat.stop, str) else chat.stop) if text],
         "logprobs": chat.top_logprobs if chat.logprobs else None,
         "schema": _schema(chat),
+        "prediction": _prediction(chat),
         # DocTags are control tokens. One of docling's presets asks to skip those, and then finds no document.
         "skip_special_tokens": chat.skip_special_tokens and not doctags,
     }
@@ -265,6 +270,17 @@ def _schema(chat: Chat) -> dict[str, Any] | None:
         case _JsonObject():
             return {"type": "object"}
     return None
+
+
+def _prediction(chat: Chat) -> str | None:
+    """It never changes the answer, so one that cannot be used is no reason to refuse the request."""
+    try:
+        content = msgspec.convert(chat.prediction, _Prediction).content
+        text = content if isinstance(content, str) else "".join(part.text for part in content)
+        lv.check_options(prediction=text)
+    except (msgspec.ValidationError, UnicodeError, lv.PromptError):
+        return None
+    return text
 
 
 def _parse(body: bytes | bytearray) -> dict[str, Any]:
