@@ -60,11 +60,12 @@ def useless(_):
     """The penalty keeps the model from repeating itself, which drafts would gain from."""
     plain, drafting = (lv.load(SMOLVLM, speculate=one) for one in (False, True))
     no_end = dict.fromkeys(plain.end_tokens, -np.inf)
-    for max_tokens, rounds in (16, 150), (128, 60):
+    for max_tokens, rounds in (16, 41), (128, 15):
         options = {"max_tokens": max_tokens, "repeat_penalty": 1.5, "logit_bias": no_end, "detail": "low"}
 
         def generate(model, prediction=None, options=options):
-            return model.generate("Describe it.", CAT, prediction=prediction, **options).timings.generate
+            ask = partial(model.generate, "Describe it.", prediction=prediction, **options)
+            return sum(ask(picture).timings.generate for picture in (CAT, COFFEE, ROCKET))
 
         contestants = {
             "off": partial(generate, plain),
@@ -94,7 +95,7 @@ def answers(_):
         "A schema": partial(describe, schema=schema),
         "watch": watch,
     }.items():
-        compare_generation(name, {key: partial(work, model) for key, model in models.items()}, 5)
+        compare_generation(name, {key: partial(work, model) for key, model in models.items()}, 9)
 
 
 def parse_with(model, group):

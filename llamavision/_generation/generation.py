@@ -10,7 +10,7 @@ from llamavision._engine.job import NO_DRAFT, DecodeRequest, Draft, Job, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
 from llamavision._generation.constraints.matchers import Constraint
-from llamavision._generation.drafts.drafter import Drafter
+from llamavision._generation.drafts.drafter import MAX_DRAFT_TOKENS, Drafter
 from llamavision._generation.loops import is_looping
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.output_parser import OutputParser
@@ -96,7 +96,7 @@ class Generation:
     def _steps(
         self, context: JobContext, prompt: Content, sample: Callable[[Floats], int], *, is_constrained: bool
     ) -> Steps[Reply]:
-        content, kv_cache = list(prompt), context.kv_cache
+        content, kv_cache, logits = list(prompt), context.kv_cache, context.new_logits()
         self._max_tokens = min(self.params.max_tokens, kv_cache.size - self._prompt_tokens)
         slot: Slot | None = None
         # Otherwise the job keeps its embeddings, in case it has to give up its slot and start again.
@@ -120,7 +120,8 @@ class Generation:
                 if not self._first_token:
                     self._cached_tokens = slot.n_tokens()
                 draft = self._draft(slot)
-                logits = context.new_logits(1 + len(draft.tokens))
+                if len(logits) <= len(draft.tokens):
+                    logits = context.new_logits(1 + MAX_DRAFT_TOKENS)
                 yield from context.decode(
                     request := DecodeRequest(slot, content, logits[:1], draft, logits[1:])
                 )

@@ -144,7 +144,7 @@ def test_a_model_that_cannot_go_back_gets_no_draft(load_tiny, family):
 def test_reasoning_and_its_end_go_through_a_draft(scripted, monkeypatch, thinking, constraint):
     model, options = scripted(), {"thinking": thinking, "logprobs": 0, **constraint}
     drafted = model.generate("?", prediction="".join(REASONED if thinking else ANSWER) + "More.", **options)
-    monkeypatch.setattr(drafter, "_MAX_TOKENS", 0)
+    monkeypatch.setattr(drafter, "MAX_DRAFT_TOKENS", 0)
     assert_same(drafted, model.generate("?", **options))
     assert drafted.usage.draft_tokens
 

@@ -10,6 +10,7 @@ import pytest
 
 import llamavision as lv
 from tests.pictures import CAT, SMOLVLM
+from tests.scripted import END
 from tests.server.running import COUNT, ENDLESS, HELLO, about, data_url, in_process, picture, wait_until
 
 
@@ -45,6 +46,20 @@ def test_a_plain_answer_is_the_librarys(create, twin):
     assert (
         0 < completion.timings["preprocess"] < completion.timings["first_token"] < completion.timings["total"]
     )
+
+
+def test_a_prediction_changes_no_answer_and_is_counted(serve, scripted, untimed):
+    text = "abcdefghijklmnopqrstuvwxyz"
+    client = serve(scripted([*text, END], doctags=True)).client()
+    halves = [{"type": "text", "text": half} for half in (text[:13], text[13:])]
+    n_accepted = []
+    for given in text, halves, 7, "a" * 1_000_001:
+        prediction = {"type": "content", "content": given}
+        completion = client.chat.completions.create(model="any", messages=HELLO, prediction=prediction)
+        assert content(completion) == text
+        n_accepted.append(completion.usage.completion_tokens_details.accepted_prediction_tokens)
+    assert n_accepted[0] == n_accepted[1] >= 15
+    assert n_accepted[2:] == [0, 0]
 
 
 def test_a_stream_adds_up_to_the_plain_answer(create, twin):

@@ -14,7 +14,7 @@ from llamavision._prompt.prompt import Prompt
 from llamavision.errors import PromptError
 
 # With the token before them, these are as many rows as the kernels take at once.
-_MAX_TOKENS = 15
+MAX_DRAFT_TOKENS = 15
 # No row is cheap enough for a smaller chance.
 _MIN_CHANCE = 0.1
 
@@ -33,7 +33,7 @@ class Drafter:
 
     def draft(self, max_tokens: int) -> Draft:
         """Each token is that of the most trusted source which agrees with the draft so far."""
-        n_tokens = max(0, min(max_tokens, _MAX_TOKENS))
+        n_tokens = max(0, min(max_tokens, MAX_DRAFT_TOKENS))
         guesses = [(one.guess(n_tokens), one.evidence, rates) for one, rates in self._hit_rates.items()]
         tokens, chances, chance = [], [], 1.0
         while guesses := [guess for guess in guesses if guess[0]]:
@@ -49,11 +49,11 @@ class Drafter:
 def list_sources(
     vocab: Vocab, prompt: Prompt, params: GenerationParams, constraint: Constraint | None
 ) -> list[Source]:
-    texts = [params.previous_answer]
+    sources: list[Source] = [History(item for item in prompt._content if isinstance(item, int))]
     # A prediction may be an earlier answer, tags and all. They are only guesses, so they need no escaping.
     for text, special in (params.prediction, True), (as_written(prompt._text_layers), False):
         with suppress(PromptError):  # what the tokenizer cannot read, the model will not write
-            texts += [vocab.tokenize(text, special=special)] if text else []
-    history = History(item for item in prompt._content if isinstance(item, int))
-    forced = [Forced(constraint)] if constraint else []
-    return [history, *(Quoted(tokens, vocab) for tokens in texts if tokens), *forced]
+            sources += [Quoted(vocab.tokenize(text, special=special), vocab)] if text else []
+    if params.previous_answer:
+        sources.append(Quoted(params.previous_answer, vocab, is_likely=True))
+    return [*sources, Forced(constraint)] if constraint else sources

@@ -42,4 +42,5 @@ class HitRates:
 
 
 def _first_rate(kind: str, length: int) -> float:
-    return min(0.9, {"forced": 0.9, "near": 0.3, "far": 0}[kind] + 0.12 * length)
+    """Low for a short match, as a short answer has no time to make up for a wasted draft."""
+    return min(0.9, {"forced": 0.9, "near": 0.15, "far": -0.05}[kind] + 0.1 * length)

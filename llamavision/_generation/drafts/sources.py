@@ -33,14 +33,15 @@ class Source(Protocol):
 class Quoted:
     """A text that the answer may follow from its start, with gaps, changes and jumps."""
 
-    def __init__(self, tokens: Sequence[int], vocab: Vocab) -> None:
+    def __init__(self, tokens: Sequence[int], vocab: Vocab, *, is_likely: bool = False) -> None:
+        """If it `is_likely`, it starts as if it had been right for a while."""
         self._vocab = vocab
         self._first_of_word: dict[bytes, int] = {}
         self._tokens = _as_characters(tokens)
         self._words = self._tokens.translate({token: self._word_of(token) for token in set(tokens)})
         self._recent = ""
         self._position = self._anchor = 0  # of the next guess, and of the end of the last sure match
-        self.evidence: Evidence = "near", 2
+        self.evidence: Evidence = "near", _MATCH_LENGTHS[0] if is_likely else 0
 
     def guess(self, n_tokens: int) -> str:
         return self._tokens[self._position : self._position + n_tokens]

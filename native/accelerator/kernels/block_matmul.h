@@ -108,6 +108,8 @@ struct BlockMatmul {
         const OutputBlock block = partition(operation)[item];
         const int64_t count = n_groups(op), n_rows = block.end_row;
         const auto * input = reinterpret_cast<InputGroup *>(scratch.shared);
+        // Each later strip is prefetched while the one before is unpacked.
+        prefetch(row_at<char>(op.weights, block.column, 0, 0), strip_width * op.weights->nb[1]);
         for (int64_t column = block.column; column < block.end_column; column += lanes) {
             Vec sums[max_direct_rows];
             LV_UNROLL for (Vec & sum : sums) sum = Vec{};
