@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import llamavision as lv
-from llamavision._engine.draft_planner import DraftPlanner
+from llamavision._engine.pass_costs import PassCosts
 from tests.pictures import SMOLVLM, noise
 from tests.scripted import REASONED, write_scripted
 from tests.tiny import build_family, write_family
@@ -87,7 +87,7 @@ def load_tiny(tiny_files):
 @pytest.fixture
 def untimed(monkeypatch):
     """Drafts' lengths do not depend on how long passes take, and so are the same on every run."""
-    monkeypatch.setattr(DraftPlanner, "record", lambda *_: None)
+    monkeypatch.setattr(PassCosts, "_learn", lambda *_: None)
 
 
 @pytest.fixture

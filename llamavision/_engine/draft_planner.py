@@ -11,8 +11,8 @@ _MIN_GAIN = 1.03
 
 
 class DraftPlanner:
-    def __init__(self) -> None:
-        self._costs = PassCosts()
+    def __init__(self, *, timed: bool = True) -> None:
+        self._costs = PassCosts(timed=timed)
 
     def plan(self, requests: Sequence[DecodeRequest]) -> list[int]:
         """For requests that each need one row, the lengths of draft that promise most tokens a second."""

@@ -69,7 +69,7 @@ class KVCache:
     def __init__(self, context: Context, end_tokens: Container[int], *, reuse: bool) -> None:
         self._context = context
         self._end_tokens = end_tokens
-        self._reuse = reuse
+        self.reuse = reuse
         self.size = context.size
         self._free_ids = list(reversed(range(context.n_sequences)))
         self._idle: list[Slot] = []  # least recently used first
@@ -96,12 +96,12 @@ class KVCache:
     @property
     def shares_pending_prefixes(self) -> bool:
         """Whether it pays to wait for a running request's prefix. A recurrent model cannot rewind to it."""
-        return self._reuse and not self._context.weights.recurrent
+        return self.reuse and not self._context.weights.recurrent
 
     def best_prefix(self, keys: Sequence[Key]) -> tuple[Slot | None, int]:
         """The slot that can supply the most items of `keys`, and how many."""
         best: tuple[Slot | None, int] = (None, 0)
-        for slot in [*self.active, *self._idle] if self._reuse else []:
+        for slot in [*self.active, *self._idle] if self.reuse else []:
             length = min(common_length(slot.keys, keys), slot.n_computed)
             if length > best[1] and self._can_rewind(slot, length):
                 best = slot, length
@@ -119,7 +119,7 @@ class KVCache:
         Another question does so after the last picture. The next turn does so after the last message, if the
         template rewrites the answer's opening.
         """
-        if not (self._reuse and self._context.weights.recurrent):
+        if not (self.reuse and self._context.weights.recurrent):
             return []
         items = list(enumerate(prompt[:-1], 1))[n_computed:]
         picture = [end for end, item in items if isinstance(item, Tile)][-1:]
@@ -168,7 +168,7 @@ class KVCache:
         return added > 0
 
     def release(self, slot: Slot, *, keep: bool = True) -> None:
-        self.rewind(slot, slot.n_computed if keep and self._reuse else 0)
+        self.rewind(slot, slot.n_computed if keep and self.reuse else 0)
         self._activate(slot, -1)
         slot.reserved, slot.pending_prompt, slot.checkpoints = 0, [], []
         self._idle.append(slot)

@@ -39,7 +39,8 @@ class _Pass:
 class PassCosts:
     """Times drift, and grow with the context. So it compares only consecutive passes of the same slots."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, timed: bool) -> None:
+        self._timed = timed
         self._weights = _FIRST_WEIGHTS.copy()
         self._covariance = _FIRST_COVARIANCE.copy()
         self._last = _Pass()
@@ -58,7 +59,7 @@ class PassCosts:
         last = self._last
         self._last = this = _Pass(slots, n_rows, n_rows != last.n_rows, seconds)
         is_comparable = slots == last.slots and 0 < n_rows <= MAX_ROWS and seconds and last.seconds
-        if is_comparable and (this.is_resized or last.is_resized):
+        if self._timed and is_comparable and (this.is_resized or last.is_resized):
             self._learn(this.features - last.features, math.log2(seconds / last.seconds))
 
     def _learn(self, features: Doubles, measured: float) -> None:

@@ -46,7 +46,8 @@ class Scheduler:
         self._running: list[Job[Any]] = []  # the jobs that the current computation serves
         self._served_groups: set[object] = set()  # their groups, until the next computation
         self._sharing = EncoderSharing()
-        self._draft_planner = DraftPlanner()
+        # Without reuse an answer is the same every time, so its rounding must not depend on timing.
+        self._draft_planner = DraftPlanner(timed=kv_cache.reuse)
         self._allow_mixed = True
         self.closing = False
         self.tiles_encoded = 0

@@ -8,6 +8,7 @@ import pytest
 from llamavision._core import Context
 from llamavision._engine.draft_planner import DraftPlanner
 from llamavision._engine.job import DecodeRequest, Draft
+from llamavision._engine.scheduler import Scheduler
 from tests.engine.tools import paused
 
 
@@ -88,3 +89,28 @@ def test_an_answer_that_drafts_is_not_taken_for_a_prefill(tiny, untimed, batches
     shared = [rows for rows in batches if rows.keys() != {0}]
     assert len(shared) >= 4
     assert all(rows.get(0) == 1 for rows in shared)
+
+
+@pytest.mark.parametrize("reuse_prefix", [True, False])
+def test_slow_rows_shorten_drafts_unless_answers_must_be_repeatable(load_tiny, monkeypatch, reuse_prefix):
+    compute, decode, n_rows = Scheduler._compute, Context.decode, []
+
+    def count_rows(context, segments, **options):
+        n_rows.append(sum(len(one.tokens) for one in segments))
+        decode(context, segments, **options)
+
+    def answer(cost_of):
+        monkeypatch.setattr(
+            Scheduler,
+            "_compute",
+            lambda *given, **more: (compute(*given, **more), (cost_of(n_rows[-1]), None))[1],
+        )
+        model = load_tiny(dtype="F16", reuse_prefix=reuse_prefix)
+        return model.generate("?", max_tokens=300, logprobs=0, logit_bias={model.tokenize("a")[0]: 100})
+
+    monkeypatch.setattr(Context, "decode", count_rows)
+    cheap, dear = answer(lambda rows: 1), answer(lambda rows: rows**2)
+    if reuse_prefix:
+        assert cheap.usage.draft_tokens > 2 * dear.usage.draft_tokens
+    else:
+        assert (cheap.logprobs, cheap.usage.draft_tokens) == (dear.logprobs, dear.usage.draft_tokens)
