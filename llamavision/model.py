@@ -375,10 +375,7 @@ def load(
         family = find_family(header, projector)
         placement = place_encoder(projector, family, image_device, cpu, precision)
         encoder = ImageEncoder(projector, family, weights, vocab, placement)
-    # A recurrent model could not go back to before a wrong guess.
-    speculate = speculate and not weights.recurrent
-    template = chat_template or header.metadata.get("tokenizer.chat_template")
-    builder = PromptBuilder(vocab, encoder, template, reads_text_layers=speculate)
+    builder = PromptBuilder(vocab, encoder, chat_template or header.metadata.get("tokenizer.chat_template"))
 
     size = context_size or min(weights.trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
     scaling = {} if rope is None else _core.parse_rope(rope, header.metadata, size)
@@ -387,7 +384,8 @@ def load(
         engine = Engine(context, encoder, vocab.end_tokens, cache_bytes, reuse_prefix, max_pending)
     except BusyError as error:
         raise ModelError(str(error)) from error
-    pipeline = Pipeline(engine, builder, vocab, files.model, speculate=speculate)
+    # A recurrent model could not go back to before a wrong guess.
+    pipeline = Pipeline(engine, builder, vocab, files.model, speculate=speculate and not weights.recurrent)
     return Model(pipeline, files, text_device, image_device if encoder else None)
 
 

@@ -48,7 +48,7 @@ class Pipeline:
         self.builder = builder
         self.vocab = vocab
         self._speculate = speculate
-        self._constraints = ConstraintCompiler(vocab, model)
+        self._constraints = ConstraintCompiler(vocab, model, looks_ahead=speculate)
         # Also runs when the pipeline is dropped, and at exit.
         self.close = weakref.finalize(self, _close, engine, self._constraints)
 

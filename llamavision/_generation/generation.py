@@ -122,9 +122,8 @@ class Generation:
                 draft = self._draft(slot)
                 if len(logits) <= len(draft.tokens):
                     logits = context.new_logits(1 + MAX_DRAFT_TOKENS)
-                yield from context.decode(
-                    request := DecodeRequest(slot, content, logits[:1], draft, logits[1:])
-                )
+                request = DecodeRequest(slot, content, logits[:1], draft, logits[1:])
+                yield from context.decode(request)
                 if is_cached:
                     self.job.embeddings.clear()
                 if not self._first_token:
@@ -132,7 +131,7 @@ class Generation:
                 take = partial(self._take_tokens, sample, logits, draft.tokens[: request.n_drafted])
                 n_accepted = (yield from context.call(take, release_slot)) if is_constrained else take()
                 if slot and not kv_cache.discard(slot, request.n_drafted - n_accepted):
-                    self._drafter = Drafter([])
+                    self._drafter = Drafter([])  # or each wrong draft might cost the whole prompt again
                 content += self._tokens[len(content) - len(prompt) :]
         finally:
             release_slot()

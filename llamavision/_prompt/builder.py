@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import count, pairwise
 from typing import TypeAlias
@@ -33,8 +32,6 @@ _MAX_UNRESIZED_BYTES = 128 << 20
 # Tokenizing takes about 100 times a text's size in memory, so a text that cannot fit is refused first.
 _MIN_TEXT_LIMIT = 1 << 20
 _MAX_CHARACTERS_PER_TOKEN = 64
-# More than a model can read from one picture.
-_MAX_TEXT_LAYER_CHARACTERS = 32_768
 
 # A picture's own size, and the size at which the model sees it.
 _Sizing: TypeAlias = tuple[Size, Size]
@@ -43,15 +40,7 @@ _Sizing: TypeAlias = tuple[Size, Size]
 class PromptBuilder:
     """Safe to share between threads."""
 
-    def __init__(
-        self,
-        vocab: Vocab,
-        encoder: ImageEncoder | None,
-        template: str | None,
-        *,
-        reads_text_layers: bool = False,
-    ) -> None:
-        self._reads_text_layers = reads_text_layers
+    def __init__(self, vocab: Vocab, encoder: ImageEncoder | None, template: str | None) -> None:
         self._vocab = vocab
         self._encoder = encoder
         self.family = encoder.family if encoder else Family("")
@@ -89,9 +78,8 @@ class PromptBuilder:
             content.insert(0, self._vocab.bos)
         if not content:
             raise PromptError("The prompt is empty.")
-        may_draft = self._reads_text_layers and count_tokens(content) < context_size
-        text_layers = _read_text_layers(pictures) if may_draft else ""
-        return Prompt(content, self, options, reasoning, partial(self._has_detail, sizings), text_layers)
+        pages = [picture.image for picture in pictures if isinstance(picture.image, Page)]
+        return Prompt(content, self, options, reasoning, partial(self._has_detail, sizings), pages)
 
     def _tokenize_pictures(
         self, pictures: Sequence[Picture], context_size: int
@@ -164,15 +152,6 @@ class PromptBuilder:
         if not options.thinking or form is None or form.is_closed_by(text):
             return text, None
         return text, PendingReasoning(form, form.is_opened_by(text), is_wanted=True)
-
-
-def _read_text_layers(pictures: Sequence[Picture]) -> str:
-    layers = []
-    for page in [picture.image for picture in pictures if isinstance(picture.image, Page)]:
-        # Not `page.text`, which would keep it. A conversation's page may have outlasted its file.
-        with suppress(ImageError):
-            layers.append(page._pages.text(page.number - 1)[:_MAX_TEXT_LAYER_CHARACTERS])
-    return "\n".join(layers)
 
 
 def _separate_pictures(message: Message, separator: str) -> Message:

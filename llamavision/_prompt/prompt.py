@@ -1,11 +1,12 @@
 """The Prompt that callers hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from llamavision._core import Integers
 from llamavision._families.common.image_processor import Detail
+from llamavision._media.documents.document import Page
 from llamavision._prompt.content import Content, Tile, count_tokens, item_tokens, tiles_of
 from llamavision._prompt.prompt_options import PromptOptions
 from llamavision._prompt.reasoning_formats import PendingReasoning
@@ -22,7 +23,7 @@ class Prompt:
         options: PromptOptions,
         reasoning: PendingReasoning | None,
         has_detail: Callable[[Detail], bool],
-        text_layers: str,
+        pages: Sequence[Page],
     ) -> None:
         """Use `Model.prepare`."""
         self._content = tuple(content)
@@ -30,7 +31,7 @@ class Prompt:
         self._options = options
         self._reasoning = reasoning
         self._has_detail = has_detail
-        self._text_layers = text_layers  # of its pages. The model never sees them: they only give drafts
+        self._pages = pages  # for their text layers, which give drafts
         self._n_tokens = count_tokens(content)
 
     @property

@@ -100,16 +100,19 @@ def test_slow_rows_shorten_drafts_unless_answers_must_be_repeatable(load_tiny, m
         decode(context, segments, **options)
 
     def answer(cost_of):
-        monkeypatch.setattr(
-            Scheduler,
-            "_compute",
-            lambda *given, **more: (compute(*given, **more), (cost_of(n_rows[-1]), None))[1],
-        )
+        def compute_at_that_cost(*arguments, **options):
+            _, failure = compute(*arguments, **options)
+            return cost_of(n_rows[-1]), failure
+
+        monkeypatch.setattr(Scheduler, "_compute", compute_at_that_cost)
         model = load_tiny(dtype="F16", reuse_prefix=reuse_prefix)
-        return model.generate("?", max_tokens=300, logprobs=0, logit_bias={model.tokenize("a")[0]: 100})
+        bias = {model.tokenize("a")[0]: 130, model.tokenize("b")[0]: 100}
+        return model.generate(
+            "?", max_tokens=400, logprobs=0, temperature=20, top_k=2, seed=0, logit_bias=bias
+        )
 
     monkeypatch.setattr(Context, "decode", count_rows)
-    cheap, dear = answer(lambda rows: 1), answer(lambda rows: rows**2)
+    cheap, dear = answer(lambda rows: 1), answer(lambda rows: rows)
     if reuse_prefix:
         assert cheap.usage.draft_tokens > 2 * dear.usage.draft_tokens
     else:

@@ -9,6 +9,7 @@ from reportlab.lib.utils import ImageReader
 
 import llamavision as lv
 from llamavision._cli import main
+from llamavision._generation.drafts import text_layer
 from llamavision._generation.drafts.drafter import Drafter
 from llamavision._generation.drafts.sources import Quoted
 from llamavision._generation.drafts.text_layer import as_written
@@ -68,6 +69,29 @@ def test_the_last_answer_of_a_watch(speller):
 )
 def test_what_a_constraint_forces(speller, constraint):
     assert speller.generate("?", **constraint).usage.accepted_draft_tokens >= 6
+
+
+def test_a_forced_text_that_is_too_long_to_look_through_fails_no_request(tiny):
+    bias = {tiny.tokenize("c")[0]: 100}
+    assert tiny.generate("?", regex="[ac]c{300000}", max_tokens=5, logit_bias=bias).text == "ccccc"
+
+
+def test_a_text_layer_that_is_slow_to_read_is_left_out(speller, monkeypatch):
+    def paint(canvas):
+        canvas.drawString(20, 800, LETTERS)
+        # pdfium's time grows with the square of the pieces on a line, if they come from the right.
+        for index in range(20_000):
+            canvas.drawString(590 - index / 40, 400, str(index))
+
+    monkeypatch.setattr(text_layer, "_MAX_SECONDS", 0.05)
+    assert accepted(speller.generate("?", lv.Document(drawn(paint)))) == 0
+
+
+def test_a_page_that_has_outlasted_its_file_is_still_read(speller, tmp_path):
+    (path := tmp_path / "page.pdf").write_bytes(drawn(LETTERS))
+    prompt = speller.prepare("?", lv.Document(path))
+    path.unlink()
+    assert accepted(speller.generate(prompt)) == 0
 
 
 def test_the_command_takes_a_file_and_can_turn_drafts_off(tmp_path, capsys):

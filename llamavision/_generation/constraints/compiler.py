@@ -34,7 +34,9 @@ _MAX_WAITING_WORKERS = 32
 class ConstraintCompiler:
     """One for each model. It starts no process until a request has a constraint."""
 
-    def __init__(self, vocab: Vocab, model: Path) -> None:
+    def __init__(self, vocab: Vocab, model: Path, *, looks_ahead: bool) -> None:
+        """With `looks_ahead`, its constraints have `forced_tokens`."""
+        self._looks_ahead = looks_ahead
         self._vocab = vocab
         self._model = model.absolute()
         self._identity = _identity(model)
@@ -71,14 +73,14 @@ class ConstraintCompiler:
     def _compile(self, source: ConstraintSource) -> Constraint:
         if not self._in_process:
             try:
-                constraint = _IsolatedConstraint(source, partial(self._new_worker, source))
+                constraint = _IsolatedConstraint(source, self._looks_ahead, partial(self._new_worker, source))
                 if len(self._workers) > _MAX_WAITING_WORKERS:
                     constraint.release_worker()
                 return constraint
             except NoWorkersError as reason:
                 logger.warning("Constraints run with no limit on time or memory, because %s.", reason)
                 self._in_process = Matchers(self._vocab)
-        return self._in_process.compile(source)
+        return self._in_process.compile(source, self._looks_ahead)
 
     def _new_worker(self, source: ConstraintSource) -> Worker:
         with self._lock:
@@ -98,8 +100,9 @@ class ConstraintCompiler:
 
 
 class _IsolatedConstraint:
-    def __init__(self, source: ConstraintSource, new_worker: Callable[[], Worker]) -> None:
+    def __init__(self, source: ConstraintSource, looks_ahead: bool, new_worker: Callable[[], Worker]) -> None:
         self._source = source
+        self._looks_ahead = looks_ahead
         self._new_worker = new_worker
         self._worker: Worker | None = None
         self.forced_tokens: Sequence[int] = ()
@@ -121,7 +124,7 @@ class _IsolatedConstraint:
 
     def _compile(self) -> None:
         self._worker = self._new_worker()
-        self._call("compile", self._source)
+        self._call("compile", self._source, self._looks_ahead)
 
     def _call(self, method: str, *arguments: object) -> Any:
         try:

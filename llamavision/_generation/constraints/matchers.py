@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import numpy as np
@@ -31,6 +32,8 @@ _JSON_OPTIONS = {
 
 # About as much as a draft holds.
 _MAX_FORCED_BYTES = 128
+# Looking through much more uses up the limits of a matcher, and of its copies. So it is then made anew.
+_MAX_SAFE_FORCED_BYTES = 4096
 
 
 class Constraint(Protocol):
@@ -54,10 +57,10 @@ class Matchers:
 
         return LLTokenizer(TokenizerWrapper(_TokenizerAdapter(self._vocab)))
 
-    def compile(self, source: ConstraintSource) -> Constraint:
+    def compile(self, source: ConstraintSource, looks_ahead: bool) -> Constraint:
         if source.kind == "grammar":
             return _GbnfMatcher(self._vocab, source.text)
-        return _GuidanceMatcher(self._vocab, self.tokenizer, source)
+        return _GuidanceMatcher(self._vocab, self.tokenizer, source, looks_ahead)
 
 
 class _GbnfMatcher:
@@ -77,13 +80,16 @@ class _GbnfMatcher:
 
 
 class _GuidanceMatcher:
-    def __init__(self, vocab: Vocab, tokenizer: "LLTokenizer", source: ConstraintSource) -> None:
+    def __init__(
+        self, vocab: Vocab, tokenizer: "LLTokenizer", source: ConstraintSource, looks_ahead: bool
+    ) -> None:
         from llguidance import LLMatcher
 
         refusal = f"The {source.kind} cannot be enforced:"
         try:
             to_grammar = LLMatcher.grammar_from_regex if source.kind == "regex" else _grammar_from_schema
-            matcher = LLMatcher(tokenizer, to_grammar(source.text), log_level=0)
+            self._new_matcher = partial(LLMatcher, tokenizer, to_grammar(source.text), log_level=0)
+            matcher = self._new_matcher()
         except (ValueError, RecursionError) as error:
             raise PromptError(f"{refusal} {error}") from error
         # llguidance does not raise for a bad grammar. A warning means that some part would be ignored.
@@ -94,6 +100,8 @@ class _GuidanceMatcher:
             raise PromptError(f"{refusal} nothing matches it, or it is too complex.")
         self._vocab = vocab
         self._matcher = matcher
+        self._looks_ahead = looks_ahead
+        self._accepted: list[int] = []
         self.forced_tokens: Sequence[int] = ()
 
     def try_accept(self, token: int) -> bool:
@@ -101,9 +109,9 @@ class _GuidanceMatcher:
             return self._matcher.is_accepting()
         if is_allowed := self._matcher.validate_tokens([token]) == 1:
             self._matcher.consume_token(token)
-            forced = self._matcher.compute_ff_bytes()[:_MAX_FORCED_BYTES].decode(errors="ignore")
-            self.forced_tokens = self._vocab.tokenize_continuation(forced) if forced else ()
+            self._accepted.append(token)
         self._check()
+        self.forced_tokens = self._look_ahead() if is_allowed and self._looks_ahead else ()
         return is_allowed
 
     def allowed_tokens(self) -> TokenMask:
@@ -112,6 +120,16 @@ class _GuidanceMatcher:
         allowed = np.unpackbits(bits, count=self._vocab.size, bitorder="little").view(np.bool_)
         allowed[list(self._vocab.end_tokens)] = self._matcher.is_accepting()
         return allowed
+
+    def _look_ahead(self) -> Sequence[int]:
+        forced = self._matcher.compute_ff_bytes()
+        if len(forced) > _MAX_SAFE_FORCED_BYTES or self._matcher.is_error():
+            self._matcher, self._looks_ahead = self._new_matcher(), False
+            self._matcher.consume_tokens(self._accepted)
+        if text := forced[:_MAX_FORCED_BYTES].decode(errors="ignore"):
+            with suppress(PromptError):
+                return self._vocab.tokenize_continuation(text)
+        return ()
 
     def _check(self) -> None:
         if self._matcher.is_error():

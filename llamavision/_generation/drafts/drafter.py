@@ -8,7 +8,7 @@ from llamavision._engine.job import Draft
 from llamavision._generation.constraints.matchers import Constraint
 from llamavision._generation.drafts.hit_rates import HitRates
 from llamavision._generation.drafts.sources import Forced, History, Quoted, Source, extended
-from llamavision._generation.drafts.text_layer import as_written
+from llamavision._generation.drafts.text_layer import read_text_layers
 from llamavision._generation.options import GenerationParams
 from llamavision._prompt.prompt import Prompt
 from llamavision.errors import PromptError
@@ -51,7 +51,7 @@ def list_sources(
 ) -> list[Source]:
     sources: list[Source] = [History(item for item in prompt._content if isinstance(item, int))]
     # A prediction may be an earlier answer, tags and all. They are only guesses, so they need no escaping.
-    for text, special in (params.prediction, True), (as_written(prompt._text_layers), False):
+    for text, special in (params.prediction, True), (read_text_layers(prompt._pages), False):
         with suppress(PromptError):  # what the tokenizer cannot read, the model will not write
             sources += [Quoted(vocab.tokenize(text, special=special), vocab)] if text else []
     if params.previous_answer:

@@ -45,7 +45,7 @@ class Pages(ABC):
     def render(self, index: int, at_least: Size | None) -> NDArray[np.uint8]:
         """At `size`. A page that is drawn, as a PDF's is, is made just large enough for `at_least`."""
 
-    def text(self, index: int) -> str:
+    def text(self, index: int, max_seconds: float | None = None) -> str:
         return ""
 
     def text_turns(self, index: int) -> int:
@@ -131,8 +131,8 @@ class _PdfPages(Pages):
         size = self._render_size(index, None if self._dpi else at_least)
         return np.array(Image.frombytes("RGB", size, self._call("render", index, *size), "raw", "BGRX"))
 
-    def text(self, index: int) -> str:
-        return str(self._call("text", index))
+    def text(self, index: int, max_seconds: float | None = None) -> str:
+        return str(self._call("text", index, max_seconds=max_seconds))
 
     def text_turns(self, index: int) -> int:
         return int(self._call("text_turns", index))
@@ -153,11 +153,12 @@ class _PdfPages(Pages):
         )
         return max(1, round(width * scale)), max(1, round(height * scale))
 
-    def _call(self, method: str, *arguments: int) -> Any:
+    def _call(self, method: str, *arguments: int, max_seconds: float | None = None) -> Any:
         """The first argument is a page's index."""
         self._stored.open().close()
         try:
-            return pdfium_helpers.call((self._stored.location, self._password), self._key, method, *arguments)
+            file = self._stored.location, self._password
+            return pdfium_helpers.call(file, self._key, method, *arguments, max_seconds=max_seconds)
         except pdfium_helpers.PdfError as error:
             page = f"page {arguments[0] + 1} of " if arguments else ""
             raise ImageError(f"Cannot read {page}{self.name}: {error}.") from None

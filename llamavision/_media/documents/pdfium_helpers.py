@@ -31,11 +31,11 @@ class PdfError(Exception):
     """Its text is the reason, as a clause."""
 
 
-def call(file: PdfFile, key: object, method: str, *arguments: int) -> Any:
+def call(file: PdfFile, key: object, method: str, *arguments: int, max_seconds: float | None = None) -> Any:
     """Calls a method of `pdfium_reader.Reader`. A helper keeps the file open while `key` stays the same."""
     if python := python_executable():
         with stepping_aside():
-            answer = _call_helper(python, file, key, (method, *arguments))
+            answer = _call_helper(python, file, key, (method, *arguments), max_seconds or MAX_SECONDS)
     else:
         from llamavision._media.documents.pdfium_reader import Reader
 
@@ -70,16 +70,16 @@ class _Helper:
                 self.kill()
             raise
 
-    def ask(self, file: PdfFile, key: object, request: tuple[Any, ...]) -> Any:
+    def ask(self, file: PdfFile, key: object, request: tuple[Any, ...], max_seconds: float) -> Any:
         """None if the helper had left for being idle."""
         assert self._process.stdin
         with suppress(OSError, ValueError):  # it has ended, and `_receive` says how
             pickle.dump((None if key == self._key else file, *request), self._process.stdin)
             self._process.stdin.flush()
         self._key = key
-        deadline, answers = time.monotonic() + MAX_SECONDS, list[Any]()
+        deadline, answers = time.monotonic() + max_seconds, list[Any]()
         poll(lambda seconds: _take(self._answers, answers, seconds) or time.monotonic() > deadline)
-        return answers[0] if answers else ValueError(f"it took over {MAX_SECONDS} seconds")
+        return answers[0] if answers else ValueError(f"it took over {max_seconds:g} seconds")
 
     def kill(self) -> None:
         self._process.kill()
@@ -93,16 +93,18 @@ class _Helper:
         self._answers.put(ValueError(f"pdfium crashed or ran out of memory ({status})") if status else None)
 
 
-def _call_helper(python: str, file: PdfFile, key: object, request: tuple[Any, ...]) -> Any:
+def _call_helper(
+    python: str, file: PdfFile, key: object, request: tuple[Any, ...], max_seconds: float
+) -> Any:
     idle, held = _idle, list[_Helper | None]()
     answer = None
     try:
         poll(lambda seconds: _take(idle, held, seconds))
         if held[0]:
-            answer = held[0].ask(file, key, request)
+            answer = held[0].ask(file, key, request, max_seconds)
         if answer is None:
             held[0] = fresh = _Helper(python)
-            answer = fresh.ask(file, key, request)
+            answer = fresh.ask(file, key, request, max_seconds)
         # A program that ignores SIGCHLD sees status 0 for a crash too.
         return ValueError("pdfium crashed") if answer is None else answer
     finally:

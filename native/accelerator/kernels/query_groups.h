@@ -18,7 +18,7 @@ struct QueryGroup {
     int64_t n_chunks() const { return ceil_div(n_keys, chunk_keys); }
 };
 
-// The unit of work. Its size is fixed, so that a query's result does not depend on the threads or the other queries.
+// The unit of work. Its size is fixed, so that a query's rounding does not depend on the threads or on later tokens.
 struct KeyChunk {
     const QueryGroup * group;
     int64_t index;
