@@ -135,6 +135,7 @@ class Generation:
                 content += self._tokens[len(content) - len(prompt) :]
         finally:
             release_slot()
+            self._drafter = Drafter([])  # a caller may keep the stream
         return self._finish("stop" if self._ended or self._output.stopped else "length", complete=self._ended)
 
     def _draft(self, slot: Slot) -> Draft:
