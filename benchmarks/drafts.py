@@ -60,7 +60,7 @@ def useless(_):
     """The penalty keeps the model from repeating itself, which drafts would gain from."""
     plain, drafting = (lv.load(SMOLVLM, speculate=one) for one in (False, True))
     no_end = dict.fromkeys(plain.end_tokens, -np.inf)
-    for max_tokens, rounds in (16, 41), (128, 15):
+    for max_tokens, rounds in (16, 151), (128, 15):
         options = {"max_tokens": max_tokens, "repeat_penalty": 1.5, "logit_bias": no_end, "detail": "low"}
 
         def generate(model, prediction=None, options=options):
