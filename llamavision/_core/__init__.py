@@ -5,7 +5,7 @@ from llamavision._core.backends.devices import Device, choose_device, cpu_featur
 from llamavision._core.backends.jetson import jetpack
 from llamavision._core.context import Context, Floats, Integers, InvalidBatchError, Segment
 from llamavision._core.grammar import Grammar
-from llamavision._core.mtmd import Chunk, Geometry, MtmdEncoder, TokenLimits
+from llamavision._core.mtmd import Chunk, Geometry, MtmdEncoder, TileInput, TokenLimits
 from llamavision._core.native import LIBRARY_DIR, return_freed_memory
 from llamavision._core.placement import AbortedError, CpuRuntime, Placement
 from llamavision._core.rope import parse_rope

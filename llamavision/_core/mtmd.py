@@ -1,5 +1,6 @@
 """libmtmd's vision encoder, which turns pixels into embeddings for the language model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -49,6 +50,14 @@ class TokenLimits(NamedTuple):
 
     minimum: int = -1
     maximum: int = -1
+
+
+@dataclass(frozen=True)
+class TileInput:
+    """The input of one encoder pass."""
+
+    chunk: Callable[[], Chunk]
+    key: bytes | None = None  # a hash of its own pixels, if it is one of several that we cut
 
 
 class MtmdEncoder(Handle):

@@ -5,8 +5,8 @@ from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from llamavision._cancellation import check_cancelled
+from llamavision._core import TileInput
 from llamavision._engine.encoder_cache import EncoderCache
-from llamavision._families.common.image_processor import TileInput
 from llamavision._prompt.content import Content, Item, Tile
 
 _MAX_OWN_KEYS = 4096

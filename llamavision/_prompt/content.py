@@ -6,8 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from llamavision._core import Floats, Geometry
-from llamavision._families.common.image_processor import TileInput
+from llamavision._core import Floats, Geometry, TileInput
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from llamavision._core import Floats, Geometry, MtmdEncoder, Placement, Vocab, Weights
+from llamavision._core import Floats, Geometry, MtmdEncoder, Placement, TileInput, Vocab, Weights
 from llamavision._families.common.family import Family
 from llamavision._families.common.image_processor import (
     Detail,
     Layout,
     Size,
-    TileInput,
     count_image_tokens,
     inputs_of,
     layout_of,

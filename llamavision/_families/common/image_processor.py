@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from PIL import Image
 
-from llamavision._core import Chunk, Floats, Geometry, MtmdEncoder, TokenLimits, Vocab
+from llamavision._core import Chunk, Floats, Geometry, MtmdEncoder, TileInput, TokenLimits, Vocab
 from llamavision._media.images import Pixels
 from llamavision._store.gguf.header import GgufHeader
 from llamavision.errors import PromptError
@@ -25,14 +25,6 @@ MAX_SIDE = 8192
 _MAX_ASPECT = 100
 _MAX_PIXELS = 5120**2
 _MIN_SIDE = 28
-
-
-@dataclass(frozen=True)
-class TileInput:
-    """The input of one encoder pass."""
-
-    chunk: Callable[[], Chunk]
-    key: bytes | None = None  # a hash of its own pixels, if it is one of several that we cut
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 import numpy as np
 from PIL import Image
 
-from llamavision._core import Chunk, Geometry
-from llamavision._families.common.image_processor import ImageProcessor, Size, TileInput
+from llamavision._core import Chunk, Geometry, TileInput
+from llamavision._families.common.image_processor import ImageProcessor, Size
 from llamavision._media.images import Pixels
 
 
