@@ -1,6 +1,6 @@
 """Notices an answer that has begun to repeat itself."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 # Enough that a large empty table, or a page of dot leaders, is not taken for a loop.
 _LOOP_TOKENS = 768
@@ -9,11 +9,16 @@ _CHECK_EVERY = 32
 _LOOP_CHARACTERS = 384
 
 
+def as_characters(tokens: Iterable[int]) -> str:
+    """One for each token, so that `str`'s own search finds runs of them."""
+    return "".join(map(chr, tokens))
+
+
 def is_looping(tokens: Sequence[int]) -> bool:
     """Whether the last tokens repeat earlier ones exactly. It looks only at some lengths, to save time."""
     if len(tokens) <= _LOOP_TOKENS or len(tokens) % _CHECK_EVERY:
         return False
-    text = "".join(map(chr, tokens))
+    text = as_characters(tokens)
     return text[-_LOOP_TOKENS:] in text[:-1]
 
 

@@ -92,17 +92,15 @@ def test_an_answer_that_drafts_is_not_taken_for_a_prefill(tiny, untimed, batches
 
 
 @pytest.mark.parametrize("reuse_prefix", [True, False])
-def test_slow_rows_shorten_drafts_unless_answers_must_be_repeatable(load_tiny, monkeypatch, reuse_prefix):
-    compute, decode, n_rows = Scheduler._compute, Context.decode, []
-
-    def count_rows(context, segments, **options):
-        n_rows.append(sum(len(one.tokens) for one in segments))
-        decode(context, segments, **options)
+def test_slow_rows_shorten_drafts_unless_answers_must_be_repeatable(
+    load_tiny, monkeypatch, batches, reuse_prefix
+):
+    compute = Scheduler._compute
 
     def answer(cost_of):
         def compute_at_that_cost(*arguments, **options):
             _, failure = compute(*arguments, **options)
-            return cost_of(n_rows[-1]), failure
+            return cost_of(sum(batches[-1].values())), failure
 
         monkeypatch.setattr(Scheduler, "_compute", compute_at_that_cost)
         model = load_tiny(dtype="F16", reuse_prefix=reuse_prefix)
@@ -111,7 +109,6 @@ def test_slow_rows_shorten_drafts_unless_answers_must_be_repeatable(load_tiny, m
             "?", max_tokens=400, logprobs=0, temperature=20, top_k=2, seed=0, logit_bias=bias
         )
 
-    monkeypatch.setattr(Context, "decode", count_rows)
     cheap, dear = answer(lambda rows: 1), answer(lambda rows: rows)
     if reuse_prefix:
         assert cheap.usage.draft_tokens > 2 * dear.usage.draft_tokens

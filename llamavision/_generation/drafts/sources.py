@@ -5,6 +5,7 @@ from typing import Literal, Protocol, TypeAlias
 
 from llamavision._core import Vocab
 from llamavision._generation.constraints.matchers import Constraint
+from llamavision._generation.loops import as_characters
 
 # What a guess rests on: a match near the last sure one or far from it, and that match's length in tokens.
 Evidence: TypeAlias = tuple[Literal["near", "far", "forced"], int]
@@ -37,7 +38,7 @@ class Quoted:
         """If it `is_likely`, it starts as if it had been right for a while."""
         self._vocab = vocab
         self._first_of_word: dict[bytes, int] = {}
-        self._tokens = _as_characters(tokens)
+        self._tokens = as_characters(tokens)
         self._words = self._tokens.translate({token: self._word_of(token) for token in set(tokens)})
         self._recent = ""
         self._position = self._anchor = 0  # of the next guess, and of the end of the last sure match
@@ -82,7 +83,7 @@ class History:
     """The prompt and the answer so far. The latest of the longest matches says what comes next."""
 
     def __init__(self, prompt: Iterable[int]) -> None:
-        self._tokens = _as_characters(prompt)
+        self._tokens = as_characters(prompt)
         self._position = len(self._tokens)
         self.evidence: Evidence = "far", 0
 
@@ -117,14 +118,10 @@ class Forced:
         return self._tokens[:n_tokens]
 
     def follow(self, token: int) -> None:
-        self._tokens = _as_characters(self._constraint.forced_tokens)
+        self._tokens = as_characters(self._constraint.forced_tokens)
 
 
 def extended(evidence: Evidence) -> Evidence:
     """The same, after one more token that was guessed right."""
     kind, length = evidence
     return kind, length + 1
-
-
-def _as_characters(tokens: Iterable[int]) -> str:
-    return "".join(map(chr, tokens))
