@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(llamavision LANGUAGES NONE)
 
-set(LLAMAVISION_BACKEND auto CACHE STRING "cpu, cuda or metal; auto is metal on Apple silicon and cpu elsewhere")
+set(LLAMAVISION_BACKEND auto CACHE STRING "cpu, cuda, metal or vulkan; auto is metal on Apple silicon and cpu elsewhere")
 set(LLAMAVISION_CORE "" CACHE PATH "A checkout of llama.cpp to build in place of the pinned one")
 set(LLAMAVISION_COMPANION "" CACHE STRING "Build this companion wheel in place of the package; the recipes in wheels/ set it")
 option(LLAMAVISION_PORTABLE "Build every CPU variant, as a release wheel does, instead of this processor's" OFF)

@@ -15,13 +15,24 @@ elseif(LLAMAVISION_BACKEND STREQUAL "metal")
     message(FATAL_ERROR "LLAMAVISION_BACKEND=metal needs macOS")
   endif()
   set(GGML_METAL ON)
+elseif(LLAMAVISION_BACKEND STREQUAL "vulkan")
+  set(GGML_VULKAN ON)
 elseif(NOT LLAMAVISION_BACKEND STREQUAL "cpu")
-  message(FATAL_ERROR "LLAMAVISION_BACKEND is '${LLAMAVISION_BACKEND}'; use cpu, cuda or metal. "
-    "For ggml's other backends pass its own flag, as in CMAKE_ARGS=-DGGML_VULKAN=ON.")
+  message(FATAL_ERROR "LLAMAVISION_BACKEND is '${LLAMAVISION_BACKEND}'; use cpu, cuda, metal or vulkan. "
+    "For ggml's other backends pass its own flag, as in CMAKE_ARGS=-DGGML_HIP=ON.")
 endif()
 
 if(GGML_CUDA)
   include("${CMAKE_CURRENT_LIST_DIR}/cuda.cmake")
+endif()
+
+if(GGML_VULKAN)
+  find_package(Vulkan QUIET COMPONENTS glslc)
+  if(NOT Vulkan_FOUND OR NOT Vulkan_glslc_FOUND)
+    message(FATAL_ERROR
+      "A Vulkan build needs Vulkan's headers and loader, SPIR-V's headers and glslc. Install them "
+      "(on Ubuntu 24.04: sudo apt install libvulkan-dev spirv-headers glslc), or set VULKAN_SDK to LunarG's SDK.")
+  endif()
 endif()
 
 # Upstream's options give way to the plain variables set here.
