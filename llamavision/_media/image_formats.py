@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
+from llamavision._extras import extra_advice
 from llamavision._media import jpeg, pixels, tiff
 from llamavision._media.decode_errors import decoding
 from llamavision._media.image_metadata import Metadata, orientation, read_metadata
@@ -180,8 +181,8 @@ def _reader(head: bytes, name: str) -> type[ImageFile.ImageFile]:
             try:
                 reader: type[ImageFile.ImageFile] = getattr(importlib.import_module(module), attribute)
             except ImportError as error:
-                remedy = 'pip install "llamavision[heic]"' if kind == "HEIC" else "pip install -U pillow"
-                raise ImageError(f"Reading {name} needs a {kind} decoder: {remedy}") from error
+                remedy = extra_advice("heic") if kind == "HEIC" else "Run: pip install -U pillow"
+                raise ImageError(f"Reading {name} needs a {kind} decoder. {remedy}") from error
             return reader
     known = ", ".join(kind for kind, *_ in _READERS)
     hint = hint_for(head) or f"The formats read are {known}; open others with Pillow, and pass the PIL image."

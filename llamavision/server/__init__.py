@@ -1,12 +1,14 @@
 """An OpenAI-compatible server, as an ASGI app."""
 
+from llamavision._extras import extra_advice
+
 try:
     from llamavision.server.app import create_app
 except ModuleNotFoundError as error:
     if (error.name or "llamavision").startswith("llamavision"):
         raise
     raise ModuleNotFoundError(
-        f'The server needs {error.name}: pip install "llamavision[server]"', name=error.name
+        f"The server needs {error.name}. {extra_advice('server')}", name=error.name
     ) from error
 
 __all__ = ["create_app"]

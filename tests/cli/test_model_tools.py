@@ -71,7 +71,7 @@ def test_convert_names_what_it_needs(fails, tmp_path, monkeypatch):
     fails("convert other a.png", "Could not write")
     (checkpoint / "config.json").write_text('{"model_type": "llava"}')
     monkeypatch.setitem(sys.modules, "torch", None)
-    fails("convert other out", "pip install 'llamavision[convert]'")
+    fails("convert other out", 'pip install ".[convert]"')
     assert not contents(tmp_path / "out")
 
 

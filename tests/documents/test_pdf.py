@@ -302,5 +302,5 @@ def test_a_frozen_program_reads_in_its_own_process(monkeypatch):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pypdfium2", None)
-    with pytest.raises(lv.ImageError, match=r"llamavision\[documents\]"):
+    with pytest.raises(lv.ImageError, match=r"pip install .\.\[documents\]"):
         lv.Document(PDF)

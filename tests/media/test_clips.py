@@ -176,6 +176,6 @@ def test_mistakes(source, options, words):
 
 def test_without_pyav_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(lv.ImageError, match=r"llamavision\[video\]"):
+    with pytest.raises(lv.ImageError, match=r"pip install .\.\[video\]"):
         lv.Clip(b"video")
     assert len(lv.Clip([noise(0)]).frames) == 1

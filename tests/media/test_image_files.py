@@ -187,7 +187,7 @@ def test_what_is_no_picture_is_named(data, hint):
 def test_heic_without_its_extra_names_it(monkeypatch):
     data = encoded(quarters(), "HEIC")
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(ImageError, match=r"llamavision\[heic\]"):
+    with pytest.raises(ImageError, match=r"pip install .\.\[heic\]"):
         read_image(data)
 
 

@@ -208,4 +208,4 @@ def test_a_missing_extra_names_the_remedy():
     code = "import sys, llamavision._cli as c; sys.modules['starlette'] = None; sys.exit(c.main(['serve']))"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
-    assert 'pip install "llamavision[server]"' in result.stderr
+    assert 'pip install ".[server]"' in result.stderr

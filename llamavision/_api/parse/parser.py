@@ -15,6 +15,7 @@ from llamavision._api.parse.framing import FramedPage
 from llamavision._api.parse.results import Block, ParsedPage
 from llamavision._api.pipeline import Pipeline
 from llamavision._api.submitter import Submitter
+from llamavision._extras import extra_advice
 from llamavision._families.common.page_task import PageFormat
 from llamavision._generation.loops import is_looping, without_repeats
 from llamavision._generation.reply import Reply
@@ -99,8 +100,8 @@ def _answer_reader(page_format: PageFormat) -> _AnswerReader:
     try:
         from llamavision._api.parse.doctags import read_doctags  # docling-core is slow to import
     except ImportError as error:
-        remedy = 'pip install "llamavision[documents]"'
-        raise ModelError(f"This model's pages need docling-core ({error}): {remedy}") from error
+        remedy = extra_advice("documents")
+        raise ModelError(f"This model's pages need docling-core ({error}). {remedy}") from error
     return read_doctags
 
 

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import llamavision as lv
 from llamavision._cli import flags
+from llamavision._extras import extra_advice
 
 _SUFFIXES = tuple(map(str.encode, flags.FILE_SUFFIXES))
 _DOCUMENT_SUFFIXES = tuple(map(str.encode, flags.DOCUMENT_SUFFIXES))
@@ -77,8 +78,10 @@ class Pictures:
                 continue
             self.n_skipped += name not in own
         if n_pdfs_left_out:
-            remedy = 'pip install "llamavision[documents]"'
-            warnings.warn(f"Leaving out PDFs ({n_pdfs_left_out:,}). To read them: {remedy}", stacklevel=1)
+            remedy = extra_advice("documents")
+            warnings.warn(
+                f"Leaving out PDFs ({n_pdfs_left_out:,}), which need pdfium. {remedy}", stacklevel=1
+            )
 
 
 def _is_pdf(name: bytes) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from llamavision._extras import extra_advice
 from llamavision._media import image_formats, tiff
 from llamavision._media.decode_errors import decoding
 from llamavision._media.documents import pdfium_helpers
@@ -113,7 +114,7 @@ class _PdfPages(Pages):
 
     def __init__(self, stored: StoredFile, dpi: float | None, password: str | None) -> None:
         if not find_spec("pypdfium2"):
-            raise ImageError(f'Reading {stored.name} needs pdfium: pip install "llamavision[documents]"')
+            raise ImageError(f"Reading {stored.name} needs pdfium. {extra_advice('documents')}")
         self.name, self._stored, self._dpi, self._password = stored.name, stored, dpi, password
         self._key = uuid.uuid4()
         with stored.open() as file:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from llamavision._extras import extra_advice
 from llamavision._store.adapters import find_adapters
 from llamavision._store.convert.checkpoint import Checkpoint
 from llamavision._store.convert.peft import is_peft_adapter, write_peft_adapter
@@ -31,7 +32,7 @@ def convert_in_cache(checkpoint: Checkpoint, quant: str, *, with_projector: bool
     if not model.exists() and not checkpoint.is_smol():
         raise ModelError(
             f"{label} is a checkpoint that must be converted first. Use a GGUF copy of the model, or "
-            f"install 'llamavision[convert]' and run `llamavision convert {label} FOLDER`."
+            f"`llamavision convert {label} FOLDER`, which needs torch. {extra_advice('convert')}"
         )
     _make_once(model, partial(_write_smol_model, checkpoint, quant))
     if not with_projector or not (mmproj.exists() or checkpoint.has_vision):

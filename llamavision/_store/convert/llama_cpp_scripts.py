@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from llamavision import _core
+from llamavision._extras import extra_advice
 from llamavision._store.convert.chat_templates import check_templates
 from llamavision._store.convert.checkpoint import Checkpoint, read_json
 from llamavision._store.hub.address import Address
@@ -114,7 +115,7 @@ class Staged:
 def stage(checkpoint: Checkpoint, scratch: Path) -> Staged:
     check_templates(checkpoint)
     if not all(map(importlib.util.find_spec, _EXTRA)):
-        raise ModelError(f"To convert {checkpoint.source.label}, run: pip install 'llamavision[convert]'")
+        raise ModelError(f"Converting {checkpoint.source.label} needs torch. {extra_advice('convert')}")
     config = checkpoint.config
     try:
         tower_type = config.get("vision_config", {}).get("model_type", "clip_vision_model")

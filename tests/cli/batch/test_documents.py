@@ -115,6 +115,6 @@ def test_a_locked_document_fails_until_it_has_its_password(command, words, folde
 
 def test_without_the_extra_pdfs_are_skipped(command, words, folder, output, monkeypatch):
     monkeypatch.setitem(sys.modules, "pypdfium2", None)
-    with pytest.warns(UserWarning, match=r"llamavision\[documents\]"):
+    with pytest.warns(UserWarning, match=r"pip install .\.\[documents\]"):
         assert "1 skipped" in command(*words(folder)).err
     assert places(output) == [("photo.png", 0, False)]
