@@ -1,14 +1,19 @@
-"""How FFmpeg is to open each kind of camera and stream."""
+"""How each kind of camera and stream is to be opened."""
 
 import os
 import re
 import sys
 from pathlib import Path
+from typing import TypeAlias
 
-from llamavision._media.video_reader import VideoInput, import_av
+from llamavision._media.gstreamer import GstPipeline, PipelineReader, csi_camera, gst_pipeline
+from llamavision._media.video_reader import VideoInput, VideoReader, import_av
 from llamavision.errors import ImageError
 
+LiveInput: TypeAlias = VideoInput | GstPipeline
+
 _READ_TIMEOUT = 10.0
+_PIPELINES = {"csi": csi_camera, "gst": gst_pipeline}
 _SCHEMES = ("rtsp", "rtsps", "http", "https", "rtmp", "rtmps", "srt", "tcp", "udp")
 _STREAM_OPTIONS = {
     "rtsp_flags": "prefer_tcp",  # over UDP, a busy machine loses packets and gets smeared frames
@@ -18,7 +23,7 @@ _STREAM_REMEDY = "Check the address and the password, and that the stream is run
 _CAMERA_REMEDY = "Check that it is plugged in and not in use, and that this user may use it."
 
 
-def live_input(source: object) -> VideoInput | None:
+def live_input(source: object) -> LiveInput | None:
     """The camera or stream that `source` names, if it does. Nothing is opened."""
     if isinstance(source, int) and not isinstance(source, bool):
         return _camera(source)
@@ -28,13 +33,19 @@ def live_input(source: object) -> VideoInput | None:
     if re.match(r"/dev/(video\d|v4l/)", text) or _is_device(text):
         return _linux_camera(text)
     if match := re.match(r"([A-Za-z][\w+]+)://(.*)", text, re.DOTALL):
-        return _stream(match[1].lower(), match[2])
+        scheme, rest = match[1].lower(), match[2]
+        return _PIPELINES[scheme](rest) if scheme in _PIPELINES else _stream(scheme, rest)
     return None
+
+
+def open_live(video: LiveInput) -> VideoReader:
+    return PipelineReader(video) if isinstance(video, GstPipeline) else VideoReader(video)
 
 
 def _stream(scheme: str, rest: str) -> VideoInput:
     if scheme not in _SCHEMES:
-        raise ImageError(f"Cannot watch a {scheme}:// address. Use a path, or one of {', '.join(_SCHEMES)}.")
+        known = ", ".join([*_SCHEMES, *_PIPELINES])
+        raise ImageError(f"Cannot watch a {scheme}:// address. Use a path, or one of {known}.")
     # Only the host is ever shown, as cameras also take passwords in the path and the query. If an @ comes
     # later, there is no telling which part is the host.
     authority, *later = re.split(r"[/?#]", rest, maxsplit=1)

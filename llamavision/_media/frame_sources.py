@@ -13,11 +13,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from llamavision._media.cameras import live_input
+from llamavision._media.cameras import LiveInput, live_input, open_live
 from llamavision._media.capture import Capture, Frames, latest_frames
+from llamavision._media.gstreamer import GstPipeline
 from llamavision._media.images import Channels, ImageSource, read_image, snapshot
 from llamavision._media.video_clip import list_frames
-from llamavision._media.video_reader import TIME_SLACK, Frame, VideoInput, VideoReader, import_av, video_file
+from llamavision._media.video_reader import TIME_SLACK, Frame, VideoReader, import_av, video_file
 from llamavision.errors import ImageError
 
 logger = logging.getLogger("llamavision")
@@ -93,8 +94,8 @@ def _from_file(path: str | os.PathLike[str], selector: FrameSelector) -> Frames:
     return selector.latest(partial(_in_real_time, frames())) if selector.live else selector.sample(frames())
 
 
-def _from_live_input(video: VideoInput, selector: FrameSelector) -> Frames:
-    reader = VideoReader(video)
+def _from_live_input(video: LiveInput, selector: FrameSelector) -> Frames:
+    reader = open_live(video)
     # A URL may turn out to be a recording, which has a duration.
     if not selector.is_live(not reader.has_duration):
         yield from selector.sample(_play(reader))
@@ -119,17 +120,19 @@ def _in_real_time(frames: Frames, stop: threading.Event) -> Frames:
             yield replace(frame, arrived=time.perf_counter())
 
 
-def _reconnecting(video: VideoInput, reader: VideoReader | None, stop: threading.Event) -> Frames:
+def _reconnecting(video: LiveInput, reader: VideoReader | None, stop: threading.Event) -> Frames:
     delay, lost = _FIRST_RETRY, False
     while True:
         try:
-            with closing(_play(reader or VideoReader(video), drop_backlog=True)) as frames:
+            with closing(_play(reader or open_live(video), drop_backlog=True)) as frames:
                 for frame in frames:
                     if lost:
                         logger.warning("Frames are coming from %s again.", video.name)
                     # Reset the backoff only after a second of video, as some servers hang up after a frame.
                     delay, lost = _FIRST_RETRY if frame.time > 1 else delay, False
                     yield frame
+            if isinstance(video, GstPipeline) and video.may_end:
+                return
             reason = f"There are no more frames in {video.name}."
         except ImageError as error:
             reason = str(error)

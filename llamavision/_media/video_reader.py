@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from llamavision._extras import extra_advice
 from llamavision._media.images import Pixels
 from llamavision._media.pixels import check_size
 from llamavision._media.tone_mapping import hdr_format, tone_map
@@ -70,7 +71,7 @@ def import_av() -> None:
     try:
         import av  # noqa: F401
     except ImportError as error:
-        raise ImageError('Reading video needs PyAV: pip install "llamavision[video]"') from error
+        raise ImageError(f"Reading video needs PyAV. {extra_advice('video')}") from error
 
 
 @contextmanager
@@ -82,7 +83,8 @@ def video_file(path: str | os.PathLike[str]) -> Iterator[VideoInput]:
         file = Path(os.path.expanduser(text)).open("rb")  # noqa: PTH111, SIM115
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise ImageError(f"Cannot open the video {name}: {reason}.") from None
+        hint = " To watch a GStreamer pipeline, put gst:// before it." * (" ! " in text)
+        raise ImageError(f"Cannot open the video {name}: {reason}.{hint}") from None
     with file:
         yield VideoInput(file, f"the video {name}")
 
@@ -221,6 +223,11 @@ class VideoReader:
 
         try:
             yield
+        except av.ProtocolNotFoundError:
+            raise ImageError(
+                f"Cannot {verb} {self._video.name}: this PyAV was built without that protocol. "
+                "GStreamer may have it: watch 'gst://uridecodebin uri=ADDRESS'."
+            ) from None
         except (av.FFmpegError, OSError) as error:
             # PyAV's own message quotes the whole URL.
             reason = "it does not answer" if isinstance(error, av.ExitError) else error.strerror

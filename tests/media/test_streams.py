@@ -9,6 +9,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -168,3 +169,10 @@ def test_frames_from_a_driver_outlive_it(tmp_path):
     with closing(VideoReader(VideoInput(str(path), "raw", options=options, driver="rawvideo"))) as footage:
         frames = list(footage.frames())
     assert [number_of(frame.read()) for frame in frames] == [0, 1, 2]
+
+
+def test_a_protocol_that_pyav_lacks_is_not_blamed_on_the_password():
+    # PyAV's wheels lack SRT, but another build may have it. None has this one.
+    with pytest.raises(lv.ImageError, match=r"built without that protocol.*gst://") as raised:
+        VideoReader(replace(live_input("srt://127.0.0.1:1"), target="nosuch://127.0.0.1:1"))
+    assert "password" not in str(raised.value)

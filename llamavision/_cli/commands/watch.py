@@ -15,7 +15,9 @@ _RATE_WINDOW = 20  # answers
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", help="a camera's number or device, a stream's URL, or a video file")
+    parser.add_argument(
+        "source", help="a camera's number or device, csi://0, gst://PIPELINE, a URL or a video file"
+    )
     parser.add_argument("question", help="asked about each frame")
     flags.add_option_argument(parser)
     parser.add_argument(

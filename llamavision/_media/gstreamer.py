@@ -1,0 +1,169 @@
+"""Frames from a GStreamer pipeline. It runs in the system's own gst-launch, which has JetPack's plugins."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from shutil import which
+
+from llamavision._media.video_reader import Frame, VideoInput, VideoReader
+from llamavision.errors import ImageError
+
+_LAUNCHER = "gst-launch-1.0"
+_CSI_CAMERA = (
+    "nvarguscamerasrc sensor-id={} ! video/x-raw(memory:NVMM),width=1280,height=720,framerate=30/1 "
+    "! nvvidconv ! video/x-raw,format=I420"
+)
+# Matroska carries each frame's size and time, and its colour space if that is stated. It cannot hold padded
+# rows, which these steps in size avoid.
+_OUTPUT = (
+    "! videoconvert ! videoscale "
+    "! video/x-raw,format=I420,colorimetry=bt709,width=[8,16384,8],height=[2,16384,2] "
+    "! matroskamux streamable=true ! fdsink sync=false fd={}"
+)
+_FINAL_APPSINK = re.compile(r"!\s*appsink\b[^!]*$")
+_ERROR = re.compile(r"^(?:ERROR:|WARNING: erroneous pipeline:|Error generated\.) *(.+)", re.MULTILINE)
+_READ_TIMEOUT, _EXIT_SECONDS = 10.0, 1.0
+_PIPE_BYTES, _LOG_BYTES = 1 << 20, 1 << 16
+
+
+@dataclass(frozen=True)
+class GstPipeline:
+    words: list[str] = field(repr=False)  # they may hold a password
+    name: str
+    remedy: str
+    may_end: bool  # whether its end is that of the video, rather than a fault
+
+
+def csi_camera(number: str) -> GstPipeline:
+    if not re.fullmatch(r"[0-9]{1,3}", number):
+        raise ImageError("A CSI camera is named by its number alone, as csi://0.")
+    remedy = (
+        "It needs a Jetson with nvidia-l4t-gstreamer. Check the cable, that no other program has the camera, "
+        "and `systemctl status nvargus-daemon`."
+    )
+    return GstPipeline(_words(_CSI_CAMERA.format(int(number))), f"the CSI camera {number}", remedy, False)
+
+
+def gst_pipeline(description: str) -> GstPipeline:
+    """One that was written for OpenCV ends in an appsink, which ours replaces."""
+    words = _words(_FINAL_APPSINK.sub("", description))
+    remedy = f"Try it in {_LAUNCHER}, with `! videoconvert ! fakesink` after it."
+    return GstPipeline(words, f"the GStreamer pipeline of {words[0]}", remedy, True)
+
+
+def _words(description: str) -> list[str]:
+    if sys.platform == "win32" or not which(_LAUNCHER):
+        raise ImageError(
+            f"This source needs GStreamer's {_LAUNCHER}, on Linux or macOS. On a Jetson, Ubuntu or Debian: "
+            "sudo apt install gstreamer1.0-tools gstreamer1.0-plugins-good"
+        )
+    try:
+        words = shlex.split(description)
+    except ValueError as error:
+        raise ImageError(f"Cannot read the GStreamer pipeline: {error}.") from None
+    if not words or not re.fullmatch(r"\w[\w-]*", words[0]) or "\0" in description:
+        raise ImageError(
+            "A GStreamer pipeline starts with an element, as in 'gst://videotestsrc ! videoflip'."
+        )
+    return words
+
+
+class PipelineReader(VideoReader):
+    """Owns the pipeline's process."""
+
+    def __init__(self, pipeline: GstPipeline) -> None:
+        self._pipeline = pipeline
+        self._resources = ExitStack()
+        try:
+            pipe = self._start()
+            options = {"protocol_whitelist": "pipe", "analyzeduration": "1", "probesize": "32"}
+            video = VideoInput(
+                f"pipe:{pipe}", pipeline.name, pipeline.remedy, options, "matroska", _READ_TIMEOUT
+            )
+            with self._gstreamer_errors():
+                super().__init__(video)
+        except BaseException:
+            self._resources.close()
+            raise
+
+    def frames(self, *, drop_backlog: bool = False) -> Iterator[Frame]:
+        with self._gstreamer_errors():
+            yield from super().frames(drop_backlog=drop_backlog)
+            if self._exit_status() != 0:
+                raise ImageError(f"GStreamer stopped while reading {self._pipeline.name}.")
+
+    def close(self) -> None:
+        with self._resources:
+            super().close()
+
+    def _start(self) -> int:
+        """Returns the pipe that the frames come through. Some elements print, so it is not stdout."""
+        self._log = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        ours, theirs = os.pipe()
+        self._resources.callback(os.close, ours)
+        try:
+            # FFmpeg keeps to its timeout only if a read cannot block.
+            os.set_blocking(ours, False)
+            _enlarge(ours)
+            self._process = subprocess.Popen(
+                [_LAUNCHER, "--quiet", *self._pipeline.words, *_OUTPUT.format(theirs).split()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs],
+                env=os.environ | {"LC_ALL": "C.UTF-8", "LANGUAGE": ""},  # its errors are read in English
+                start_new_session=True,  # Ctrl-C is the caller's to handle
+            )
+            self._resources.callback(self._stop, ours)
+        except OSError as error:
+            raise ImageError(f"Cannot start {_LAUNCHER}: {error.strerror}.") from None
+        finally:
+            os.close(theirs)
+        return ours
+
+    def _stop(self, pipe: int) -> None:
+        """An interrupt lets it release the camera, which Argus may otherwise keep."""
+        self._process.send_signal(signal.SIGINT)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                os.read(pipe, _PIPE_BYTES)  # it may be in the middle of writing a frame
+            time.sleep(0.005)
+        self._process.kill()
+        self._process.wait()
+
+    def _exit_status(self) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        return self._process.returncode
+
+    @contextmanager
+    def _gstreamer_errors(self) -> Iterator[None]:
+        """FFmpeg sees only that the pipe has ended. GStreamer's log says why."""
+        try:
+            yield
+        except ImageError:
+            self._exit_status()
+            log = os.pread(self._log.fileno(), _LOG_BYTES, 0).decode(errors="replace")
+            if not (error := _ERROR.search(log)):
+                raise
+            reason = re.sub(r"://\S+", "://...", error[1].replace("/GstPipeline:pipeline0/", ""))
+            name, remedy = self._pipeline.name, self._pipeline.remedy
+            raise ImageError(f"Cannot read {name}: {reason.rstrip('.')}. {remedy}") from None
+
+
+def _enlarge(pipe: int) -> None:
+    """FFmpeg sleeps for a millisecond whenever the pipe is empty, which a small one often is."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
