@@ -50,6 +50,8 @@ class Worker:
     def __init__(self, end: socket.socket, lifeline: int) -> None:
         self._channel = Channel(end)
         self.kill = weakref.finalize(self, os.close, lifeline)
+        # At exit the model closes first, so that a request ends with that error, not with a lost worker's.
+        self.kill.atexit = self._channel.close.atexit = False
         with self._closing_on_error():
             self._process: int = self._receive()
 
