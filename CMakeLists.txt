@@ -12,6 +12,10 @@ if(SKBUILD_STATE STREQUAL "sdist")
 endif()
 
 enable_language(C CXX)
+if(MSVC)
+  # With the default, /EHsc, a function with C linkage is taken never to throw, and the handlers around it are dropped.
+  string(REPLACE "/EHsc" "/EHs" CMAKE_CXX_FLAGS "${CMAKE_CXX_FLAGS}")
+endif()
 include(cmake/core-build.cmake)
 if(LLAMAVISION_COMPANION)
   include(cmake/companion.cmake)

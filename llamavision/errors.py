@@ -38,7 +38,7 @@ class ContextOverflowError(PromptError):
 
 
 class DeviceError(Error, RuntimeError):
-    """A device that was asked for cannot be used."""
+    """A device that was asked for cannot be used, or has too little memory."""
 
 
 class BusyError(Error, RuntimeError):

@@ -11,6 +11,7 @@ from llamavision import _core
 from llamavision._api.batch import CONCURRENCY, BatchRequest, answer_batch
 from llamavision._api.conversation import Conversation, Overflow
 from llamavision._api.kernel_choice import Precision, place_encoder, place_model
+from llamavision._api.memory_estimate import LoadPlan, context_settings
 from llamavision._api.parse.parser import parse_document
 from llamavision._api.parse.results import ParsedPage
 from llamavision._api.pipeline import Pipeline
@@ -42,7 +43,6 @@ from llamavision._store.paths import StrPath
 from llamavision._store.resolve import download
 from llamavision.errors import BusyError, DeviceError, Error, ModelError, PromptError
 
-_DEFAULT_CONTEXT = 8192
 _MAX_CONTEXT = 1 << 24
 
 
@@ -313,6 +313,7 @@ def load(
     vision_device: str | None = None,
     gpu_layers: int | None = None,
     context_size: int | None = None,
+    max_sequences: int | None = None,
     threads: int | None = None,
     chat_template: str | None = None,
     rope: Mapping[str, Any] | None = None,
@@ -331,6 +332,7 @@ def load(
     device, vision_device: "auto", "cpu", "gpu", or a name from `devices()`. Vision follows `device`.
     gpu_layers: how many of the language model's layers go on the GPU; all of them by default.
     context_size: the tokens that all requests share. By default the model's own, up to 8,192.
+    max_sequences: the requests and sequences that run at once. By default 64, or 16 with recurrent memory.
     threads: by default the cores that this process may use.
     chat_template: Jinja source or a format's name, in place of the model's own.
     rope: position scaling, such as {"type": "yarn", "factor": 4}.
@@ -344,6 +346,7 @@ def load(
     """
     _check_count("gpu_layers", gpu_layers, 0, 1 << 16)
     _check_count("context_size", context_size, 2, _MAX_CONTEXT)
+    _check_count("max_sequences", max_sequences, 1, _core.MAX_SEQUENCES)
     _check_count("threads", threads, 1, _core.MAX_THREADS)
     _check_count("cache_bytes", cache_bytes, 0, 1 << 60, optional=False)
     _check_count("max_pending", max_pending, 1, 1 << 60)
@@ -365,7 +368,10 @@ def load(
     files = download(source, mmproj=mmproj, revision=revision, progress=progress)
     header, projector = check_files(files)
     cpu = _core.CpuRuntime(threads or _core.default_threads(), accelerate=accelerate)
-    weights = _core.Weights(files.model, place_model(header, text_device, cpu), gpu_layers)
+    text_placement = place_model(header, text_device, cpu)
+    settings = context_settings(header, context_size, max_sequences)
+    LoadPlan(header, projector, text_placement, image_device, gpu_layers, settings).check_memory()
+    weights = _core.Weights(files.model, text_placement, gpu_layers)
     for adapter in adapters:
         with fitted_to(header, adapter) as path:
             weights.add_adapter(path, adapter.scale)
@@ -377,9 +383,8 @@ def load(
         encoder = ImageEncoder(projector, family, weights, vocab, placement)
     builder = PromptBuilder(vocab, encoder, chat_template or header.metadata.get("tokenizer.chat_template"))
 
-    size = context_size or min(weights.trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
-    scaling = {} if rope is None else _core.parse_rope(rope, header.metadata, size)
-    context = _core.Context(weights, size, encoder.max_non_causal_tokens if encoder else 0, scaling)
+    scaling = {} if rope is None else _core.parse_rope(rope, header.metadata, settings.size)
+    context = _core.Context(weights, settings, encoder.max_non_causal_tokens if encoder else 0, scaling)
     try:
         engine = Engine(context, encoder, vocab.end_tokens, cache_bytes, reuse_prefix, max_pending)
     except BusyError as error:

@@ -1,16 +1,20 @@
 #include "bridge.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <memory>
 #include <stdexcept>
 #include <vector>
 
 #include "exception_guard.h"
+#include "llama-ext.h"
 
 using lv::guarded;
 
 namespace {
+
+using EncoderBatch = std::unique_ptr<mtmd_batch, decltype(&mtmd_batch_free)>;
 
 template <typename Function>
 Function * backend_function(ggml_backend_reg_t backend, const char * name) {
@@ -39,6 +43,13 @@ const char * lv_llama_cpp_commit(void) { return LV_CORE_COMMIT; }
 
 ggml_backend_reg_t lv_load_backend(const char * path) {
     return guarded<ggml_backend_reg_t>(nullptr, [&] { return ggml_backend_load(path); });
+}
+
+void lv_device_memory(ggml_backend_dev_t device, size_t * free, size_t * total) {
+    guarded(false, [&] {
+        ggml_backend_dev_memory(device, free, total);
+        return true;
+    });
 }
 
 ggml_backend_feature * lv_backend_features(ggml_backend_reg_t backend) {
@@ -70,6 +81,21 @@ llama_model * lv_load_model(const char * path, llama_model_params params) {
     return guarded<llama_model *>(nullptr, [&] { return llama_model_load_from_file(path, params); });
 }
 
+llama_model * lv_load_model_outline(const char * path, llama_model_params params, const char * architecture,
+                                    int32_t n_tokens) {
+    // A real vocabulary takes longer to build than all the rest. An empty key ends the list.
+    llama_model_kv_override overrides[3] = {
+        {LLAMA_KV_OVERRIDE_TYPE_STR, "tokenizer.ggml.model", {}},
+        {LLAMA_KV_OVERRIDE_TYPE_INT, "", {n_tokens}},
+    };
+    std::snprintf(overrides[0].val_str, sizeof overrides[0].val_str, "none");
+    std::snprintf(overrides[1].key, sizeof overrides[1].key, "%s.vocab_size", architecture);
+    params.kv_overrides = overrides;
+    params.no_alloc = true;
+    params.load_mode = LLAMA_LOAD_MODE_NONE;
+    return lv_load_model(path, params);
+}
+
 llama_context * lv_context_new(llama_model * model, llama_context_params params) {
     return guarded<llama_context *>(nullptr, [&] { return llama_init_from_model(model, params); });
 }
@@ -84,6 +110,29 @@ bool lv_set_adapters(llama_context * context, llama_adapter_lora ** adapters, fl
 
 llama_batch_ext * lv_batch_new(llama_context * context) {
     return guarded<llama_batch_ext *>(nullptr, [&] { return llama_batch_ext_init(context); });
+}
+
+bool lv_measure_memory(const llama_context * context, ggml_backend_dev_t device, lv_memory_use * on_device,
+                       lv_memory_use * on_host) {
+    return guarded(false, [&] {
+        for (const auto & [type, bytes] : llama_get_memory_breakdown(context)) {
+            lv_memory_use * use = device && type == ggml_backend_dev_buffer_type(device) ? on_device : on_host;
+            use->weights += bytes.model;
+            use->context += bytes.context;
+            use->compute += bytes.compute;
+        }
+        return true;
+    });
+}
+
+size_t lv_save_state(llama_context * context, uint8_t * state, size_t size) {
+    return guarded<size_t>(0, [&] {
+        return state ? llama_state_get_data(context, state, size) : llama_state_get_size(context);
+    });
+}
+
+size_t lv_restore_state(llama_context * context, const uint8_t * state, size_t size) {
+    return guarded<size_t>(0, [&] { return llama_state_set_data(context, state, size); });
 }
 
 bool lv_quantize(const char * source, const char * target, llama_ftype type, int n_threads) {
@@ -154,13 +203,26 @@ void lv_chunk_positions(const mtmd_input_chunk * chunk, int32_t start, int32_t *
     }
 }
 
-bool lv_encode(mtmd_context * encoder, const mtmd_input_chunk * chunk, float * embeddings, size_t n_floats) {
+bool lv_can_batch(mtmd_context * encoder, const mtmd_input_chunk * chunk) {
     return guarded(false, [&] {
-        std::unique_ptr<mtmd_batch, decltype(&mtmd_batch_free)> batch(mtmd_batch_init(encoder), mtmd_batch_free);
-        if (mtmd_batch_add_chunk(batch.get(), chunk) || mtmd_batch_encode(batch.get())) return false;
-        const float * output = mtmd_batch_get_output_embd(batch.get(), chunk);
-        if (output) std::copy_n(output, n_floats, embeddings);
-        return output != nullptr;
+        EncoderBatch batch(mtmd_batch_init(encoder), mtmd_batch_free);
+        return !mtmd_batch_add_chunk(batch.get(), chunk) && !mtmd_batch_add_chunk(batch.get(), chunk);
+    });
+}
+
+int32_t lv_encode(mtmd_context * encoder, const mtmd_input_chunk ** chunks, int32_t n_chunks, float ** embeddings,
+                  size_t n_floats) {
+    return guarded(0, [&] {
+        EncoderBatch batch(mtmd_batch_init(encoder), mtmd_batch_free);
+        int32_t n_taken = 0;
+        while (n_taken < n_chunks && !mtmd_batch_add_chunk(batch.get(), chunks[n_taken])) n_taken++;
+        if (mtmd_batch_encode(batch.get())) return 0;
+        for (int32_t i = 0; i < n_taken; i++) {
+            const float * output = mtmd_batch_get_output_embd(batch.get(), chunks[i]);
+            if (!output) return 0;
+            std::copy_n(output, n_floats, embeddings[i]);
+        }
+        return n_taken;
     });
 }
 

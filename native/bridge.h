@@ -18,8 +18,12 @@ void lv_capture_logs(void);
 const char * lv_take_log(enum ggml_log_level * level);
 // The errors logged or thrown on this thread since the last call, one to a line.
 const char * lv_take_error(void);
+// Whether those errors, before they are taken, tell of a failed allocation.
+bool lv_is_out_of_memory(void);
 
 ggml_backend_reg_t lv_load_backend(const char * path);
+// Leaves both as they are if the device fails.
+void lv_device_memory(ggml_backend_dev_t device, size_t * free, size_t * total);
 // Ends with a NULL name. NULL if the backend lists none.
 struct ggml_backend_feature * lv_backend_features(ggml_backend_reg_t backend);
 
@@ -35,10 +39,20 @@ bool lv_encoder_eval_callback(struct ggml_tensor * node, bool asking, void * abo
 bool lv_ignore_progress(float progress, void * unused);
 
 struct llama_model * lv_load_model(const char * path, struct llama_model_params params);
+// Reads only the header, and allocates nothing for the tensors or for a context. Its tokens have no text.
+struct llama_model * lv_load_model_outline(const char * path, struct llama_model_params params,
+                                           const char * architecture, int32_t n_tokens);
 struct llama_context * lv_context_new(struct llama_model * model, struct llama_context_params params);
 struct llama_adapter_lora * lv_load_adapter(struct llama_model * model, const char * path);
 bool lv_set_adapters(struct llama_context * context, struct llama_adapter_lora ** adapters, float * scales, size_t count);
 struct llama_batch_ext * lv_batch_new(struct llama_context * context);
+// The bytes of a context and its model, in the memory of `device` and elsewhere. `device` may be NULL.
+typedef struct { size_t weights; size_t context; size_t compute; } lv_memory_use;
+bool lv_measure_memory(const struct llama_context * context, ggml_backend_dev_t device,
+                       lv_memory_use * on_device, lv_memory_use * on_host);
+// What a context's sequences hold, to move to another context. These return its size, or 0. NULL only asks for that.
+size_t lv_save_state(struct llama_context * context, uint8_t * state, size_t size);
+size_t lv_restore_state(struct llama_context * context, const uint8_t * state, size_t size);
 bool lv_quantize(const char * source, const char * target, enum llama_ftype type, int n_threads);
 
 // These return the number of items, which may exceed `capacity`.
@@ -67,8 +81,14 @@ mtmd_input_chunks * lv_tokenize_image(const mtmd_context * encoder, const unsign
                                       uint32_t width, uint32_t height, bool video);
 // Four positions for each token, in the order t, y, x, z, for a chunk that starts at `start`.
 void lv_chunk_positions(const mtmd_input_chunk * chunk, int32_t start, int32_t * positions);
-bool lv_encode(mtmd_context * encoder, const mtmd_input_chunk * chunk, float * embeddings, size_t n_floats);
+// Whether one pass of the encoder could take two such chunks.
+bool lv_can_batch(mtmd_context * encoder, const mtmd_input_chunk * chunk);
+// Encodes as many of the first chunks as one pass takes, and returns how many. Each gets `n_floats`.
+int32_t lv_encode(mtmd_context * encoder, const mtmd_input_chunk ** chunks, int32_t n_chunks,
+                  float ** embeddings, size_t n_floats);
 
+// The likeliest tokens in order of id, without any whose logit is -inf. Returns how many. `capacity` is not 0.
+size_t lv_top_tokens(const float * logits, size_t count, int32_t * tokens, size_t capacity);
 // exp((logit - best) / temperature), where no logit is above `best`.
 void lv_softmax_weights(const float * logits, size_t count, float best, float temperature, float * weights);
 

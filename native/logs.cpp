@@ -1,6 +1,7 @@
 // Queues llama.cpp's log for Python, and keeps each thread's errors: the log is their only source.
 // Also turns its failed assertions into errors, where that is safe.
 
+#include <algorithm>
 #include <cstdio>
 #include <deque>
 #include <mutex>
@@ -50,13 +51,11 @@ void on_log(ggml_log_level level, const char * text, void *) {
 }
 
 // ggml aborts if this returns. While a file is read or a graph is built, an exception ends only that call.
-// Inside a backend it would leave the other threads waiting for ever, and MSVC cannot unwind through C.
+// Inside a backend it would leave the other threads waiting for ever. But a GPU's backend allocates on the caller's.
 void on_failed_assertion(const char * message) {
-#ifndef _MSC_VER
-    const std::string text = message, file = text.substr(0, text.find(':'));
-    const size_t name = file.rfind('/') + 1, folder = file.rfind('/', name - 2) + 1;
-    if (file.compare(folder, 5, "ggml-") != 0) throw std::runtime_error(text.substr(name));
-#endif
+    const std::string text = message, file = text.substr(0, text.find(':', 2));  // after any drive's letter
+    const size_t name = file.find_last_of("/\\") + 1, folder = file.find_last_of("/\\", name - 2) + 1;
+    if (text.compare(folder, 5, "ggml-") != 0 || lv_is_out_of_memory()) throw std::runtime_error(text.substr(name));
     std::fprintf(stderr, "%s\n", message);
 }
 
@@ -86,4 +85,12 @@ const char * lv_take_log(ggml_log_level * level) {
 const char * lv_take_error(void) {
     last_returned = std::exchange(errors, {});
     return last_returned.c_str();
+}
+
+bool lv_is_out_of_memory(void) {
+    // As ggml, llama.cpp, the C++ library, CUDA, cuBLAS and Vulkan say it.
+    constexpr const char * phrases[] = {"ailed to allocate", "unable to allocate", "insufficient memory", "bad_alloc",
+                                        "bad allocation", "out of memory", "allocation failed", "ErrorOutOf"};
+    return std::any_of(std::begin(phrases), std::end(phrases),
+                       [](const char * phrase) { return errors.find(phrase) != std::string::npos; });
 }

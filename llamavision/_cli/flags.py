@@ -21,7 +21,7 @@ FILE_SUFFIXES = (
 DOCUMENT_SUFFIXES = (".pdf", ".tif", ".tiff")
 _LOAD_FLAGS = (
     *("mmproj", "lora", "revision", "device", "vision_device", "gpu_layers"),
-    *("context_size", "threads", "accelerate", "precision", "speculate", "chat_template"),
+    *("context_size", "max_sequences", "threads", "accelerate", "precision", "speculate", "chat_template"),
 )
 _NUMBER_FLAGS = ("max_tokens", *(name for name, spec in lv.OPTIONS.items() if spec.sampling), "timeout")
 # Broken JSON is valid Jinja. Its key tells it apart where its name does not, as in a pipe.
@@ -46,6 +46,7 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--vision-device", help="where the vision encoder runs (default: as --device)")
     group.add_argument("--gpu-layers", type=int, metavar="N", help="put only this many layers on the GPU")
     group.add_argument("--context-size", type=int, metavar="N", help="in tokens (default: up to 8192)")
+    group.add_argument("--max-sequences", type=int, metavar="N", help="how many requests run at once")
     group.add_argument("--threads", type=int, metavar="N", help="default: the cores this process may use")
     group.add_argument(
         "--no-accelerate", dest="accelerate", action="store_false", help="use only the stock CPU kernels"

@@ -7,7 +7,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from llamavision._core.logs import forward_logs, last_error, native_call
+from llamavision._core.logs import failure, forward_logs, last_error, logger, native_call
+from llamavision._core.memory import MemoryUse, available_memory
 from llamavision._core.native import Handle, Pointer, ffi, lib
 from llamavision._core.placement import AbortedError
 from llamavision._core.weights import Weights
@@ -16,10 +17,15 @@ from llamavision.errors import ModelError
 Floats: TypeAlias = NDArray[np.float32]
 Integers: TypeAlias = NDArray[np.int32]
 
+MAX_SEQUENCES = 256  # llama.cpp's own limit
 _BATCH_TOKENS = 512
 _SEQUENCES = 64
 _RECURRENT_SEQUENCES = 16  # fewer, as each needs a whole recurrent state
+_FIRST_STATES_BYTES, _FEWEST_FIRST_STATES = 256 << 20, 4
+# Rows enough for every decode step and draft. A batch that asks for more makes the buffers grow.
+_RESERVED_LOGITS = 64
 _ABORTED, _INVALID = 2, -1
+_LOWER = "Lower context_size or max_sequences."
 
 
 class InvalidBatchError(ModelError):
@@ -38,33 +44,99 @@ class Segment:
     logits: Floats | None = None  # output: n rows receive the logits of the last n tokens
 
 
+@dataclass(frozen=True)
+class ContextSettings:
+    size: int
+    max_sequences: int | None = None
+    state_bytes: int = 0  # about what each sequence takes for its recurrent state
+
+    @property
+    def first_sequences(self) -> int:
+        """Large recurrent states are added as they are needed, unless the caller has said how many."""
+        if self.max_sequences or not self.state_bytes:
+            return self.max_sequences or _SEQUENCES
+        return max(_FEWEST_FIRST_STATES, _FIRST_STATES_BYTES // self.state_bytes)
+
+
 class Context(Handle):
     """Not thread-safe."""
 
+    _batch: Handle
+
     def __init__(
-        self, weights: Weights, size: int, max_non_causal_tokens: int, rope: dict[str, float]
+        self,
+        weights: Weights,
+        settings: ContextSettings,
+        max_non_causal_tokens: int = 0,
+        rope: dict[str, float] | None = None,
     ) -> None:
         """`max_non_causal_tokens` is the largest non-causal tile, which must fit in one batch."""
         self.weights = weights
-        self.size = size
-        self.n_sequences = _RECURRENT_SEQUENCES if weights.recurrent else _SEQUENCES
+        self.size = size = settings.size
+        self._state_bytes = settings.state_bytes
+        default_sequences = _RECURRENT_SEQUENCES if weights.recurrent else _SEQUENCES
+        self._max_sequences = settings.max_sequences or default_sequences
         placement, cpu = weights.placement, weights.placement.cpu
 
         params = lib.llama_context_default_params()
         params.n_ctx = max(size, 256)
         params.n_batch = params.n_ubatch = max(_BATCH_TOKENS, max_non_causal_tokens)
-        params.n_seq_max = self.n_sequences
+        params.n_seq_max = min(settings.first_sequences, self._max_sequences)
+        params.n_outputs_max = max(_RESERVED_LOGITS, self._max_sequences)
         params.n_threads = params.n_threads_batch = cpu.threads
         params.kv_unified = params.swa_full = True
         params.flash_attn_type = placement.flash_attention
         params.type_k = params.type_v = lib.GGML_TYPE_F32 if placement.exact else lib.GGML_TYPE_F16
         params.abort_callback = ffi.addressof(lib, "lv_should_abort")
         params.abort_callback_data = cpu.abort_flag.pointer
-        for name, value in rope.items():
+        for name, value in (rope or {}).items():
             setattr(params, name, value)
 
         self._params = params
         self._open()
+
+    @property
+    def n_sequences(self) -> int:
+        return int(self._params.n_seq_max)
+
+    def add_sequences(self) -> None:
+        """Doubles them, within the limit and if there is memory for it. Each keeps what it holds.
+
+        That takes a second context for a moment, so that this one is still there if anything fails.
+        """
+        before, previous = self.n_sequences, (self._pointer, self._batch)
+        if (wanted := min(2 * before, self._max_sequences)) == before:
+            return
+        use = self.memory_use()[device := self.weights.placement.device]
+        available = available_memory(device)
+        if available is not None and use.context + use.compute + wanted * self._state_bytes > available:
+            return
+        try:
+            with native_call():
+                size = lib.lv_save_state(self.pointer, ffi.NULL, 0)
+                if not lib.lv_save_state(self.pointer, state := ffi.new("uint8_t[]", size), size):
+                    raise ModelError(last_error())
+                self._params.n_seq_max = wanted
+                self._open()
+                if not lib.lv_restore_state(self.pointer, state, size):
+                    raise ModelError(last_error())
+        except (ModelError, MemoryError) as error:
+            logger.warning(
+                "Only %d sequences will run at once, as more could not be added: %s", before, error
+            )
+            self._pointer, self._batch = previous
+            self._params.n_seq_max = self._max_sequences = before
+
+    def memory_use(self) -> dict[str, MemoryUse]:
+        """Its own and its model's, by device. The CPU is always there."""
+        placement = self.weights.placement
+        on_device, on_host = ffi.new("lv_memory_use *"), ffi.new("lv_memory_use *")
+        device = ffi.NULL if placement.on_cpu else placement.ggml_device
+        with native_call():
+            if not lib.lv_measure_memory(self.pointer, device, on_device, on_host):
+                raise failure("Could not measure the context", _LOWER)
+        uses = {placement.device: on_device, "cpu": on_host}
+        return {name: MemoryUse(use.weights, use.context, use.compute) for name, use in uses.items()}
 
     def reset(self) -> None:
         """Start again with a zeroed KV cache. Removing a sequence would leave its values in the cells."""
@@ -75,15 +147,15 @@ class Context(Handle):
         weights, cpu = self.weights, self.weights.placement.cpu
         with native_call():
             if not (context := lib.lv_context_new(weights.pointer, self._params)):
-                raise ModelError(f"Could not make a context of {self.size:,} tokens: {last_error()}")
+                raise failure(f"Could not make a context of {self.size:,} tokens", _LOWER)
             super().__init__(context, lib.llama_free, weights.pointer)
             if not lib.llama_get_memory(context):
                 raise ModelError("The model keeps no context, so it cannot generate text.")
             adapters, scales = ([pair[index] for pair in weights.adapters] for index in (0, 1))
             if adapters and not lib.lv_set_adapters(context, adapters, scales, len(adapters)):
-                raise ModelError(f"Could not apply the adapters: {last_error()}")
+                raise failure("Could not apply the adapters", _LOWER)
             if not (batch := lib.lv_batch_new(context)):
-                raise ModelError(f"Could not make a batch: {last_error()}")
+                raise failure("Could not make a batch", _LOWER)
         lib.llama_attach_threadpool(context, cpu.pool.pointer, cpu.pool.pointer)
         self._batch = Handle(batch, lib.llama_batch_ext_free, self.pointer)
         self.max_batch_tokens: int = lib.llama_n_ubatch(context)
@@ -99,9 +171,10 @@ class Context(Handle):
             if code == _ABORTED:
                 forward_logs(expected=True)
                 raise AbortedError
+            if code == _INVALID:
+                raise InvalidBatchError(f"The language model failed with code {code}: {last_error()}")
             if code:
-                kind = InvalidBatchError if code == _INVALID else ModelError
-                raise kind(f"The language model failed with code {code}: {last_error()}")
+                raise failure(f"The language model failed with code {code}", _LOWER)
 
     def copy(self, source: int, target: int, end: int) -> None:
         """Share the positions before `end` with an empty sequence."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from llamavision._core.native import ffi, from_c_string, lib
+from llamavision.errors import DeviceError, ModelError
 
 logger = logging.getLogger("llamavision")
 logger.addHandler(logging.NullHandler())
@@ -13,6 +14,10 @@ logger.addHandler(logging.NullHandler())
 # llama.cpp logs hundreds of info lines for each model, so those become debug lines.
 _LEVELS = {lib.GGML_LOG_LEVEL_ERROR: logging.ERROR, lib.GGML_LOG_LEVEL_WARN: logging.INFO}
 _FUNCTION_NAME = re.compile(r"^(\w+_\w+: )+")
+
+
+class OutOfMemoryError(DeviceError, ModelError):
+    """An allocation failed. It is both, as it ends a load or a request just as any other failure does."""
 
 
 def forward_logs(*, expected: bool = False) -> None:
@@ -37,3 +42,10 @@ def last_error() -> str:
     """Why llama.cpp's last call on this thread failed, on one line."""
     lines = (_FUNCTION_NAME.sub("", line).strip() for line in from_c_string(lib.lv_take_error()).splitlines())
     return "; ".join(dict.fromkeys(filter(None, lines))) or "llama.cpp gave no reason"
+
+
+def failure(summary: str, memory_remedy: str) -> ModelError:
+    """The error for a call that has just failed, with the remedy if it ran out of memory."""
+    if lib.lv_is_out_of_memory():
+        return OutOfMemoryError(f"{summary}, as memory ran out: {last_error()}. {memory_remedy}")
+    return ModelError(f"{summary}: {last_error()}")

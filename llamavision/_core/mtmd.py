@@ -1,7 +1,8 @@
 """libmtmd's vision encoder, which turns pixels into embeddings for the language model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamavision._core.context import Floats, Integers
-from llamavision._core.logs import forward_logs, last_error, native_call
+from llamavision._core.logs import failure, forward_logs, last_error, native_call
 from llamavision._core.native import Handle, Pointer, ffi, lib, path_bytes
 from llamavision._core.placement import AbortedError, Placement
 from llamavision._core.weights import Weights
@@ -38,11 +39,16 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Chunk:
-    """The input of one encoder pass."""
+    """A tile's normalised pixels, as libmtmd holds them."""
 
     pointer: Pointer
     owner: Pointer  # keeps `pointer` alive
     geometry: Geometry
+    picture_size: tuple[int, int]  # of what it was made from
+
+    def is_shaped_as(self, other: "Chunk") -> bool:
+        """libmtmd compares only their tokens, and so would batch a tall picture with a wide one."""
+        return (self.picture_size, self.geometry.n_tokens) == (other.picture_size, other.geometry.n_tokens)
 
 
 class TokenLimits(NamedTuple):
@@ -52,12 +58,20 @@ class TokenLimits(NamedTuple):
     maximum: int = -1
 
 
-@dataclass(frozen=True)
 class TileInput:
-    """The input of one encoder pass."""
+    """A tile's resized pixels. Any thread may normalise them; if two do at once, one has worked in vain."""
 
-    chunk: Callable[[], Chunk]
-    key: bytes | None = None  # a hash of its own pixels, if it is one of several that we cut
+    def __init__(self, make_chunk: Callable[[], Chunk], key: bytes | None = None) -> None:
+        self.key = key  # a hash of its own pixels, if it is one of several that we cut
+        self._make_chunk = make_chunk
+        self._chunk: Chunk | None = None
+
+    def normalize(self) -> Chunk:
+        chunk = self._chunk = self._chunk or self._make_chunk()
+        return chunk
+
+    def drop_normalized(self) -> None:
+        self._chunk = None
 
 
 class MtmdEncoder(Handle):
@@ -71,15 +85,16 @@ class MtmdEncoder(Handle):
         params.n_threads = 1 if placement.accelerator else placement.cpu.threads
         params.flash_attn_type = placement.flash_attention
         params.print_timings = False
-        # Warming up reserves memory for the largest image. Only a GPU needs it, to test flash attention.
-        params.warmup = not placement.on_cpu
+        # Warming up would reserve memory for the largest picture. Without it, the buffers grow as they must.
+        params.warmup = False
         params.image_min_tokens, params.image_max_tokens = limits
         if not params.device:
             params.cb_eval = ffi.addressof(lib, "lv_encoder_eval_callback")
             params.cb_eval_user_data = placement.cpu.abort_flag.pointer
         with native_call():
             if not (encoder := lib.mtmd_init_from_file(path_bytes(path), weights.pointer, params)):
-                raise ModelError(f"Could not load the projector {path}: {last_error()}")
+                remedy = 'Use a smaller type of projector, or vision_device="cpu".'
+                raise failure(f"Could not load the projector {path}", remedy)
         super().__init__(encoder, lib.mtmd_free, weights.pointer)
         if not lib.mtmd_support_vision(encoder):
             raise ModelError(f"The projector {path} has no vision encoder.")
@@ -94,21 +109,33 @@ class MtmdEncoder(Handle):
         """What `tokenize` would give, without any pixels. These chunks cannot be encoded."""
         return self._tokenize(ffi.NULL, n_frames, width, height, video)
 
-    def encode(self, chunk: Chunk) -> Floats:
-        embeddings = np.empty((chunk.geometry.n_tokens, self.width), np.float32)
+    def can_batch(self) -> bool:
+        """Whether libmtmd takes several tiles in one pass, for this kind of encoder."""
+        chunk = next(item for item in self.layout(64, 64) if isinstance(item, Chunk))
+        return bool(lib.lv_can_batch(self.pointer, chunk.pointer))
+
+    def encode(self, chunks: Sequence[Chunk]) -> list[Floats]:
+        """The embeddings of as many of the first chunks as libmtmd takes in one pass."""
+        inputs = [chunk.pointer for chunk in takewhile(chunks[0].is_shaped_as, chunks)]
+        results = [np.empty((chunks[0].geometry.n_tokens, self.width), np.float32) for _ in inputs]
         with native_call():
-            output = ffi.from_buffer("float[]", embeddings)
-            done = lib.lv_encode(self.pointer, chunk.pointer, output, embeddings.size)
+            outputs = [ffi.from_buffer("float[]", embeddings) for embeddings in results]
+            n_encoded = lib.lv_encode(self.pointer, inputs, len(inputs), outputs, results[0].size)
             # An aborted encoder may report success.
             if self.placement.cpu.abort_flag.requested:
                 forward_logs(expected=True)
                 raise AbortedError
-            if not done:
-                raise ModelError(f"The vision encoder failed: {last_error()}")
-        if not np.isfinite(embeddings).all():
-            raise ModelError("The vision encoder gave numbers that are not finite; its file may be damaged.")
-        embeddings.flags.writeable = False
-        return embeddings
+            if not n_encoded:
+                raise failure(
+                    "The vision encoder failed", "Lower detail, or load with a smaller context_size."
+                )
+        for embeddings in results[:n_encoded]:
+            if not np.isfinite(embeddings).all():
+                raise ModelError(
+                    "The vision encoder gave numbers that are not finite; its file may be damaged."
+                )
+            embeddings.flags.writeable = False
+        return results[:n_encoded]
 
     def _tokenize(
         self, pixels: Pointer, n_frames: int, width: int, height: int, video: bool
@@ -116,6 +143,8 @@ class MtmdEncoder(Handle):
         encoder = self.pointer
         with native_call():
             if not (chunks := lib.lv_tokenize_image(encoder, pixels, n_frames, width, height, video)):
+                if lib.lv_is_out_of_memory():
+                    raise failure(f"Could not prepare an image of {width}x{height}", "Lower detail.")
                 raise ImageError(f"The model cannot take an image of {width}x{height}: {last_error()}")
         owner = Handle(chunks, lib.mtmd_input_chunks_free).pointer
         items: list[int | Chunk] = []
@@ -126,7 +155,7 @@ class MtmdEncoder(Handle):
                 tokens = lib.mtmd_input_chunk_get_tokens_text(chunk, count)
                 items += ffi.unpack(tokens, count[0])
             else:
-                items.append(Chunk(chunk, owner, _geometry(encoder, chunk)))
+                items.append(Chunk(chunk, owner, _geometry(encoder, chunk), (width, height)))
         return items
 
 

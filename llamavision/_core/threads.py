@@ -6,7 +6,9 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from llamavision._core.control_groups import control_groups, read_setting
 
 MAX_THREADS = 512  # ggml's own limit
 _FEW_CPUS = 4
@@ -25,25 +27,14 @@ def _usable_cores(root: Path) -> int:
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     # Two threads of a core share its vector units; the second only helps on a small machine.
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = {_read(root / topology.format(cpu)) or cpu for cpu in cpus}
+    cores = {read_setting(root / topology.format(cpu)) or cpu for cpu in cpus}
     return max(len(cores), min(len(cpus), _FEW_CPUS))
 
 
 def _quotas(root: Path) -> Iterator[float]:
     """The CPU limits of this process's control groups and their parents, in cores."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        group = PurePosixPath(name.lstrip("/"))
-        for level in [group, *group.parents]:
-            folder = root / "sys/fs/cgroup" / controllers / level
-            version_1 = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
-            quota, period = _read(folder / "cpu.max").split() or version_1
-            if quota.isdigit() and period.isdigit():
-                yield int(quota) / int(period)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    for folder in control_groups(root):
+        version_1 = [read_setting(folder / "cpu.cfs_quota_us"), read_setting(folder / "cpu.cfs_period_us")]
+        quota, period = read_setting(folder / "cpu.max").split() or version_1
+        if quota.isdigit() and period.isdigit():
+            yield int(quota) / int(period)

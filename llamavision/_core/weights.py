@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamavision._core.backends.devices import cpu_features, device_pointers
-from llamavision._core.logs import last_error, native_call
+from llamavision._core.logs import failure, last_error, native_call
 from llamavision._core.native import Handle, Pointer, ffi, from_c_string, lib, path_bytes
 from llamavision._core.placement import Placement
 from llamavision.errors import ModelError
@@ -21,14 +21,26 @@ TENSOR_TYPES = {
 }
 
 
+class Outline(NamedTuple):
+    """Loads a model only to measure it: nothing is allocated for its tensors, or for a context made of it."""
+
+    architecture: str
+    vocab_size: int
+
+
 class LlamaModel(Handle):
     """A model file as llama.cpp has loaded it, with or without its tensors."""
 
-    def __init__(self, path: Path, params: Any, *parents: Pointer) -> None:
+    def __init__(self, path: Path, params: Any, *parents: Pointer, outline: Outline | None = None) -> None:
         params.progress_callback = ffi.addressof(lib, "lv_ignore_progress")
         with native_call():
-            if not (model := lib.lv_load_model(path_bytes(path), params)):
-                raise ModelError(f"Could not load {path}: {last_error()}")
+            if outline:
+                architecture = outline.architecture.encode()
+                model = lib.lv_load_model_outline(path_bytes(path), params, architecture, outline.vocab_size)
+            else:
+                model = lib.lv_load_model(path_bytes(path), params)
+            if not model:
+                raise failure(f"Could not load {path}", "Use a smaller model or type, or fewer gpu_layers.")
         super().__init__(model, lib.llama_model_free, *parents)
         self.trained_context: int = lib.llama_model_n_ctx_train(model)
         self.vocab_size: int = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
@@ -43,14 +55,16 @@ def load_vocab_only(path: Path) -> LlamaModel:
 
 
 class Weights(LlamaModel):
-    def __init__(self, path: Path, placement: Placement, gpu_layers: int | None = None) -> None:
+    def __init__(
+        self, path: Path, placement: Placement, gpu_layers: int | None = None, outline: Outline | None = None
+    ) -> None:
         self.placement = placement
         params = lib.llama_model_default_params()
         params.devices = devices = ffi.new("ggml_backend_dev_t[]", [placement.ggml_device, ffi.NULL])
         # No layer is offloaded to the accelerator: it reads the weights in the CPU's own buffers.
         params.n_gpu_layers = 0 if placement.on_cpu else gpu_layers or -1
         params.use_extra_bufts = placement.needs_repacking or not placement.accelerator
-        super().__init__(path, params, devices, *placement.cpu.pointers())
+        super().__init__(path, params, devices, *placement.cpu.pointers(), outline=outline)
 
         model = self.pointer
         if lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model):
@@ -64,7 +78,7 @@ class Weights(LlamaModel):
         """For the contexts that are made afterwards. It is freed with the weights."""
         with native_call():
             if not (adapter := lib.lv_load_adapter(self.pointer, path_bytes(path))):
-                raise ModelError(f"Could not load the adapter {path.name}: {last_error()}")
+                raise failure(f"Could not load the adapter {path.name}", "Use fewer gpu_layers.")
         self.adapters.append((adapter, scale))
 
 

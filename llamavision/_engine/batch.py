@@ -1,6 +1,6 @@
 """Packs many jobs' decode requests into one batch for the language model."""
 
-import numpy as np
+import math
 
 from llamavision._core import Context, Floats, InvalidBatchError, Segment
 from llamavision._engine.job import DecodeRequest
@@ -60,7 +60,7 @@ class Batch:
                 self._kv_cache.clear()
             raise
         # A NaN in any KV cell, even a masked or free one, spreads to every sequence through attention.
-        if any(one.logits is not None and np.isnan(one.logits[:, 0]).any() for one in self._segments):
+        if any(math.isnan(row[0]) for one in self._segments if one.logits is not None for row in one.logits):
             self._kv_cache.clear()
             self._context.reset()
             raise NonFiniteLogitsError

@@ -57,7 +57,7 @@ class Engine:
         self._kv_cache = KVCache(context, end_tokens, reuse=reuse_prefix)
         self._encoder_cache = EncoderCache(cache_bytes)
         self._scheduler = Scheduler(context, encoder, self._kv_cache, self._encoder_cache)
-        self._tile_inputs = TileInputs(self._encoder_cache)
+        self._tile_inputs = TileInputs(encoder, self._encoder_cache)
         # More pictures at once than there are cores would only take more memory.
         n_turns = min(max(2, context.weights.placement.cpu.threads), 4)
         self.preparer = Preparer(n_turns, _MAX_PREPARING)

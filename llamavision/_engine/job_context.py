@@ -33,6 +33,7 @@ class JobContext:
     def preprocess(self, content: Content) -> Content:
         """Call this while preparing the job, and keep only what it returns."""
         content, self._job.holds_pixels = self._tile_inputs.preprocess(content)
+        self._tile_inputs.normalize_first_pass(content)
         return content
 
     def call(self, work: Callable[[], Result], make_room: Callable[[], None] | None = None) -> Steps[Result]:
@@ -65,7 +66,7 @@ class JobContext:
                 yield Wait(for_capacity=False)
                 continue
             available = min(kv_cache.size, kv_cache.free_capacity + kv_cache.active_tokens(source, n_items))
-            fits = kv_cache.available_slots and available >= min(kv_cache.size, n_tokens + max_new_tokens)
+            fits = available >= min(kv_cache.size, n_tokens + max_new_tokens) and kv_cache.make_slots(1)
             if fits or not kv_cache.has_running_requests:
                 break
             yield Wait(for_capacity=True)
@@ -80,14 +81,15 @@ class JobContext:
     def wait_for_capacity(self, *, n_tokens: int = 0, slots: int = 0) -> Steps[None]:
         kv_cache = self.kv_cache
         while kv_cache.has_running_requests and (
-            self._job.blocked or kv_cache.free_capacity < n_tokens or kv_cache.available_slots < slots
+            self._job.blocked or kv_cache.free_capacity < n_tokens or not kv_cache.make_slots(slots)
         ):
             yield Wait(for_capacity=True)
         self._require(n_tokens, kv_cache.free_capacity, slots=slots)
 
     def _require(self, n_tokens: int, available: int, *, slots: int) -> None:
-        if self.kv_cache.available_slots < slots:
-            raise BusyError(f"All {len(self.kv_cache.active)} sequences are open. Close one first.")
+        if not self.kv_cache.make_slots(slots):
+            n_open = len(self.kv_cache.active)
+            raise BusyError(f"All {n_open} sequences are open. Close one, or load with more max_sequences.")
         if n_tokens > available:
             raise ContextOverflowError(
                 f"This needs {n_tokens:,} tokens, but open sequences leave only {available:,} of the "

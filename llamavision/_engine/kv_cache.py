@@ -88,6 +88,14 @@ class KVCache:
     def available_slots(self) -> int:
         return len(self._free_ids) + len(self._idle)
 
+    def make_slots(self, count: int) -> bool:
+        """Whether so many are available, after adding any that the context still can."""
+        if self.available_slots < count:
+            before = self._context.n_sequences
+            self._context.add_sequences()
+            self._free_ids += reversed(range(before, self._context.n_sequences))
+        return self.available_slots >= count
+
     @property
     def has_running_requests(self) -> bool:
         """Whether waiting can free capacity. Requests finish, but a caller's Sequence may never close."""
@@ -102,6 +110,9 @@ class KVCache:
         """The slot that can supply the most items of `keys`, and how many."""
         best: tuple[Slot | None, int] = (None, 0)
         for slot in [*self.active, *self._idle] if self.reuse else []:
+            # To do better, it must match at the item where the best so far ends.
+            if min(len(slot.keys), len(keys)) <= best[1] or slot.keys[best[1]] != keys[best[1]]:
+                continue
             length = min(common_length(slot.keys, keys), slot.n_computed)
             if length > best[1] and self._can_rewind(slot, length):
                 best = slot, length

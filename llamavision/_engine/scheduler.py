@@ -12,7 +12,7 @@ from typing import Any
 from llamavision._core import AbortedError, Context, InvalidBatchError
 from llamavision._engine.batch import Batch
 from llamavision._engine.draft_planner import DraftPlanner
-from llamavision._engine.encoder import Encoder
+from llamavision._engine.encoder import Encoder, encode_next
 from llamavision._engine.encoder_cache import EncoderCache
 from llamavision._engine.fairness import EncoderSharing
 from llamavision._engine.job import Call, Decode, DecodeRequest, Encode, Job, Steps, Wait
@@ -190,27 +190,31 @@ class Scheduler:
         return time.perf_counter() - started, failure
 
     def _encode(self, jobs: list[Job[Any]]) -> float:
-        """Encodes one job's next tile, for every job that needs it. Returns the seconds taken."""
+        """Runs one job's next encoder pass, for every job that needs its tiles. Returns the seconds taken."""
         missing = {
             job: {tile.key: tile for tile in job.operation.tiles if tile.key not in job.embeddings}
             for job in jobs
             if isinstance(job.operation, Encode)
         }
-        key, tile = next(iter(missing[self._sharing.next_to_encode(missing)].items()))
-        waiters = [job for job in jobs if key in missing[job]]
+        tiles = list(missing[self._sharing.next_to_encode(missing)].values())
+        waiters = [job for job in jobs if tiles[0].key in missing[job]]
 
         def encode() -> None:
             assert self._encoder is not None
-            embeddings = self._encoder.encode(tile)
-            self.tiles_encoded += 1
-            self._encoder_cache.put(tile, embeddings)
-            for job in waiters:
-                job.embeddings[key] = embeddings
+            for tile, embeddings in zip(tiles, encode_next(self._encoder, tiles), strict=False):
+                self.tiles_encoded += 1
+                self._encoder_cache.put(tile, embeddings)
+                for job in jobs:
+                    if missing[job].pop(tile.key, None):
+                        job.embeddings[tile.key] = embeddings
 
         seconds, failure = self._compute(dict.fromkeys(waiters, 1), encode)
         for job in waiters:
             job.encode_seconds += seconds
-            if not isinstance(failure, AbortedError) and (failure or len(missing[job]) == 1):
+        for job in jobs:
+            if not missing[job]:
+                self._resume(job)
+            elif failure and job in waiters and not isinstance(failure, AbortedError):
                 self._resume(job, failure)
         return seconds
 

@@ -6,8 +6,9 @@ from weakref import WeakValueDictionary
 
 from llamavision._cancellation import check_cancelled
 from llamavision._core import TileInput
+from llamavision._engine.encoder import Encoder, next_pass, normalize
 from llamavision._engine.encoder_cache import EncoderCache
-from llamavision._prompt.content import Content, Item, Tile
+from llamavision._prompt.content import Content, Item, Tile, tiles_of
 
 _MAX_OWN_KEYS = 4096
 
@@ -15,7 +16,8 @@ _MAX_OWN_KEYS = 4096
 class TileInputs:
     """Any thread may use it."""
 
-    def __init__(self, encoder_cache: EncoderCache) -> None:
+    def __init__(self, encoder: Encoder | None, encoder_cache: EncoderCache) -> None:
+        self._encoder = encoder
         self._encoder_cache = encoder_cache
         self._resized: WeakValueDictionary[bytes, TileInput] = WeakValueDictionary()
         # From a tile's key in its picture to the hash of its own pixels, which it takes a resize to find.
@@ -47,6 +49,13 @@ class TileInputs:
             return replace(tile, key=key, preprocess=list, input=self._resized.setdefault(key, resized))
 
         return [ready(item) if isinstance(item, Tile) else item for item in content], holds_pixels
+
+    def normalize_first_pass(self, content: Content) -> None:
+        """For content from `preprocess`. Each later pass is normalised while the one before it is encoded."""
+        passes = {one.key: one for tile in tiles_of(content) for one in tile.passes or [tile] if one.input}
+        unencoded = [tile for key, tile in passes.items() if self._encoder_cache.peek(key) is None]
+        if self._encoder:
+            normalize(next_pass(self._encoder, unencoded))
 
     def _find(self, tile: Tile, key: bytes) -> Tile | None:
         if (cached := self._encoder_cache.peek(key)) is not None:

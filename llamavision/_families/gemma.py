@@ -1,7 +1,9 @@
 """Gemma 3 and 4."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from PIL import Image
 
@@ -30,10 +32,9 @@ class BudgetProcessor(DynamicProcessor):
 
     max_tokens = 1120
 
-    @property
-    def token_side(self) -> int:
-        merge = self.metadata.get("clip.vision.projector.scale_factor", 3)
-        return int(self.metadata["clip.vision.patch_size"] * merge)
+    @staticmethod
+    def merge_size(metadata: Mapping[str, Any]) -> int:
+        return int(metadata.get("clip.vision.projector.scale_factor", 3))
 
     def grid(self, size: Size, max_tokens: int, is_frame: bool) -> Size:
         scale = math.sqrt(max_tokens * self.token_side**2 / math.prod(size))

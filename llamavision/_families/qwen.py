@@ -1,8 +1,10 @@
 """Qwen2-VL, Qwen2.5-VL, and Qwen3-VL, whose projector Qwen3.5 also uses."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from llamavision._families.common.dynamic_processor import DynamicProcessor
 from llamavision._families.common.family import Family
@@ -23,9 +25,9 @@ class Qwen2Processor(DynamicProcessor):
 
     default_min_tokens = 4
 
-    @property
-    def token_side(self) -> int:
-        return int(2 * self.metadata["clip.vision.patch_size"])
+    @staticmethod
+    def merge_size(metadata: Mapping[str, Any]) -> int:
+        return 2
 
     @property
     def max_tokens(self) -> int:

@@ -5,32 +5,20 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
-from llamavision._core import Floats, softmax_weights
+from llamavision._core import Floats, softmax_weights, top_tokens
 from llamavision._generation.options import GenerationParams
 
 Doubles = NDArray[np.float64]
 
 _BLOCK_SIZE = 512
-_SAMPLE_STRIDE = 64
 
 
 def draw_token(logits: Floats, params: GenerationParams, random: Random) -> int:
     """Applies the temperature, `top_k`, `top_p` and `min_p`, in that order, as transformers does."""
     if not 0 < params.top_k < len(logits):
         return _draw_from_nucleus(logits, params, random)
-    tokens = _likeliest(logits, params.top_k)
+    tokens = top_tokens(logits, params.top_k)
     return int(tokens[_draw_from_nucleus(logits[tokens], params, random)])
-
-
-def _likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
-    """In order of id, without those that are banned."""
-    # They are no less likely than as many of the likeliest in any sample.
-    sample = logits[::_SAMPLE_STRIDE]
-    floor = np.partition(sample, -count)[-count] if count <= len(sample) else -np.inf
-    tokens = np.flatnonzero(logits >= max(floor, np.finfo(np.float32).min))
-    return (
-        tokens if len(tokens) <= count else np.sort(tokens[np.argpartition(logits[tokens], -count)[-count:]])
-    )
 
 
 def _draw_from_nucleus(logits: Floats, params: GenerationParams, random: Random) -> int:

@@ -23,6 +23,7 @@ class OutputParser:
         self._detokenizer = Detokenizer(vocab)
         self._reasoning = reasoning
         self._scanner = StopScanner(stop)
+        self._has_stops = bool(stop)
         self._answer: list[Symbol] = []
         # The answer's symbols that are not emitted yet, and how many of their characters may be.
         self._held: deque[Symbol] = deque()
@@ -47,10 +48,11 @@ class OutputParser:
 
     def _parse(self, symbols: list[Symbol], *, final: bool) -> list[StreamEvent]:
         reasoning, answer = self._reasoning.push(symbols, final=final) if self._reasoning else ([], symbols)
-        answer = self._before_stop(answer, final=final)
+        if self._has_stops:
+            answer = self._before_stop(answer, final=final)
         self._answer += answer
-        events = ReasoningEvent(self._show(reasoning)), TextEvent(self._show(answer))
-        return [event for event in events if event.text]
+        parts = (ReasoningEvent, reasoning), (TextEvent, answer)
+        return [kind(text) for kind, part in parts if part and (text := self._show(part))]
 
     def _before_stop(self, symbols: list[Symbol], *, final: bool) -> list[Symbol]:
         if self.stopped:

@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 
 from llamavision._core import Floats, Vocab
-from llamavision._engine.logits import check_logits, log_softmax
+from llamavision._engine.logits import NonFiniteLogitsError, log_softmax
 from llamavision._generation.constraints.matchers import Constraint
 from llamavision._generation.distribution import draw_token
 from llamavision._generation.options import GenerationParams
@@ -58,7 +58,6 @@ class Sampler:
         return token
 
     def _with_bias(self, logits: Floats) -> Floats:
-        check_logits(logits)
         if len(self._biased):
             logits = logits.copy()
             logits[self._biased] += self._bias
@@ -78,7 +77,9 @@ class Sampler:
 
     def _pick(self, logits: Floats) -> int:
         logits = self._with_penalties(logits)
-        best = int(logits.argmax())
+        best = int(logits.argmax())  # or the first NaN
+        if not logits[best] < np.inf:
+            raise NonFiniteLogitsError
         if logits[best] == -np.inf:
             raise PromptError("The constraint and logit_bias leave the model no token to go on with.")
         greedy = self._params.temperature < _GREEDY_BELOW

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from llamavision._core import Floats, Geometry, MtmdEncoder, Placement, TileInput, Vocab, Weights
+from llamavision._core import (
+    Floats,
+    Geometry,
+    MtmdEncoder,
+    OutOfMemoryError,
+    Placement,
+    TileInput,
+    Vocab,
+    Weights,
+)
 from llamavision._families.common.family import Family
 from llamavision._families.common.image_processor import (
     Detail,
@@ -28,6 +37,7 @@ from llamavision.errors import ImageError, ModelError
 
 # Together, the layouts of these sizes have every delimiter token and the largest tile.
 _PROBE_SIZES = [(64, 64), (4096, 4096), (4096, 3072), (4096, 1024), (4096, 41)]
+_PASS_TOKENS = 1024  # libmtmd's own limit
 _NO_PIXELS = np.zeros((1, 1, 3), np.uint8)
 
 
@@ -62,6 +72,8 @@ class ImageEncoder:
             )
         # Rounded up, as a shape that was not probed may come closer to the model's cap.
         self.max_non_causal_tokens = math.ceil(_largest_non_causal_tile(probes) / 128) * 128
+        # One tile keeps a CPU busy, and more would only make other requests wait longer.
+        self.pass_tokens = _PASS_TOKENS if not placement.on_cpu and self._mtmd.can_batch() else 0
 
     def delimit(self, marker: str, index: int) -> str:
         """The text that the model's own processor puts around a prompt's image number `index`."""
@@ -124,9 +136,18 @@ class ImageEncoder:
         ends = np.cumsum([item.n_tokens for item in layout if isinstance(item, Geometry)])
         return _with_tiles(layout, image._digest, embeddings=np.split(image.embeddings, ends[:-1]))
 
-    def encode(self, tile: Tile) -> Floats:
-        assert tile.input is not None
-        return self._mtmd.encode(tile.input.chunk())
+    def encode(self, tiles: Sequence[Tile]) -> list[Floats]:
+        inputs = [tile.input for tile in tiles if tile.input]
+        try:
+            results = self._mtmd.encode([one.normalize() for one in inputs])
+        except OutOfMemoryError:
+            if len(tiles) == 1:
+                raise
+            self.pass_tokens = 0
+            return self.encode(tiles[:1])
+        for one in inputs[: len(results)]:
+            one.drop_normalized()
+        return results
 
     def to_encoded_image(self, tiles: Sequence[Floats], size: Size) -> EncodedImage:
         step = self._processor.merge_step(size)

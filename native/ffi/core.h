@@ -17,9 +17,9 @@ struct ggml_backend_feature { const char * name; const char * value; };
 size_t ggml_backend_dev_count(void);
 ggml_backend_dev_t ggml_backend_dev_get(size_t);
 const char * ggml_backend_dev_description(ggml_backend_dev_t);
-void ggml_backend_dev_memory(ggml_backend_dev_t, size_t * free, size_t * total);
 enum ggml_backend_dev_type ggml_backend_dev_type(ggml_backend_dev_t);
 ggml_backend_reg_t ggml_backend_dev_backend_reg(ggml_backend_dev_t);
+void ggml_backend_unload(ggml_backend_reg_t);
 
 // ggml: tensor types. A type must be below GGML_TYPE_COUNT.
 
@@ -90,6 +90,7 @@ struct llama_context_params {
     uint32_t n_batch;
     uint32_t n_ubatch;
     uint32_t n_seq_max;
+    uint32_t n_outputs_max;
     int32_t n_threads;
     int32_t n_threads_batch;
     enum llama_rope_scaling_type rope_scaling_type;

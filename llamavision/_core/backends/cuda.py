@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from llamavision._core.backends.jetson import jetpack
+from llamavision._extras import companion_command
 from llamavision.errors import DeviceError
 
 Version: TypeAlias = tuple[int, int]
@@ -91,14 +92,15 @@ def how_to_install() -> str:
         return "A Mac has no CUDA; Apple silicon has 'metal'."
     if sys.platform == "win32" or (version and version < 6):
         return f"For CUDA here, {FROM_SOURCE}"
-    return f"Install llamavision[{'jetpack6' if version == 6 else 'cuda'}], or {FROM_SOURCE}"
+    command = companion_command("jetpack6" if version == 6 else "cuda")
+    return f"For CUDA here, {FROM_SOURCE}, or with its wheel run {command}."
 
 
 def _remedy_for_old_driver(toolkit: Version, driver: Driver) -> str:
     first = _FIRST_DRIVERS.get(toolkit[0])
     update = f"Update the driver to {first} or later" if first else "Update the driver"
     if driver.cuda[0] in _FIRST_DRIVERS:
-        return f"{update}, or install llamavision[cuda{driver.cuda[0]}]."
+        return f"{update}, or run {companion_command(f'cuda{driver.cuda[0]}')}."
     return f"{update}."
 
 

@@ -1,25 +1,28 @@
 """The devices that ggml's backends offer, and the choice among them."""
 
+import os
+import re
 import threading
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from llamavision._core.backends import cuda
 from llamavision._core.backends.loader import Backend, load_backends
 from llamavision._core.native import Pointer, ffi, from_c_string, lib
+from llamavision._extras import companion_command
 from llamavision.errors import DeviceError
 
-# Best first. A Jetson's GPU counts as integrated.
-_DEVICE_TYPES = [
-    lib.GGML_BACKEND_DEVICE_TYPE_GPU,
-    lib.GGML_BACKEND_DEVICE_TYPE_IGPU,
-    lib.GGML_BACKEND_DEVICE_TYPE_CPU,
-]
-_BUILT_BY_FLAG = ("hexagon", "hip", "opencl", "sycl", "vulkan")
+_GPU_TYPES = (lib.GGML_BACKEND_DEVICE_TYPE_GPU, lib.GGML_BACKEND_DEVICE_TYPE_IGPU)
+_BUILT_BY_FLAG = ("hexagon", "hip", "opencl", "sycl")
+# Drivers that imitate a GPU on the CPU, far slower than the CPU itself. ggml reports them as GPUs.
+_SOFTWARE = re.compile(r"llvmpipe|lavapipe|SwiftShader|Basic Render Driver", re.IGNORECASE)
+_FORKED = (
+    "This process was forked after its parent had started the GPU's driver. "
+    "Start it with the 'spawn' method, or fork before the first `load` or `devices`."
+)
 
 _lock = threading.Lock()
-_load_once = cache(load_backends)
 
 
 @dataclass(frozen=True)
@@ -34,41 +37,52 @@ class Device:
 
 def devices() -> list[Device]:
     """What this install can run models on: its GPUs, then the CPU."""
-    return [_describe(name, pointer) for name, pointer in device_pointers().items()]
+    return list(map(describe_device, device_pointers()))
 
 
 def installed_backends() -> list[Backend]:
     with _lock:
-        return _load_once()
+        return _backends_of(os.getpid())
 
 
-@cache
 def device_pointers() -> dict[str, Pointer]:
-    named = {
-        "cpu" if backend.name == "cpu" else f"{backend.name}:{index}": pointer
-        for backend in installed_backends()
-        for index, pointer in backend.devices.items()
-    }
-    kinds = {name: lib.ggml_backend_dev_type(pointer) for name, pointer in named.items()}
-    return {name: named[name] for kind in _DEVICE_TYPES for name in named if kinds[name] == kind}
+    """CUDA's first, then other discrete GPUs, integrated ones, software ones, and the CPU."""
+    return _devices_of(os.getpid())
 
 
 def choose_device(wanted: object) -> str:
     """The full name of the device that `wanted` means: "auto", "cpu", "gpu", "cuda", "cuda:1"..."""
     if not isinstance(wanted, str):
         raise DeviceError(f"A device is a name such as 'auto', 'cpu' or 'cuda:0', not {wanted!r:.60}.")
-    wanted, names = wanted.lower(), list(device_pointers())
-    if wanted == "auto" and names == ["cpu"] and (problems := _problems("gpu")):
-        # The stack level is that of `load`'s caller.
-        warnings.warn(f"Running on the CPU. {problems}", RuntimeWarning, stacklevel=3)
-    for name in names:
-        if wanted in ("auto", name, name.partition(":")[0]) or (wanted == "gpu" and name != "cpu"):
+    wanted, origin, pointers = wanted.lower(), "", device_pointers()
+    if wanted == "auto" and (preset := os.environ.get("LLAMAVISION_DEVICE", "").strip()):
+        wanted, origin = preset.lower(), ", which LLAMAVISION_DEVICE names"
+    gpus = [name for name, pointer in pointers.items() if name != "cpu" and not _is_software(pointer)]
+    if wanted in ("auto", "gpu") and gpus:
+        return gpus[0]
+    if wanted == "auto":
+        if problems := _problems("gpu"):
+            # The stack level is that of `load`'s caller.
+            warnings.warn(f"Running on the CPU. {problems}", RuntimeWarning, stacklevel=3)
+        return "cpu"
+    for name in pointers:
+        if wanted in (name, name.partition(":")[0]):
             return name
     kind = wanted.partition(":")[0]
     why = _problems(kind) or _remedy(kind)
     raise DeviceError(
-        f"There is no device {wanted!r:.60}; this install has {', '.join(names)}. {why}".strip()
+        f"There is no device {wanted!r:.60}{origin}; this install has {', '.join(pointers)}. {why}".strip()
     )
+
+
+def describe_device(name: str) -> Device:
+    pointer, free, total = device_pointers()[name], ffi.new("size_t *"), ffi.new("size_t *")
+    lib.lv_device_memory(pointer, free, total)
+    return Device(name, _description(pointer), total[0], free[0])
+
+
+def shares_host_memory(name: str) -> bool:
+    return _is_integrated(device_pointers()[name])
 
 
 def unused_gpu_advice() -> str | None:
@@ -112,14 +126,63 @@ def _remedy(kind: str) -> str:
         return cuda.how_to_install()
     if kind == "metal":
         return "Metal needs a Mac with Apple silicon, and an arm64 Python."
+    if kind == "vulkan":
+        return (
+            "Build from a checkout with `LLAMAVISION_BACKEND=vulkan pip install .`, "
+            f"or with its wheel run {companion_command('vulkan')}."
+        )
     if kind in _BUILT_BY_FLAG:
         return f"Build from a checkout with `CMAKE_ARGS=-DGGML_{kind.upper()}=ON pip install .`"
+    if kind == "gpu" and len(device_pointers()) > 1:
+        return "A software driver is used only by its own name."
     if kind == "gpu":
         return f"No GPU backend is installed. {unused_gpu_advice() or 'See `llamavision doctor`.'}"
     return "The other choices are 'auto' and 'gpu'."
 
 
-def _describe(name: str, pointer: Pointer) -> Device:
-    free, total = ffi.new("size_t *"), ffi.new("size_t *")
-    lib.ggml_backend_dev_memory(pointer, free, total)
-    return Device(name, from_c_string(lib.ggml_backend_dev_description(pointer)).strip(), total[0], free[0])
+@cache
+def _load_once() -> tuple[list[Backend], int]:
+    return load_backends(), os.getpid()
+
+
+@cache
+def _backends_of(process: int) -> list[Backend]:
+    (*gpus, cpu), loading_process = _load_once()
+    return [*(gpus if process == loading_process else map(_unload_after_fork, gpus)), cpu]
+
+
+def _unload_after_fork(backend: Backend) -> Backend:
+    """A driver hangs or aborts in a forked child, and llama.cpp would ask even an unused device its type."""
+    if not backend.devices:
+        return backend
+    lib.ggml_backend_unload(lib.ggml_backend_dev_backend_reg(next(iter(backend.devices.values()))))
+    return replace(backend, devices={}, problem=_FORKED)
+
+
+@cache
+def _devices_of(process: int) -> dict[str, Pointer]:
+    named = {
+        "cpu" if backend.name == "cpu" else f"{backend.name}:{index}": pointer
+        for backend in installed_backends()
+        for index, pointer in backend.devices.items()
+        if backend.name == "cpu" or lib.ggml_backend_dev_type(pointer) in _GPU_TYPES
+    }
+
+    def rank(name: str) -> tuple[bool, ...]:
+        return name == "cpu", _is_software(named[name]), "cuda" not in name, _is_integrated(named[name])
+
+    return {name: named[name] for name in sorted(named, key=rank)}
+
+
+def _description(pointer: Pointer) -> str:
+    return from_c_string(lib.ggml_backend_dev_description(pointer)).strip()
+
+
+def _is_software(pointer: Pointer) -> bool:
+    return bool(_SOFTWARE.search(_description(pointer)))
+
+
+@cache
+def _is_integrated(pointer: Pointer) -> bool:
+    """A Jetson's GPU is."""
+    return bool(lib.ggml_backend_dev_type(pointer) == lib.GGML_BACKEND_DEVICE_TYPE_IGPU)

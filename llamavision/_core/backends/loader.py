@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llamavision._core.backends import cuda_wheels
+from llamavision._core.backends import companions
 from llamavision._core.libraries import close_library, open_library
 from llamavision._core.logs import last_error, native_call
 from llamavision._core.native import LIBRARY_DIR, Pointer, lib, path_bytes
@@ -28,7 +28,7 @@ class Backend:
 
     @property
     def title(self) -> str:
-        return f"{self.name} ({self.variant})" if self.variant else self.name
+        return self.name if self.variant in (None, self.name) else f"{self.name} ({self.variant})"
 
 
 def load_backends() -> list[Backend]:
@@ -39,15 +39,13 @@ def load_backends() -> list[Backend]:
     }
     cpu = _load_cpu({name: modules.pop(name) for name in list(modules) if name.partition("-")[0] == "cpu"})
 
-    others = []
-    if "cuda" not in modules:
-        for extra, library in cuda_wheels.find_companions().items():
-            others.append(_load("cuda", extra, library))
-            if others[-1].devices:
-                break
+    others = [_load(name, None, library) for name, library in modules.items()]
+    for extra, library in companions.find_companions().items():
+        name = companions.COMPANIONS[extra].backend
+        if name not in modules and not any(one.name == name and one.devices for one in others):
+            others.append(_load(name, extra, library))
     # A vendor's own backend is faster than OpenCL or Vulkan on the same GPU, so those come last.
-    for name in sorted(modules, key=lambda name: name in ("opencl", "vulkan")):
-        others.append(_load(name, None, modules[name]))
+    others.sort(key=lambda backend: backend.name in ("opencl", "vulkan"))
 
     # This comes last: with no backend loaded, it would search the current directory for some.
     with native_call():
@@ -82,8 +80,10 @@ def _score(path: Path) -> int:
 
 def _load(name: str, variant: str | None, library: Path) -> Backend:
     try:
-        unsupported = cuda_wheels.prepare(library, variant) if name == "cuda" else {}
-        devices = {index: one for index, one in enumerate(_register(library)) if index not in unsupported}
+        unsupported = {} if name == "cpu" else companions.prepare(name, library, variant)
+        devices = {
+            index: one for index, one in enumerate(_register(name, library)) if index not in unsupported
+        }
     except DeviceError as error:
         return Backend(name, variant, library, problem=str(error))
     except OSError as error:
@@ -92,13 +92,20 @@ def _load(name: str, variant: str | None, library: Path) -> Backend:
     return Backend(name, variant, library, devices, " ".join(dict.fromkeys(unsupported.values())) or None)
 
 
-def _register(library: Path) -> list[Pointer]:
+def _register(name: str, library: Path) -> list[Pointer]:
     # Opened here first, so that ggml's own dlopen gets it with our binding flags.
     open_library(library)
     before = lib.ggml_backend_dev_count()
     with native_call():
-        if not lib.lv_load_backend(path_bytes(library)):
+        is_loaded, after = lib.lv_load_backend(path_bytes(library)), lib.ggml_backend_dev_count()
+        # With no driver, this backend fails to load, and gives no reason.
+        if name == "vulkan" and after == before:
+            raise DeviceError(
+                "It found no GPU with a driver for Vulkan 1.2. Install one (for AMD and Intel, "
+                "mesa-vulkan-drivers), and check it with `vulkaninfo --summary`."
+            )
+        if not is_loaded:
             raise DeviceError(f"ggml refused it ({last_error()}). Reinstall it.")
-        if (after := lib.ggml_backend_dev_count()) == before:
+        if after == before:
             raise DeviceError(f"It found no device ({last_error()}). Check the device's driver.")
     return [lib.ggml_backend_dev_get(index) for index in range(before, after)]

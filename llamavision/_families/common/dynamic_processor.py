@@ -19,10 +19,15 @@ from llamavision._families.common.image_processor import (
 class DynamicProcessor(ImageProcessor, ABC):
     """Resizes a picture once, to whole squares, which libmtmd then leaves as they are."""
 
-    @property
+    @staticmethod
     @abstractmethod
+    def merge_size(metadata: Mapping[str, Any]) -> int:
+        """A square's side, in patches."""
+
+    @property
     def token_side(self) -> int:
         """A square's side, in pixels."""
+        return int(self.metadata["clip.vision.patch_size"] * self.merge_size(self.metadata))
 
     @property
     @abstractmethod
@@ -36,6 +41,10 @@ class DynamicProcessor(ImageProcessor, ABC):
     @staticmethod
     def mtmd_limits(metadata: Mapping[str, Any]) -> TokenLimits:
         return TokenLimits(minimum=1)
+
+    @classmethod
+    def patches_per_pass(cls, metadata: Mapping[str, Any], max_tokens: int | None) -> int:
+        return (max_tokens or 0) * cls.merge_size(metadata) ** 2
 
     def target_size(self, size: Size, detail: Detail, is_frame: bool = False) -> Size:
         check_token_cap(detail, 1)

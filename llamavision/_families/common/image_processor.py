@@ -57,6 +57,12 @@ class ImageProcessor:
     def mtmd_limits(metadata: Mapping[str, Any]) -> TokenLimits:
         return TokenLimits()
 
+    @classmethod
+    def patches_per_pass(cls, metadata: Mapping[str, Any], max_tokens: int | None) -> int:
+        """The most that one encoder pass has under that cap, known before the encoder is loaded."""
+        side = metadata.get("clip.vision.image_size", 0) // (metadata.get("clip.vision.patch_size") or 1)
+        return int(side**2)
+
     def target_size(self, size: Size, detail: Detail) -> Size:
         """The size to process a picture at. Its layout depends on nothing else."""
         longest = max(within_limits(size))

@@ -39,7 +39,7 @@ class TiledProcessor(ImageProcessor, ABC):
         return [canvas.crop((x, y, x + side, y + side)) for x, y in corners]
 
     def _chunk(self, tile: Image.Image) -> Chunk:
-        # libmtmd may make a one-tile grid and an overview of it, which are the same.
+        # For some encoders libmtmd makes a one-tile grid and an overview of it, which are the same.
         return _last_chunk(self.encoder.tokenize(np.asarray(tile)[None]))
 
 

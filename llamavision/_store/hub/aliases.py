@@ -18,3 +18,22 @@ ALIASES = {
     "llava-1.6-7b": "cjpais/llava-1.6-mistral-7b-gguf:Q4_K_M",
     "minicpm-v-2.6": "openbmb/MiniCPM-V-2_6-gguf:Q4_K_M",
 }
+
+# About the GiB that each takes with the default settings, for `doctor`, which has no headers to read. They
+# are worked out from each model's size and attention cache.
+MEMORY_GIB = {
+    "smolvlm-256m": 0.6,
+    "smolvlm-500m": 1.1,
+    "smolvlm2-256m": 0.6,
+    "smolvlm2-2.2b": 3.5,
+    "granite-docling": 0.7,
+    "qwen2-vl-2b": 2.8,
+    "qwen2.5-vl-3b": 3.8,
+    "qwen2.5-vl-7b": 6.6,
+    "qwen3-vl-2b": 3.7,
+    "gemma-3-4b": 4.7,
+    "gemma-4-e2b": 6.1,
+    "llava-1.5-7b": 6.6,
+    "llava-1.6-7b": 5.9,
+    "minicpm-v-2.6": 6.1,
+}

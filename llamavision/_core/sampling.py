@@ -1,9 +1,16 @@
-"""The costly step of sampling, which is in native/softmax.cpp."""
+"""The costly steps of sampling, which are in native/sampling.cpp."""
 
 import numpy as np
 
-from llamavision._core.context import Floats
+from llamavision._core.context import Floats, Integers
 from llamavision._core.native import ffi, lib
+
+
+def top_tokens(logits: Floats, count: int) -> Integers:
+    """The likeliest, in order of id and without those that are banned. Of equal ones, the earlier."""
+    tokens = np.empty(count, np.int32)
+    source = ffi.from_buffer("float[]", np.ascontiguousarray(logits, np.float32))
+    return tokens[: lib.lv_top_tokens(source, logits.size, ffi.from_buffer("int32_t[]", tokens), count)]
 
 
 def softmax_weights(logits: Floats, temperature: float) -> Floats:

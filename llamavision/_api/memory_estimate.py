@@ -1,0 +1,100 @@
+"""Sizes a model's context and estimates its memory, from its headers. Refuses a model that cannot fit."""
+
+import os
+from dataclasses import dataclass
+
+from llamavision import _core
+from llamavision._core import MemoryUse
+from llamavision._families import find_family
+from llamavision._store.gguf.checks import all_tensors
+from llamavision._store.gguf.header import GgufHeader
+from llamavision.errors import DeviceError, ModelError
+
+_DEFAULT_CONTEXT = 8192
+_FLOAT = 4
+_LOOKUP_TABLE = "per_layer_token_embd.weight"
+# A token's text and merge rule, in llama.cpp's tables and ours.
+_VOCABULARY_BYTES_PER_TOKEN = 400
+
+
+def context_settings(model: GgufHeader, size: int | None, max_sequences: int | None) -> _core.ContextSettings:
+    number = model.hyperparameter
+    size = size or int(min(number("context_length", _DEFAULT_CONTEXT), _DEFAULT_CONTEXT))
+    state_floats = number("ssm.state_size") * number("ssm.inner_size") * number("block_count")
+    return _core.ContextSettings(size, max_sequences, max(0, int(state_floats)) * _FLOAT)
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    model: GgufHeader
+    projector: GgufHeader | None
+    placement: _core.Placement
+    vision_device: str
+    gpu_layers: int | None
+    settings: _core.ContextSettings
+
+    def estimate_memory(self) -> dict[str, MemoryUse]:
+        """What each device holds while the model answers about a picture at `detail="auto"`."""
+        model, n_tokens = self.model, len(self.model.metadata["tokenizer.ggml.tokens"])
+        outline = _core.Outline(model.architecture, n_tokens)
+        context = _core.Context(
+            _core.Weights(model.path, self.placement, self.gpu_layers, outline), self.settings
+        )
+        uses, logits = context.memory_use(), context.n_sequences * n_tokens * _FLOAT
+        uses["cpu"] += MemoryUse(compute=logits + n_tokens * _VOCABULARY_BYTES_PER_TOKEN)
+        # Gemma's per-layer table is read a row at a time. It stays on disk, except beside an integrated GPU.
+        table = all_tensors(model).get(_LOOKUP_TABLE)
+        if table and not _core.shares_host_memory(self.placement.device):
+            uses["cpu"] += MemoryUse(weights=-table.n_bytes)
+        if self.projector:
+            held = uses.get(self.vision_device, MemoryUse())
+            uses[self.vision_device] = held + _encoder_memory(model, self.projector)
+        return uses
+
+    def check_memory(self) -> None:
+        """Raises DeviceError with the numbers, and with what to lower."""
+        if os.environ.get("LLAMAVISION_SKIP_MEMORY_CHECK", "") not in ("", "0"):
+            return
+        try:
+            uses = self.estimate_memory()
+        except ModelError:
+            return  # loading will say what is wrong
+        for device, use in uses.items():
+            if _core.shares_host_memory(device):
+                use += uses["cpu"]
+            if (available := _core.available_memory(device)) is not None and use.total > available:
+                raise DeviceError(self._refusal(device, use, available))
+
+    def _refusal(self, device: str, use: MemoryUse, available: int) -> str:
+        remedies = []
+        if use.weights < available:
+            remedies.append(f"a context_size below {self.settings.size:,}")
+            remedies += ["a smaller max_sequences"] * bool(self.settings.state_bytes)
+        if device != "cpu" and not _core.shares_host_memory(device):
+            remedies += ["fewer gpu_layers", 'vision_device="cpu"']
+        return (
+            f"{self.model.path.name} needs about {_gib(use.total)} on {device}, which has {_gib(available)} "
+            f"free: {_gib(use.weights)} for weights, {_gib(use.context)} for the context and "
+            f"{_gib(use.compute)} to compute in. Free some memory, or use "
+            f"{', '.join([*remedies, 'a smaller model or type'])}. "
+            "LLAMAVISION_SKIP_MEMORY_CHECK=1 loads it anyway."
+        )
+
+
+def _encoder_memory(model: GgufHeader, projector: GgufHeader) -> MemoryUse:
+    """libmtmd's own estimate allocates the weights, and supposes the largest picture that it takes."""
+
+    def size(key: str) -> int:
+        return int(projector.metadata.get(f"clip.vision.{key}", 0))
+
+    family = find_family(model, projector)
+    n_patches = family.image_processor.patches_per_pass(projector.metadata, family.auto_tokens)
+    floats_per_patch = 4 * size("embedding_length") + 2 * size("feed_forward_length")
+    # Window attention is a mask over every pair of patches, made in 32 bits and copied to 16.
+    mask = 6 * n_patches**2 if size("n_wa_pattern") else 0
+    weights = sum(tensor.n_bytes for tensor in projector.tensors.values())
+    return MemoryUse(weights, compute=n_patches * floats_per_patch * _FLOAT + mask)
+
+
+def _gib(n_bytes: int) -> str:
+    return f"{n_bytes / 2**30:.2f} GiB"
