@@ -1,3 +1,4 @@
+import os
 import signal
 from contextlib import ExitStack
 from functools import cache
@@ -14,10 +15,13 @@ from tests.tiny import build_family, write_family
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests marked long, which take minutes")
+    parser.addoption("--device", default="cpu", help="where a model runs if its test names no device")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: takes minutes, and runs only with --long")
+    # Most tests expect the CPU's rounding. This names it for them, and for the processes that they start.
+    os.environ["LLAMAVISION_DEVICE"] = config.getoption("--device")
     # A background job starts with SIGINT ignored, and the tests of Ctrl-C need it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -39,6 +39,7 @@ def test_gpu_layers_never_fall_back_to_the_cpu(load_tiny):
     [
         *[("context_size", value) for value in (0, -1, 2**31, "big", 1.0)],
         *[("threads", 0), ("threads", 10**6), ("cache_bytes", -1), ("cache_bytes", None), ("max_pending", 0)],
+        *[("max_sequences", value) for value in (0, 257, "4")],
     ],
 )
 def test_a_bad_option_raises_and_names_itself(load_tiny, name, value):

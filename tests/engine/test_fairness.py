@@ -24,7 +24,7 @@ from tests.pictures import noise
 def on_each_tile(model, monkeypatch, action):
     encoder = model._engine._scheduler._encoder
     encode = encoder.encode
-    monkeypatch.setattr(encoder, "encode", lambda tile: (action(tile), encode(tile))[1])
+    monkeypatch.setattr(encoder, "encode", lambda tiles: (action(tiles[0]), encode(tiles))[1])
 
 
 def test_a_small_picture_does_not_wait_for_all_of_a_large_one(tiny, monkeypatch):
@@ -63,7 +63,7 @@ def batches(monkeypatch):
 
 
 def test_long_prompts_leave_a_running_answer_a_token_in_every_short_batch(load_tiny, batches):
-    model = load_tiny(reuse_prefix=False, speculate=False)
+    model = load_tiny(reuse_prefix=False, speculate=False, device="cpu")  # a GPU fills its batches
     prompts = [model.prepare(text) for text in ["Hi", "a b " * 200, "c d " * 200, "e f " * 200]]
     with paused(model):
         streams = [model.stream(prompt, max_tokens=1, logprobs=2) for prompt in prompts[1:]]

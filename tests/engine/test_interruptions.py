@@ -124,10 +124,10 @@ def test_a_cancel_stops_the_encoder_inside_a_tile(load_tiny, dtype, monkeypatch,
     model = load_tiny(dtype=dtype)
     encoder = model._engine._scheduler._encoder
 
-    def cancelled_as_it_starts(tile):
+    def cancelled_as_it_starts(tiles):
         monkeypatch.undo()
         stream.close()
-        return encoder.encode(tile)
+        return encoder.encode(tiles)
 
     monkeypatch.setattr(encoder, "encode", cancelled_as_it_starts)
     with paused(model):

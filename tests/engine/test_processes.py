@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from tests.devices import ON_CPU
 from tests.engine.tools import run_python
 from tests.pictures import CAT, SMOLVLM
 
@@ -48,7 +49,8 @@ if not os.fork():
         except lv.ModelError as error:
             print("spawn" in str(error))
     stream.close(), sequence.close(), model.close()
-    print(len(lv.load(sys.argv[1], threads=1).generate("What?", picture, max_tokens=3).tokens))
+    own = lv.load(sys.argv[1], threads=1, device="cpu")
+    print(len(own.generate("What?", picture, max_tokens=3).tokens))
     sys.exit()
 print(os.wait()[1], len(stream.reply.tokens))
 """
@@ -86,4 +88,4 @@ def test_twenty_rounds_of_load_answer_and_close_leak_nothing(tiny_files, real):
     _, (memory, threads), *_, (last_memory, last_threads) = json.loads(result.stdout)
     print(f"{memory:,} bytes after the second round, {last_memory:,} after the last")
     assert last_memory <= 1.05 * memory
-    assert last_threads <= threads
+    assert last_threads <= threads + (0 if ON_CPU else 4)  # a driver may start some of its own late

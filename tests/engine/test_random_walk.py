@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import llamavision as lv
+from tests.devices import ON_CPU
 from tests.engine.tools import MEMORY_KINDS, TOLERANCE, assert_fresh, assert_idle, fresh_logits
 from tests.pictures import noise
 
@@ -117,7 +118,8 @@ def interrupting(model):
     def interrupt():
         while not finished.is_set():
             model._engine._scheduler._abort_flag.requested = True
-            time.sleep(random.expovariate(1 / 0.02))
+            # Some passes must get through, and a software GPU's are slow.
+            time.sleep(random.expovariate(1 / (0.02 if ON_CPU else 1)))
 
     thread = threading.Thread(target=interrupt)
     thread.start()

@@ -10,8 +10,10 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import psutil
 
+from tests.devices import logit_tolerance
+
 # Cached, forked and co-batched logits must be this close to fresh ones, with F32 weights.
-TOLERANCE = 1e-3
+TOLERANCE = logit_tolerance(1e-3)
 
 # One family for each kind of memory: plain, M-RoPE, sliding window with two-way images, and two recurrent.
 MEMORY_KINDS = ["smolvlm-fast", "qwen2-vl", "sliding", "hybrid", "lfm2-vl"]

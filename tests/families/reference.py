@@ -8,10 +8,11 @@ import numpy as np
 from llamavision._core.backends.devices import device_pointers
 from llamavision._core.logs import last_error
 from llamavision._core.native import LIBRARY_DIR, ffi, lib, path_bytes
+from tests.devices import logit_tolerance
 
 IMAGE = "<__media__>"
 # With F32 weights only the order of sums differs. One changed letter moves these logits by 0.07 or more.
-TOLERANCE = 2e-3
+TOLERANCE = logit_tolerance(2e-3)
 
 _BATCH = 2048
 
@@ -25,7 +26,7 @@ class _Text(ctypes.Structure):
     ]
 
 
-def _tokenize(encoder, text, images, stack):
+def tokenize(encoder, text, images, stack):
     """Calls `mtmd_tokenize`, which llamavision has no use for, and so does not bind."""
     mtmd, pointer = ctypes.CDLL(str(next(LIBRARY_DIR.glob("*mtmd*")))), ctypes.c_void_p
     mtmd.mtmd_bitmap_init.restype = mtmd.mtmd_input_chunks_init.restype = pointer
@@ -65,6 +66,7 @@ def evaluate(files, text, images):
             return pointer
 
         params = lib.llama_model_default_params()
+        params.devices = _cpu_only = ffi.new("ggml_backend_dev_t[]", [ffi.NULL])
         params.n_gpu_layers, params.progress_callback = 0, ffi.addressof(lib, "lv_ignore_progress")
         model = own(lib.lv_load_model(path_bytes(files[0]), params), lib.llama_model_free)
 
@@ -72,7 +74,7 @@ def evaluate(files, text, images):
         params.use_gpu = params.warmup = False
         params.n_threads, params.flash_attn_type = 1, lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
         encoder = own(lib.mtmd_init_from_file(path_bytes(files[1]), model, params), lib.mtmd_free)
-        chunks = _tokenize(encoder, text, images, stack)
+        chunks = tokenize(encoder, text, images, stack)
         tokens = _tokens(chunks)
 
         params = lib.llama_context_default_params()

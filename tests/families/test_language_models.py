@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 
 import llamavision as lv
-from tests.families.reference import TOLERANCE, last_logits
+from tests.devices import ON_CPU
+from tests.families.reference import last_logits
 from tests.pictures import CAT, noise
 from tests.tiny import build_family
 from tests.tiny.language import HEAD
 
 TEXT = "The quick brown fox jumps over the lazy dog. " * 6
+# Both sides of each comparison here take the same steps, so a GPU rounds them nearly alike.
+TOLERANCE = 2e-3 if ON_CPU else 0.03
 
 
 @pytest.fixture
@@ -107,7 +110,7 @@ def test_rope_acts_as_if_the_file_had_said_it(load_built, rope, stored):
     scaled = text_logits(load_built(model, context_size=512, rope=rope))
     model.set("minicpm.rope", stored)
     np.testing.assert_allclose(scaled, text_logits(load_built(model, context_size=512)), atol=TOLERANCE)
-    assert np.abs(scaled - plain).max() > 50 * TOLERANCE
+    assert np.abs(scaled - plain).max() > 0.1
 
 
 def test_dynamic_ntk_starts_where_the_trained_context_ends(load_built):

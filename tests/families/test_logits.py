@@ -41,6 +41,11 @@ def test_a_question_about_an_image(load_tiny, tiny_files, family):
     assert prompt.tokens.tolist() == tokens
     np.testing.assert_allclose(last_logits(model, prompt), logits, atol=TOLERANCE)
 
+    # The tolerance, a GPU's too, tells the right picture and positions from wrong ones.
+    right, other = (model.encode_image(one, detail="high") for one in (image, noise(2, *size)))
+    for wrong in (other, right.with_embeddings(right.embeddings[::-1].copy())):
+        assert np.abs(last_logits(model, model.prepare("What is it?", wrong)) - logits).max() > 1
+
 
 @pytest.mark.parametrize("family", ["qwen2-vl", "qwen3-vl", "hybrid", "gemma4", "smolvlm-fast"])
 def test_adjacent_images_of_one_size_stay_two(load_tiny, tiny_files, family):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import llamavision as lv
+from tests.devices import ON_CPU
 from tests.engine.tools import run_python
 from tests.families.reference import last_logits
 from tests.pictures import noise
@@ -68,4 +69,9 @@ def test_projectors_use_the_exact_gelu(tmp_path, family, first, second):
             return loaded.encode_image(noise(0), detail="low").embeddings
 
     # The tanh approximation is 5% off at -2.7, and exact at 10.
-    np.testing.assert_allclose(embeddings(-2.7), embeddings(10), atol=0.005)
+    np.testing.assert_allclose(embeddings(-2.7), embeddings(10), atol=0.005, rtol=0 if ON_CPU else 0.005)
+
+
+def test_one_tile_of_smolvlm_is_one_chunk(tiny):
+    items = tiny._pipeline.builder.encoder._mtmd.tokenize(noise(0, 32, 32)[None])
+    assert sum(not isinstance(item, int) for item in items) == 1

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import llamavision as lv
+from tests.devices import ON_CPU
 from tests.families.reference import TOLERANCE, last_logits
 from tests.pictures import noise
 
@@ -102,4 +103,6 @@ def test_choices_are_scored_as_a_sequence_would_score_them(model, images):
             logprobs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
             chances[option] += np.exp(logprobs[range(len(spelling)), spelling].sum())
     found = model.choose(prompt, options=chances)
-    assert found["345"] / found["12"] == pytest.approx(chances["345"] / chances["12"], rel=0.01)
+    assert found["345"] / found["12"] == pytest.approx(
+        chances["345"] / chances["12"], rel=0.01 if ON_CPU else 0.1
+    )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import llamavision as lv
+from tests.engine.tools import TOLERANCE
 from tests.media.videos import distinct, write_video
 from tests.pictures import CAT, COFFEE, noise
 
@@ -84,7 +85,7 @@ def test_every_frame_and_their_order_reach_the_model(load_tiny, family):
 def test_a_pair_of_one_frame_is_that_image(load_tiny):
     """Qwen's encoder takes a still image as two equal frames."""
     model, frame = load_tiny("qwen2-vl"), noise(0, 112, 84)
-    assert logits(model, [lv.Clip([frame]), "?"]) == pytest.approx(logits(model, [frame, "?"]), abs=1e-3)
+    assert logits(model, [lv.Clip([frame]), "?"]) == pytest.approx(logits(model, [frame, "?"]), abs=TOLERANCE)
 
 
 def test_a_pair_may_differ_in_size(load_tiny):

@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from llamavision._core import softmax_weights
+from llamavision._core import softmax_weights, top_tokens
 from llamavision._generation.distribution import draw_token
 from llamavision._generation.options import GenerationParams
 
@@ -74,3 +74,13 @@ def test_the_extreme_random_numbers_give_no_banned_token(number, top_k):
     logits[700] = -3e38
     random.random = lambda: number
     assert draw_token(logits, GenerationParams.parse({"temperature": 1, "top_k": top_k}), random) == 700
+
+
+@pytest.mark.parametrize("count", [1, 40, 999, 2000])
+@pytest.mark.parametrize("order", ["random", "rising", "falling"])
+def test_the_top_tokens_are_those_of_a_stable_sort(count, order):
+    logits = np.random.default_rng(0).integers(0, 300, 1000).astype(np.float32)
+    logits = {"random": logits, "rising": np.sort(logits), "falling": np.sort(logits)[::-1].copy()}[order]
+    logits[::7] = -np.inf
+    expected = sorted(token for token in np.argsort(-logits, kind="stable")[:count] if token % 7)
+    assert top_tokens(logits, count).tolist() == expected

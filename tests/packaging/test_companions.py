@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.packaging.conftest import ROOT
+from tests.packaging.installs import ROOT
 
 TRY_DEVICES = """
 import json, sys, warnings, llamavision as lv
@@ -40,13 +40,13 @@ print(json.dumps(counts))
 @pytest.mark.parametrize(
     ("companion", "driver", "jetpack", "words"),
     [
-        ({"build": "0.0.1+abc"}, {}, "", ["build 0.0.1+abc", "Install llamavision[cuda13] again"]),
-        ({"toolkit": None}, {}, "", ["manifest cannot be read", "Reinstall llamavision[cuda13]"]),
-        ({}, {"cuda": 12040}, "", ["has CUDA 12.4", "580", "llamavision[cuda12]"]),
+        ({"build": "0.0.1+abc"}, {}, "", ["build 0.0.1+abc", '--find-links wheelhouse ".[cuda13]"']),
+        ({"toolkit": None}, {}, "", ["manifest cannot be read", ".[cuda13]"]),
+        ({}, {"cuda": 12040}, "", ["has CUDA 12.4", "580", ".[cuda12]"]),
         ({}, {"gpus": "86"}, "", ["Stand-in 0 has compute capability 8.6", "LLAMAVISION_BACKEND=cuda"]),
         ({}, {"gpus": ""}, "", ["sees no GPU", "CUDA_VISIBLE_DEVICES"]),
-        ({"architectures": ["87"]}, {"gpus": "87"}, "6", ["not for JetPack 6", "llamavision[jetpack6]"]),
-        ({"extra": "jetpack6"}, {}, "7", ["not for JetPack 7", "llamavision[cuda]"]),
+        ({"architectures": ["87"]}, {"gpus": "87"}, "6", ["not for JetPack 6", ".[jetpack6]"]),
+        ({"extra": "jetpack6"}, {}, "7", ["not for JetPack 7", ".[cuda]"]),
     ],
     ids=[
         "other-build",
@@ -162,8 +162,64 @@ def test_doctor_says_why_each_backend_failed(install, stand_in):
 
 def test_a_gpu_with_no_backend_is_pointed_out(install, tiny_files):
     install.add_driver()
-    assert "Stand-in 0 has no CUDA backend to run it. Install llamavision[cuda]" in install.doctor()["advice"]
+    assert "Stand-in 0 has no CUDA backend to run it. For CUDA here" in install.doctor()["advice"]
     outcome = json.loads(install.output("-c", TRY_DEVICES, tiny_files().model))
     assert outcome["auto"] == [["cpu", 2], []]
-    assert "Install llamavision[cuda]" in outcome["cuda"][0]
-    assert "Install llamavision[cuda]" in outcome["gpu"][0]
+    assert 'pip install --find-links wheelhouse ".[cuda]"' in outcome["cuda"][0]
+    assert 'pip install --find-links wheelhouse ".[cuda]"' in outcome["gpu"][0]
+
+
+CHOSEN = """
+import sys, llamavision as lv
+from llamavision._core import choose_device
+for wanted in sys.argv[1:]:
+    try:
+        print(choose_device(wanted))
+    except lv.DeviceError as error:
+        print(error)
+"""
+
+
+def chosen(install, *wanted):
+    return install.output("-W", "error", "-c", CHOSEN, *wanted).splitlines()
+
+
+def test_the_vulkan_companion_serves_unless_there_is_cuda(install):
+    assert "LLAMAVISION_BACKEND=vulkan" in chosen(install, "vulkan")[0]
+    install.add_vulkan()
+    assert chosen(install, "auto", "gpu", "vulkan") == ["vulkan:0"] * 3
+    install.add_cuda()
+    install.add_driver()
+    assert chosen(install, "auto", "gpu", "vulkan") == ["cuda:0", "cuda:0", "vulkan:0"]
+
+
+def test_a_software_device_is_used_only_by_name(install):
+    install.add_vulkan("llvmpipe (LLVM 19.1.7, 256 bits)")
+    auto, gpu, named = chosen(install, "auto", "gpu", "vulkan")
+    assert (auto, named) == ("cpu", "vulkan:0")
+    assert "software driver" in gpu
+
+
+@pytest.mark.parametrize(
+    ("changes", "gpus", "words"),
+    [({"build": "0.0.1+abc"}, "00", '".[vulkan]"'), ({}, "", "no GPU with a driver for Vulkan")],
+)
+def test_an_unfit_vulkan_companion_is_explained(install, changes, gpus, words):
+    install.add_vulkan(**changes)
+    install.environment["STAND_IN_GPUS"] = gpus
+    assert words in chosen(install, "vulkan")[0]
+
+
+def test_the_environment_says_what_auto_means(install):
+    install.add_vulkan()
+    install.environment["LLAMAVISION_DEVICE"] = "CPU"
+    assert chosen(install, "auto", "gpu") == ["cpu", "vulkan:0"]
+    install.environment["LLAMAVISION_DEVICE"] = "cuda"
+    assert "'cuda', which LLAMAVISION_DEVICE names" in chosen(install, "auto")[0]
+
+
+def test_the_advice_for_an_extra_keeps_a_source_builds_backend(install):
+    advice = "from llamavision._extras import extra_advice; print(extra_advice('video'))"
+    assert 'run: pip install ".[video]"' in install.output("-c", advice)
+    install.add_cuda(folder=install.lib)
+    assert 'run: LLAMAVISION_BACKEND=cuda pip install ".[video]"' in install.output("-c", advice)

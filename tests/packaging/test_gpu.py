@@ -1,17 +1,34 @@
 """On each GPU that this install offers: the halves go where they are told, and agree with the CPU."""
 
 import logging
+import os
 import re
 
 import numpy as np
 import pytest
 
 import llamavision as lv
+from tests.engine.tools import run_python
 from tests.pictures import CAT, SMOLVLM, noise
 
 GPUS = [device.name for device in lv.devices() if device.name != "cpu"]
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("gpu", GPUS)]
+
+FORKING = """
+import os, sys, llamavision as lv
+lv.load(sys.argv[1], device=sys.argv[2]).generate("Hi", max_tokens=2)
+if os.fork():
+    sys.exit(os.wait()[1])
+try:
+    lv.load(sys.argv[1], device=sys.argv[2])
+except lv.DeviceError as error:
+    print(error)
+del os.environ["LLAMAVISION_DEVICE"]
+model = lv.load(sys.argv[1])
+print(model.device, len(model.generate("Hi", max_tokens=2).tokens), flush=True)
+os._exit(0)
+"""
 
 
 def logits(model, image):
@@ -46,8 +63,41 @@ def test_the_core_places_each_half_as_reported(load_tiny, caplog, gpu, options, 
     assert (encoder != "CPU") == vision_on_gpu
 
 
-def test_auto_prefers_a_gpu(load_tiny, gpu):
-    assert load_tiny().device == load_tiny(device="gpu").device == GPUS[0]
+def test_auto_prefers_a_gpu(load_tiny, monkeypatch, gpu):
+    monkeypatch.delenv("LLAMAVISION_DEVICE")
+    assert load_tiny().device == ("cpu" if "llvmpipe" in lv.devices()[0].description else GPUS[0])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_child_is_told_that_it_has_no_gpu(tiny_files, gpu):
+    result = run_python(FORKING, tiny_files().model, gpu)
+    refusal, answer = result.stdout.splitlines()
+    assert "'spawn'" in refusal
+    assert answer == "cpu 2"
+    assert "Running on the CPU" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "detail", "sizes", "passes"),
+    [
+        ("internvl", "high", [(896, 896)], [4, 1]),
+        # The third has as many tokens, in another shape.
+        ("gemma4", 12, [(192, 144), (192, 144), (144, 192)], [2, 1]),
+        ("smolvlm-fast", "low", [(32, 32)] * 2, [1, 1]),
+    ],
+)
+def test_tiles_of_one_shape_share_a_pass_where_they_can(
+    load_tiny, monkeypatch, gpu, family, detail, sizes, passes
+):
+    model, reference = (load_tiny(family, dtype="F16", device=device) for device in (gpu, "cpu"))
+    pictures = [noise(seed, *size) for seed, size in enumerate(sizes)]
+    encoder, results = model._engine._scheduler._encoder, []
+    encode = encoder.encode
+    monkeypatch.setattr(encoder, "encode", lambda tiles: (results.append(encode(tiles)), results[-1])[1])
+    model.generate("What?", pictures, detail=detail, max_tokens=1)
+    assert list(map(len, results)) == passes
+    expected = np.concatenate([reference.encode_image(one, detail=detail).embeddings for one in pictures])
+    assert error(np.concatenate([tile for result in results for tile in result]), expected) < 0.03
 
 
 @pytest.mark.parametrize("options", [{}, {"vision_device": "cpu"}, {"gpu_layers": 2}], ids=str)

@@ -6,8 +6,8 @@ import pytest
 from packaging.requirements import Requirement
 
 import llamavision as lv
-from llamavision._core.backends.cuda_wheels import COMPANIONS
-from tests.packaging.conftest import ROOT
+from llamavision._core.backends.companions import COMPANIONS
+from tests.packaging.installs import ROOT
 
 tomllib = pytest.importorskip("tomllib" if sys.version_info >= (3, 11) else "tomli")
 
@@ -30,7 +30,7 @@ def test_each_extra_pins_its_companion_to_this_version(extra):
     assert companion["project"]["version"] == recipe(".")["project"]["version"] == lv.__version__
     assert required(extra, "aarch64") == [f"{companion['project']['name']}=={lv.__version__}"]
     assert companion["tool"]["scikit-build"]["cmake"]["define"]["LLAMAVISION_COMPANION"] == extra
-    assert bool(companion["project"]["dependencies"]) == bool(COMPANIONS[extra])
+    assert bool(companion["project"]["dependencies"]) == bool(COMPANIONS[extra].nvidia_libraries)
 
 
 @pytest.mark.parametrize(("machine", "extra"), [("x86_64", "cuda12"), ("aarch64", "cuda13")])

@@ -1,25 +1,42 @@
 // A ggml backend of integrated "GPUs", one for each in STAND_IN_GPUS, with memory of their own.
-// They compute with the CPU backend's kernels, and count the graphs that they are given.
+// They compute with the CPU backend's kernels, and count and time the graphs that they are given.
+// STAND_IN_MEMORY makes them discrete, with so many bytes. STAND_IN_FAULT is "wrong" or "crash".
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
+#include <unistd.h>
 
 #include "ggml-backend-impl.h"
+#include "ggml-impl.h"
 
 int graphs_computed;
+double seconds_computing;
+// If set, a graph is not computed, and its result is copied from here. Computing empties the host's caches.
+const float * canned_result;
+// After so many, every allocation runs out of memory, or one graph does.
+int allocations_left = -1, graphs_left = -1, failures;
 
 static const char * names[] = {"StandIn0", "StandIn1"};
 static struct ggml_backend_reg registry;
 static struct ggml_backend_device devices[2];
 static struct ggml_backend_buffer_type memories[2];
 static ggml_backend_dev_t cpu;
+static pid_t loading_process;
 static enum ggml_status (*cpu_compute)(ggml_backend_t, struct ggml_cgraph *);
 
 static const char * name(ggml_backend_dev_t device) { return names[device - devices]; }
 static const char * memory_name(ggml_backend_buffer_type_t memory) { return name(memory->device); }
 static const char * backend_name(ggml_backend_t backend) { return name(backend->device); }
 static const char * registry_name(ggml_backend_reg_t unused) { return "StandIn"; }
-static enum ggml_backend_dev_type type(ggml_backend_dev_t device) { return GGML_BACKEND_DEVICE_TYPE_IGPU; }
-static void room(ggml_backend_dev_t device, size_t * free, size_t * total) { *free = *total = 1ull << 33; }
+static const char * description(ggml_backend_dev_t device) { return getenv("STAND_IN_DESCRIPTION") ?: name(device); }
+static void room(ggml_backend_dev_t device, size_t * free, size_t * total) {
+    *free = *total = atoll(getenv("STAND_IN_MEMORY") ?: "8589934592");
+}
+static enum ggml_backend_dev_type type(ggml_backend_dev_t device) {
+    if (getpid() != loading_process) abort();  // as CUDA's does
+    return getenv("STAND_IN_MEMORY") ? GGML_BACKEND_DEVICE_TYPE_GPU : GGML_BACKEND_DEVICE_TYPE_IGPU;
+}
 static ggml_backend_buffer_type_t memory(ggml_backend_dev_t device) { return &memories[device - devices]; }
 static bool owns(ggml_backend_dev_t device, ggml_backend_buffer_type_t other) { return other == memory(device); }
 static bool can(ggml_backend_dev_t device, const struct ggml_tensor * op) { return cpu->iface.supports_op(cpu, op); }
@@ -31,9 +48,36 @@ static void properties(ggml_backend_dev_t device, struct ggml_backend_dev_props 
     room(device, &out->memory_free, &out->memory_total);
 }
 
+static bool runs_out(int * left) {
+    if (*left < 0 || (*left)-- > 0) return false;
+    allocations_left += left == &allocations_left;
+    failures++;
+    GGML_LOG_ERROR("CUDA error: out of memory\n");
+    return true;
+}
+
+static ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t memory, size_t size) {
+    return runs_out(&allocations_left) ? NULL : ggml_backend_cpu_buffer_type()->iface.alloc_buffer(memory, size);
+}
+
+static double thread_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
 static enum ggml_status compute(ggml_backend_t backend, struct ggml_cgraph * graph) {
+    const char * fault = getenv("STAND_IN_FAULT") ?: "";
+    if (!strcmp(fault, "crash")) raise(SIGKILL);
+    if (runs_out(&graphs_left)) ggml_abort("src/ggml-cuda/ggml-cuda.cu", 1, "CUDA error");
     graphs_computed++;
-    return cpu_compute(backend, graph);
+    seconds_computing -= thread_seconds();
+    struct ggml_tensor * last = ggml_graph_node(graph, -1);
+    if (canned_result) memcpy(last->data, canned_result, ggml_nbytes(last));
+    const enum ggml_status status = canned_result ? GGML_STATUS_SUCCESS : cpu_compute(backend, graph);
+    seconds_computing += thread_seconds();
+    if (!strcmp(fault, "wrong")) memset(last->data, 0, ggml_nbytes(last) / 8);
+    return status;
 }
 
 static ggml_backend_t start(ggml_backend_dev_t device, const char * parameters) {
@@ -48,14 +92,16 @@ static ggml_backend_t start(ggml_backend_dev_t device, const char * parameters) 
 }
 
 ggml_backend_reg_t ggml_backend_init(void) {
+    loading_process = getpid();
     cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
     for (int i = 0; i < 2; i++) {
         memories[i] = *ggml_backend_cpu_buffer_type();
         memories[i].iface.get_name = memory_name;
+        memories[i].iface.alloc_buffer = allocate;
         memories[i].device = &devices[i];
         devices[i].reg = &registry;
         devices[i].iface = (struct ggml_backend_device_i) {
-            .get_name = name, .get_description = name, .get_memory = room, .get_type = type,
+            .get_name = name, .get_description = description, .get_memory = room, .get_type = type,
             .get_props = properties, .init_backend = start, .get_buffer_type = memory,
             .supports_op = can, .supports_buft = owns,
         };
