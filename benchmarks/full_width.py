@@ -15,6 +15,10 @@ ENCODERS = {
     "Gemma 3": ("gemma3", 1152, 4304, 7, {}),
     "Gemma 4": ("gemma4", 1152, 4304, 7, {}),
 }
+# The tiny family to widen; its feed-forward width, layers and key heads.
+_LANGUAGE_MODELS = {"Qwen3-VL-2B": ("qwen3-vl", 6144, 7, 8), "Qwen2.5-VL": ("qwen2.5-vl", 11008, 9, 2)}
+# In the types that their aliases have.
+PAIRS = {"Qwen3-VL-2B, Q8_0": ("Qwen3-VL-2B", "Q8_0"), "Qwen2.5-VL-3B, Q4_K_M": ("Qwen2.5-VL", "Q4_K_M")}
 _HEADS, _TEXT_WIDTH, _VOCAB_SIZE = 16, 2048, 151936 // 4
 
 
@@ -53,30 +57,40 @@ def encoder_files(name: str, folder: Path) -> lv.ModelFiles:
     return files
 
 
-def language_files(quant: str, folder: Path) -> lv.ModelFiles:
-    """Qwen3-VL-2B's language model."""
-    source, quantised = folder / "language-F16.gguf", folder / quant
+def language_files(quant: str, folder: Path, name: str = "Qwen3-VL-2B") -> lv.ModelFiles:
+    family, feed_forward, n_layers, kv_heads = _LANGUAGE_MODELS[name]
+    source, quantised = folder / f"language-{family}-F16.gguf", folder / f"{family}-{quant}"
     if not source.exists():
-        model, _ = build_family("qwen3-vl")
+        model, _ = build_family(family)
         tokens = model.metadata["tokenizer.ggml.tokens"]
         vocabulary.add_tokens(model, 1, [f"t{number}" for number in range(_VOCAB_SIZE - len(tokens))])
 
         def wider(name: str, size: int) -> int:
-            head = 128 if "_norm" in name else 1024
-            return {32: head, 64: _TEXT_WIDTH, 128: 6144}.get(size, _VOCAB_SIZE)
+            head = 128 if "_norm" in name else 128 * kv_heads
+            return {32: head, 64: _TEXT_WIDTH, 128: feed_forward}.get(size, _VOCAB_SIZE)
 
         del model.tensors["output.weight"]
-        model = _widen(model, "blk", 7, wider)
-        sizes = {"embedding_length": _TEXT_WIDTH, "feed_forward_length": 6144, "block_count": 7}
-        heads = {"attention.head_count": _HEADS, "attention.head_count_kv": 8}
+        model = _widen(model, "blk", n_layers, wider)
+        sizes = {
+            "embedding_length": _TEXT_WIDTH,
+            "feed_forward_length": feed_forward,
+            "block_count": n_layers,
+        }
+        heads = {"attention.head_count": _HEADS, "attention.head_count_kv": kv_heads}
         rope = {"rope.dimension_count": 128, "rope.dimension_sections": [24, 20, 20, 0]}
-        model.set("qwen3vl", sizes | heads | rope)
+        model.set(model.metadata["general.architecture"], sizes | heads | rope)
         model.write(source, "F16")
     if quant == "F16":
         return lv.ModelFiles(source, None)
     if not quantised.exists():
         lv.quantize(source, quantised, quant=quant, mmproj=False, progress=False)
     return lv.ModelFiles(next(quantised.glob("*.gguf")), None)
+
+
+def pair_files(name: str, folder: Path) -> lv.ModelFiles:
+    """Both halves at full width."""
+    family, quant = PAIRS[name]
+    return lv.ModelFiles(language_files(quant, folder, family).model, encoder_files(family, folder).mmproj)
 
 
 def _widen(tiny: Gguf, prefix: str, n_layers: int, wider) -> Gguf:

@@ -1,0 +1,109 @@
+"""An answer about a picture on a device, against libmtmd's own helper with the same files, on random weights.
+
+    python -m benchmarks.gpu FOLDER [--device NAME]
+
+The models, about 2 GB, are written to the folder and used again. Nothing is downloaded.
+"""
+
+import argparse
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import llamavision as lv
+from benchmarks.full_width import PAIRS, pair_files
+from benchmarks.harness import Sample, interleave
+from llamavision import _core
+from llamavision._core.backends.devices import device_pointers
+from llamavision._core.logs import last_error
+from llamavision._core.native import ffi, lib, path_bytes
+from tests.families.reference import IMAGE, tokenize
+from tests.pictures import noise
+
+PROMPT = (
+    "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
+    f"<|im_start|>user\n{IMAGE}What is this?<|im_end|>\n<|im_start|>assistant\n"
+)
+N_TOKENS = 64
+
+
+class Helper:
+    """llama.cpp with its default settings, and a greedy loop."""
+
+    def __init__(self, files, device, stack):
+        def own(pointer, free):
+            assert pointer, last_error()
+            stack.callback(free, pointer)
+            return pointer
+
+        gpu, threads = ffi.NULL if device == "cpu" else device_pointers()[device], _core.default_threads()
+        params = lib.llama_model_default_params()
+        params.devices = self._devices = ffi.new("ggml_backend_dev_t[]", [gpu, ffi.NULL])
+        params.progress_callback = ffi.addressof(lib, "lv_ignore_progress")
+        model = own(lib.lv_load_model(path_bytes(files.model), params), lib.llama_model_free)
+        params = lib.mtmd_context_params_default()
+        params.device, params.use_gpu, params.n_threads = gpu, bool(gpu), threads
+        self._encoder = own(lib.mtmd_init_from_file(path_bytes(files.mmproj), model, params), lib.mtmd_free)
+        params = lib.llama_context_default_params()
+        params.n_ctx, params.n_threads, params.n_threads_batch = 8192, threads, threads
+        self._context = own(lib.lv_context_new(model, params), lib.llama_free)
+        self._batch = own(lib.lv_batch_new(self._context), lib.llama_batch_ext_free)
+        self._logits = np.empty(lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model)), np.float32)
+
+    def answer(self, picture):
+        """The prompt's tokens, the seconds to the first token, and the seconds for the rest."""
+        context, end, started = self._context, ffi.new("int32_t *"), time.perf_counter()
+        lib.llama_memory_seq_rm(lib.llama_get_memory(context), 0, 0, -1)
+        with ExitStack() as stack:
+            chunks = tokenize(self._encoder, PROMPT, [picture], stack)
+            assert lib.mtmd_helper_eval_chunks(self._encoder, context, chunks, 0, 0, 2048, True, end) == 0
+            each = map(partial(lib.mtmd_input_chunks_get, chunks), range(lib.mtmd_input_chunks_size(chunks)))
+            n_prompt = sum(map(lib.mtmd_input_chunk_get_n_tokens, each))
+        logits = ffi.from_buffer("float[]", self._logits)
+        ffi.memmove(logits, lib.llama_get_logits_ith(context, -1), self._logits.nbytes)
+        first = time.perf_counter()
+        for position in range(end[0], end[0] + N_TOKENS - 1):
+            token = ffi.new("int32_t[]", [self._logits.argmax()])
+            step = {"n_tokens": 1, "position": position, "tokens": token, "n_logits": 1, "logits": logits}
+            assert lib.lv_decode(context, self._batch, [step], 1, True) == 0
+        return n_prompt, first - started, time.perf_counter() - first
+
+
+def our_answer(model, picture):
+    never_end = dict.fromkeys(model.end_tokens, -100)
+    reply = model.generate("What is this?", picture, max_tokens=N_TOKENS, temperature=0, logit_bias=never_end)
+    assert len(reply.tokens) == N_TOKENS
+    return reply.usage.prompt_tokens, reply.timings.first_token, reply.timings.generate
+
+
+def compare(name, files, device, rounds):
+    picture = noise(0, 896, 672)  # whole squares for every Qwen, so that neither side resizes it
+    with ExitStack() as stack:
+        model = lv.load(files, device=device, cache_bytes=0, reuse_prefix=False, speculate=False)
+        helper = Helper(files, stack.enter_context(model).device, stack)
+        contestants = {"ours": partial(our_answer, model, picture), "helper": partial(helper.answer, picture)}
+        ours, theirs = (np.array(sample.values).T for sample in interleave(contestants, rounds).values())
+    assert ours[0, 0] == theirs[0, 0], "the prompts differ"
+    for index, work in [(1, "first token"), (2, f"{N_TOKENS - 1} more tokens")]:
+        mine, other = Sample(list(ours[index])), Sample(list(theirs[index]))
+        ratio = other.median / mine.median
+        print(f"| {name}, {work}, on {model.device} | {mine:.3f} | {other:.3f} | {ratio:.2f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--device", default="gpu")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    print("| Work | Ours, seconds | libmtmd's helper | Our speed against it |\n|---|---|---|---|")
+    for name in PAIRS:
+        compare(name, pair_files(name, arguments.folder), arguments.device, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
