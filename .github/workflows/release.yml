@@ -36,6 +36,13 @@ jobs:
       - uses: actions/checkout@v6
       - run: pipx run --spec "$BUILDER" cibuildwheel
         shell: bash
+      - name: Test on the runner, as the build image's glibc is too old for llguidance
+        if: runner.os == 'Linux'
+        run: |
+          python3 -m venv "$RUNNER_TEMP/venv"
+          "$RUNNER_TEMP/venv/bin/pip" install --only-binary :all: wheelhouse/*.whl
+          cp --parents -r tests/__init__.py tests/tiny wheels/probe.py "$RUNNER_TEMP"
+          cd "$RUNNER_TEMP" && venv/bin/python -m wheels.probe
       - uses: actions/upload-artifact@v7
         with:
           name: base-${{ matrix.os }}
@@ -84,23 +91,51 @@ jobs:
           sh -c 'apt-get update && apt-get install -y python3-venv && /project/wheels/jetpack6/build.sh'
       - uses: actions/upload-artifact@v7
         with:
-          name: companion-jetpack6
+          name: companion-jetpack6-ubuntu-24.04-arm
           path: wheelhouse/*.whl
 
-  publish:
+  vulkan:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v6
+      - run: pipx run --spec "$BUILDER" cibuildwheel --config-file wheels/vulkan/cibuildwheel.toml wheels/vulkan
+      - uses: actions/upload-artifact@v7
+        with:
+          name: companion-vulkan-${{ matrix.os }}
+          path: wheelhouse/*.whl
+
+  # Each name has its own environment, as PyPI takes only one pending publisher for each.
+  publish-companions:
     if: github.ref_type == 'tag'
-    needs: [sdist, check, cuda, jetpack6]
+    needs: [sdist, check, cuda, jetpack6, vulkan]
+    strategy:
+      fail-fast: false
+      matrix:
+        companion: [cuda12, cuda13, jetpack6, vulkan]
+    runs-on: ubuntu-24.04
+    environment: pypi-${{ matrix.companion }}
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v8
+        with:
+          pattern: companion-${{ matrix.companion }}-*
+          path: dist
+          merge-multiple: true
+      - uses: pypa/gh-action-pypi-publish@release/v1
+
+  # It comes last, so that no extra ever pins a version that is not there.
+  publish:
+    needs: publish-companions
     runs-on: ubuntu-24.04
     environment: pypi
     permissions:
       id-token: write
     steps:
       - uses: actions/download-artifact@v8
-        with: { pattern: companion-*, path: companions, merge-multiple: true }
-      - uses: actions/download-artifact@v8
-        with: { pattern: base-*, path: base, merge-multiple: true }
-      # The companions go first, so that no extra ever pins a version that is not there.
+        with: { pattern: base-*, path: dist, merge-multiple: true }
       - uses: pypa/gh-action-pypi-publish@release/v1
-        with: { packages-dir: companions }
-      - uses: pypa/gh-action-pypi-publish@release/v1
-        with: { packages-dir: base }

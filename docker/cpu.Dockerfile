@@ -1,0 +1,15 @@
+# From the repository's root: docker build -f docker/cpu.Dockerfile -t llamavision .
+FROM python:3.13-trixie AS build
+ARG EXTRAS=server,documents,video,heic
+COPY . /src
+RUN python -m venv /opt/venv \
+    && LLAMAVISION_PORTABLE=ON /opt/venv/bin/pip install --no-cache-dir "/src[${EXTRAS}]"
+
+FROM python:3.13-slim-trixie
+COPY --from=build /opt/venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH
+RUN useradd --create-home app && install -d -o app /home/app/.cache
+USER app
+WORKDIR /home/app
+ENTRYPOINT ["llamavision"]
+CMD ["doctor"]

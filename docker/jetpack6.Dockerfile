@@ -1,0 +1,20 @@
+# On an Orin, from the repository's root: docker build -f docker/jetpack6.Dockerfile -t llamavision .
+FROM nvcr.io/nvidia/l4t-jetpack:r36.4.0
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends \
+        g++ gstreamer1.0-plugins-good gstreamer1.0-tools python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+# The image may lack the file that names the release.
+ENV LLAMAVISION_JETPACK=6 PATH=/opt/venv/bin:$PATH
+ARG EXTRAS=server,video
+COPY . /src
+RUN python3 -m venv /opt/venv \
+    && LLAMAVISION_BACKEND=cuda pip install --no-cache-dir "/src[${EXTRAS}]" \
+    && rm -rf /src/vendor/llama.cpp/upstream /src/vendor/llama.cpp/patched
+
+# The GPU's and the cameras' devices belong to the group video.
+RUN useradd --create-home --groups video app && install -d -o app /home/app/.cache
+USER app
+WORKDIR /home/app
+ENTRYPOINT ["llamavision"]
+CMD ["doctor"]
