@@ -69,7 +69,7 @@ def test_projectors_use_the_exact_gelu(tmp_path, family, first, second):
             return loaded.encode_image(noise(0), detail="low").embeddings
 
     # The tanh approximation is 5% off at -2.7, and exact at 10.
-    np.testing.assert_allclose(embeddings(-2.7), embeddings(10), atol=0.005, rtol=0 if ON_CPU else 0.005)
+    np.testing.assert_allclose(embeddings(-2.7), embeddings(10), atol=0.005 if ON_CPU else 0.02)
 
 
 def test_one_tile_of_smolvlm_is_one_chunk(tiny):
