@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-from PyInstaller.utils.hooks import can_import_module, collect_data_files, collect_submodules
+from PyInstaller.utils.hooks import can_import_module, collect_data_files, collect_submodules, copy_metadata
 
 from llamavision._core import LIBRARY_DIR
 from llamavision._core.backends.companions import COMPANIONS, find_companions, find_installed
@@ -20,3 +20,4 @@ for _extra, _library in find_companions().items():
 # PyInstaller sorts the libraries out from the data itself.
 datas = [(str(path), folder) for path, folder in _files]
 datas += collect_data_files("llamavision", includes=["server/page/*"])
+datas += copy_metadata("llguidance")  # it reads its own version as it is imported
