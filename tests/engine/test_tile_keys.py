@@ -42,7 +42,9 @@ def test_only_the_changed_tile_and_the_overview_are_encoded_again(load_tiny, fam
 
 @pytest.mark.parametrize("family", TILED)
 def test_equal_tiles_at_other_places_give_the_right_answer(load_tiny, family):
-    model, reference = (load_tiny(family, cache_bytes=n, context_size=8192) for n in (0, 1 << 26))
+    # With F32 weights there is no flash attention, and Vulkan would sum LLaVA's 6,000 like values in 16 bits.
+    options = {"context_size": 8192} | ({"device": "cpu"} if family == "llava-1.6" else {})
+    model, reference = (load_tiny(family, cache_bytes=n, **options) for n in (0, 1 << 26))
     pictures = [with_corner(np.full((900, 900, 3), 255, np.uint8), seed) for seed in (0, 1)]
     reply = model.generate("?", pictures, detail="high", max_tokens=4, logprobs=2)
     encoded = [reference.encode_image(picture, detail="high") for picture in pictures]
