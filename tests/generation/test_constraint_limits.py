@@ -27,6 +27,8 @@ from tests.pictures import noise
 
 needs_workers = pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory is Linux's")
 DIGITS = "[0-9]{3}"
+# A step's cost grows with the square of the repeats. These take minutes, even on a fast processor.
+ENDLESS = {"grammar": "root ::= " + "part " * 30 + '\npart ::= ([a-z]* " "?){0,600}'}
 OTHER_MODELS = set()  # their processes
 
 
@@ -86,11 +88,13 @@ def test_running_out_of_memory_fails_only_that_request(tiny, capfd):
 
 @needs_workers
 @pytest.mark.parametrize(
-    "name", [pytest.param("repeats of nothing", marks=pytest.mark.long), "hidden left recursion"]
+    "constraint",
+    [pytest.param(ENDLESS, marks=pytest.mark.long), KNOWN["hidden left recursion"]],
+    ids=["repeats of nothing", "hidden left recursion"],
 )
-def test_an_endless_grammar_ends_with_no_timeout(tiny, name):
+def test_an_endless_grammar_ends_with_no_timeout(tiny, constraint):
     with pytest.raises(lv.PromptError, match="too costly to enforce"):
-        tiny.generate("?", **KNOWN[name], logit_bias={ord("a"): 50, ord(" "): 40})
+        tiny.generate("?", **constraint, logit_bias={ord("a"): 50, ord(" "): 40})
     assert_constrains(tiny)
 
 
@@ -102,7 +106,7 @@ def test_an_endless_grammar_holds_up_no_one_and_stops_with_its_request(load_tiny
     async def main():
         # It reserves the whole context.
         timeout = 3 if ending == "deadline" else None
-        stuck = tiny.stream("?", **KNOWN["repeats of nothing"], max_tokens=10**6, timeout=timeout)
+        stuck = tiny.stream("?", **ENDLESS, max_tokens=10**6, timeout=timeout)
         wait_until(lambda: any(worker.nice() == 19 for worker in helpers()[1:]), interval=0.02)
         assert len((await tiny.stream("Hi", max_tokens=20)).tokens) == 20
         assert tiny.stats.pending == 1
