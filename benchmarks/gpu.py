@@ -18,9 +18,8 @@ from benchmarks.full_width import PAIRS, pair_files
 from benchmarks.harness import Sample, interleave
 from llamavision import _core
 from llamavision._core.backends.devices import device_pointers
-from llamavision._core.logs import last_error
 from llamavision._core.native import ffi, lib, path_bytes
-from tests.families.reference import IMAGE, tokenize
+from tests.families.reference import IMAGE, freed_on_exit, tokenize
 from tests.pictures import noise
 
 PROMPT = (
@@ -34,11 +33,7 @@ class Helper:
     """llama.cpp with its default settings, and a greedy loop."""
 
     def __init__(self, files, device, stack):
-        def own(pointer, free):
-            assert pointer, last_error()
-            stack.callback(free, pointer)
-            return pointer
-
+        own = partial(freed_on_exit, stack)
         gpu, threads = ffi.NULL if device == "cpu" else device_pointers()[device], _core.default_threads()
         params = lib.llama_model_default_params()
         params.devices = self._devices = ffi.new("ggml_backend_dev_t[]", [gpu, ffi.NULL])

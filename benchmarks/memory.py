@@ -1,4 +1,4 @@
-"""The estimate that `load` checks, against the memory that a process then takes. See docs/speed.md.
+"""The estimate that `load` checks, against the memory that a process then takes. See docs/memory.md.
 
     python -m benchmarks.memory FOLDER
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 
@@ -24,6 +25,12 @@ class _Text(ctypes.Structure):
         ("add_special", ctypes.c_bool),
         ("parse_special", ctypes.c_bool),
     ]
+
+
+def freed_on_exit(stack, pointer, free):
+    assert pointer, last_error()
+    stack.callback(free, pointer)
+    return pointer
 
 
 def tokenize(encoder, text, images, stack):
@@ -59,12 +66,7 @@ def evaluate(files, text, images):
     """The tokens (-1 for an image's row) and last logits of `text`, which has an IMAGE for each image."""
     device_pointers()
     with ExitStack() as stack:
-
-        def own(pointer, free):
-            assert pointer, last_error()
-            stack.callback(free, pointer)
-            return pointer
-
+        own = partial(freed_on_exit, stack)
         params = lib.llama_model_default_params()
         params.devices = _cpu_only = ffi.new("ggml_backend_dev_t[]", [ffi.NULL])
         params.n_gpu_layers, params.progress_callback = 0, ffi.addressof(lib, "lv_ignore_progress")
