@@ -105,6 +105,9 @@ def test_answers_that_share_batches_are_the_same(load_tiny, family, context_size
     chance, plain = random.Random(family), load_tiny(family, speculate=False, context_size=context_size)
     model = load_tiny(family, context_size=context_size)
     requests = [random_request(chance, plain) for _ in range(6)]
+    # How much is drafted depends on how the requests overlap. Long, free answers make it plenty in any order.
+    bias = dict.fromkeys(plain.end_tokens, -np.inf)
+    requests += [{"prompt": text, "max_tokens": 90, "logprobs": 2, "logit_bias": bias} for text in ("A", "B")]
     expected = [plain.generate(**request) for request in requests]
     with paused(model):
         streams = [
