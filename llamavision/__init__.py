@@ -25,6 +25,8 @@ from llamavision._generation.reply import (
     TextEvent,
     Timings,
     TokenLogprob,
+    ToolArgumentsEvent,
+    ToolCallEvent,
     Usage,
 )
 from llamavision._media.data_urls import is_data_url
@@ -38,6 +40,7 @@ from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.messages import ImageLike
 from llamavision._prompt.parsing import PromptLike
 from llamavision._prompt.prompt import Prompt
+from llamavision._prompt.tools import ToolCall
 from llamavision._store.model_files import ModelFiles
 from llamavision._store.resolve import download
 from llamavision.errors import (
@@ -100,6 +103,9 @@ __all__ = [
     "TextEvent",
     "Timings",
     "TokenLogprob",
+    "ToolArgumentsEvent",
+    "ToolCall",
+    "ToolCallEvent",
     "Usage",
     "WatchSource",
     "check_options",

@@ -27,6 +27,7 @@ from llamavision._families.common.image_processor import Detail
 from llamavision._families.common.page_task import PageFormat
 from llamavision._generation.options import GenerationParams, Options
 from llamavision._generation.reply import Reply
+from llamavision._generation.tools.definitions import Tools
 from llamavision._media.documents.document import Document, Page
 from llamavision._media.documents.page_numbers import PageNumbers
 from llamavision._media.frame_sources import WatchSource
@@ -222,6 +223,7 @@ class Model:
         system: str | None = None,
         thinking: bool | None = None,
         template_variables: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
         raw: bool = False,
     ) -> Prompt:
         """The prompt as the model will see it, with its exact length. This runs no model.
@@ -229,7 +231,7 @@ class Model:
         `raw` skips the chat template, and reads control tokens in the text.
         """
         shaping = {"detail": detail, "system": system, "template_variables": template_variables}
-        params = GenerationParams.parse({**shaping, "thinking": thinking})
+        params = GenerationParams.parse({**shaping, "thinking": thinking, "tools": tools})
         return self._pipeline.lazy_prompt(prompt, images, replace(params.prompt, raw=bool(raw) or None))()
 
     def encode_image(

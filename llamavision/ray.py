@@ -1,9 +1,11 @@
 """A question about every row of a Ray dataset: pass `Generate` to its `map_batches`."""
 
+import json
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -80,6 +82,8 @@ class Generate:
             return columns | {"scores": np.full((n_rows, len(list(self._options))), np.nan)}
         if self._settings.get("thinking"):
             columns["reasoning"] = np.full(n_rows, "", object)
+        if self._settings.get("tools"):
+            columns["tool_calls"] = np.full(n_rows, "[]", object)
         counts = {name: np.zeros(n_rows, np.int64) for name in ("prompt_tokens", "completion_tokens")}
         return columns | {"finish_reason": np.full(n_rows, "", object)} | counts
 
@@ -99,6 +103,8 @@ class Generate:
         }
         if self._settings.get("thinking"):
             cells["reasoning"] = outcome.reasoning
+        if self._settings.get("tools"):
+            cells["tool_calls"] = json.dumps(list(map(asdict, outcome.tool_calls)))
         try:
             _ = outcome.parsed
         except lv.Error as error:

@@ -12,6 +12,11 @@ END = "<|im_end|>"
 ANSWER = ["It", " is", "<|box|>", " wet", END]
 # From inside an open block. A prompt that closes the block ends in "\n\n", and so gets only the answer.
 REASONED = ["Let", " me", " see", ".\n", "</think>", "\n\n", *ANSWER]
+# What follows "<tool_call>" in two calls, and their tools.
+CALLS = ['\n{"name": "', "weather", '", "arguments": {"city": "', "Zür", "ich", '"}}\n</tool_call>']
+CALLS += ['\n<tool_call>\n{"name": "look", ', '"arguments": {"zoom": 2', "}}\n</tool_call>", END]
+WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
+LOOK = {"name": "look", "parameters": {"type": "object", "properties": {"zoom": {"type": "integer"}}}}
 
 
 def write_scripted(
@@ -54,4 +59,4 @@ def write_scripted(
 
 def _spell(word):
     """As byte-level BPE does."""
-    return word.replace(" ", "\u0120").replace("\n", "\u010a")
+    return word.encode().decode("latin-1").replace(" ", "\u0120").replace("\n", "\u010a")

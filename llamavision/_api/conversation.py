@@ -1,6 +1,7 @@
 """A conversation: the history that each new question is asked with."""
 
 import threading
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -66,10 +67,11 @@ class Conversation:
     ) -> Stream:
         params = GenerationParams.parse(options)
         self._pipeline.engine.check_usable()
-        question, *others = parse_messages(prompt, images, replace(params.prompt, system=None))
-        if others or question.role != "user":
-            raise PromptError("A turn of a conversation is one user message.")
-        question = detach(question, params.timeout, preparer)
+        given = parse_messages(prompt, images, replace(params.prompt, system=None))
+        roles = [message.role for message in given]
+        if set(roles[:-1]) - {"tool"} or roles[-1] not in ("user", "tool"):
+            raise PromptError("A turn of a conversation is one user message, or the results of tools.")
+        question = [detach(message, params.timeout, preparer) for message in given]
         with self._lock:
             self._commit_turn()
             if self._turn:
@@ -81,22 +83,24 @@ class Conversation:
             self._turn = turn
         return Stream(turn.generation, self._pipeline)
 
-    def _prepare(self, turn: _Turn, question: Message, params: GenerationParams) -> Prompt:
-        turn.history.append(question.with_parts(map(_with_pixels, question.parts)))
+    def _prepare(self, turn: _Turn, question: list[Message], params: GenerationParams) -> Prompt:
+        turn.history += [message.with_parts(map(_with_pixels, message.parts)) for message in question]
         system = self._system if params.system is None else params.system
         size = self._pipeline.engine.context_size
         while True:
             prompt = self._pipeline.builder.build(_with_system(system, turn.history), params.prompt, size)
             fits = prompt.n_tokens + min(params.max_tokens, size // 4) <= size
-            if fits or self._overflow == "raise" or len(turn.history) == 1:
+            # A question is forgotten with all that it led to: calls, results and answers.
+            second = next((n for n, one in enumerate(turn.history) if n and one.role == "user"), None)
+            if fits or self._overflow == "raise" or second is None:
                 return prompt
-            del turn.history[:2]
+            del turn.history[:second]
 
     def _commit_turn(self) -> None:
         if self._turn and self._turn.generation and self._turn.generation.job.done:
             outcome = self._turn.generation.job.future
             if not outcome.exception() and (reply := outcome.result()).finish_reason != "cancelled":
-                answer = _answer_message(self._turn.generation.answer_parts(), reply.reasoning)
+                answer = _answer_message(self._turn.generation.answer(), reply.reasoning)
                 self._history = [*self._turn.history, answer]
             self._turn = None
 
@@ -105,11 +109,12 @@ def _with_system(system: str | None, history: list[Message]) -> list[Message]:
     return [Message.of("system", [Text(system)]), *history] if system else history
 
 
-def _answer_message(parts: list[Part], reasoning: str) -> Message:
+def _answer_message(answer: Message, reasoning: str) -> Message:
+    parts = list(answer.parts)
     # Templates write the space before an answer themselves.
     if parts and isinstance(parts[0], Text):
-        parts = [Text(parts[0].text.removeprefix(" ")), *parts[1:]]
-    return Message("assistant", reasoning=reasoning).with_parts(parts)
+        parts[0] = Text(parts[0].text.removeprefix(" "))
+    return replace(answer, reasoning=reasoning).with_parts(parts)
 
 
 def _with_pixels(part: Part) -> Part:
@@ -128,7 +133,7 @@ def _as_dict(message: Message) -> dict[str, Any]:
     if message.pictures or message.part_fields:
         content = [_part_as_dict(part) | dict(message.part_fields) for part in message.parts]
     reasoning = {"reasoning_content": message.reasoning} if message.reasoning else {}
-    return {"role": message.role, "content": content, **reasoning}
+    return {"role": message.role, "content": content, **reasoning, **deepcopy(message.tool_fields())}
 
 
 def _part_as_dict(part: Part) -> dict[str, Any]:

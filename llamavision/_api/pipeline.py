@@ -14,11 +14,15 @@ from llamavision._engine.job_context import JobContext
 from llamavision._engine.preparer import Preparer
 from llamavision._families.common.image_processor import Detail
 from llamavision._generation import option_scoring
+from llamavision._generation.constraints.call_grammar import Preamble
 from llamavision._generation.constraints.compiler import ConstraintCompiler
+from llamavision._generation.constraints.constraint import Either
+from llamavision._generation.constraints.source import CallSource
 from llamavision._generation.drafts.drafter import Drafter, list_sources
 from llamavision._generation.generation import Generation
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
+from llamavision._generation.tools.definitions import chosen_tools
 from llamavision._media.documents.document import Document
 from llamavision._media.images import is_image_source, only_page, snapshot
 from llamavision._media.snapshots import is_changed_by_reading
@@ -81,12 +85,17 @@ class Pipeline:
         generation = Generation(self.engine.accept(Job[Reply](params.timeout, group)), params, self.vocab)
 
         def plan(context: JobContext) -> Steps[Reply]:
-            constraint, parse = self._constraints.compile(params)
+            constraint, parse = self._constraints.compile(params.schema, params.regex, params.grammar)
             prompt = build()
+            if calls := self._allowed_calls(prompt, params):
+                calling = self._constraints.compile_source(calls)
+                constraint = (
+                    Either(calling, constraint) if constraint and calls.preamble == "json" else calling
+                )
             content, stop_words = self._content(context, prompt, 1), self.builder.stop_words
             drafter = Drafter(list_sources(self.vocab, prompt, params, constraint) if self._speculate else [])
             return generation.begin(
-                context, content, prompt._reasoning, constraint, parse, stop_words, drafter
+                context, content, prompt._reasoning, constraint, parse, calls, stop_words, drafter
             )
 
         self.engine.start(generation.job, plan, preparer)
@@ -144,6 +153,20 @@ class Pipeline:
         except RuntimeError:
             return None
         return self.engine.preparer
+
+    def _allowed_calls(self, prompt: Prompt, params: GenerationParams) -> CallSource | None:
+        """The tools are the prompt's, which may have been prepared with them."""
+        if not (tools := chosen_tools(prompt._options.tools or (), params.tool_choice)):
+            return None
+        if params.regex is not None or params.grammar is not None:
+            raise PromptError("Tools go with a schema, but not with a regex or a grammar.")
+        preamble: Preamble = "text" if params.schema is None else "json"
+        return CallSource(
+            {tool.name: tool.schema for tool in tools},
+            self.builder.tool_template.format,
+            preamble if params.tool_choice == "auto" else "nothing",
+            parallel=params.parallel_tool_calls and params.tool_choice in ("auto", "required"),
+        )
 
     def _content(self, context: JobContext, prompt: Prompt, answer_tokens: int) -> Content:
         size = self.engine.context_size

@@ -38,7 +38,7 @@ def print_stream(stream: lv.Stream) -> lv.Reply:
         if isinstance(event, lv.ReasoningEvent):
             reasoning = True
             print(event.text, end="", file=sys.stderr, flush=True)
-        elif piece := event.text if started else event.text.lstrip():
+        elif isinstance(event, lv.TextEvent) and (piece := event.text if started else event.text.lstrip()):
             if reasoning and not started:
                 print("\n", file=sys.stderr, flush=True)
             started = True

@@ -11,6 +11,7 @@ from llamavision._store.model_files import ModelFiles
 
 _MODULES = (gemma, internvl, lfm2, llava, minicpm, others, qwen, smolvlm)
 FAMILIES = [family for module in _MODULES for family in module.FAMILIES]
+TOOL_FORMATS = tuple(dict.fromkeys(form for family in FAMILIES for form in family.tool_formats))
 
 
 def find_family(model: GgufHeader, mmproj: GgufHeader) -> Family:

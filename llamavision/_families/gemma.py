@@ -12,6 +12,13 @@ from llamavision._families.common.family import Family
 from llamavision._families.common.head_size_checks import check_rotary_size
 from llamavision._families.common.image_processor import Detail, ImageProcessor, Size
 from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, norm
+from llamavision._families.common.tool_format import (
+    JSON_CONSTANTS,
+    PYTHON_CONSTANTS,
+    Notation,
+    Quoting,
+    ToolFormat,
+)
 from llamavision._store.gguf.header import GgufHeader
 
 
@@ -48,6 +55,23 @@ def _check_sliding_window(model: GgufHeader) -> None:
         model.require(is_used, "no layer has its sliding window")
 
 
+_NOTATION = Notation(
+    keys=(Quoting("", ":"),),
+    strings=(Quoting('<|"|>', '<|"|>'),),
+    comma=",",
+    constants=(JSON_CONSTANTS, PYTHON_CONSTANTS),  # its template writes true, but None
+)
+_GEMMA_4_CALLS = ToolFormat(
+    before_name="<|tool_call>call:",
+    after_name="{",
+    after_call="}<tool_call|>",
+    arguments=_NOTATION,
+    nested=_NOTATION,
+    separator="",
+    sorts_keys=True,
+    turn_break=("<turn|>\n", "<|turn>model\n"),
+)
+
 _GEMMA_3 = Family(
     "gemma3",
     image_processor=SquareProcessor,
@@ -69,6 +93,7 @@ _GEMMA_4 = Family(
     image_processor=BudgetProcessor,
     low_tokens=70,
     auto_tokens=280,
+    tool_formats=(_GEMMA_4_CALLS,),
     projector=ProjectorSpec(
         {POSITIONS: "width positions 2", "mm.input_projection.weight": "width output"}
         | {"v.std_bias?": "width", "v.std_scale?": "width"},

@@ -3,6 +3,13 @@
 from llamavision._families.common.family import Family
 from llamavision._families.common.head_size_checks import check_rotary_size
 from llamavision._families.common.projector import POSITIONS, ProjectorSpec, linear, norm
+from llamavision._families.common.tool_format import (
+    JSON_CONSTANTS,
+    PYTHON_CONSTANTS,
+    Notation,
+    Quoting,
+    ToolFormat,
+)
 
 _PROJECTOR = ProjectorSpec(
     {POSITIONS: "width positions"}
@@ -13,4 +20,25 @@ _PROJECTOR = ProjectorSpec(
     merge=1,
     square_positions=True,
 )
-FAMILIES = [Family("lfm2", projector=_PROJECTOR, architectures={"lfm2": check_rotary_size})]
+
+# A Python list of calls with keyword arguments.
+_STRINGS = tuple(Quoting(quote, quote, escapes=True) for quote in "\"'")
+_DICT_KEYS = tuple(Quoting(quote, f"{quote}: ", escapes=True) for quote in "\"'")
+_CONSTANTS = (PYTHON_CONSTANTS, JSON_CONSTANTS)
+_PYTHON_CALLS = ToolFormat(
+    before_name="",
+    after_name="(",
+    after_call=")",
+    arguments=Notation((Quoting("", "="),), _STRINGS, constants=_CONSTANTS),
+    nested=Notation(_DICT_KEYS, _STRINGS, constants=_CONSTANTS),
+    separator=", ",
+    opening="<|tool_call_start|>[",
+    closing="]<|tool_call_end|>",
+    tool_list_heading="List of tools: ",
+)
+
+FAMILIES = [
+    Family(
+        "lfm2", tool_formats=(_PYTHON_CALLS,), projector=_PROJECTOR, architectures={"lfm2": check_rotary_size}
+    )
+]

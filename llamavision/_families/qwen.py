@@ -15,6 +15,15 @@ from llamavision._families.common.head_size_checks import (
 )
 from llamavision._families.common.image_processor import Size
 from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, Sizes, linear, norm
+from llamavision._families.common.tool_format import (
+    JSON,
+    JSON_CALLS,
+    JSON_CONSTANTS,
+    PYTHON_CONSTANTS,
+    Notation,
+    Quoting,
+    ToolFormat,
+)
 from llamavision._families.common.video_format import VideoParts
 from llamavision._media.video_clip import Clip
 from llamavision._store.gguf.header import GgufHeader
@@ -90,10 +99,26 @@ _DEEPSTACK = (
     | linear("v.deepstack.{}.fc2", "deep", "output", "?")
 )
 
+# Qwen3.5's. An argument that is a string has no quotes, and any other is JSON.
+_XML_CALLS = ToolFormat(
+    before_name="<tool_call>\n<function=",
+    after_name=">\n",
+    after_call="</function>\n</tool_call>",
+    arguments=Notation(
+        keys=(Quoting("<parameter=", ">\n"),),
+        strings=(Quoting("", ""),),
+        comma="",
+        after_value="\n</parameter>\n",
+        constants=(PYTHON_CONSTANTS, JSON_CONSTANTS),
+    ),
+    nested=JSON,
+)
+
 _QWEN2_VL = Family(
     "qwen2vl_merger",
     image_processor=Qwen2Processor,
     video_format=_frame_pairs,
+    tool_formats=(JSON_CALLS,),
     projector=ProjectorSpec(
         _MERGER,
         attention=SEPARATE_QKV | {f"attn_{part}.bias": "width" for part in "qkv"},
@@ -108,6 +133,7 @@ _QWEN3_VL = Family(
     "qwen3vl_merger",
     image_processor=Qwen3Processor,
     video_format=partial(_frame_pairs, label="<{:.1f} seconds>"),
+    tool_formats=(JSON_CALLS, _XML_CALLS),
     projector=ProjectorSpec(
         _MERGER | {POSITIONS: "width positions", "v.patch_embd.bias": "width"} | _DEEPSTACK,
         attention={"attn_qkv.weight": "width 3*width", "attn_qkv.bias": "3*width"},

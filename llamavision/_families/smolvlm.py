@@ -122,6 +122,7 @@ _SMOLVLM = Family(
     image_processor=GridProcessor,
     video_format=_video_format,
     tiles_video_frames=False,
+    lists_tools_briefly=True,  # shown a schema or an example, it copies words from that into the arguments
     int8_widths=(768,),
     projector=ProjectorSpec(
         {POSITIONS: "width grid*grid", "mm.model.fc.weight": "merge*merge*width output"},

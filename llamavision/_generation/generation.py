@@ -9,7 +9,8 @@ from llamavision._core import Floats, Vocab
 from llamavision._engine.job import NO_DRAFT, DecodeRequest, Draft, Job, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
-from llamavision._generation.constraints.matchers import Constraint
+from llamavision._generation.constraints.constraint import Constraint
+from llamavision._generation.constraints.source import CallSource
 from llamavision._generation.drafts.drafter import MAX_DRAFT_TOKENS, Drafter
 from llamavision._generation.loops import is_looping
 from llamavision._generation.options import GenerationParams
@@ -24,12 +25,14 @@ from llamavision._generation.reply import (
     TextEvent,
     Timings,
     TokenLogprob,
+    ToolCallEvent,
     Usage,
 )
 from llamavision._generation.sampler import Sampler, token_logprob
 from llamavision._generation.schemas import ReplyParser
+from llamavision._generation.tools.call_parser import CallParser
 from llamavision._prompt.content import Content, count_tokens, tiles_of
-from llamavision._prompt.messages import Part
+from llamavision._prompt.messages import Message
 from llamavision._prompt.reasoning_formats import PendingReasoning
 from llamavision.errors import ContextOverflowError
 
@@ -54,7 +57,8 @@ class Generation:
         self._ended = False  # by the model's own choice
         self._drafter = Drafter([])
         self._n_drafted = self._n_accepted = 0
-        self._output = OutputParser(vocab, None, (), skip_special_tokens=False)
+        self._output = OutputParser(vocab, None, None, (), skip_special_tokens=False)
+        self._constraint: Constraint | None = None
         # A placeholder until `begin`, so that `parsed` raises on a reply that is cancelled before then.
         self._parse: ReplyParser | None = None if params.schema is None else ReplyParser()
         self._prompt_tokens = self._image_tokens = self._cached_tokens = 0
@@ -68,19 +72,22 @@ class Generation:
         reasoning: PendingReasoning | None,
         constraint: Constraint | None,
         parse: ReplyParser | None,
+        calls: CallSource | None,
         stop_words: Sequence[str],
         drafter: Drafter,
     ) -> Steps[Reply]:
         """Builds the sampler, which raises for bad options, and returns the steps for the scheduler."""
-        sampler = Sampler(self._vocab, self.params, constraint)
+        sampler = Sampler(self._vocab, self.params, constraint, has_tools=bool(calls))
+        is_free_text = calls.preamble == "text" if calls else not constraint
         parser = None
         # Unless reasoning is wanted, a constraint holds from the first token.
-        if reasoning and (reasoning.is_wanted or not constraint):
+        if reasoning and (reasoning.is_wanted or is_free_text):
             parser = ReasoningParser(self._vocab, reasoning, constrained=bool(constraint))
         # The chat format's own stop words would cut a constrained reply short.
-        stop = [*self.params.stop, *(() if constraint else stop_words)]
-        self._output = OutputParser(self._vocab, parser, stop, self.params.skip_special_tokens)
-        self._parse, self._drafter = parse, drafter
+        stop = [*self.params.stop, *(stop_words if is_free_text else ())]
+        call_parser = CallParser(self._vocab, calls) if calls else None
+        self._output = OutputParser(self._vocab, parser, call_parser, stop, self.params.skip_special_tokens)
+        self._constraint, self._parse, self._drafter = constraint, parse, drafter
         self._prompt_tokens, self._image_tokens = count_tokens(content), count_tokens(tiles_of(content))
         self._preprocess = self._elapsed()
         sample = ReasoningSampler(self._vocab, sampler, parser).sample if parser else sampler.sample
@@ -89,9 +96,9 @@ class Generation:
     def cancel(self) -> None:
         self._finish("cancelled")
 
-    def answer_parts(self) -> list[Part]:
+    def answer(self) -> Message:
         """The finished answer as it goes back into a prompt, with its special tokens still tokens."""
-        return self._output.answer_parts()
+        return self._output.answer()
 
     def _steps(
         self, context: JobContext, prompt: Content, sample: Callable[[Floats], int], *, is_constrained: bool
@@ -135,7 +142,7 @@ class Generation:
                 content += self._tokens[len(content) - len(prompt) :]
         finally:
             release_slot()
-            self._drafter = Drafter([])  # a caller may keep the stream
+            self._constraint, self._drafter = None, Drafter([])  # a caller may keep the stream
         return self._finish("stop" if self._ended or self._output.stopped else "length", complete=self._ended)
 
     def _draft(self, slot: Slot) -> Draft:
@@ -181,7 +188,7 @@ class Generation:
                 return
             self._tokens.append(token)
             self.logprobs += [logprob] if logprob else []
-            self.events += self._output.push(token)
+            self.events += self._output.push(token, self._constraint.call_text if self._constraint else b"")
         self._drafter.follow(token)
         self._notify()
 
@@ -192,18 +199,22 @@ class Generation:
             total = self._elapsed()
             first = self._first_token or total
             counts = self._prompt_tokens, self._image_tokens, self._cached_tokens, len(self._tokens)
-            usage = Usage(*counts, self._n_drafted, self._n_accepted)
+            usage = Usage(*counts, self._n_drafted, self._n_accepted, self._output.n_reasoning_tokens)
             timings = Timings(
                 self._preprocess, self.job.encode_seconds, self._prefill, total - first, first, total
             )
             logprobs = None if self.params.logprobs is None else tuple(self.logprobs)
             text, reasoning = self._joined(TextEvent), self._joined(ReasoningEvent)
             tokens = tuple(self._tokens)
-            reply = Reply(text, tokens, reason, usage, timings, logprobs, reasoning, self._parse, complete)
+            calls = tuple(event.call for event in self.events if isinstance(event, ToolCallEvent))
+            reason = "tool_calls" if calls and complete else reason
+            reply = Reply(
+                text, tokens, reason, usage, timings, logprobs, reasoning, calls, self._parse, complete
+            )
             self.job.succeed(reply)
         return reply
 
-    def _joined(self, kind: type[StreamEvent]) -> str:
+    def _joined(self, kind: type[TextEvent | ReasoningEvent]) -> str:
         return "".join(event.text for event in self.events if isinstance(event, kind))
 
     def _elapsed(self) -> float:

@@ -13,6 +13,7 @@ from typing_extensions import Self, Unpack
 
 from llamavision._core import encode_text
 from llamavision._families.common.image_processor import Detail, check_detail
+from llamavision._generation.tools.definitions import Tools, chosen_tools, parse_choice, parse_tools
 from llamavision._prompt.prompt_options import PromptOptions, check_variables, take_switches
 from llamavision.errors import PromptError
 
@@ -69,6 +70,11 @@ class Options(TypedDict, total=False):
     schema: Annotated[Mapping[str, Any] | type | None, OptionSpec("a JSON Schema for the answer")]
     regex: Annotated[str | None, OptionSpec("a regular expression that the answer must match")]
     grammar: Annotated[str | None, OptionSpec("a GBNF grammar for the answer")]
+    tools: Annotated[Tools | None, OptionSpec("functions that the model may call")]
+    tool_choice: Annotated[
+        str | Mapping[str, Any] | None, OptionSpec("auto, none, required or a name", "auto")
+    ]
+    parallel_tool_calls: Annotated[bool | None, OptionSpec("allow several calls in an answer", True)]
     prediction: Annotated[str | None, OptionSpec("text that the answer is likely to quote, for speed")]
     timeout: Annotated[float | None, OptionSpec("give up after this many seconds", None, float, 0)]
 
@@ -104,7 +110,13 @@ class GenerationParams(SimpleNamespace):
         variables = values["template_variables"]
         given_thinking = None if options.get("thinking") is None else values["thinking"]
         thinking = take_switches(variables or {}, given_thinking)
-        return cls(**values, prompt=PromptOptions(values["detail"], values["system"], thinking, variables))
+        tools = () if values["tool_choice"] == "none" else values["tools"]
+        if tools is not None:
+            chosen_tools(tools, values["tool_choice"])
+        if tools and "tools" in (variables or {}):
+            raise PromptError("Give tools as an option or in template_variables, not as both.")
+        prompt = PromptOptions(values["detail"], values["system"], thinking, variables, tools)
+        return cls(**values, prompt=prompt)
 
 
 def check_options(**options: Unpack[Options]) -> None:
@@ -121,6 +133,10 @@ def _parse_value(name: str, value: Any) -> Any:
         return check_detail(value)
     if name == "template_variables":
         return check_variables(value)
+    if name == "tools":
+        return parse_tools(value)
+    if name == "tool_choice":
+        return parse_choice(value)
     if isinstance(spec.default, bool):
         if not isinstance(value, bool | np.bool_):
             raise PromptError(f"{name} is True or False, not {value!r:.60}.")

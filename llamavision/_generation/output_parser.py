@@ -9,19 +9,27 @@ from llamavision._generation.detokenizer import Detokenizer, Symbol
 from llamavision._generation.reasoning_parser import ReasoningParser
 from llamavision._generation.reply import ReasoningEvent, StreamEvent, TextEvent
 from llamavision._generation.stop_strings import StopScanner
-from llamavision._prompt.messages import Part, SpecialToken, Text
+from llamavision._generation.tools.call_parser import CallParser
+from llamavision._prompt.messages import Message, Part, SpecialToken, Text
 
 
 class OutputParser:
-    """Stop strings are looked for in the answer alone, and before any control token is left out of it."""
+    """Stop strings are looked for in the answer's text alone, before any control token is left out of it."""
 
     def __init__(
-        self, vocab: Vocab, reasoning: ReasoningParser | None, stop: Sequence[str], skip_special_tokens: bool
+        self,
+        vocab: Vocab,
+        reasoning: ReasoningParser | None,
+        calls: CallParser | None,
+        stop: Sequence[str],
+        skip_special_tokens: bool,
     ) -> None:
         self._spellings = vocab.special_tokens
         self._hidden = vocab.control_tokens if skip_special_tokens else frozenset()
         self._detokenizer = Detokenizer(vocab)
         self._reasoning = reasoning
+        self._calls = calls
+        self._n_tokens = self.n_reasoning_tokens = 0
         self._scanner = StopScanner(stop)
         self._has_stops = bool(stop)
         self._answer: list[Symbol] = []
@@ -33,21 +41,34 @@ class OutputParser:
     def stopped(self) -> bool:
         return self._scanner.stopped
 
-    def push(self, token: int) -> list[StreamEvent]:
-        return self._parse(self._detokenizer.push(token), final=False)
+    def push(self, token: int, call_text: bytes) -> list[StreamEvent]:
+        """`call_text` is the constraint's."""
+        was_reasoning = self._is_reasoning
+        events = self._parse(self._detokenizer.push(token), final=False)
+        self._n_tokens += 1
+        if was_reasoning or self._is_reasoning:
+            self.n_reasoning_tokens = self._n_tokens
+        return events + (self._calls.take_calls(call_text) if self._calls and not self.stopped else [])
 
     def finish(self) -> list[StreamEvent]:
         return self._parse(self._detokenizer.flush(), final=True)
 
-    def answer_parts(self) -> list[Part]:
+    def answer(self) -> Message:
         parts: list[Part] = []
         for is_text, run in groupby(self._answer, key=lambda symbol: isinstance(symbol, str)):
             texts = list(map(self._spell, run))
             parts += [Text("".join(texts))] if is_text else map(SpecialToken, texts)
-        return parts
+        return Message("assistant", tuple(parts), tool_calls=tuple(self._calls.calls if self._calls else ()))
+
+    @property
+    def _is_reasoning(self) -> bool:
+        return self._reasoning is not None and self._reasoning.phase == "reasoning"
 
     def _parse(self, symbols: list[Symbol], *, final: bool) -> list[StreamEvent]:
         reasoning, answer = self._reasoning.push(symbols, final=final) if self._reasoning else ([], symbols)
+        if self._calls:
+            answer = self._calls.take_text(answer, final=final)
+            final |= self._calls.is_in_calls
         if self._has_stops:
             answer = self._before_stop(answer, final=final)
         self._answer += answer

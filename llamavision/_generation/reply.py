@@ -1,12 +1,13 @@
 """What a request gives back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from llamavision._prompt.tools import ToolCall
 from llamavision.errors import IncompleteError
 
-FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "tool_calls"]
 _CAUSES = {"stop": "a stop string", "length": "max_tokens or the context's end", "cancelled": "close()"}
 
 
@@ -21,6 +22,8 @@ class Usage:
     # The guessed tokens that the model checked, and those it agreed with. They vary from run to run.
     draft_tokens: int = field(default=0, compare=False)
     accepted_draft_tokens: int = field(default=0, compare=False)
+    # Those of `completion_tokens` that are reasoning, or the markers around it.
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,23 @@ class TextEvent:
     text: str
 
 
-StreamEvent: TypeAlias = ReasoningEvent | TextEvent
+@dataclass(frozen=True)
+class ToolArgumentsEvent:
+    """A piece of a call's arguments, as JSON. The call may yet be cut short."""
+
+    id: str
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCallEvent:
+    """One of `Reply.tool_calls`, now that it is whole."""
+
+    call: ToolCall
+
+
+StreamEvent: TypeAlias = ReasoningEvent | TextEvent | ToolArgumentsEvent | ToolCallEvent
 
 
 @dataclass(frozen=True)
@@ -77,18 +96,24 @@ class Reply:
     timings: Timings
     logprobs: tuple[TokenLogprob, ...] | None = None
     reasoning: str = ""
-    _parse: Callable[[str], Any] | None = field(default=None, repr=False, compare=False)
-    _whole: bool = field(default=True, repr=False, compare=False)
+    tool_calls: tuple[ToolCall, ...] = ()
+    # Not fields, so that `asdict` and FastAPI do not show them. `replace` still keeps them.
+    _parse: InitVar[Any] = None
+    _whole: InitVar[bool] = True
+
+    def __post_init__(self, _parse: Callable[[str], Any] | None, _whole: bool) -> None:
+        vars(self).update(_parse=_parse, _whole=_whole)
 
     @property
     def parsed(self) -> Any:
-        """The value that `schema=` asked for; None if there was no schema."""
-        if self._parse is None:
+        """The value that `schema=` asked for; None if there was no schema, or the model called tools."""
+        parse, is_whole = vars(self).get("_parse"), vars(self).get("_whole")
+        if parse is None or self.finish_reason == "tool_calls":
             return None
-        if not self._whole:
+        if not is_whole:
             cause = _CAUSES[self.finish_reason]
             raise IncompleteError(f"The reply was cut short by {cause}: {self.text!r:.200}")
-        return self._parse(self.text)
+        return parse(self.text)
 
     def __str__(self) -> str:
         return self.text

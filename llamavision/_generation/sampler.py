@@ -7,24 +7,27 @@ import numpy as np
 
 from llamavision._core import Floats, Vocab
 from llamavision._engine.logits import NonFiniteLogitsError, log_softmax
-from llamavision._generation.constraints.matchers import Constraint
+from llamavision._generation.constraints.constraint import Constraint
 from llamavision._generation.distribution import draw_token
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import TokenLogprob
 from llamavision.errors import PromptError
 
 _GREEDY_BELOW = 1e-5  # a lower temperature would overflow the logits
+# A constraint that cannot try the whole vocabulary tries this many tokens first.
+_N_LIKELIEST = 64
 
 
 class Sampler:
-    def __init__(self, vocab: Vocab, params: GenerationParams, constraint: Constraint | None) -> None:
+    def __init__(
+        self, vocab: Vocab, params: GenerationParams, constraint: Constraint | None, *, has_tools: bool
+    ) -> None:
         self._constraint = constraint
         self._end_tokens = vocab.end_tokens
 
-        # A constraint describes text, and a control token only looks like it.
-        self._controls = np.array(
-            list(vocab.control_tokens - vocab.end_tokens if constraint else ()), np.intp
-        )
+        # A constraint describes text, and a control token only looks like it. But tool calls hold some.
+        controls = vocab.control_tokens - vocab.end_tokens if constraint and not has_tools else ()
+        self._controls = np.array(list(controls), np.intp)
         bias = {vocab.check_token(token): value for token, value in (params.logit_bias or {}).items()}
         bias |= dict.fromkeys(vocab.suppressed_tokens, -np.inf)
         self._biased = np.array(list(bias), np.intp)
@@ -51,7 +54,8 @@ class Sampler:
         token = self._pick(logits)
         # Masking the whole vocabulary is slow, and the model's own choice is usually allowed.
         if self._constraint and not self._constraint.try_accept(token):
-            logits[~self._constraint.allowed_tokens()] = -np.inf
+            likeliest = [one for one in _best_tokens(logits, _N_LIKELIEST) if logits[one] > -np.inf]
+            logits[~self._constraint.allowed_tokens(likeliest)] = -np.inf
             if not self._constraint.try_accept(token := self._pick(logits)):
                 raise PromptError("The constraint cannot be followed: it refuses a token that it allowed.")
         self.accept(token)
@@ -88,8 +92,13 @@ class Sampler:
 
 def token_logprob(vocab: Vocab, logits: Floats, token: int, n_top: int) -> TokenLogprob:
     logprobs = log_softmax(logits)
-    n_top = min(n_top, len(logprobs))
-    best = np.argpartition(-logprobs, n_top - 1)[:n_top].tolist() if n_top else []
+    best = _best_tokens(logprobs, n_top)
     top = [TokenLogprob(other, vocab.piece(other), float(logprobs[other])) for other in best]
     top.sort(key=lambda entry: -entry.logprob)
     return TokenLogprob(token, vocab.piece(token), float(logprobs[token]), tuple(top))
+
+
+def _best_tokens(logits: Floats, count: int) -> list[int]:
+    """In no order."""
+    count = min(count, len(logits))
+    return np.argpartition(-logits, count - 1)[:count].tolist() if count else []

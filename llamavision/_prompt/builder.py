@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, pairwise
 from typing import TypeAlias
 
@@ -25,6 +25,8 @@ from llamavision._prompt.prompt import Prompt
 from llamavision._prompt.prompt_options import PromptOptions, count_characters, map_strings
 from llamavision._prompt.reasoning_formats import PendingReasoning, find_formats
 from llamavision._prompt.special_tokens import SpecialTokenEscaper
+from llamavision._prompt.tool_messages import link_results
+from llamavision._prompt.tool_template import ToolTemplate
 from llamavision.errors import ContextOverflowError, ImageError, PromptError
 
 # Resizing is put off, as a cached image needs none. Past this many bytes it is done at once, to save memory.
@@ -32,6 +34,9 @@ _MAX_UNRESIZED_BYTES = 128 << 20
 # Tokenizing takes about 100 times a text's size in memory, so a text that cannot fit is refused first.
 _MIN_TEXT_LIMIT = 1 << 20
 _MAX_CHARACTERS_PER_TOKEN = 64
+
+# Qwen's templates take a user's message that has these for a tool's.
+_RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
 # A picture's own size, and the size at which the model sees it.
 _Sizing: TypeAlias = tuple[Size, Size]
@@ -49,7 +54,9 @@ class PromptBuilder:
         self._template = chat = ChatTemplate(template, bos, eos, vocab.special_ids) if template else None
         self._reasoning_formats = chat.reasoning_formats if chat else find_formats("", vocab.special_ids)
         markers = [marker for form in self._reasoning_formats for marker in (form.start, form.end)]
-        self._escaper = SpecialTokenEscaper(vocab, [chat.placeholder if chat else "", *markers])
+        self._escaper = SpecialTokenEscaper(
+            vocab, [chat.placeholder if chat else "", *markers, *_RESULT_TAGS]
+        )
         self.stop_words = chat.stop if chat else ()
         self.thinks_by_default = chat is not None and chat.thinks_by_default
 
@@ -58,6 +65,10 @@ class PromptBuilder:
         if self._encoder is None:
             raise ImageError("This model reads only text: it has no projector. Pass mmproj= to load.")
         return self._encoder
+
+    @cached_property
+    def tool_template(self) -> ToolTemplate:
+        return ToolTemplate(self._chat_template(), is_brief=self.family.lists_tools_briefly)
 
     def build(self, messages: Sequence[Message], options: PromptOptions, context_size: int) -> Prompt:
         _check_length(messages, options, context_size)
@@ -124,15 +135,28 @@ class PromptBuilder:
     def _render(
         self, messages: Sequence[Message], options: PromptOptions
     ) -> tuple[str, PendingReasoning | None]:
+        template = self._chat_template()
+        messages = [
+            self._escaper.escape_message(template.split_reasoning(one)) for one in link_results(messages)
+        ]
+        variables = map_strings(self._escaper.escape, options.template_variables or {})
+        ends_with_result = messages[-1].role == "tool"
+        if options.tools or any(one.tool_calls or one.role == "tool" for one in messages):
+            tools = self._escaper.escape_data([tool.definition for tool in options.tools or ()])
+            messages, tool_variables = self.tool_template.adapt(messages, tools)
+            variables |= tool_variables
+        text, reasoning = render_prompt(template, messages, bool(options.thinking), variables)
+        return self._delimit_images(
+            self.tool_template.reopen_turn(text) if ends_with_result else text
+        ), reasoning
+
+    def _chat_template(self) -> ChatTemplate:
         if self._template is None:
             raise PromptError(
                 "This model has no chat template. Load it with chat_template= as Jinja source or as one of "
                 f"{', '.join(CHAT_FORMATS)}; or write the whole prompt yourself, with prepare(raw=True)."
             )
-        messages = [self._escaper.escape_message(self._template.split_reasoning(one)) for one in messages]
-        variables = map_strings(self._escaper.escape, options.template_variables or {})
-        text, reasoning = render_prompt(self._template, messages, bool(options.thinking), variables)
-        return self._delimit_images(text), reasoning
+        return self._template
 
     def _delimit_images(self, rendered: str) -> str:
         indexes = count()
@@ -142,8 +166,10 @@ class PromptBuilder:
         self, messages: Sequence[Message], options: PromptOptions
     ) -> tuple[str, PendingReasoning | None]:
         """A raw prompt. Reasoning is looked for in its reply only if the caller asks."""
-        if options.system or options.template_variables:
-            raise PromptError("A raw prompt skips the chat template, so it takes no system or variables.")
+        if options.system or options.template_variables or options.tools:
+            raise PromptError(
+                "A raw prompt skips the chat template, so it takes no system, variables or tools."
+            )
         if len(messages) > 1:
             raise PromptError("A raw prompt is a string, or a list of strings and images; not messages.")
         encode_text(messages[0].text())
@@ -183,7 +209,9 @@ def _check_length(messages: Sequence[Message], options: PromptOptions, context_s
     texts = [
         text for one in messages for text in (one.text(), one.reasoning or "", *one.part_fields.values())
     ]
-    length = sum(map(len, texts)) + count_characters(options.template_variables)
+    calls = [[call.name, call.arguments] for message in messages for call in message.tool_calls]
+    tools = [tool.definition for tool in options.tools or ()]
+    length = sum(map(len, texts)) + count_characters([options.template_variables, calls, tools])
     if length > max(_MIN_TEXT_LIMIT, _MAX_CHARACTERS_PER_TOKEN * context_size):
         raise ContextOverflowError(
             f"The prompt has {length:,} characters, far more than a context of {context_size:,} tokens "

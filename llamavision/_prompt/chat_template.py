@@ -108,10 +108,11 @@ class ChatTemplate:
                 f"This model needs {' and '.join(fields)}, in template_variables or in the message's part."
             )
         turn = self._turn(message.role, message.text(IMAGE_MARKER), fields)
-        if typed and message.pictures:
+        # Templates that place a user's images mostly take only text from a tool.
+        if typed and message.pictures and message.role != "tool":
             parts = [None if isinstance(part, Picture) else part.text for part in message.parts]
             turn = self._listed_turn(message.role, parts, fields)
-        return turn | (_reasoning(message.reasoning) if message.reasoning else {})
+        return turn | (_reasoning(message.reasoning) if message.reasoning else {}) | message.tool_fields()
 
     def _turn(self, role: Role, text: str, fields: Mapping[str, Any] | None = None) -> dict[str, Any]:
         as_string = role in self._string_roles
@@ -149,7 +150,7 @@ class ChatTemplate:
     def _probe_string_roles(self) -> set[Role]:
         """The roles whose text the template takes as a string, and not as a list of parts."""
         if _FIRST in self._probe([{"role": "user", "content": _FIRST}]):
-            return {"system", "user", "assistant"}
+            return {"system", "user", "assistant", "tool"}
         question = self._listed_turn("user", ["a"])
         answered = self._probe([question, self._listed_turn("assistant", [_FIRST]), question])
         return set() if _FIRST in answered else {"assistant"}

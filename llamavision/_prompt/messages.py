@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from llamavision._families.common.image_processor import Detail
 from llamavision._media.documents.document import Document
@@ -11,9 +11,10 @@ from llamavision._media.images import ImageSource, Pixels, is_image_source
 from llamavision._media.snapshots import shared_snapshot
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.encoded_image import EncodedImage
+from llamavision._prompt.tools import ToolCall
 
 ImageLike: TypeAlias = ImageSource | EncodedImage | Clip | Document
-Role: TypeAlias = Literal["system", "user", "assistant"]
+Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
 # What a template may read from a part, beside its text or image. These are TranslateGemma's.
 PART_FIELDS = ("source_lang_code", "target_lang_code")
@@ -51,6 +52,8 @@ class Message:
     # What an assistant thought first. With None, its text may still hold that between the model's markers.
     reasoning: str | None = None
     part_fields: Mapping[str, str] = field(default_factory=dict)
+    tool_calls: tuple[ToolCall, ...] = ()
+    answers: ToolCall | None = None  # the call whose result a tool's message is
 
     @classmethod
     def of(cls, role: Role, parts: Iterable[Part]) -> "Message":
@@ -71,6 +74,16 @@ class Message:
     def text(self, picture: str = "") -> str:
         """All the parts as one string, with `picture` for each picture."""
         return _join(self.parts, picture)
+
+    def tool_fields(self) -> dict[str, Any]:
+        """Its calls, or the call that it answers, as transformers has them in a message."""
+        if self.answers:
+            return {"tool_call_id": self.answers.id, "name": self.answers.name}
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        return {"tool_calls": calls} if calls else {}
 
     def snapshot(self, only: Callable[[ImageSource], bool] = lambda _: True) -> "Message":
         """A copy that is safe from later changes to the caller's buffers."""

@@ -13,6 +13,7 @@ from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.messages import PART_FIELDS, ImageLike, Message, Part, Picture, Role, Text
 from llamavision._prompt.prompt import Prompt
 from llamavision._prompt.prompt_options import PromptOptions
+from llamavision._prompt.tool_messages import parse_calls, parse_reference
 from llamavision.errors import ImageError, PromptError
 
 Images: TypeAlias = ImageLike | Iterable[ImageLike] | None
@@ -23,9 +24,11 @@ _ROLES: dict[str, Role] = {
     "developer": "system",
     "user": "user",
     "assistant": "assistant",
+    "tool": "tool",
 }
 _MESSAGE_KEYS = {"role", "content", "name"}
 _REASONING_KEYS = ("reasoning_content", "reasoning")
+_ROLE_KEYS = {"assistant": (*_REASONING_KEYS, "tool_calls"), "tool": ("tool_call_id",)}
 
 
 def parse_messages(prompt: object, images: Images, options: PromptOptions) -> list[Message]:
@@ -86,23 +89,26 @@ def is_image(value: object) -> bool:
 def _parse_message(message: Mapping[Any, Any], detail: Detail) -> Message:
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in _ROLES:
-        raise PromptError(f"A message's role is system, user or assistant, not {role!r:.60}.")
-    known = _MESSAGE_KEYS.union(_REASONING_KEYS if role == "assistant" else ())
+        raise PromptError(f"A message's role is system, user, assistant or tool, not {role!r:.60}.")
+    known = _MESSAGE_KEYS.union(_ROLE_KEYS.get(role, ()))
     if unknown := [key for key in message if key not in known and not _is_blank(message[key])]:
         raise PromptError(f"A message has a role and content; {unknown[0]!r:.60} is not supported.")
     reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key) is not None), None)
     if not isinstance(reasoning, str | None):
         raise PromptError(f"A message's reasoning is a string, not {type(reasoning).__name__}.")
-    if isinstance(content, str) or (content is None and reasoning):
+    calls = () if message.get("tool_calls") is None else parse_calls(message["tool_calls"])
+    if isinstance(content, str) or (content is None and role == "assistant"):
         content = [content or ""]
     if not isinstance(content, list | tuple):
         raise PromptError(f"A message's content is a string or a list, not {type(content).__name__}.")
-    return replace(_parse_content(_ROLES[role], content, detail), reasoning=reasoning)
+    parsed = _parse_content(_ROLES[role], content, detail)
+    answers = parse_reference(message) if role == "tool" else None
+    return replace(parsed, reasoning=reasoning, tool_calls=calls, answers=answers)
 
 
 def _is_blank(value: object) -> bool:
     """Clients send unused fields as null or []. `==` would compare an array's elements."""
-    return value is None or (isinstance(value, list) and not value)
+    return value is None or (isinstance(value, list | tuple) and not value)
 
 
 def _parse_content(role: Role, content: Sequence[Any], detail: Detail) -> Message:

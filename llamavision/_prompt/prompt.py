@@ -56,11 +56,13 @@ class Prompt:
     def _check_options(self, given: PromptOptions) -> None:
         """It is too late to apply them, so each must be left out or agree."""
         agrees = {"detail": given.detail in ("auto", self._options.detail) or self._has_detail(given.detail)}
-        for name in ("system", "thinking", "template_variables", "raw"):
+        for name in ("system", "thinking", "template_variables", "tools", "raw"):
             value, own = getattr(given, name), getattr(self._options, name)
             agrees[name] = value is None or (value or None) == (own or None)
         if differing := [name for name in agrees if not agrees[name]]:
+            name = differing[0]
+            value = [tool.name for tool in given.tools or ()] if name == "tools" else getattr(given, name)
             raise PromptError(
-                f"This call needs {differing[0]}={getattr(given, differing[0])!r:.60}, and the Prompt was "
-                "prepared otherwise. Give that to prepare."
+                f"This call needs {name}={value!r:.60}, and the Prompt was prepared otherwise. "
+                "Give that to prepare."
             )

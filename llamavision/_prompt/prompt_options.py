@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from llamavision._families.common.image_processor import Detail
+from llamavision._prompt.tools import Tool
 from llamavision.errors import PromptError
 
 # The template variables that turn reasoning on and off.
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 _RESERVED_VARIABLES = ("messages", "add_generation_prompt", "bos_token", "eos_token")
-_MAX_DEPTH = 32
+_MAX_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class PromptOptions:
     system: str | None = None
     thinking: bool | None = None
     template_variables: Mapping[str, Any] | None = None
+    tools: tuple[Tool, ...] | None = None
     raw: bool | None = None
     cacheable: bool = True  # whether the encoder cache keeps what is passed as `images`
 
@@ -34,7 +36,7 @@ def check_variables(variables: object) -> dict[str, Any]:
         )
     if reserved := [name for name in _RESERVED_VARIABLES if name in variables]:
         raise PromptError(f"template_variables cannot hold {reserved[0]}, which llamavision sets itself.")
-    return dict(map_strings(str, variables))
+    return dict(map_strings(str, variables, "template_variables"))
 
 
 def take_switches(variables: dict[str, Any], thinking: bool | None) -> bool | None:
@@ -51,7 +53,7 @@ def take_switches(variables: dict[str, Any], thinking: bool | None) -> bool | No
 
 
 def count_characters(value: object) -> int:
-    """In the strings of checked variables."""
+    """In the strings of data that `map_strings` has checked."""
     if isinstance(value, Mapping):
         value = [*value, *value.values()]
     if isinstance(value, list):
@@ -59,19 +61,19 @@ def count_characters(value: object) -> int:
     return len(value) if isinstance(value, str) else 0
 
 
-def map_strings(change: Callable[[str], str], value: object, depth: int = 0) -> Any:
+def map_strings(change: Callable[[str], str], value: object, subject: str = "A tool", depth: int = 0) -> Any:
     """A copy of JSON-like data with each string changed. Other objects could hide text, and are refused."""
     if depth > _MAX_DEPTH:
-        raise PromptError(f"template_variables is nested more than {_MAX_DEPTH} deep.")
+        raise PromptError(f"{subject} is nested more than {_MAX_DEPTH} deep.")
     if isinstance(value, str):
         return change(value)
     if isinstance(value, list | tuple):
-        return [map_strings(change, item, depth + 1) for item in value]
+        return [map_strings(change, item, subject, depth + 1) for item in value]
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {change(key): map_strings(change, item, depth + 1) for key, item in value.items()}
+        return {change(key): map_strings(change, item, subject, depth + 1) for key, item in value.items()}
     if value is None or isinstance(value, int | float):
         return value
     raise PromptError(
-        "template_variables holds strings, numbers, booleans, None, lists, and dicts with string keys; "
+        f"{subject} holds strings, numbers, booleans, None, lists, and dicts with string keys; "
         f"not this {type(value).__name__}."
     )

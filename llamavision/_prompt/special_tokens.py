@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from llamavision._core import Vocab, encode_text
 from llamavision._prompt.messages import Message, Part, SpecialToken, Text
+from llamavision._prompt.prompt_options import map_strings
+from llamavision._prompt.tools import ToolCall
 
 # These marks go inside a spelling, which hides it from the template too. Each is a lone surrogate, so no
 # valid text can hold it.
@@ -43,8 +46,14 @@ class SpecialTokenEscaper:
     def escape_message(self, message: Message) -> Message:
         reasoning = message.reasoning and self.escape(message.reasoning)
         fields = {name: self.escape(value) for name, value in message.part_fields.items()}
-        escaped = replace(message, reasoning=reasoning, part_fields=fields)
+        calls = tuple(map(self._escape_call, message.tool_calls))
+        answers = message.answers and self._escape_call(replace(message.answers, arguments={}))
+        escaped = replace(message, reasoning=reasoning, part_fields=fields, tool_calls=calls, answers=answers)
         return escaped.with_parts(map(self._escape_part, message.parts))
+
+    def escape_data(self, value: object) -> Any:
+        """For tools and calls. A template may write ">" after a key, which must not complete a token."""
+        return map_strings(lambda text: self.escape(f"{text}>")[:-1], value)
 
     def tokenize(self, rendered: str) -> list[int]:
         """Parses the special tokens that are not escaped."""
@@ -55,6 +64,9 @@ class SpecialTokenEscaper:
         for index, piece in enumerate(self._control.split(rendered)):
             tokens += [self._vocab.special_ids[piece]] if index % 2 else self._tokenize_text(piece)
         return tokens
+
+    def _escape_call(self, call: ToolCall) -> ToolCall:
+        return ToolCall(*map(self.escape_data, (call.id, call.name, call.arguments)))
 
     def _escape_part(self, part: Part) -> Part:
         if isinstance(part, SpecialToken):

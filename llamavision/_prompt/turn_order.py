@@ -35,7 +35,7 @@ class TurnOrder:
 
     def arrange(self, messages: Sequence[Message]) -> list[Message]:
         if not self.empty_answer:
-            messages = [message for message in messages if message.parts or message.role != "assistant"]
+            messages = [one for one in messages if one.parts or one.tool_calls or one.role != "assistant"]
         n_leading = next((n for n, one in enumerate(messages) if one.role != "system"), len(messages))
         n_leading = n_leading if self.system else 0
         leading, turns = list(messages[:n_leading]), list(messages[n_leading:])
@@ -63,4 +63,5 @@ def _merge_neighbours(messages: Sequence[Message], roles: Sequence[Role]) -> lis
 def _merge(run: Sequence[Message]) -> Message:
     parts = [part for message in run for part in (Text("\n\n"), *message.parts)]
     reasoning = "\n\n".join(message.reasoning for message in run if message.reasoning)
-    return replace(run[-1], reasoning=reasoning).with_parts(parts[1:])
+    calls = tuple(call for message in run for call in message.tool_calls)
+    return replace(run[-1], reasoning=reasoning, tool_calls=calls).with_parts(parts[1:])

@@ -7,6 +7,7 @@ from typing import Any
 from llamavision._families.common.image_processor import ImageProcessor
 from llamavision._families.common.page_task import PageTask
 from llamavision._families.common.projector import ProjectorSpec
+from llamavision._families.common.tool_format import ToolFormat
 from llamavision._families.common.video_format import VideoFormat, timestamped_frames
 from llamavision._store.gguf.header import GgufHeader
 
@@ -43,6 +44,10 @@ class Family:
     tiles_video_frames: bool = True
 
     page_task: PageTask = field(default_factory=PageTask)
+    # How its language models write tool calls. Other families share those models, so the template decides.
+    tool_formats: tuple[ToolFormat, ...] = ()
+    # Whether the general prompt for tools gives only what a choice among them needs: names and descriptions.
+    lists_tools_briefly: bool = False
 
     # The widths of its encoders that int8 is known to serve well, on real weights. They get it by default.
     int8_widths: tuple[int, ...] = ()

@@ -12,16 +12,17 @@ from typing import Any
 
 from llamavision._cancellation import check_cancelled, when_ended
 from llamavision._core import Vocab
+from llamavision._generation.constraints.constraint import Constraint, TokenMask
 from llamavision._generation.constraints.fork_server import ForkServer, NoWorkersError, Worker
-from llamavision._generation.constraints.matchers import Constraint, Matchers, TokenMask
-from llamavision._generation.constraints.source import ConstraintSource
+from llamavision._generation.constraints.matchers import Matchers
+from llamavision._generation.constraints.source import CallSource, ConstraintSource
 from llamavision._generation.constraints.worker import (
     FOR_GBNF,
     FOR_LLGUIDANCE,
+    FOR_TOOLS,
     MAX_CPU_SECONDS,
     MAX_MEMORY_BYTES,
 )
-from llamavision._generation.options import GenerationParams
 from llamavision._generation.schemas import ReplyParser, parse_schema
 from llamavision.errors import ModelError, PromptError
 
@@ -29,6 +30,7 @@ logger = logging.getLogger("llamavision")
 
 # Past this many, a request gives up its worker while it waits for the model, and compiles again after.
 _MAX_WAITING_WORKERS = 32
+_WORKER_KINDS = {"grammar": FOR_GBNF, CallSource.kind: FOR_TOOLS}
 
 
 class ConstraintCompiler:
@@ -47,30 +49,25 @@ class ConstraintCompiler:
         self._workers: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary()
         self._closed = False
 
-    def compile(self, params: GenerationParams) -> tuple[Constraint | None, ReplyParser | None]:
+    def compile(
+        self, schema: Any, regex: str | None, grammar: str | None
+    ) -> tuple[Constraint | None, ReplyParser | None]:
         """The constraint that the options ask for, which lasts as long as the request; and its parser."""
         parse = None
-        if params.schema is not None:
-            schema, parse = parse_schema(params.schema)
+        if schema is not None:
+            schema, parse = parse_schema(schema)
             source = ConstraintSource.from_schema(schema)
-        elif params.regex is not None:
-            source = ConstraintSource("regex", params.regex)
-        elif params.grammar is not None:
-            source = ConstraintSource("grammar", params.grammar)
+        elif regex is not None:
+            source = ConstraintSource("regex", regex)
+        elif grammar is not None:
+            source = ConstraintSource("grammar", grammar)
         else:
             return None, None
+        return self.compile_source(source), parse
+
+    def compile_source(self, source: ConstraintSource | CallSource) -> Constraint:
         if not self._vocab.end_tokens:
             raise PromptError("This model has no end token, so a constrained reply could never finish.")
-        return self._compile(source), parse
-
-    def close(self) -> None:
-        if os.getpid() == self._process:
-            with self._lock:
-                self._closed = True
-                if self._server:
-                    self._server.close()
-
-    def _compile(self, source: ConstraintSource) -> Constraint:
         if not self._in_process:
             try:
                 constraint = _IsolatedConstraint(source, self._looks_ahead, partial(self._new_worker, source))
@@ -82,7 +79,14 @@ class ConstraintCompiler:
                 self._in_process = Matchers(self._vocab)
         return self._in_process.compile(source, self._looks_ahead)
 
-    def _new_worker(self, source: ConstraintSource) -> Worker:
+    def close(self) -> None:
+        if os.getpid() == self._process:
+            with self._lock:
+                self._closed = True
+                if self._server:
+                    self._server.close()
+
+    def _new_worker(self, source: ConstraintSource | CallSource) -> Worker:
         with self._lock:
             if self._closed:
                 raise ModelError("The model is closed.")
@@ -94,27 +98,30 @@ class ConstraintCompiler:
                     raise NoWorkersError("the model's file has been changed or deleted")
                 self._server = ForkServer(self._model)
             server = self._server
-        worker = server.new_worker(FOR_GBNF if source.kind == "grammar" else FOR_LLGUIDANCE)
+        worker = server.new_worker(_WORKER_KINDS.get(source.kind, FOR_LLGUIDANCE))
         self._workers[id(worker)] = worker
         return worker
 
 
 class _IsolatedConstraint:
-    def __init__(self, source: ConstraintSource, looks_ahead: bool, new_worker: Callable[[], Worker]) -> None:
+    def __init__(
+        self, source: ConstraintSource | CallSource, looks_ahead: bool, new_worker: Callable[[], Worker]
+    ) -> None:
         self._source = source
         self._looks_ahead = looks_ahead
         self._new_worker = new_worker
         self._worker: Worker | None = None
         self.forced_tokens: Sequence[int] = ()
+        self.call_text = b""
         when_ended(self.release_worker)
         self._compile()
 
     def try_accept(self, token: int) -> bool:
-        is_allowed, self.forced_tokens = self._call("try_accept", token)
+        is_allowed, self.forced_tokens, self.call_text = self._call("try_accept", token)
         return bool(is_allowed)
 
-    def allowed_tokens(self) -> TokenMask:
-        mask: TokenMask = self._call("allowed_tokens")
+    def allowed_tokens(self, likeliest: Sequence[int]) -> TokenMask:
+        mask: TokenMask = self._call("allowed_tokens", likeliest)
         return mask
 
     def release_worker(self) -> None:

@@ -4,45 +4,26 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from llamavision._core import Grammar, Vocab
-from llamavision._generation.constraints.source import ConstraintSource
-from llamavision._generation.schemas.tightening import keep_to_real_dates
+from llamavision._generation.constraints.call_matcher import CallMatcher, TokenTable
+from llamavision._generation.constraints.constraint import Constraint, TokenMask
+from llamavision._generation.constraints.guidance import check_matcher, json_grammar, new_matcher
+from llamavision._generation.constraints.source import CallSource, ConstraintSource
 from llamavision.errors import PromptError
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-TokenMask: TypeAlias = NDArray[np.bool_]
-
-# Unlimited whitespace would let a model pad its answer for ever. The last two would weaken the schema.
-_JSON_OPTIONS = {
-    "whitespace_flexible": True,
-    "whitespace_pattern": "[ ]?",
-    "item_separator": ",",
-    "key_separator": ":",
-    "coerce_one_of": False,
-    "lenient": False,
-}
-
-
+# Unlimited whitespace would let a model pad its answer for ever.
+_JSON_WHITESPACE = "[ ]?"
 # About as much as a draft holds.
 _MAX_FORCED_BYTES = 128
 # Looking through much more uses up the limits of a matcher, and of its copies. So it is then made anew.
 _MAX_SAFE_FORCED_BYTES = 4096
-
-
-class Constraint(Protocol):
-    forced_tokens: Sequence[int]  # the text that must follow the last accepted token, as far as is known
-
-    def try_accept(self, token: int) -> bool:
-        """Moves past the token, if it may come next. An end token may once the match is whole."""
-
-    def allowed_tokens(self) -> TokenMask: ...
 
 
 class Matchers:
@@ -57,13 +38,21 @@ class Matchers:
 
         return LLTokenizer(TokenizerWrapper(_TokenizerAdapter(self._vocab)))
 
-    def compile(self, source: ConstraintSource, looks_ahead: bool) -> Constraint:
+    @cached_property
+    def token_table(self) -> TokenTable:
+        return TokenTable(self._vocab)
+
+    def compile(self, source: ConstraintSource | CallSource, looks_ahead: bool) -> Constraint:
+        if isinstance(source, CallSource):
+            return CallMatcher(self.token_table, source)
         if source.kind == "grammar":
             return _GbnfMatcher(self._vocab, source.text)
         return _GuidanceMatcher(self._vocab, self.tokenizer, source, looks_ahead)
 
 
 class _GbnfMatcher:
+    call_text = b""
+
     def __init__(self, vocab: Vocab, text: str) -> None:
         self._vocab = vocab
         self._grammar = Grammar(vocab, text)
@@ -74,32 +63,27 @@ class _GbnfMatcher:
             self._grammar.accept(token)
         return is_allowed
 
-    def allowed_tokens(self) -> TokenMask:
+    def allowed_tokens(self, likeliest: Sequence[int]) -> TokenMask:
         self._grammar.mask(logits := np.zeros(self._vocab.size, np.float32))
         return np.isfinite(logits)
 
 
 class _GuidanceMatcher:
+    call_text = b""
+
     def __init__(
         self, vocab: Vocab, tokenizer: "LLTokenizer", source: ConstraintSource, looks_ahead: bool
     ) -> None:
         from llguidance import LLMatcher
 
-        refusal = f"The {source.kind} cannot be enforced:"
+        subject = f"The {source.kind}"
         try:
             to_grammar = LLMatcher.grammar_from_regex if source.kind == "regex" else _grammar_from_schema
-            self._new_matcher = partial(LLMatcher, tokenizer, to_grammar(source.text), log_level=0)
-            matcher = self._new_matcher()
+            self._new_matcher = partial(new_matcher, tokenizer, to_grammar(source.text), subject)
         except (ValueError, RecursionError) as error:
-            raise PromptError(f"{refusal} {error}") from error
-        # llguidance does not raise for a bad grammar. A warning means that some part would be ignored.
-        if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-            raise PromptError(f"{refusal} {' '.join(' '.join(problems).split()):.500}")
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            raise PromptError(f"{refusal} nothing matches it, or it is too complex.")
+            raise PromptError(f"{subject} cannot be enforced: {error}") from error
         self._vocab = vocab
-        self._matcher = matcher
+        self._matcher = self._new_matcher()
         self._looks_ahead = looks_ahead
         self._accepted: list[int] = []
         self.forced_tokens: Sequence[int] = ()
@@ -110,13 +94,13 @@ class _GuidanceMatcher:
         if is_allowed := self._matcher.validate_tokens([token]) == 1:
             self._matcher.consume_token(token)
             self._accepted.append(token)
-        self._check()
+        check_matcher(self._matcher)
         self.forced_tokens = self._look_ahead() if is_allowed and self._looks_ahead else ()
         return is_allowed
 
-    def allowed_tokens(self) -> TokenMask:
+    def allowed_tokens(self, likeliest: Sequence[int]) -> TokenMask:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        check_matcher(self._matcher)
         allowed = np.unpackbits(bits, count=self._vocab.size, bitorder="little").view(np.bool_)
         allowed[list(self._vocab.end_tokens)] = self._matcher.is_accepting()
         return allowed
@@ -131,16 +115,9 @@ class _GuidanceMatcher:
                 return self._vocab.tokenize_continuation(text)
         return ()
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            # Its later lines quote the reply so far, which must stay out of errors and logs.
-            first_line = self._matcher.get_error().splitlines()[0]
-            raise PromptError(f"The constraint cannot be followed: {first_line}")
-
 
 def _grammar_from_schema(text: str) -> str:
-    schema = keep_to_real_dates(json.loads(text)) | {"x-guidance": _JSON_OPTIONS}
-    return json.dumps({"grammars": [{"json_schema": schema}]})
+    return json.dumps({"grammars": [json_grammar(json.loads(text), whitespace=_JSON_WHITESPACE)]})
 
 
 class _TokenizerAdapter:

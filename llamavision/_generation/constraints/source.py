@@ -2,9 +2,11 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from llamavision._core import encode_text
+from llamavision._families.common.tool_format import ToolFormat
+from llamavision._generation.constraints.call_grammar import Preamble
 from llamavision._generation.constraints.schema_checks import check_schema
 from llamavision.errors import PromptError
 
@@ -32,6 +34,18 @@ class ConstraintSource:
         except (TypeError, ValueError, RecursionError) as error:
             raise PromptError(f"The schema is not JSON: {error}") from error
         return source
+
+
+@dataclass(frozen=True)
+class CallSource:
+    """The tool calls that an answer may hold."""
+
+    kind: ClassVar = "set of tools"
+
+    schemas: dict[str, str]  # as JSON text, by the tool's name
+    format: ToolFormat
+    preamble: Preamble
+    parallel: bool
 
 
 def _check_length(kind: str, length: int) -> None:

@@ -23,7 +23,7 @@ MAX_MEMORY_BYTES = 512 << 20
 MAX_CPU_SECONDS = 20  # to compile, or for one token
 
 # The byte that asks for a worker. It comes with the worker's socket, and a pipe whose end kills the worker.
-FOR_GBNF, FOR_LLGUIDANCE = b"g", b"l"
+FOR_GBNF, FOR_LLGUIDANCE, FOR_TOOLS = b"g", b"l", b"t"
 
 
 def run_fork_server(model: str) -> NoReturn:
@@ -49,6 +49,8 @@ def run_fork_server(model: str) -> NoReturn:
                 os.killpg(0, signal.SIGKILL)
             if kind == FOR_LLGUIDANCE:
                 _ = matchers.tokenizer  # built once, and shared by every worker
+            elif kind == FOR_TOOLS:
+                _ = matchers.token_table
             end, lifeline = descriptors
             if worker := _fork(matchers, Channel(socket.socket(fileno=end)), control):
                 selector.register(lifeline, selectors.EVENT_READ, worker)
@@ -114,4 +116,4 @@ def _serve(matchers: Matchers, channel: Channel) -> NoReturn:
             if target is matchers:
                 target, reply = reply, None
             elif method == "try_accept":
-                reply = reply, target.forced_tokens  # which spares a call for each token
+                reply = reply, target.forced_tokens, target.call_text  # which spares a call for each token

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from llamavision._core import Vocab
 from llamavision._engine.job import Draft
-from llamavision._generation.constraints.matchers import Constraint
+from llamavision._generation.constraints.constraint import Constraint
 from llamavision._generation.drafts.hit_rates import HitRates
 from llamavision._generation.drafts.sources import Forced, History, Quoted, Source, extended
 from llamavision._generation.drafts.text_layer import read_text_layers

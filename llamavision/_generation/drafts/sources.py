@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, Protocol, TypeAlias
 
 from llamavision._core import Vocab
-from llamavision._generation.constraints.matchers import Constraint
+from llamavision._generation.constraints.constraint import Constraint
 from llamavision._generation.loops import as_characters
 
 # What a guess rests on: a match near the last sure one or far from it, and that match's length in tokens.

@@ -45,10 +45,15 @@ def parse_schema(schema: Any) -> tuple[dict[str, Any], ReplyParser]:
     if not isinstance(schema, type) and not hasattr(schema, "__origin__"):
         raise PromptError(f"{expected}, not {schema!r:.60}.")
     try:
-        if hasattr(schema, "model_json_schema"):
-            from llamavision._generation.schemas.pydantic_classes import describe
-        else:
-            from llamavision._generation.schemas.msgspec_classes import describe
-        return tighten(describe(schema)), ReplyParser(schema)
+        return tighten(describe_class(schema)), ReplyParser(schema)
     except Exception as error:
         raise PromptError(f"{expected}; {schema!r:.60} has no JSON Schema: {error}") from error
+
+
+def describe_class(kind: Any) -> dict[str, Any]:
+    """Its JSON Schema, which `tighten` has not narrowed yet."""
+    if hasattr(kind, "model_json_schema"):
+        from llamavision._generation.schemas.pydantic_classes import describe
+    else:
+        from llamavision._generation.schemas.msgspec_classes import describe
+    return describe(kind)

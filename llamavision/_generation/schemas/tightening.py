@@ -15,11 +15,13 @@ _HOLD_SCHEMAS = {
     *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
     *("anyOf", "oneOf", "allOf"),
 }
+# Those that llguidance enforces.
+_FORMATS = {"date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"}
 
 
 def tighten(root: Schema) -> Schema:
     """A dict's `propertyNames` may describe any type here, as the parsers read numbers from keys too."""
-    for part in _parts(root):
+    for part in subschemas(root):
         if part.get("format") in PATTERNS and (pattern := PATTERNS[part.pop("format")]):
             _add_pattern(part, f"^{pattern}$")
         # A set drops repeats as it is parsed.
@@ -33,12 +35,37 @@ def tighten(root: Schema) -> Schema:
     return root
 
 
+def tighten_parameters(root: Schema) -> Schema:
+    """For a tool's own JSON Schema. Whatever fits the result fits the original."""
+    parts = list(subschemas(root))
+    # An object's keys may then be listed in several places.
+    is_combined = any(map(_combines_schemas, parts))
+    for part in parts:
+        # By the standard, an unknown format is only a note.
+        if isinstance(name := part.get("format"), str) and name not in _FORMATS:
+            del part["format"]
+        # Small models would make up other keys, which the tool does not take.
+        keys, required = part.get("properties"), part.get("required", [])
+        if isinstance(keys, dict) and isinstance(required, list) and (keys or part is root):
+            part.setdefault("type", "object")
+            if not is_combined and "minProperties" not in part and all(str(key) in keys for key in required):
+                part.setdefault("additionalProperties", False)
+    return root
+
+
 def keep_to_real_dates(root: Schema) -> Schema:
     """llguidance's own formats allow any 29 February, and a leap second in any minute."""
-    for part in _parts(root):
+    for part in subschemas(root):
         if start := REAL_DATE_STARTS.get(str(part.get("format"))):
             _add_pattern(part, f"^{start}")
     return root
+
+
+def _combines_schemas(part: Schema) -> bool:
+    has_own_keys = "properties" in part or "required" in part
+    refers = [part[word] for word in ("allOf", "anyOf", "$ref") if word in part]
+    has_several = isinstance(part.get("allOf"), list) and len(part["allOf"]) > 1
+    return "oneOf" in part or has_several or has_own_keys + len(refers) > 1
 
 
 def _add_pattern(part: Schema, pattern: str) -> None:
@@ -75,7 +102,7 @@ def _escape(text: str) -> str:
     return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
 
 
-def _parts(schema: Any) -> Iterator[Schema]:
+def subschemas(schema: Any) -> Iterator[Schema]:
     """Every schema in a schema, each after those inside it."""
     if not isinstance(schema, dict):
         return
@@ -86,5 +113,5 @@ def _parts(schema: Any) -> Iterator[Schema]:
         elif keyword in _HOLD_SCHEMAS:
             inner += value if isinstance(value, list) else [value]
     for part in inner:
-        yield from _parts(part)
+        yield from subschemas(part)
     yield schema

@@ -1,0 +1,48 @@
+"""Starts llguidance's matchers, and raises the errors that they only record."""
+
+from typing import TYPE_CHECKING, Any
+
+from llamavision._generation.schemas.tightening import keep_to_real_dates
+from llamavision.errors import PromptError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# The last two would weaken the schema.
+_JSON_OPTIONS = {
+    "whitespace_flexible": True,
+    "item_separator": ",",
+    "key_separator": ":",
+    "coerce_one_of": False,
+    "lenient": False,
+}
+
+
+def json_grammar(schema: dict[str, Any], *, whitespace: str) -> dict[str, Any]:
+    """`whitespace` is a regex for what may come between the values."""
+    options = _JSON_OPTIONS | {"whitespace_pattern": whitespace}
+    return {"json_schema": keep_to_real_dates(schema) | {"x-guidance": options}}
+
+
+def new_matcher(tokenizer: "LLTokenizer", grammar: str, subject: str) -> "LLMatcher":
+    """`subject` is what an error calls the grammar."""
+    from llguidance import LLMatcher
+
+    refusal = f"{subject} cannot be enforced:"
+    try:
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+    except ValueError as error:
+        raise PromptError(f"{refusal} {error}") from error
+    # A warning means that some part would be ignored.
+    if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
+        raise PromptError(f"{refusal} {' '.join(' '.join(problems).split()):.500}")
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        raise PromptError(f"{refusal} nothing matches it, or it is too complex.")
+    return matcher
+
+
+def check_matcher(matcher: "LLMatcher") -> None:
+    if matcher.is_error():
+        # Its later lines quote the reply so far, which must stay out of errors and logs.
+        raise PromptError(f"The constraint cannot be followed: {matcher.get_error().splitlines()[0]}")

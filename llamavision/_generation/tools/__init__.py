@@ -1,0 +1,1 @@
+"""Tool calls: reading definitions, and following calls as a model writes them."""
