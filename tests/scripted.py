@@ -12,9 +12,10 @@ END = "<|im_end|>"
 ANSWER = ["It", " is", "<|box|>", " wet", END]
 # From inside an open block. A prompt that closes the block ends in "\n\n", and so gets only the answer.
 REASONED = ["Let", " me", " see", ".\n", "</think>", "\n\n", *ANSWER]
-# What follows "<tool_call>" in two calls, and their tools.
+# What follows "<tool_call>" in two calls; the same as names and arguments; and their tools.
 CALLS = ['\n{"name": "', "weather", '", "arguments": {"city": "', "Zür", "ich", '"}}\n</tool_call>']
 CALLS += ['\n<tool_call>\n{"name": "look", ', '"arguments": {"zoom": 2', "}}\n</tool_call>", END]
+BOTH = [("weather", {"city": "Zürich"}), ("look", {"zoom": 2})]
 WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
 LOOK = {"name": "look", "parameters": {"type": "object", "properties": {"zoom": {"type": "integer"}}}}
 

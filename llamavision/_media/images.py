@@ -30,8 +30,7 @@ def read_image(
     Anything that cannot be read raises `ImageError`.
     """
     check_channels(channels)
-    if max_pixels is not None and (type(max_pixels) is not int or max_pixels < 0):
-        raise ImageError(f"max_pixels must be a number of pixels, not {max_pixels!r:.60}.")
+    check_max_pixels(max_pixels)
     try:
         if isinstance(image, np.ndarray):
             height, width = pixels.channels_last(image).shape[:2]
@@ -65,6 +64,11 @@ def only_page(image: Page | Document) -> Page:
 def check_channels(channels: object) -> None:
     if not isinstance(channels, str) or channels not in ("rgb", "bgr"):
         raise ImageError(f'channels must be "rgb" or "bgr", not {channels!r:.60}.')
+
+
+def check_max_pixels(max_pixels: object) -> None:
+    if max_pixels is not None and (type(max_pixels) is not int or max_pixels < 0):
+        raise ImageError(f"max_pixels must be a number of pixels, not {max_pixels!r:.60}.")
 
 
 def is_image_source(value: object) -> TypeGuard[ImageSource]:

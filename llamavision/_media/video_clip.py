@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
 from typing import BinaryIO, TypeAlias
@@ -16,7 +17,7 @@ from llamavision._media.binary_files import blocking_file
 from llamavision._media.data_urls import decode_data_url, is_data_url
 from llamavision._media.fetch import fetch_blocking, is_http_url, redact_url
 from llamavision._media.file_sources import MAX_BYTES
-from llamavision._media.images import Channels, ImageSource, Pixels, read_image
+from llamavision._media.images import Channels, ImageSource, Pixels, check_max_pixels, read_image
 from llamavision._media.video_reader import Frame, VideoInput, VideoReader, video_file
 from llamavision.errors import ImageError
 
@@ -33,6 +34,7 @@ class Clip:
     source: a path, bytes, a binary file, a data or http(s) URL, or a list of frames.
     max_frames: how many frames to keep, evenly spaced from the first to the last.
     fps, channels: the rate of a list's frames, and the order of its arrays' colours.
+    max_pixels: refuses a video with a larger frame, or whose kept frames together are larger.
     """
 
     def __init__(
@@ -42,16 +44,20 @@ class Clip:
         max_frames: int = 8,
         fps: float | None = None,
         channels: Channels = "rgb",
+        max_pixels: int | None = None,
     ) -> None:
+        check_max_pixels(max_pixels)
         if not _is_number(max_frames, Integral) or not 1 <= max_frames <= MAX_FRAMES:
             raise ImageError(f"max_frames is an integer from 1 to {MAX_FRAMES}, not {max_frames!r:.60}.")
         if isinstance(source, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "read"):
             if fps is not None:
                 raise ImageError("fps is for a list of frames; a video knows its own. Use max_frames.")
             with _opened(source) as video:  # type: ignore[arg-type]
-                kept, self._duration = _sample_video(video, max_frames)
+                kept, self._duration = _sample_video(replace(video, max_pixels=max_pixels), max_frames)
         else:
-            kept, self._duration = _sample_list(source, max_frames, 1 if fps is None else fps, channels)
+            kept, self._duration = _sample_list(
+                source, max_frames, 1 if fps is None else fps, channels, max_pixels
+            )
         self._times = tuple(time for time, _ in kept)
         self._frames = tuple(pixels for _, pixels in kept)
 
@@ -97,13 +103,15 @@ def _sample_video(video: VideoInput, max_frames: int) -> _Sample:
     wanted = _evenly_spaced(times, max_frames)
     with closing(VideoReader(video)) as reader:
         frames = reader.frames_at(wanted, index) if index else reader.frames()
-        kept = [_load_frame(frame) for frame in frames if index or frame.time in wanted]
+        kept = _load_frames((one for one in frames if index or one.time in wanted), video.max_pixels)
     if not kept:
         raise ImageError(f"Cannot decode {video.name}. {video.remedy}")
     return kept, round(times[-1] - times[0] + reader.frame_duration, 3)
 
 
-def _sample_list(source: object, max_frames: int, fps: float, channels: Channels) -> _Sample:
+def _sample_list(
+    source: object, max_frames: int, fps: float, channels: Channels, max_pixels: int | None
+) -> _Sample:
     if not _is_number(fps, Real) or not 1e-3 <= fps < math.inf:
         raise ImageError(f"fps is a number from 0.001 up, not {fps!r:.60}.")
     images = list_frames(source)
@@ -111,9 +119,12 @@ def _sample_list(source: object, max_frames: int, fps: float, channels: Channels
         raise ImageError(f"A Clip's frames come in a list, not a {type(source).__name__}, which may not end.")
     if not len(images):
         raise ImageError("A Clip needs at least one frame.")
-    readers = {n / fps: partial(read_image, image, channels=channels) for n, image in enumerate(images)}
+    readers = {
+        n / fps: partial(read_image, image, channels=channels, max_pixels=max_pixels)
+        for n, image in enumerate(images)
+    }
     times = _evenly_spaced(list(readers), max_frames)
-    return [_load_frame(Frame(time, readers[time])) for time in times], len(images) / fps
+    return _load_frames((Frame(time, readers[time]) for time in times), max_pixels), len(images) / fps
 
 
 def _evenly_spaced(times: list[float], count: int) -> list[float]:
@@ -123,6 +134,18 @@ def _evenly_spaced(times: list[float], count: int) -> list[float]:
     moments = np.linspace(times[0], times[-1], count) if count > 1 else [(times[0] + times[-1]) / 2]
     indices = np.interp(moments, times, np.arange(len(times)))
     return [times[index] for index in sorted(set(np.rint(indices).astype(int)))]
+
+
+def _load_frames(frames: Iterable[Frame], max_pixels: int | None) -> list[tuple[float, Pixels]]:
+    kept, n_pixels = [], 0
+    for time, pixels in map(_load_frame, frames):
+        kept.append((time, pixels))
+        n_pixels += pixels.size // 3
+        if max_pixels is not None and n_pixels > max_pixels:
+            raise ImageError(
+                f"The video's frames are over the limit of {max_pixels:,} pixels. Lower max_frames."
+            )
+    return kept
 
 
 def _load_frame(frame: Frame) -> tuple[float, Pixels]:

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from llamavision._cancellation import check_cancelled
 from llamavision._extras import extra_advice
 from llamavision._media.images import Pixels
 from llamavision._media.pixels import check_size
@@ -57,6 +58,7 @@ class VideoInput:
     options: dict[str, str] = field(default_factory=lambda: {"protocol_whitelist": "none"})
     driver: str | None = None  # FFmpeg's input format, for a camera
     timeout: float | None = None  # seconds of silence that mean a live source is lost
+    max_pixels: int | None = None  # in one frame
 
 
 @dataclass(frozen=True)
@@ -191,6 +193,10 @@ class VideoReader:
         aspect = float(self._stream.sample_aspect_ratio or 1)
         with self._translate_errors("read"):
             for packet in packets:
+                check_cancelled()
+                # The stated size, and then that of the last frame. A stream may change it.
+                if self._video.max_pixels is not None and self._stream.width and self._stream.height:
+                    check_size(self._stream.width, self._stream.height, self._video.max_pixels)
                 try:
                     frames = self._stream.decode(packet)
                 except av.InvalidDataError:
@@ -206,7 +212,7 @@ class VideoReader:
 
     def _upright(self, frame: av.VideoFrame, aspect: float, transform: tuple[int, ...]) -> Pixels:
         width = round(frame.width * aspect)
-        check_size(width, frame.height)
+        check_size(width, frame.height, self._video.max_pixels)
         with self._translate_errors("read"):
             pixels = _to_srgb(frame, width)
         a, b, c, d = transform

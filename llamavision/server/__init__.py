@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server, as an ASGI app."""
+"""A server for OpenAI's and Ollama's APIs, as an ASGI app."""
 
 from llamavision._extras import extra_advice
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from importlib import resources
 from typing import NoReturn
 
 from prometheus_client.exposition import choose_encoder
@@ -13,13 +12,20 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Scope
 
 import llamavision as lv
-from llamavision.server.errors import check_open, json_response
+from llamavision.server import page
+from llamavision.server.errors import APIError, check_open, json_response
 from llamavision.server.http.access import CheckHostAndOrigin, RequireKey
 from llamavision.server.http.exchange import ReportErrors
 from llamavision.server.http.limits import Limits
+from llamavision.server.protocols.ollama import routes as ollama
+from llamavision.server.protocols.ollama.response import error_body as ollama_error
 from llamavision.server.protocols.openai_chat import routes as openai_chat
+from llamavision.server.protocols.openai_common import error_body as openai_error
+from llamavision.server.protocols.openai_responses import routes as openai_responses
+from llamavision.server.protocols.openai_responses.response import error_body as responses_error
 from llamavision.server.service import Service
 
 _NAME = r"[a-z0-9_.-]+"
@@ -31,18 +37,10 @@ _ENTRIES = {
     "allowed_origins": (rf"\*|[a-z][a-z0-9+.-]*://{_AUTHORITY}", "http://localhost:5173"),
 }
 
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
+# Each has `routes(service)`.
+_PROTOCOLS = (openai_chat, openai_responses, ollama, page)
+# By how a path begins. Any other error has the shape of chat completions.
+_ERROR_BODIES = {"/api/": ollama_error, "/v1/responses": responses_error}
 
 
 def create_app(
@@ -54,14 +52,14 @@ def create_app(
     allowed_origins: Iterable[str] = (),
     image_hosts: Iterable[str] = (),
     max_body_bytes: int = 32 << 20,
-    max_images: int = 16,
+    max_images: int = 64,
     max_pixels: int = 64_000_000,
     max_pending: int = 32,
 ) -> Starlette:
     """An ASGI app that serves `model`, which stays the caller's to close. A bad argument raises ValueError.
 
     name: what clients see the model called; by default, its file's name.
-    api_key: needed as a bearer token by every route but the page and /health.
+    api_key: needed as a bearer token by every route but the page's files and /health.
     allowed_hosts: the names that the server answers to, besides localhost and IP addresses; or "*".
     allowed_origins: the other sites whose pages may use the server; or "*".
     image_hosts: the hosts that images may be fetched from. With none, only data URLs are taken.
@@ -86,12 +84,16 @@ def create_app(
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(service.metrics.registry), media_type=media_type)
 
-    routes = [*openai_chat.routes(service), Route("/metrics", show_metrics)]
+    routes = [route for protocol in _PROTOCOLS for route in protocol.routes(service)]
+    routes.append(Route("/metrics", show_metrics))
     if api_key:
         for route in routes:
             route.app = RequireKey(route.app, api_key)
-    routes += [Route("/health", health), *(_page_route(path, *file) for path, file in _PAGE.items())]
-    middleware = [Middleware(ReportErrors, service.metrics), Middleware(CheckHostAndOrigin, hosts, origins)]
+    routes += [Route("/health", health), *page.file_routes()]
+    middleware = [
+        Middleware(ReportErrors, service.metrics, _error_body),
+        Middleware(CheckHostAndOrigin, hosts, origins),
+    ]
     if origins:
         cors = Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
         middleware.insert(0, cors)
@@ -99,17 +101,15 @@ def create_app(
 
 
 async def _reraise(request: Request, error: Exception) -> NoReturn:
-    """Leaves Starlette's own 404 and 405 to `ReportErrors`, which gives every error one shape."""
+    """Leaves Starlette's own 404 and 405 to `ReportErrors`, which gives every error its protocol's shape."""
     raise error
 
 
-def _page_route(path: str, file: str, media_type: str) -> Route:
-    content = (resources.files(__package__) / "page" / file).read_bytes()
-
-    async def show(request: Request) -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
-
-    return Route(path, show)
+def _error_body(scope: Scope, error: APIError) -> object:
+    path = scope["path"].removeprefix(scope.get("root_path", ""))
+    return next((body for start, body in _ERROR_BODIES.items() if path.startswith(start)), openai_error)(
+        error
+    )
 
 
 def _check_entries(argument: str, given: Iterable[str]) -> list[str]:

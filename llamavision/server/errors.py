@@ -1,4 +1,4 @@
-"""Errors, in OpenAI's shape."""
+"""Errors, which each protocol gives its own shape."""
 
 import json
 import logging
@@ -12,7 +12,6 @@ import llamavision as lv
 
 log = logging.getLogger("llamavision.server")
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -24,12 +23,10 @@ class APIError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
+        self.code = code
+        self.param = param
+        self.details = details
         self.headers = dict(_HEADERS.get(status, {}))
-        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code, **details}}
-
-    def response(self) -> Response:
-        return json_response(self.body, self.status, self.headers)
 
 
 def invalid(param: str, problem: str, code: str = "invalid_value") -> APIError:
@@ -53,8 +50,8 @@ def to_api_error(error: Exception) -> APIError:
         case APIError():
             return error
         case lv.ContextOverflowError(needed=needed, available=available):
-            code = "context_length_exceeded"
-            return APIError(400, code, str(error), "messages", needed=needed, available=available)
+            code, message = "context_length_exceeded", str(error).replace("context_size", "--context-size")
+            return APIError(400, code, message, "messages", needed=needed, available=available)
         case lv.PromptError():
             return APIError(400, "invalid_value", str(error))
         case lv.ImageError():
@@ -62,7 +59,9 @@ def to_api_error(error: Exception) -> APIError:
         case lv.BusyError():
             return APIError(429, "server_busy", str(error))
         case HTTPException():
-            message = f"{error.detail}. Chat completions are at POST /v1/chat/completions."
+            message = (
+                f"{error.detail}. Answers are at POST /v1/chat/completions, /v1/responses and /api/chat."
+            )
             api_error = APIError(error.status_code, "unknown_route", message)
             api_error.headers.update(error.headers or {})
             return api_error

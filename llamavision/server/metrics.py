@@ -34,9 +34,10 @@ class Metrics:
         ]:
             Gauge(name, meaning, **ours).set_function(read)
 
-    def record(self, reply: lv.Reply) -> None:
+    def record(self, usage: lv.Usage, replies: list[lv.Reply]) -> None:
+        """For one request, with all its answers."""
         for name, counter in self._tokens.items():
-            counter.inc(getattr(reply.usage, name))
-        if reply.finish_reason != "cancelled":
-            self._first.observe(reply.timings.first_token)
-            self._total.observe(reply.timings.total)
+            counter.inc(getattr(usage, name))
+        if all(reply.finish_reason != "cancelled" for reply in replies):
+            self._first.observe(replies[0].timings.first_token)
+            self._total.observe(max(reply.timings.total for reply in replies))

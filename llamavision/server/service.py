@@ -1,182 +1,157 @@
 """What every protocol needs: admission, preparing within the limits, generating, and metrics."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from anyio import CapacityLimiter, to_thread
-from starlette.requests import Request
-from starlette.types import Scope
 
 import llamavision as lv
+from llamavision.server.answers import Answers, total_usage
+from llamavision.server.attachments import AttachmentReader
 from llamavision.server.errors import APIError, check_open, invalid
-from llamavision.server.http.exchange import SUMMARY, cancel_on_disconnect, cancellable
-from llamavision.server.http.limits import Limits, read_body
+from llamavision.server.http.exchange import cancellable
+from llamavision.server.http.limits import Limits, raise_with
 from llamavision.server.metrics import Metrics
+from llamavision.server.query import Attachment, Query
 
-FETCH_SECONDS = 30.0
+Result = TypeVar("Result")
 
+# The default for max_tokens when the model reasons. The library's would seldom leave room for the answer.
+_REASONING_MAX_TOKENS = 4096
+# And for a document model, whose answer is a whole page.
+_PAGE_MAX_TOKENS = 8192
 # Tokenising megabytes takes long, only to find that they do not fit. Prose has about 4 characters a token.
 _MAX_CHARACTERS_PER_TOKEN = 16
 _MIN_TEXT_LIMIT = 1_000_000
 _THREADS = 4
 
-Body = TypeVar("Body")
-_Answer = Callable[[Body, int], Awaitable[None]]
 
+@dataclass(eq=False)
+class Ticket:
+    """An admitted request."""
 
-@dataclass(frozen=True)
-class Messages:
-    """A request's messages as the library takes them, except that each image is still a URL."""
-
-    messages: list[dict[str, Any]]
-    # The image parts inside `messages`, by the request field that an error should name.
-    # That of a file also has "document", with the keywords for `Document`.
-    images: dict[str, dict[str, Any]]
-    thinking: bool
-    template_variables: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Generation:
-    stream: lv.Stream
-    prepare_seconds: float
-
-    async def reply(self) -> lv.Reply:
-        """With the time to fetch and decode the images, which the library's own clock does not see."""
-        reply = await self.stream
-        names = ("preprocess", "first_token", "total")
-        longer = {name: getattr(reply.timings, name) + self.prepare_seconds for name in names}
-        return replace(reply, timings=replace(reply.timings, **longer))
+    places: int = 1  # one for each answer
+    body_bytes: int = 0
+    usage: lv.Usage | None = None
 
 
 class Service:
     def __init__(self, model: lv.Model, name: str, limits: Limits, image_hosts: list[str]) -> None:
         self.model = model
         self.name = name
+        self.limits = limits
         self.metrics = Metrics(model)
-        self._limits = limits
         self._hosts = image_hosts
         self._threads = CapacityLimiter(_THREADS)
-        self._document_threads = CapacityLimiter(_THREADS)
-        self._pending: set[object] = set()
-        self.metrics.pending.set_function(lambda: len(self._pending))
+        self._slow_threads = CapacityLimiter(_THREADS)
+        self._tickets: set[Ticket] = set()
+        self.metrics.pending.set_function(self._n_pending)
 
-    async def admit(
-        self, request: Request, parse: Callable[[bytearray], Body], answer: _Answer[Body]
-    ) -> None:
-        """Calls `answer` with the parsed body and its size, and cancels it if the client disconnects.
-
-        A request beyond `max_pending` is refused before its body is read, so it costs no memory.
-        """
-        if len(self._pending) >= self._limits.max_pending:
-            message = f"The server already has {len(self._pending)} requests. Try again later."
-            raise APIError(429, "server_busy", message)
-
-        async def work() -> None:
-            await answer(parsed, body_bytes)
-            # Not only in `finally`: the client has its answer, and may send its next request at once.
-            self._pending.discard(ticket)
-
-        self._pending.add(ticket := object())
+    @contextmanager
+    def admit(self) -> Iterator[Ticket]:
+        self._check_room(1)
+        self._tickets.add(ticket := Ticket())
         try:
-            body = await read_body(request, self._limits.max_body_bytes)
-            parsed, body_bytes = parse(body), len(body)
-            del body
-            await cancel_on_disconnect(request.receive, work)
+            yield ticket
         except lv.ModelError:
             check_open(self.model)
             raise
         finally:
-            self._pending.discard(ticket)
+            self.release(ticket)
 
-    async def prepare(self, given: Messages, body_bytes: int) -> lv.Prompt:
-        self._check_size(given)
-        bytes_left = self._limits.max_body_bytes - body_bytes
-        for param, part in given.images.items():
-            # The library would take any other string for a file's name, or fetch it from any host.
-            if not lv.is_data_url(part["image"]):
-                part["image"] = await self._fetch(part["image"], param, bytes_left)
-                bytes_left -= len(part["image"])
-        # A page may take a minute to draw, which must not keep pictures and text waiting.
-        has_documents = any("document" in part for part in given.images.values())
-        threads = self._document_threads if has_documents else self._threads
-        return await to_thread.run_sync(cancellable, partial(self._decode, given), limiter=threads)
+    def release(self, ticket: Ticket) -> None:
+        self._tickets.discard(ticket)
+
+    async def decode(
+        self, ticket: Ticket, attachments: list[Attachment], use: Callable[[list[lv.ImageLike]], Result]
+    ) -> Result:
+        """Reads the attachments, and calls `use` with them on the same thread."""
+        reader = AttachmentReader(self.limits, self._hosts, attachments, ticket.body_bytes)
+        await reader.fetch()
+        # A page or a video may take a minute, which must not keep pictures and text waiting.
+        threads = self._slow_threads if any(one.kind != "image" for one in attachments) else self._threads
+        return await to_thread.run_sync(
+            cancellable, lambda: use(list(map(reader.decode, attachments))), limiter=threads
+        )
+
+    async def prepare(self, ticket: Ticket, query: Query) -> lv.Prompt:
+        self._check_length(query)
+        attachments = [part for part in query.parts if isinstance(part, Attachment)]
+        return await self.decode(ticket, attachments, partial(self._prepare, query))
 
     @asynccontextmanager
-    async def generate(
-        self, scope: Scope, given: Messages, body_bytes: int, options: lv.Options
-    ) -> AsyncIterator[Generation]:
-        """Leaving the block cancels the answer if it is unfinished, and records it in the metrics and log."""
+    async def generate(self, ticket: Ticket, query: Query) -> AsyncIterator[Answers]:
+        """Leaving the block cancels the answers that are unfinished, and records them all in the metrics."""
+        self._widen(ticket, query.n_answers)
         started = time.perf_counter()
-        prompt = await self.prepare(given, body_bytes)
-        prepare_seconds = time.perf_counter() - started
-        generation = Generation(self.model.stream(prompt, **options), prepare_seconds)
-        given.messages.clear()  # the Prompt has what it needs of the pictures
-        given.images.clear()
+        answers = Answers(
+            self.model,
+            await self.prepare(ticket, query),
+            self._options(query),
+            query.n_answers,
+            continues=query.continues_answer,
+        )
+        answers.prepare_seconds = time.perf_counter() - started
         try:
-            yield generation
+            yield answers
         finally:
-            generation.stream.close()
-            with suppress(lv.Error):
-                self.metrics.record(reply := await generation.reply())
-                usage = reply.usage
-                scope[SUMMARY] = (
-                    f": {usage.prompt_tokens} prompt tokens ({usage.image_tokens} image, "
-                    f"{usage.cached_tokens} cached), {usage.completion_tokens} generated"
-                )
+            if replies := await answers.close():
+                ticket.usage = total_usage(replies)
+                self.metrics.record(ticket.usage, replies)
 
-    def _check_size(self, given: Messages) -> None:
-        self._check_count(len(given.images))
-        length = sum(len(part.get("text", "")) for message in given.messages for part in message["content"])
-        length += sum(len(message.get("reasoning_content") or "") for message in given.messages)
+    def _prepare(self, query: Query, images: list[lv.ImageLike]) -> lv.Prompt:
+        decoded = iter(images)
+
+        def as_part(part: object) -> object:
+            return (
+                {"type": "image", "image": next(decoded), "detail": part.detail}
+                if isinstance(part, Attachment)
+                else part
+            )
+
+        return self.model.prepare(
+            [message | {"content": list(map(as_part, message["content"]))} for message in query.messages],
+            thinking=self._thinks(query),
+            template_variables=query.template_variables,
+            tools=None if query.options.get("tool_choice") == "none" else query.tools,
+        )
+
+    def _thinks(self, query: Query) -> bool:
+        return self.model.thinks_by_default if query.thinking is None else query.thinking
+
+    def _options(self, query: Query) -> lv.Options:
+        options = query.options.copy()
+        if self.model.page_format == "doctags":
+            # DocTags are control tokens. One of docling's presets asks to skip those, and finds no document.
+            options["skip_special_tokens"] = False
+            options["max_tokens"] = options.get("max_tokens") or _PAGE_MAX_TOKENS
+        elif self._thinks(query):
+            options["max_tokens"] = options.get("max_tokens") or _REASONING_MAX_TOKENS
+        return options
+
+    def _n_pending(self) -> int:
+        return sum(ticket.places for ticket in self._tickets)
+
+    def _check_room(self, places: int) -> None:
+        if self._n_pending() + places > self.limits.max_pending:
+            problem = f"The server is at its limit of {self.limits.max_pending} requests. Try again later."
+            raise APIError(429, "server_busy", f"{problem} {raise_with('max_pending')}")
+
+    def _widen(self, ticket: Ticket, places: int) -> None:
+        if places > self.limits.max_pending:
+            problem = f"Each answer counts as a request, and the limit is {self.limits.max_pending}."
+            raise invalid("n", f"{problem} {raise_with('max_pending')}")
+        self._check_room(places - ticket.places)
+        ticket.places = places
+
+    def _check_length(self, query: Query) -> None:
+        length = sum(len(part["text"]) for part in query.parts if not isinstance(part, Attachment))
+        length += sum(len(message.get("reasoning_content") or "") for message in query.messages)
         limit = max(_MIN_TEXT_LIMIT, _MAX_CHARACTERS_PER_TOKEN * self.model.context_size)
         if length > limit:
             problem = f"The messages hold {length:,} characters, and the limit is {limit:,}."
-            raise APIError(413, "request_too_large", problem, "messages")
-
-    def _check_count(self, n_images: int) -> None:
-        if n_images > self._limits.max_images:
-            problem = f"They hold {n_images} images or pages, and the limit is {self._limits.max_images}."
-            raise invalid("messages", problem, "too_many_images")
-
-    async def _fetch(self, url: str, param: str, max_bytes: int) -> bytes:
-        try:
-            return await lv.fetch(url, allowed_hosts=self._hosts, max_bytes=max_bytes, timeout=FETCH_SECONDS)
-        except lv.FetchError as error:
-            if error.reason == "size":
-                message = f"{param}: With this image the request is over the limit on its size."
-                raise APIError(413, "request_too_large", message, param) from None
-            if error.reason == "host":
-                problem = f"{error} Send a data URL, or list the host with --image-host."
-                raise invalid(param, problem, "image_host_not_allowed") from None
-            problem = f'{error} Send a data URL, like "data:image/png;base64,...".'
-            raise invalid(param, problem, "invalid_image") from None
-
-    def _decode(self, given: Messages) -> lv.Prompt:
-        pixels_left, n_images = self._limits.max_pixels, len(given.images)
-        for param, part in given.images.items():
-            try:
-                if "document" in part:
-                    part["image"] = document = lv.Document(part["image"], **part.pop("document"))
-                    self._check_count(n_images := n_images + len(document) - 1)
-                    pixels_left -= _count_pixels(document, pixels_left)
-                else:
-                    part["image"] = lv.read_image(part["image"], max_pixels=pixels_left)
-                    pixels_left -= part["image"].size // 3
-            except lv.ImageError as error:
-                raise invalid(param, str(error), "invalid_image") from None
-        return self.model.prepare(
-            given.messages, thinking=given.thinking, template_variables=given.template_variables
-        )
-
-
-def _count_pixels(document: lv.Document, limit: int) -> int:
-    """The pages are drawn later, at the size that the model takes."""
-    n_pixels = sum(width * height for width, height in (page.size for page in document))
-    if n_pixels > limit:
-        raise lv.ImageError(f"Its pages have {n_pixels:,} pixels, over the limit of {limit:,}. Send fewer.")
-    return n_pixels
+            raise APIError(413, "request_too_large", f"{problem} It grows with --context-size.", "messages")

@@ -6,21 +6,28 @@ import pytest
 
 import llamavision as lv
 from llamavision._prompt.chat_formats import CHAT_FORMATS
-from llamavision.server.protocols.openai_chat.request import parse_chat, read_options
+from llamavision.server.protocols.openai_chat.request import read_chat, to_query
 from tests.release.surface import describe_command
 
 
 def test_the_specs_give_the_documented_defaults():
     defaults = {name: spec.default for name, spec in lv.OPTIONS.items() if spec.default}
-    assert defaults == {"detail": "auto", "max_tokens": 512, "top_p": 1, "repeat_penalty": 1}
+    assert defaults == {
+        "detail": "auto",
+        "max_tokens": 512,
+        "top_p": 1,
+        "repeat_penalty": 1,
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+    }
     assert list(lv.OPTIONS) == list(lv.Options.__annotations__)
 
 
 @pytest.mark.parametrize("name", [name for name, spec in lv.OPTIONS.items() if spec.sampling])
 def test_a_sampling_option_is_also_a_flag_and_a_request_field(name):
     assert f"$ llamavision ask --{name.replace('_', '-')}" in describe_command("ask")
-    chat = parse_chat(b'{"messages": [{"role": "user", "content": "Hi"}], "%b": 1}' % name.encode())
-    assert read_options(chat, vocab_size=10)[name] == 1
+    chat = read_chat({"messages": [{"role": "user", "content": "Hi"}], name: 1})
+    assert to_query(chat, vocab_size=10).options[name] == 1
 
 
 @pytest.mark.parametrize(

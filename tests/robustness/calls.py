@@ -110,6 +110,12 @@ OPTIONS = {
     "schema": SCHEMAS,
     "regex": REGEXES,
     "grammar": GRAMMARS,
+    "tools": [
+        [Answer],
+        [{"name": "f"}],
+        *([{"name": "f", "parameters": {"properties": {"a": s}}}] for s in SCHEMAS),
+    ],
+    "tool_choice": ["auto", "none", "required", "f"],
     "unknown": [1],
 }
 

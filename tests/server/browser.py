@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
@@ -34,24 +35,37 @@ def chromium():
         yield playwright.chromium.launch(executable_path=find_chromium(), args=_FLAGS)
 
 
-def upload(page, path):
-    """Chooses a picture, and waits for the whole answer."""
+def attach(page, *files):
+    """Chooses files: paths, or each a name and its bytes. Waits until the server has looked at the first."""
+    files = [(file.name, file.read_bytes()) if isinstance(file, Path) else file for file in files]
     with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Choose a picture").click()
-    chooser.value.set_files(path)
-    answered(page)
+        page.get_by_role("button", name="Add pictures or PDFs").click()
+    with page.expect_response("**/preview"):
+        chooser.value.set_files([{"name": name, "mimeType": "", "buffer": data} for name, data in files])
 
 
-def answered(page):
-    expect(page.locator("#total")).to_contain_text("s")
-    expect(page.locator("#ask")).to_have_text("Ask")
+def ask(page, question=None):
+    """Waits for the whole answer, and returns its turn."""
+    turn = page.locator("article").nth(page.locator("article").count())
+    if question:
+        page.fill("#question", question)
+    page.click("#ask")
+    expect(turn.locator("dl")).to_be_visible()
+    expect(page.locator("#ask")).to_be_enabled()
+    return turn
+
+
+def figure(turn, name):
+    return int(turn.locator("dl div", has_text=name).locator("dd").inner_text().replace(",", ""))
 
 
 def screenshot(path):
     with lv.load() as model, in_thread(create_app(model)) as server, chromium() as browser:
-        page = browser.new_page(viewport={"width": 1100, "height": 560}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 900, "height": 720}, device_scale_factor=1.5)
         page.goto(server.url)
-        upload(page, CAT)
+        attach(page, CAT)
+        ask(page)
+        ask(page, "What colour are its eyes?")
         page.evaluate("document.activeElement.blur()")
         page.mouse.move(0, 0)
         taken = Image.open(io.BytesIO(page.screenshot(full_page=True))).convert("RGB")

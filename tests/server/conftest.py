@@ -4,6 +4,7 @@ import pytest
 
 import llamavision as lv
 from llamavision.server import create_app
+from tests.scripted import CALLS
 from tests.server.running import in_process, in_thread
 
 
@@ -27,3 +28,10 @@ def serve(twin, load_tiny):
     """`serve(model=twin, **options)` runs `create_app` until the test ends, and before its models close."""
     with ExitStack() as servers:
         yield lambda model=twin, **options: servers.enter_context(in_thread(create_app(model, **options)))
+
+
+@pytest.fixture
+def caller(serve, scripted):
+    """A server whose model reasons if it is asked to, writes a sentence, and then calls two tools."""
+    script = ["Hm", " so.", "</think>", "\n\n", "Let me", " check.", "\n<tool_call>", *CALLS]
+    return serve(scripted(script))

@@ -12,9 +12,11 @@ import threading
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import httpx2
 import openai
+import pydantic
 import uvicorn
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
@@ -29,14 +31,23 @@ HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"messages": HELLO, "max_tokens": 30_000}
 
 
+class Sighting(pydantic.BaseModel):
+    animal: Literal["cat", "dog"]
+    is_asleep: bool
+
+
 def png(pixels):
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "PNG")
     return file.getvalue()
 
 
+def encoded(data):
+    return base64.b64encode(data).decode()
+
+
 def data_url(data):
-    return "data:image/png;base64," + base64.b64encode(data).decode()
+    return "data:image/png;base64," + encoded(data)
 
 
 def picture(seed, width=32, height=32):
@@ -81,9 +92,9 @@ class Server:
         samples = [sample for family in families for sample in family.samples]
         return sum(s.value for s in samples if (s.name, s.labels) == (f"llamavision_{name}", labels))
 
-    def send_raw(self, body, *headers, length=None):
-        """A connection that has sent a chat request, whole or in part."""
-        lines = [f"POST {CHAT} HTTP/1.1", "Host: localhost", "Content-Type: application/json", *headers]
+    def send_raw(self, body, *headers, length=None, route=CHAT):
+        """A connection that has sent a request, whole or in part."""
+        lines = [f"POST {route} HTTP/1.1", "Host: localhost", "Content-Type: application/json", *headers]
         head = "\r\n".join([*lines, f"Content-Length: {length or len(body)}", "", ""])
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
         connection.sendall(head.encode() + body)

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from llamavision.server import create_app, service
+from llamavision.server import attachments, create_app
 from tests.pictures import noise
 from tests.server.running import CHAT, COUNT, HELLO, about, data_url, png, refusal
 
@@ -91,7 +91,15 @@ def test_the_key_guards_every_route_but_the_page_and_health(serve, twin):
         assert (
             server.http.request(method, path, headers={"authorization": "bearer sesame"}).status_code != 401
         )
-    assert open_routes == {"/", "/page.css", "/page.js", "/health"}
+    assert open_routes == {
+        "/",
+        "/page.css",
+        "/page.js",
+        "/server.js",
+        "/transcript.js",
+        "/webcam.js",
+        "/health",
+    }
 
 
 @pytest.mark.parametrize(
@@ -193,6 +201,6 @@ def test_a_fetch_has_limits(serve, hosts, monkeypatch):
     refusal(ask("/endless"), 413)
     assert ask("/a", "/b").status_code == 200
     refusal(ask("/a", "/b", "/c"), 413)
-    monkeypatch.setattr(service, "FETCH_SECONDS", 0.2)
+    monkeypatch.setattr(attachments, "FETCH_SECONDS", 0.2)
     assert "0.2 seconds" in refusal(ask("/stalled"), 400).message
     assert server.ask(HELLO).status_code == 200

@@ -1,6 +1,5 @@
 """`file` parts, and the requests that docling sends."""
 
-import base64
 import json
 from contextlib import ExitStack
 
@@ -9,13 +8,9 @@ import pytest
 import llamavision as lv
 from llamavision._media.documents import pdfium_helpers
 from tests.documents.samples import HEADING, SCRIPT, endless, helpers, noisy_tiff, numbered, with_broken_page
-from tests.server.running import about, picture, refusal, wait_until
+from tests.server.running import about, encoded, picture, refusal, wait_until
 
 PDF = numbered(3)
-
-
-def encoded(data):
-    return base64.b64encode(data).decode()
 
 
 def with_files(*files):

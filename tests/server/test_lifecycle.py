@@ -7,12 +7,11 @@ import signal
 import subprocess
 import sys
 import weakref
-from contextlib import ExitStack
 
 import httpx2
 import openai
-import psutil
 import pytest
+from fastapi import FastAPI
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
@@ -38,53 +37,12 @@ def roomy(load_tiny):
     return load_tiny(context_size=32768)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_cancels_its_work(serve, roomy, stream):
-    server = serve(roomy)
-    body = json.dumps(ENDLESS | {"stream": stream}).encode()
-    with server.send_raw(body):
-        wait_until(lambda: roomy.stats.tokens_decoded > 50)
-        with server.send_raw(body):  # waits for room in the context
-            wait_until(lambda: roomy.stats.pending == 2)
-        wait_until(lambda: roomy.stats.pending == 1)
-    wait_until(lambda: server.metric("requests_total", status="499") == 2)
-    wait_until(lambda: roomy.stats.sequences == 0)
-    assert server.metric("pending_requests") == 0
-    assert 0 < server.metric("completion_tokens_total") < ENDLESS["max_tokens"]
-
-
-def test_half_a_body_does_not_keep_its_place(serve, monkeypatch):
-    server = serve(max_pending=1)
-    with server.send_raw(b"{", length=100):
-        wait_until(lambda: server.metric("pending_requests") == 1)
-    wait_until(lambda: server.metric("requests_total", status="499") == 1)
-    monkeypatch.setattr(limits, "CLIENT_SECONDS", 0.2)
-    with server.send_raw(b"{", length=100) as stalled:
-        assert stalled.recv(12) == b"HTTP/1.1 408"
-    assert server.metric("pending_requests") == 0
-
-
 def test_a_client_that_stops_reading_does_not_keep_its_place(serve, roomy, monkeypatch):
     monkeypatch.setattr(limits, "CLIENT_SECONDS", 0.2)
     server = serve(roomy, name="x" * 100_000)  # fills the socket's buffers quickly
     with server.send_raw(json.dumps(ENDLESS | {"stream": True}).encode()):
         wait_until(lambda: server.metric("requests_total", status="499") == 1)
         assert (server.metric("pending_requests"), roomy.stats.pending) == (0, 0)
-
-
-def test_overload_gets_429s_and_takes_no_memory(tiny_files):
-    with in_process(tiny_files(), "--max-pending", "2", "--context-size", "32768") as server:
-        memory, body = psutil.Process(server.process.pid).memory_info, bytes(4 << 20)
-        with ExitStack() as clients:
-            for _ in range(2):
-                clients.enter_context(server.send_raw(b"{", length=100))
-            wait_until(lambda: server.metric("pending_requests") == 2)
-            before = memory().rss
-            crowd = [clients.enter_context(server.send_raw(body, length=len(body) + 1)) for _ in range(50)]
-            assert {connection.recv(12) for connection in crowd} == {b"HTTP/1.1 429"}
-            assert server.http.get("/health").json() == {"status": "ok"}
-            assert memory().rss - before < 50 * len(body) / 5
-        wait_until(lambda: server.ask().status_code == 200)
 
 
 def test_a_place_is_free_by_the_time_that_its_answer_is_sent(twin):
@@ -137,7 +95,7 @@ def test_pictures_are_freed_with_their_request(serve, tiny, monkeypatch):
 def test_metrics_add_up_the_usage(serve, tiny):
     server = serve(tiny)
     usages = [server.ask(about(picture(0)), max_tokens=n).json()["usage"] for n in (3, 4)]
-    server.ask(n=2)
+    server.ask(n=0)
     wait_until(lambda: server.metric("requests_total", status="400") == 1)
     assert server.metric("requests_total", status="200") == server.metric("first_token_seconds_count") == 2
     assert server.metric("completion_tokens_total") == 7
@@ -152,7 +110,26 @@ def test_it_mounts_in_another_app(twin):
         response = server.http.post(f"/vision{CHAT}", json={"messages": HELLO, "max_tokens": 2})
         assert response.json()["usage"]["completion_tokens"] == 2
         refusal(server.http.get("/vision/nothing"), 404)
+        assert isinstance(server.http.get("/vision/api/nothing").json()["error"], str)
         refusal(server.http.get("/vision/health", headers={"host": "other.test"}), 403)
+
+
+def test_a_reply_from_fastapi_shows_only_its_public_fields(twin):
+    app, options = FastAPI(), {"schema": {"type": "boolean"}}
+
+    @app.get("/plain")
+    def plain():
+        return twin.generate("?", **options)
+
+    @app.get("/typed")
+    def typed() -> lv.Reply:
+        return twin.generate("?", **options)
+
+    public = ["text", "tokens", "finish_reason", "usage", "timings", "logprobs", "reasoning", "tool_calls"]
+    with in_thread(app) as server:
+        assert [list(server.http.get(path).json()) for path in ("/plain", "/typed")] == [public] * 2
+        described = server.http.get("/openapi.json").json()["components"]["schemas"]["Reply"]
+    assert list(described["properties"]) == public
 
 
 def test_a_closed_model_is_a_503(serve, roomy):

@@ -4,33 +4,12 @@ import copy
 import json
 import os
 
+import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from tests.pictures import noise
-from tests.server.running import CHAT, COUNT, about, data_url, png, refusal
-
-PICTURE = png(noise(0, 8, 8))
-SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "pattern": "a+"}}, "required": ["a"]}
-VALID = {
-    "model": "any",
-    "messages": [
-        {"role": "system", "content": "Be brief.", "name": "a"},
-        *about(data_url(PICTURE), detail="low"),
-        {"role": "assistant", "content": [{"type": "text", "text": "A cat."}], "tool_calls": []},
-        {"role": "user", "content": "Why?"},
-    ],
-    "max_tokens": 3,
-    "max_completion_tokens": 3,
-    "stream": False,
-    "stream_options": {"include_usage": True},
-    "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}},
-    "logit_bias": {"5": 1},
-    "logprobs": True,
-    "stop": ["\n"],
-    **dict.fromkeys(["n", "seed", "temperature", "top_k", "top_p", "min_p", "top_logprobs"], 1),
-    **dict.fromkeys(["repeat_penalty", "frequency_penalty", "presence_penalty"], 1),
-}
+from tests.server.routes import PICTURE, VALID, error_of
+from tests.server.running import CHAT, data_url
 
 WORDS = [
     "type",
@@ -43,6 +22,11 @@ WORDS = [
     "$ref",
     "#",
     "enum",
+    "tool",
+    "assistant",
+    "function",
+    "properties",
+    "required",
     "data:",
     "data:,",
 ]
@@ -72,11 +56,11 @@ def places(value):
 
 
 @st.composite
-def bodies(draw):
+def bodies(draw, valid):
     """A valid request with a few values changed, dropped or added, and now and then some bytes too."""
-    request = copy.deepcopy(VALID) | {"stream": draw(st.booleans())}
+    request = copy.deepcopy(valid) | ({"stream": draw(st.booleans())} if "stream" in valid else {})
     for _ in range(draw(st.integers(1, 2))):
-        holder, key = draw(st.sampled_from(list(places(request))))
+        holder, key = draw(st.sampled_from(list(places(request)) or [({0: 0}, 0)]))
         change = draw(st.sampled_from(["alike", "alike", "any", "drop", "add"]))
         if change == "drop":
             del holder[key]
@@ -98,24 +82,25 @@ def bodies(draw):
     return body
 
 
-def test_no_malformed_request_gets_a_500(server):
+@pytest.mark.parametrize("route", VALID)
+def test_no_malformed_request_gets_a_500(server, route):
     statuses = set()
 
     @seed(8)
     @settings(
-        max_examples=int(os.environ.get("LLAMAVISION_EXAMPLES", 400)),
+        max_examples=int(os.environ.get("LLAMAVISION_EXAMPLES", 400 if route == CHAT else 150)),
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    @given(st.sampled_from([CHAT, CHAT, CHAT, COUNT]), bodies())
-    def post(route, body):
+    @given(bodies(VALID[route]))
+    def post(body):
         response = server.http.post(route, content=body, headers={"content-type": "application/json"})
         statuses.add(response.status_code)
-        assert '"server_error"' not in response.text
+        assert "The server failed" not in response.text
         if response.status_code != 200:
-            refusal(response, 400)
+            error_of(response, 400)
 
     post()
     assert statuses == {200, 400}
-    assert server.http.post(CHAT, json=VALID).status_code == 200
+    assert server.http.post(route, json=VALID[route]).status_code == 200

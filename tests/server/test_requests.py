@@ -15,8 +15,13 @@ JSON = {"content-type": "application/json"}
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"n": 2}, "n"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"n": 0}, "n"),
+        ({"n": 33}, "n"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
+        ({"max_tokens": -2}, "max_tokens"),
+        ({"repetition_penalty": 2, "repeat_penalty": 3}, "repetition_penalty"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"reasoning_effort": "utmost"}, "reasoning_effort"),
@@ -45,9 +50,9 @@ JSON = {"content-type": "application/json"}
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         ({"messages": None}, "messages"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "4"}]}, "messages[0].role"),
+        ({"messages": [{"role": "function", "content": "4"}]}, "messages[0].role"),
         ({"messages": [HELLO[0] | {"images": ["AAAA"]}]}, "messages[0].images"),
-        ({"messages": [HELLO[0] | {"tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        ({"messages": [HELLO[0] | {"tool_calls": [{"function": {"name": "f"}}]}]}, "messages[0].tool_calls"),
         ({"messages": [{"role": "user", "content": [{"type": "song"}]}]}, "messages[0].content[0].type"),
         ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages[0].content[0].file"),
         ({"messages": about(picture(0), detail="best")}, "messages[0].content[0].image_url.detail"),
@@ -77,8 +82,35 @@ def test_fields_that_ask_for_nothing_change_nothing(server):
         "metadata": {"a": "b"},
     }
     neutral |= {"stop": [], "logit_bias": {}, "response_format": {"type": "text"}, "model": "gpt-4o"}
+    neutral |= {"keep_alive": "5m", "cache_prompt": True}
     answers = [server.ask(**fields | {"max_tokens": 9}).json()["choices"] for fields in ({}, nulls, neutral)]
     assert answers[0] == answers[1] == answers[2]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"content": None}, {"reasoning_content": None}, {"reasoning_content": ""}, {"anything": None}]
+)
+def test_an_earlier_answer_as_clients_send_it_back(server, twin, fields):
+    answer = {"role": "assistant", "content": ""}
+    counts = server.http.post(COUNT, json={"messages": [*HELLO, answer | fields, *HELLO]}).json()
+    assert counts["input_tokens"] == twin.prepare([*HELLO, answer, *HELLO]).n_tokens
+
+
+def test_other_servers_fields(serve, load_tiny):
+    model = load_tiny(context_size=600)
+    server = serve(model)
+    assert server.ask(max_tokens=-1).json()["usage"]["total_tokens"] == 600
+    assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 600
+    plain, ours, theirs = (
+        server.ask(max_tokens=40, **fields).json()["choices"]
+        for fields in ({}, {"repeat_penalty": 9}, {"repetition_penalty": 9})
+    )
+    assert plain != ours == theirs
+
+
+def test_a_minute_of_frames_is_allowed_by_default(server):
+    assert server.ask(about(*[picture(0)] * 64)).status_code == 200
+    assert refusal(server.ask(about(*[picture(0)] * 65)), 400).code == "too_many_images"
 
 
 def test_a_whole_number_may_have_a_point(server):

@@ -10,11 +10,10 @@ import llamavision as lv
 from tests.pictures import CAT, noise
 from tests.prompt.tools import shown
 from tests.real_templates import real_template
-from tests.scripted import CALLS, END, LOOK, WEATHER
+from tests.scripted import BOTH, CALLS, END, LOOK, WEATHER
 from tests.tool_calls.models import result, tool, tool_that_takes
 
 TOOLS = [WEATHER, LOOK]
-BOTH = [("weather", {"city": "Zürich"}), ("look", {"zoom": 2})]
 
 
 def calls_of(reply):

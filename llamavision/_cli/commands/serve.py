@@ -19,7 +19,7 @@ _LISTS = {
 }
 _LIMITS = {
     "max_body_bytes": "the largest request, with any images that it has fetched (default: 32 MiB)",
-    "max_images": "in one request (default: 16)",
+    "max_images": "in one request, with pages and frames (default: 64)",
     "max_pixels": "in one request's images together (default: 64 million)",
     "max_pending": "unfinished requests; more get a 429 (default: 32)",
 }

@@ -96,7 +96,7 @@ class ToolFormat:
         if isinstance(value, list):
             return f"[{self.nested.comma.join(self._value(item, self.nested) for item in value)}]"
         text = json.dumps(value)
-        return notation.constants[0]._asdict().get(text, text)
+        return str(getattr(notation.constants[0], text, text))
 
 
 # Hermes began it, and Qwen and many others took it up. So it is also what a model with no format is taught.

@@ -1,9 +1,9 @@
-"""One request's ASGI exchange: sending events, noticing a disconnect, and reporting errors."""
+"""One request's ASGI exchange: noticing a disconnect, and reporting errors."""
 
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 import anyio
 import anyio.from_thread
@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llamavision._cancellation import MAX_POLL_SECONDS, working_for
-from llamavision.server.errors import APIError, log, to_api_error, to_json
+from llamavision.server.errors import APIError, json_response, log, to_api_error
 from llamavision.server.http import limits
 from llamavision.server.metrics import Metrics
 
@@ -24,18 +24,11 @@ _CLIENT_LEFT = 499  # nginx's convention
 SUMMARY = "llamavision.summary"
 # The key of a cancel scope with which a server that is stopping ends the request, wherever that waits.
 STOP = "llamavision.stop"
+# Once a stream has begun, the key of the function that gives its last bytes for an error.
+STREAM_FAILURE = "llamavision.stream_failure"
 
-EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-
-
-def events(*values: Any, last: bool = False) -> Message:
-    """Server-sent events, as an ASGI message. Bytes go as they are, and all else as JSON."""
-    lines = (b"data: %b\n\n" % (value if isinstance(value, bytes) else to_json(value)) for value in values)
-    return {"type": "http.response.body", "body": b"".join(lines), "more_body": not last}
+# Gives an error the shape of the protocol that the request is for.
+ErrorBody: TypeAlias = Callable[[Scope, APIError], object]
 
 
 async def cancel_on_disconnect(receive: Receive, work: Callable[[], Awaitable[None]]) -> None:
@@ -89,14 +82,15 @@ class AsgiEndpoint:
 class ReportErrors:
     """Tells the client of any error, and counts and logs each POST. The log gets nothing the client wrote."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, metrics: Metrics, error_body: ErrorBody) -> None:
+        self._error_body = error_body
         self._app = app
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        exchange, started = _Exchange(scope, receive, send), time.perf_counter()
+        exchange, started = _Exchange(scope, receive, send, self._error_body), time.perf_counter()
         with suppress(ClientDisconnect):
             with scope.get(STOP) or anyio.CancelScope() as stop:
                 await self._answer(scope, exchange)
@@ -122,11 +116,12 @@ class ReportErrors:
 
 
 class _Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, error_body: ErrorBody) -> None:
+        self._error_body = error_body
         self._scope = scope
         self._receive = receive
         self._send = send
-        self._body_is_read = self._is_stream = False
+        self._body_is_read = False
         self.status = 0
         self.finished = False
 
@@ -142,17 +137,19 @@ class _Exchange:
         except OSError:  # TimeoutError is one too
             raise ClientDisconnect from None
         self.status = message.get("status", self.status)
-        self._is_stream |= EVENT_HEADERS[0] in message.get("headers", ())
         self.finished = message["type"] == "http.response.body" and not message.get("more_body", False)
 
     async def send_error(self, api_error: APIError) -> None:
-        if self._is_stream:
+        if failure := self._scope.get(STREAM_FAILURE):
             self.status = api_error.status
-            await self.send(events(api_error.body, last=True))
+            await self.send({"type": "http.response.body", "body": failure(api_error)})
         elif self.status:  # the rest of another answer is due, which the client is not taking
             raise ClientDisconnect
         else:
-            await api_error.response()(self._scope, self.receive, self.send)
+            response = json_response(
+                self._error_body(self._scope, api_error), api_error.status, api_error.headers
+            )
+            await response(self._scope, self.receive, self.send)
 
     async def drain(self) -> None:
         """Closing on a client that is still sending resets the connection, and it never sees the answer."""

@@ -26,11 +26,17 @@ class Limits:
                 raise ValueError(f"{name} is an integer from 1 up, not {value!r:.60}.")
 
 
+def raise_with(limit: str) -> str:
+    """How an error names the flag of one of the `Limits`."""
+    return f"The server's --{limit.replace('_', '-')} sets this limit."
+
+
 async def read_body(request: Request, limit: int) -> bytearray:
     # Requiring JSON forces a CORS preflight, which blocks other sites' form posts.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise APIError(415, "unsupported_media_type", "Send JSON, with `Content-Type: application/json`.")
     too_large = f"The body is over the limit of {limit:,} bytes. Shrink or compress the images."
+    too_large += f" {raise_with('max_body_bytes')}"
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and float(declared) > limit:
         raise APIError(413, "request_too_large", too_large)

@@ -1,216 +1,231 @@
-// Addresses are relative, so that the page works wherever the app is mounted.
-// What the server sends only ever goes into `textContent`.
+// The controls: attaching files, asking, stopping, and saying what went wrong.
+
+import * as server from "./server.js";
+import { Turn, count, showFile, userMessage } from "./transcript.js";
+import * as webcam from "./webcam.js";
 
 const $ = (id) => document.getElementById(id);
 const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
 
-let picture = null; // a data URL
-let camera = null; // a MediaStream
+const RECONNECT_SECONDS = 2;
+const DEFAULT_QUESTION = $("question").defaultValue;
+
+let model = null; // the server's description of it
+let attached = []; // the files for the next question
+let attaching = Promise.resolve(); // files are added one at a time, in order
 let running = null; // the AbortController of the question or live loop under way
+let reconnecting = null; // a timer
 
 // The server
 
-async function call(path, options = {}) {
-  const key = $("key").value.trim();
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers }).catch(() => {
-    throw new Error("The server cannot be reached. Is it still running?");
-  });
-  if (response.ok) return response;
-  if (response.status === 401) {
-    $("key-field").hidden = false;
+// It is asked again and again, as it may have been restarted with another model.
+async function refreshModel() {
+  clearTimeout(reconnecting);
+  try {
+    model = await server.describeModel();
+    $("model").textContent = `${model.id} · ${model.device} · ${count(model.context_size)} tokens of context`;
+    $("key-form").hidden = true;
+    if (["unreachable", "invalid_api_key"].includes($("problem").dataset.kind)) clearProblem();
+  } catch (error) {
+    model = null;
+    $("model").textContent = "Not connected";
+    if (error.kind !== "invalid_api_key") reconnecting = setTimeout(refreshQuietly, RECONNECT_SECONDS * 1000);
+    throw error;
+  }
+}
+
+const refreshQuietly = () => refreshModel().catch((error) => error.kind === "invalid_api_key" && showProblem(error));
+
+function showProblem(error) {
+  const isFull = ["context_length_exceeded", "too_many_images", "request_too_large"].includes(error.kind);
+  const advice = isFull && Turn.all.length ? " Earlier turns count too, so a new conversation may help." : "";
+  Object.assign($("problem"), { textContent: error.message + advice, hidden: false });
+  $("problem").dataset.kind = error.kind;
+  if (error.kind === "unreachable") refreshQuietly();
+  if (error.kind === "invalid_api_key") {
+    $("key-form").hidden = false;
     $("key").focus();
-    throw new Error(key ? "That API key is wrong." : "This server needs its API key.");
-  }
-  const body = await response.json().catch(() => ({}));
-  const error = new Error(body.error?.message ?? `The server answered ${response.status}.`);
-  throw Object.assign(error, { busy: response.status === 429 });
-}
-
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection closed before the answer ended.");
-    const events = (rest + value).split("\n\n");
-    rest = events.pop();
-    for (const event of events) {
-      if (event === "data: [DONE]") return;
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
   }
 }
 
-async function showModel() {
-  const [model] = (await (await call("v1/models")).json()).data;
-  $("model").textContent = `${model.id} · ${model.device} · ${count(model.context_size)} tokens of context`;
+function clearProblem() {
   $("problem").hidden = true;
+  delete $("problem").dataset.kind;
+}
+
+// Files
+
+const readAsDataURL = (file) =>
+  new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Error("It cannot be opened."));
+    reader.readAsDataURL(file);
+  });
+
+function attach(files) {
+  const given = [...files];
+  attaching = attaching.then(async () => {
+    clearProblem();
+    const refusals = [];
+    for (const file of given) {
+      try {
+        const url = await readAsDataURL(file);
+        const { preview, format, pages } = await server.preview(url);
+        setAttached([...attached, { name: file.name, url, preview, pages: format === "PDF" || pages > 1 ? pages : 0 }]);
+        if (webcam.isOpen()) stop();
+      } catch (error) {
+        // The server's advice on what is no picture is meant for programmers.
+        const isNoPicture = error.message.startsWith("Cannot find a picture");
+        const reason = isNoPicture ? "It is not a picture or a PDF." : error.message.replace("the data URL", "it");
+        refusals.push(`${file.name} was not added. ${reason}`);
+        showProblem(new server.Failure(refusals.join("\n"), error.kind));
+      }
+    }
+  });
+}
+
+function setAttached(files) {
+  attached = files;
+  const remove = (file) => () => setAttached(attached.filter((other) => other !== file));
+  $("tray").replaceChildren(...files.map((file) => showFile(file, remove(file))));
 }
 
 // Asking
 
-async function ask(url, signal) {
-  const image = url ? [{ type: "image_url", image_url: { url, detail: $("detail").value } }] : [];
-  const body = JSON.stringify({
-    messages: [{ role: "user", content: [...image, { type: "text", text: $("question").value }] }],
-    // The field may be half typed while the live loop runs.
-    max_tokens: Number($("length").validity.valid ? $("length").value : $("length").defaultValue),
-    reasoning_effort: "none",
-    stream: true,
-    stream_options: { include_usage: true },
-  });
-  let text = "";
-  let ending = null;
-  for await (const chunk of chunksOf(await call("v1/chat/completions", { method: "POST", body, signal }))) {
-    signal.throwIfAborted();
+function settings() {
+  // The field may be blank, or half typed while the live loop runs.
+  const limit = $("length").validity.valid && Number($("length").value);
+  return { max_tokens: limit || null, reasoning_effort: $("think").checked ? "medium" : "none" };
+}
+
+// Streams an answer into `turn`, and returns its finish reason. `onFirstWords` comes before they are shown.
+async function answer(turn, messages, signal, onFirstWords) {
+  let timings, reason;
+  for await (const chunk of server.complete({ messages, ...settings() }, signal)) {
     const [choice] = chunk.choices;
-    text += choice?.delta.content ?? "";
-    // The live loop's last answer stays up until the next one has words.
-    if (text || chunk.timings) $("answer").textContent = text;
-    if (chunk.timings) ending = { timings: chunk.timings, reason: choice.finish_reason };
-    if (chunk.usage) showFigures(chunk.usage, ending.timings);
-  }
-  return ending.reason;
-}
-
-async function askLive(signal) {
-  while (!signal.aborted) {
-    if (document.hidden || !$("video").videoWidth) {
-      await pause(0.1);
-      continue;
+    if (choice?.delta.content || choice?.delta.reasoning_content || choice?.finish_reason) {
+      onFirstWords?.();
+      onFirstWords = null;
+      turn.add(choice.delta);
     }
-    await ask(grabFrame(), signal).catch((error) => (error.busy ? pause(1) : Promise.reject(error)));
+    if (chunk.timings) [timings, reason] = [chunk.timings, choice.finish_reason];
+    if (chunk.usage) turn.showFigures(chunk.usage, timings);
   }
+  return reason;
 }
 
-async function start() {
-  stop();
-  const mine = (running = new AbortController());
-  $("problem").hidden = true;
-  $("answer").textContent = "";
-  showFigures();
-  showState(camera ? "Watching" : "Looking…");
-  let state = "";
+async function ask(signal) {
+  await attaching;
+  await refreshModel();
+  signal.throwIfAborted();
+  const question = { files: attached, text: $("question").value.trim(), detail: $("detail").value };
+  // With no picture, a model describes one that it has made up.
+  if (model.vision_device && !attached.length && !Turn.all.length) throw new Error("Add a picture or a PDF first.");
+  if (!question.text && !attached.length) throw new Error("Type a question first.");
+
+  const messages = [...Turn.all.flatMap((turn) => turn.messages), userMessage(question)];
+  const turn = new Turn(question);
+  setAttached([]);
+  $("question").value = "";
+  turn.showState("Looking…", true);
   try {
-    const reason = await (camera ? askLive(mine.signal) : ask(picture, mine.signal));
-    if (reason === "length") state = "Cut short at the token limit";
+    const reason = await answer(turn, messages, signal, () => turn.showState("", true));
+    turn.showState(reason === "length" ? "Cut short at the token limit" : "");
   } catch (error) {
-    if (!mine.signal.aborted) showProblem(error);
+    turn.showState(signal.aborted ? "Stopped" : "Broken off");
+    // A question that got no answer goes back to where it was typed.
+    if (!turn.answer && !turn.reasoning && Turn.all.includes(turn)) {
+      turn.remove();
+      setAttached([...question.files, ...attached]);
+      $("question").value ||= question.text;
+    }
+    throw error;
   }
-  if (running === mine) stop(state);
 }
 
-function stop(state = "Stopped") {
-  if (!running) return;
-  running.abort();
+// Each frame is asked about on its own. The last one stays in the conversation, with its answer.
+async function watch(signal) {
+  let turn = null;
+  try {
+    await webcam.open(stop);
+    $("webcam").textContent = "Stop the webcam";
+    $("question").value ||= DEFAULT_QUESTION;
+    for (;;) {
+      signal.throwIfAborted();
+      const frame = !document.hidden && webcam.grabFrame($("detail").value);
+      if (!frame) {
+        await pause(0.1);
+        continue;
+      }
+      const question = { files: [frame], text: $("question").value, detail: $("detail").value };
+      turn ??= new Turn(question);
+      turn.showState("Watching", true);
+      // A frame and its answer stay up until the next answer has words.
+      await answer(turn, [userMessage(question)], signal, () => turn.begin(question)).catch((error) =>
+        error.kind === "server_busy" ? pause(1) : Promise.reject(error),
+      );
+    }
+  } finally {
+    webcam.close();
+    $("webcam").textContent = "Start the webcam";
+    turn?.showState("Stopped");
+    if (turn && !turn.answer && !turn.reasoning) turn.remove();
+  }
+}
+
+async function run(task) {
+  if (running) return;
+  const { signal } = (running = new AbortController());
+  clearProblem();
+  showRunning();
+  try {
+    // Stop takes effect at once, whatever the task is waiting for.
+    await Promise.race([task(signal), new Promise((resolve) => (signal.onabort = resolve))]);
+  } catch (error) {
+    if (!signal.aborted) showProblem(error);
+  }
   running = null;
-  showState(state);
+  showRunning();
 }
 
-// Showing
+const stop = () => running?.abort();
 
-const count = (number) => Math.round(number).toLocaleString();
-const time = (seconds) => (seconds < 1 ? `${count(seconds * 1000)} ms` : `${seconds.toFixed(2)} s`);
-
-const FIGURES = {
-  "prompt-tokens": (usage) => count(usage.prompt_tokens),
-  "image-tokens": (usage) => count(usage.prompt_tokens_details.image_tokens),
-  "cached-tokens": (usage) => count(usage.prompt_tokens_details.cached_tokens),
-  "answer-tokens": (usage) => count(usage.completion_tokens),
-  encode: (_, timings) => time(timings.encode),
-  "first-token": (_, timings) => time(timings.first_token),
-  total: (_, timings) => time(timings.total),
-  // The first token comes with the prompt, so it has no part in the time spent generating.
-  speed: ({ completion_tokens: n }, timings) => (n > 1 ? count((n - 1) / timings.generate) : "–"),
-};
-
-function showFigures(usage, timings) {
-  for (const [id, figure] of Object.entries(FIGURES)) $(id).textContent = usage ? figure(usage, timings) : "–";
-}
-
-function showState(state) {
-  $("state").textContent = state;
-  $("ask").textContent = running ? "Stop" : "Ask";
-  $("live").hidden = !(running && camera);
-  $("answer").setAttribute("aria-busy", Boolean(running));
-}
-
-function showProblem(error) {
-  $("problem").textContent = error.message;
-  $("problem").hidden = false;
-}
-
-function showSource() {
-  $("video").hidden = !camera;
-  $("picture").hidden = Boolean(camera) || !picture;
-  $("hint").hidden = Boolean(camera || picture);
-  $("webcam").textContent = camera ? "Stop the webcam" : "Start the webcam";
-}
-
-// Pictures
-
-function take(file) {
-  if (!file) return;
-  const reader = new FileReader();
-  reader.onerror = () => showProblem(new Error(`Cannot read ${file.name}.`));
-  reader.onload = () => {
-    closeCamera();
-    $("picture").src = picture = reader.result;
-    showSource();
-    start();
-  };
-  reader.readAsDataURL(file);
-}
-
-function grabFrame() {
-  const { videoWidth: width, videoHeight: height } = $("video");
-  // One tile of the smallest models, which keeps the loop quick.
-  const scale = $("detail").value === "high" ? 1 : Math.min(1, 512 / Math.max(width, height));
-  const canvas = document.createElement("canvas");
-  canvas.width = width * scale;
-  canvas.height = height * scale;
-  canvas.getContext("2d").drawImage($("video"), 0, 0, canvas.width, canvas.height);
-  return canvas.toDataURL("image/jpeg", 0.9);
-}
-
-async function openCamera() {
-  if (!navigator.mediaDevices) {
-    throw new Error("Browsers allow the webcam only on localhost or https. Choose a picture instead.");
-  }
-  const wanted = { video: { facingMode: "environment" } };
-  const opened = await navigator.mediaDevices.getUserMedia(wanted).catch((error) => {
-    throw new Error(`The webcam cannot be used: ${error.message}.`);
-  });
-  closeCamera();
-  $("video").srcObject = camera = opened;
-  camera.getVideoTracks()[0].onended = closeCamera;
-  showSource();
-  start();
-}
-
-function closeCamera() {
-  if (!camera) return;
-  stop();
-  for (const track of camera.getTracks()) track.stop();
-  $("video").srcObject = camera = null;
-  showSource();
+// Ask and Stop are two buttons, so that a double click cannot do both.
+function showRunning() {
+  const hadFocus = [$("ask"), $("stop")].includes(document.activeElement);
+  $("ask").disabled = Boolean(running);
+  $("stop").disabled = !running;
+  if (hadFocus) $("question").focus();
 }
 
 // Controls
 
 $("choose").onclick = $("hint").onclick = () => $("file").click();
-$("webcam").onclick = () => (camera ? closeCamera() : openCamera().catch(showProblem));
-$("key").onchange = () => showModel().catch(showProblem);
+$("webcam").onclick = () => (webcam.isOpen() ? stop() : run(watch));
+$("stop").onclick = stop;
+$("restart").onclick = () => {
+  stop();
+  for (const turn of Turn.all) turn.remove();
+  $("question").value ||= DEFAULT_QUESTION;
+  clearProblem();
+};
 $("file").onchange = ({ target }) => {
-  take(target.files[0]);
+  attach(target.files);
   target.value = ""; // or choosing the same file again would do nothing
 };
 $("form").onsubmit = (event) => {
   event.preventDefault();
-  if (running && event.submitter) stop();
-  else start();
+  run(ask);
+};
+$("key-form").onsubmit = async (event) => {
+  event.preventDefault();
+  try {
+    server.setKey($("key").value);
+    await refreshModel();
+  } catch (error) {
+    showProblem(error);
+  }
 };
 $("question").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -221,8 +236,9 @@ document.onkeydown = (event) => {
   if (event.key === "Escape") stop();
 };
 document.onpaste = (event) => {
-  if (event.clipboardData.files.length) event.preventDefault();
-  take(event.clipboardData.files[0]);
+  if (!event.clipboardData.files.length) return;
+  event.preventDefault();
+  attach(event.clipboardData.files);
 };
 document.ondragover = (event) => {
   event.preventDefault();
@@ -232,8 +248,9 @@ document.ondragleave = () => document.body.classList.remove("dragging");
 document.ondrop = (event) => {
   event.preventDefault();
   document.body.classList.remove("dragging");
-  if (event.dataTransfer.files.length) take(event.dataTransfer.files[0]);
+  if (event.dataTransfer.files.length) attach(event.dataTransfer.files);
   else showProblem(new Error("That was no file. Copy the picture and paste it, or save it first."));
 };
+window.onfocus = refreshQuietly;
 
-showModel().catch(showProblem);
+refreshModel().catch(showProblem);

@@ -1,1 +1,1 @@
-"""One module for each API. Its `routes(service)` are added in `app.py`."""
+"""One package for each API. Its `routes(service)` are added in `app.py`."""

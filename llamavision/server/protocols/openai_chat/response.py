@@ -1,72 +1,103 @@
-"""A reply in OpenAI's shapes: whole, or chunk by chunk."""
+"""Replies in the shapes of chat completions: whole, or chunk by chunk."""
 
 import secrets
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 import llamavision as lv
+from llamavision.server.answers import Piece, total_usage
+from llamavision.server.endpoint import Responder
+from llamavision.server.errors import APIError
+from llamavision.server.http.json_body import Json
+from llamavision.server.protocols.fields import logprob_json
+from llamavision.server.protocols.openai_chat.request import Chat
+from llamavision.server.protocols.openai_common import arguments_text, error_body, server_sent_event
 
-Json = dict[str, Any]
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-
-
-class Completion:
-    """Builds one response. It drops the leading space that many models write, unless it continues a text."""
-
-    def __init__(self, model_name: str, *, logprobs: bool, include_usage: bool, continues: bool) -> None:
+class Completion(Responder):
+    def __init__(self, model_name: str, chat: Chat) -> None:
+        self.is_streamed = chat.stream
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
         self._head["model"] = model_name
-        self._logprobs = logprobs
-        self._include_usage = include_usage
-        self._begun = continues
-        self._logprobs_sent = 0
+        self._has_logprobs = chat.logprobs
+        self._includes_usage = chat.stream_options.include_usage
+        self._n_choices = chat.n
+        self._opened: set[int] = set()
+        self._announced_calls: set[str] = set()
+        self._n_whole_calls: Counter[int] = Counter()
+        self._replies: dict[int, lv.Reply] = {}
 
-    def whole(self, reply: lv.Reply) -> Json:
-        message = {"role": "assistant", "content": self._content(reply.text), "refusal": None}
-        message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
-        choice = self._choice({"message": message}, reply.logprobs or (), reply.finish_reason)
-        counts = {"usage": _usage(reply.usage), "timings": asdict(reply.timings)}
-        return self._head | {"object": "chat.completion", "choices": [choice], **counts}
+    def whole(self, replies: list[lv.Reply]) -> Json:
+        choices = [
+            self._choice(index, {"message": _message(reply)}, reply.logprobs or (), reply.finish_reason)
+            for index, reply in enumerate(replies)
+        ]
+        counts = {"usage": _usage(total_usage(replies)), "timings": asdict(replies[0].timings)}
+        return self._head | {"object": "chat.completion", "choices": choices, **counts}
 
-    def opening(self) -> Json:
-        return self._chunk([self._choice({"delta": {"role": "assistant", "content": ""}}, ())])
+    def piece(self, piece: Piece) -> bytes:
+        index, event, opening = piece.index, piece.event, b""
+        if index not in self._opened:
+            self._opened.add(index)
+            opening = self._chunk([self._choice(index, {"delta": {"role": "assistant", "content": ""}}, ())])
+        if not isinstance(event, lv.Reply):
+            delta = self._delta(index, event)
+            choice = self._choice(index, {"delta": delta}, piece.logprobs)
+            return opening + (self._chunk([choice]) if delta or piece.logprobs else b"")
+        self._replies[index] = event
+        choice = self._choice(index, {"delta": {}}, piece.logprobs, event.finish_reason)
+        return opening + self._chunk([choice], timings=asdict(event.timings)) + self._closing()
 
-    def piece(self, event: lv.StreamEvent, stream: lv.Stream) -> Json:
+    def failure(self, error: APIError) -> bytes:
+        return server_sent_event(error_body(error))
+
+    def _delta(self, index: int, event: lv.StreamEvent) -> Json:
         if isinstance(event, lv.ReasoningEvent):
-            delta = {"reasoning_content": event.text}
-        else:
-            delta = {"content": self._content(event.text)}
-        return self._chunk([self._choice({"delta": delta}, stream.logprobs if self._logprobs else ())])
+            return {"reasoning_content": event.text}
+        if isinstance(event, lv.TextEvent):
+            return {"content": event.text}
+        if isinstance(event, lv.ToolCallEvent):
+            self._n_whole_calls[index] += 1
+            return {}
+        is_new = event.id not in self._announced_calls
+        self._announced_calls.add(event.id)
+        call = _call(event.id, event.name, event.text) if is_new else {"function": {"arguments": event.text}}
+        return {"tool_calls": [{"index": self._n_whole_calls[index], **call}]}
 
-    def closing(self, reply: lv.Reply) -> list[Json]:
-        choice = self._choice({"delta": {}}, reply.logprobs or (), reply.finish_reason)
-        last = self._chunk([choice]) | {"timings": asdict(reply.timings)}
-        return [last, self._chunk([]) | {"usage": _usage(reply.usage)}] if self._include_usage else [last]
+    def _closing(self) -> bytes:
+        if len(self._replies) < self._n_choices:
+            return b""
+        usage = total_usage([self._replies[index] for index in range(self._n_choices)])
+        return (self._chunk([], usage=_usage(usage)) if self._includes_usage else b"") + b"data: [DONE]\n\n"
 
-    def _content(self, text: str) -> str:
-        text, self._begun = text if self._begun else text.removeprefix(" "), True
-        return text
+    def _chunk(self, choices: list[Json], **fields: Json) -> bytes:
+        usage = {"usage": None} if self._includes_usage else {}
+        return server_sent_event(
+            self._head | {"object": "chat.completion.chunk", "choices": choices, **usage, **fields}
+        )
 
-    def _chunk(self, choices: list[Json]) -> Json:
-        usage = {"usage": None} if self._include_usage else {}
-        return self._head | {"object": "chat.completion.chunk", "choices": choices, **usage}
-
-    def _choice(self, content: Json, so_far: Sequence[lv.TokenLogprob], finish: str | None = None) -> Json:
-        """Each token's log-probability goes out once, with the first chunk after it is known."""
-        logprobs = None
-        if self._logprobs:
-            fresh = so_far[self._logprobs_sent :]
-            self._logprobs_sent += len(fresh)
-            entries = [_logprob(entry) | {"top_logprobs": list(map(_logprob, entry.top))} for entry in fresh]
-            logprobs = {"content": entries, "refusal": None}
-        return {"index": 0, **content, "logprobs": logprobs, "finish_reason": finish}
+    def _choice(
+        self, index: int, content: Json, logprobs: Sequence[lv.TokenLogprob], finish: str | None = None
+    ) -> Json:
+        listed = (
+            {"content": list(map(logprob_json, logprobs)), "refusal": None} if self._has_logprobs else None
+        )
+        return {"index": index, **content, "logprobs": listed, "finish_reason": finish}
 
 
-def _logprob(entry: lv.TokenLogprob) -> Json:
-    return {"token": entry.text, "bytes": list(entry.piece), "logprob": max(entry.logprob, _LOWEST_LOGPROB)}
+def _message(reply: lv.Reply) -> Json:
+    message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
+    message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+    if reply.tool_calls:
+        calls = [_call(call.id, call.name, arguments_text(call)) for call in reply.tool_calls]
+        message |= {"content": reply.text or None, "tool_calls": calls}
+    return message
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _usage(usage: lv.Usage) -> Json:
@@ -80,6 +111,7 @@ def _usage(usage: lv.Usage) -> Json:
             "text_tokens": usage.prompt_tokens - usage.image_tokens,
         },
         "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning_tokens,
             "accepted_prediction_tokens": usage.accepted_draft_tokens,
             "rejected_prediction_tokens": usage.draft_tokens - usage.accepted_draft_tokens,
         },

@@ -1,0 +1,109 @@
+"""Joins a protocol to the service. Every POST route is made here, with the same limits and cancelling."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from starlette.requests import Request
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+import llamavision as lv
+from llamavision.server.answers import Answers, Piece
+from llamavision.server.errors import APIError, json_response
+from llamavision.server.http.exchange import STREAM_FAILURE, SUMMARY, AsgiEndpoint, cancel_on_disconnect
+from llamavision.server.http.json_body import Json, parse_object
+from llamavision.server.http.limits import read_body
+from llamavision.server.query import Query
+from llamavision.server.service import Service, Ticket
+
+
+class Responder(ABC):
+    """Writes one response in a protocol's shapes: whole, or as a stream."""
+
+    is_streamed: bool
+    stream_type = "text/event-stream; charset=utf-8"
+
+    @abstractmethod
+    def whole(self, replies: list[lv.Reply]) -> Json: ...
+
+    @abstractmethod
+    def piece(self, piece: Piece) -> bytes:
+        """It also opens the stream with the first piece, and closes it with the last."""
+
+    @abstractmethod
+    def failure(self, error: APIError) -> bytes:
+        """The end of a stream that has failed."""
+
+
+@dataclass
+class Call:
+    """An admitted request, as its handler sees it."""
+
+    service: Service
+    ticket: Ticket
+    _fields: Json
+    _scope: Scope
+    _receive: Receive
+    _send: Send
+
+    def take_fields(self) -> Json:
+        """Keeps no copy, so that large data URLs are freed once they are decoded."""
+        fields, self._fields = self._fields, {}
+        return fields
+
+    async def send_json(self, value: Json) -> None:
+        await json_response(value)(self._scope, self._receive, self._send)
+
+    async def answer(self, query: Query, responder: Responder) -> None:
+        async with self.service.generate(self.ticket, query) as answers:
+            if responder.is_streamed:
+                await self._stream(answers, responder)
+            else:
+                await self.send_json(responder.whole(await answers.replies()))
+
+    async def _stream(self, answers: Answers, responder: Responder) -> None:
+        headers = {
+            "content-type": responder.stream_type,
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",
+        }
+        async for piece in answers.pieces():
+            # The status waits for the first piece, so that an overflow or a bad schema is an ordinary 400.
+            if STREAM_FAILURE not in self._scope:
+                raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+                await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+                self._scope[STREAM_FAILURE] = responder.failure
+            if body := responder.piece(piece):
+                await self._send({"type": "http.response.body", "body": body, "more_body": True})
+        await self._send({"type": "http.response.body"})
+
+
+def post_route(service: Service, path: str, handle: Callable[[Call], Awaitable[None]]) -> Route:
+    async def endpoint(scope: Scope, receive: Receive, send: Send) -> None:
+        async def work() -> None:
+            await handle(call)
+            # The client has its answer, and may send its next request before this one has unwound.
+            service.release(ticket)
+
+        # Before the body is read, so that a request that is refused costs no memory.
+        with service.admit() as ticket:
+            body = await read_body(Request(scope, receive), service.limits.max_body_bytes)
+            call, ticket.body_bytes = (
+                Call(service, ticket, parse_object(body), scope, receive, send),
+                len(body),
+            )
+            del body
+            try:
+                await cancel_on_disconnect(receive, work)
+            finally:
+                scope[SUMMARY] = _summary(ticket.usage) if ticket.usage else ""
+
+    return Route(path, AsgiEndpoint(endpoint), methods=["POST"])
+
+
+def _summary(usage: lv.Usage) -> str:
+    return (
+        f": {usage.prompt_tokens} prompt tokens ({usage.image_tokens} image, "
+        f"{usage.cached_tokens} cached), {usage.completion_tokens} generated"
+    )
