@@ -179,3 +179,13 @@ def test_without_pyav_the_error_names_the_extra(monkeypatch):
     with pytest.raises(lv.ImageError, match=r"pip install .\.\[video\]"):
         lv.Clip(b"video")
     assert len(lv.Clip([noise(0)]).frames) == 1
+
+
+@pytest.mark.parametrize("is_file", [True, False])
+def test_max_pixels_is_for_each_frame_and_for_those_kept(tmp_path, is_file):
+    source = counting_video(tmp_path / "a.mp4", 9) if is_file else [numbered(number) for number in range(9)]
+    assert len(lv.Clip(source, max_frames=3, max_pixels=3 * 96 * 64).frames) == 3
+    with pytest.raises(lv.ImageError, match="Lower max_frames"):
+        lv.Clip(source, max_frames=4, max_pixels=3 * 96 * 64)
+    with pytest.raises(lv.ImageError, match="is 96x64"):
+        lv.Clip(source, max_frames=1, max_pixels=96 * 64 - 1)

@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 import llamavision as lv
 from llamavision.ray import Generate
 from tests.pictures import noise
+from tests.scripted import BOTH, CALLS, LOOK, WEATHER
 
 
 def test_two_workers_of_a_real_ray(tiny, fill, tmp_path):
@@ -98,3 +100,12 @@ def test_thinking_adds_a_column(scripted):
     columns = Generate("Wet?", model=files, load={"threads": 1}, thinking=True, system="Be brief.")(batch)
     assert list(columns["reasoning"]) == ["Let me see.", ""]
     assert list(columns["answer"]) == ["It is<|box|> wet", ""]
+
+
+def test_tools_add_a_column(scripted):
+    files = scripted(["<tool_call>", *CALLS]).files
+    columns = Generate("?", model=files, load={"threads": 1}, tools=[WEATHER, LOOK])(
+        {"image": [noise(0), None]}
+    )
+    called, failed = map(json.loads, columns["tool_calls"])
+    assert ([(call["name"], call["arguments"]) for call in called], failed) == (BOTH, [])

@@ -125,7 +125,7 @@ def _to_query(request: Request, messages: list[Json], tools: list[Json]) -> Quer
 
 
 def _read_format(schema: str | Json) -> Json | None:
-    """In Ollama, an object has only its listed keys unless its schema says otherwise. Clients count on that."""
+    """In Ollama an object has only its listed keys, unless its schema says otherwise. Clients expect it."""
     if not schema or isinstance(schema, str):
         return {"type": "object"} if schema else None
     parts = [schema]

@@ -69,4 +69,4 @@ def _capabilities(model: lv.Model) -> list[str]:
 
 def _size_on_disk(files: lv.ModelFiles) -> int:
     """A loaded model outlives its files."""
-    return sum(path.stat().st_size for path in (files.model, files.mmproj) if path and path.exists())
+    return sum(path.stat().st_size for path in (*files.shards, files.mmproj) if path and path.exists())
