@@ -69,7 +69,7 @@ _GEMMA_4_CALLS = ToolFormat(
     nested=_NOTATION,
     separator="",
     sorts_keys=True,
-    turn_break=("<turn|>\n", "<|turn>model\n"),
+    turn_break=("<turn|>\n", "<|turn>", "model\n"),
 )
 
 _GEMMA_3 = Family(

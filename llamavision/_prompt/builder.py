@@ -136,19 +136,16 @@ class PromptBuilder:
         self, messages: Sequence[Message], options: PromptOptions
     ) -> tuple[str, PendingReasoning | None]:
         template = self._chat_template()
-        messages = [
-            self._escaper.escape_message(template.split_reasoning(one)) for one in link_results(messages)
-        ]
+        messages = [template.split_reasoning(message) for message in link_results(messages)]
+        messages = list(map(self._escaper.escape_message, messages))
         variables = map_strings(self._escaper.escape, options.template_variables or {})
-        ends_with_result = messages[-1].role == "tool"
-        if options.tools or any(one.tool_calls or one.role == "tool" for one in messages):
+        has_tools = options.tools or any(one.tool_calls or one.role == "tool" for one in messages)
+        if has_tools:
             tools = self._escaper.escape_data([tool.definition for tool in options.tools or ()])
             messages, tool_variables = self.tool_template.adapt(messages, tools)
             variables |= tool_variables
         text, reasoning = render_prompt(template, messages, bool(options.thinking), variables)
-        return self._delimit_images(
-            self.tool_template.reopen_turn(text) if ends_with_result else text
-        ), reasoning
+        return self._delimit_images(self.tool_template.reopen_turns(text) if has_tools else text), reasoning
 
     def _chat_template(self) -> ChatTemplate:
         if self._template is None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import UndefinedError
 
+from llamavision._cancellation import check_cancelled
 from llamavision._prompt.chat_formats import CHAT_FORMATS, NamedFormat
 from llamavision._prompt.jinja_environment import jinja_environment
 from llamavision._prompt.messages import PART_FIELDS, Message, Picture, Role, Text
@@ -21,6 +22,7 @@ IMAGE_MARKER = "\udc01"
 # A config file is valid Jinja too, and would put its quotes and escapes in every prompt.
 _JSON_CONFIG = re.compile(r'\ufeff?\s*\{\s*(".*)?"chat_template"\s*:', re.DOTALL)
 
+_PIECES_PER_CHECK = 64
 _FIRST, _SECOND = "⁅1⁆", "⁅2⁆"
 
 
@@ -128,7 +130,13 @@ class ChatTemplate:
         return {"role": role, "content": [{**part, **fields} for part in typed]}
 
     def _render(self, turns: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        return self._template.render({**self._variables, **variables, "messages": turns})
+        pieces = []
+        # Some templates take time by the square of the number of messages.
+        for piece in self._template.generate({**self._variables, **variables, "messages": turns}):
+            pieces.append(piece)
+            if len(pieces) % _PIECES_PER_CHECK == 0:
+                check_cancelled()
+        return "".join(pieces)
 
     def _probe(self, turns: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> str:
         """Empty if the template refuses. A variable that it cannot do without is given as blank."""

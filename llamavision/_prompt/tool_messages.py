@@ -1,8 +1,9 @@
 """Reads the calls in an assistant's message, and finds the call that each result answers."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from llamavision._prompt.messages import Message
@@ -10,10 +11,14 @@ from llamavision._prompt.prompt_options import map_strings
 from llamavision._prompt.tools import ToolCall
 from llamavision.errors import PromptError
 
+_MAX_CALLS = 512
+
 
 def parse_calls(given: object) -> tuple[ToolCall, ...]:
     if not isinstance(given, list | tuple):
         raise PromptError(f"A message's tool_calls are a list, not {type(given).__name__}.")
+    if len(given) > _MAX_CALLS:
+        raise PromptError(f"A message has {len(given):,} tool calls; the limit is {_MAX_CALLS}.")
     return tuple(map(_parse_call, given))
 
 
@@ -26,25 +31,45 @@ def parse_reference(message: Mapping[Any, Any]) -> ToolCall:
 
 
 def link_results(messages: Sequence[Message]) -> list[Message]:
-    """Sets each result's `answers` to a call just before it: by its id, or else by its name and its order."""
+    """Sets each result's `answers` to its call. Most formats pair them only by order, so it sorts them."""
     if messages[-1].tool_calls:
         raise PromptError("The last message holds tool calls. Add a message with the role tool for each.")
     linked: list[Message] = []
-    waiting: dict[int, ToolCall] = {}
-    for number, message in enumerate(messages):
-        if message.role == "tool":
-            assert message.answers
-            place = next((n for n, call in waiting.items() if _refers_to(message.answers, call)), -1)
-            message = replace(message, answers=waiting.pop(place, None))
-        elif message.tool_calls:
-            # Ollama's calls have no ids, and templates match results by them. Mistral's wants 9 characters.
-            calls = [replace(c, id=c.id or f"{number:05}{n:04}") for n, c in enumerate(message.tool_calls)]
-            waiting = dict(enumerate(calls))
-            message = replace(message, tool_calls=tuple(calls))
+    for are_results, run in groupby(messages, key=lambda message: message.role == "tool"):
+        if not are_results:
+            linked += run
+        elif linked and (given := linked[-1].tool_calls):
+            calls = _with_distinct_ids(given, len(linked))
+            linked[-1] = replace(linked[-1], tool_calls=calls)
+            linked += _in_order_of_calls(run, given, calls)
         else:
-            waiting = {}
-        linked.append(message)
+            linked += [replace(result, answers=None) for result in run]
     return linked
+
+
+def _in_order_of_calls(
+    results: Iterable[Message], given: Sequence[ToolCall], calls: Sequence[ToolCall]
+) -> list[Message]:
+    """A result finds its call among those `given` by its id, or else by its name and its order."""
+    waiting = dict(enumerate(given))
+    matched: dict[int, Message] = {}
+    others: list[Message] = []
+    for result in results:
+        assert result.answers
+        place = next((n for n, call in waiting.items() if _refers_to(result.answers, call)), None)
+        if place is None:
+            others.append(replace(result, answers=None))
+        else:
+            del waiting[place]
+            matched[place] = replace(result, answers=calls[place])
+    return [matched[place] for place in sorted(matched)] + others
+
+
+def _with_distinct_ids(calls: tuple[ToolCall, ...], turn: int) -> tuple[ToolCall, ...]:
+    """Templates pair results with calls by their ids, and Ollama's calls have none."""
+    if len({call.id for call in calls} - {""}) == len(calls):
+        return calls
+    return tuple(replace(call, id=f"call_{turn}_{number}") for number, call in enumerate(calls))
 
 
 def _refers_to(reference: ToolCall, call: ToolCall) -> bool:

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from llamavision._families import TOOL_FORMATS
@@ -53,16 +52,16 @@ class ToolTemplate:
     ) -> tuple[list[Message], dict[str, Any]]:
         """The messages to render, and the template's variables. Both arguments are escaped already."""
         adapted = list(map(self._adapt_message, messages))
-        if not tools:
-            return adapted, {}
-        return (
-            (adapted, _variables(tools)) if self._is_native else (self._with_instructions(adapted, tools), {})
-        )
+        if tools and self._is_native:
+            return adapted, _variables(tools)
+        return self._with_instructions(adapted, tools) if tools else adapted, {}
 
-    def reopen_turn(self, prompt: str) -> str:
-        """Gemma 4's template ends the turn after the results if text came with the calls, and opens none."""
-        end, start = self.format.turn_break or ("", "")
-        return prompt + start if prompt.endswith(end) else prompt
+    def reopen_turns(self, prompt: str) -> str:
+        """If text came with calls, Gemma 4's template ends the turn after their results, and opens none."""
+        if self.format.turn_break is None:
+            return prompt
+        end, start, role = self.format.turn_break
+        return re.sub(f"{re.escape(end)}(?!{re.escape(start)})", lambda _: end + start + role, prompt)
 
     def _adapt_message(self, message: Message) -> Message:
         call = message.answers
@@ -76,10 +75,8 @@ class ToolTemplate:
             gap = "\n" if message.parts and not self._is_native else ""
             written = Text(gap + _write(self.format, message.tool_calls))
             return replace(message, tool_calls=()).with_parts([*message.parts, written])
-        if self._lax_quoting:
-            return replace(
-                message, tool_calls=tuple(map(partial(_escaped, self._lax_quoting), message.tool_calls))
-            )
+        if quoting := self._lax_quoting:
+            return replace(message, tool_calls=tuple(_escaped(quoting, one) for one in message.tool_calls))
         return message
 
     def _with_instructions(

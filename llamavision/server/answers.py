@@ -3,15 +3,18 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import TypeAlias, cast
 
 import llamavision as lv
+
+# Pieces of a call's arguments are not sent. Clients such as LangChain would mend half a call, and run it.
+Event: TypeAlias = lv.ReasoningEvent | lv.TextEvent | lv.ToolCallEvent | lv.Reply
 
 
 @dataclass(frozen=True)
 class Piece:
     index: int  # of its answer
-    event: lv.StreamEvent | lv.Reply  # an answer's last piece is its Reply
+    event: Event  # an answer's last piece is its Reply
     logprobs: Sequence[lv.TokenLogprob]  # those that no earlier piece has given
 
 
@@ -68,6 +71,8 @@ class Answers:
     async def _pieces(self, index: int, stream: lv.Stream) -> AsyncIterator[Piece]:
         space, n_logprobs = self._leading_space, 0
         async for event in stream.events():
+            if isinstance(event, lv.ToolArgumentsEvent):
+                continue
             if isinstance(event, lv.TextEvent):
                 event, space = lv.TextEvent(event.text.removeprefix(space)), ""
             logprobs = stream.logprobs[n_logprobs:]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 from starlette.requests import Request
 from starlette.routing import Route
@@ -74,28 +75,27 @@ class Call:
                 raw = [(name.encode(), value.encode()) for name, value in headers.items()]
                 await self._send({"type": "http.response.start", "status": 200, "headers": raw})
                 self._scope[STREAM_FAILURE] = responder.failure
-            if body := responder.piece(piece):
-                await self._send({"type": "http.response.body", "body": body, "more_body": True})
+            await self._send(
+                {"type": "http.response.body", "body": responder.piece(piece), "more_body": True}
+            )
         await self._send({"type": "http.response.body"})
 
 
 def post_route(service: Service, path: str, handle: Callable[[Call], Awaitable[None]]) -> Route:
-    async def endpoint(scope: Scope, receive: Receive, send: Send) -> None:
-        async def work() -> None:
-            await handle(call)
-            # The client has its answer, and may send its next request before this one has unwound.
-            service.release(ticket)
+    async def work(call: Call) -> None:
+        await handle(call)
+        # The client has its answer, and may send its next request before this one has unwound.
+        service.release(call.ticket)
 
+    async def endpoint(scope: Scope, receive: Receive, send: Send) -> None:
         # Before the body is read, so that a request that is refused costs no memory.
         with service.admit() as ticket:
             body = await read_body(Request(scope, receive), service.limits.max_body_bytes)
-            call, ticket.body_bytes = (
-                Call(service, ticket, parse_object(body), scope, receive, send),
-                len(body),
-            )
+            ticket.body_bytes = len(body)
+            call = Call(service, ticket, parse_object(body), scope, receive, send)
             del body
             try:
-                await cancel_on_disconnect(receive, work)
+                await cancel_on_disconnect(receive, partial(work, call))
             finally:
                 scope[SUMMARY] = _summary(ticket.usage) if ticket.usage else ""
 

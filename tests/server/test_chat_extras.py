@@ -62,14 +62,13 @@ def test_which_calls_are_allowed(caller, fields, expected):
     assert [name for name, _ in calls_of(completion.choices[0].message)] == [name for name, _ in expected]
 
 
-def test_a_call_that_is_cut_short(caller):
-    whole, streamed = (one.choices[0] for one in whole_and_streamed(caller, tools=TOOLS, max_tokens=11))
-    assert (whole.finish_reason, whole.message.tool_calls, streamed.finish_reason) == (
-        "length",
-        None,
-        "length",
-    )
-    assert streamed.message.tool_calls[0].function.arguments == '{"city":"Zür'
+@pytest.mark.parametrize(("max_tokens", "expected"), [(11, []), (15, BOTH[:1])])
+def test_a_call_that_is_cut_short_is_never_sent(caller, max_tokens, expected):
+    for completion in whole_and_streamed(caller, tools=TOOLS, max_tokens=max_tokens):
+        assert (completion.choices[0].finish_reason, calls_of(completion.choices[0].message)) == (
+            "length",
+            expected,
+        )
 
 
 def test_a_typed_call_and_its_result_with_a_picture(server, twin):

@@ -152,6 +152,21 @@ def test_a_text_file_is_named_and_the_good_picture_stays(page, server):
     assert figure(ask(page), "From images") > 0
 
 
+def test_a_question_waits_for_its_file_and_does_not_go_without_it(page, server):
+    open_page(page, server, CAT)
+    expect(tray(page)).to_have_count(1)
+    held = []
+    page.route("**/preview", lambda route: held.append(route))
+    page.evaluate(GIVE_FILE, ["drop", encoded(b"Buy milk.")])
+    page.click("#ask")
+    expect(page.locator("#webcam")).to_be_disabled()
+    wait_until(lambda: page.title() and held)  # routes are handled only during a call to the page
+    held[0].continue_()
+    expect(page.get_by_role("alert")).to_contain_text("a.png was not added")
+    expect(page.locator("#ask")).to_be_enabled()
+    assert page.locator("article").count() == 0
+
+
 def test_a_heic_is_shown_and_read(page, server):
     open_page(page, server, ("IMG_1.HEIC", saved(quarters(), "HEIC")))
     expect(tray(page).locator("img")).to_have_js_property("naturalWidth", 64)

@@ -110,8 +110,7 @@ def test_a_call_that_is_cut_short_is_not_in_the_output(caller):
             "incomplete",
             ["reasoning", "message"],
         )
-    assert (events[-2].item.type, events[-2].item.status) == ("function_call", "incomplete")
-    assert "response.function_call_arguments.done" not in [event.type for event in events]
+    assert [event for event in events if "function_call" in event.model_dump_json()] == []
 
 
 def test_an_empty_answer_is_still_a_message(serve, scripted):

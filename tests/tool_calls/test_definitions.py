@@ -108,6 +108,11 @@ def test_an_unknown_format_is_only_a_note(tiny):
     assert forced(tiny, tool("f", a={"type": "string", "format": "entity", "maxLength": 0})) == {"a": ""}
 
 
+def test_what_zod_writes_for_a_record_and_an_optional_value(tiny):
+    record = {"type": "object", "propertyNames": {"type": "string"}, "maxProperties": 0}
+    assert forced(tiny, tool("f", a=record, b={"anyOf": [{"not": {}}, {"const": 1}]})) == {"a": {}, "b": 1}
+
+
 def test_a_tool_may_be_named_like_a_mode(tiny):
     choice = {"type": "function", "function": {"name": "none"}}
     assert tiny.generate("?", tools=[tool("none")], tool_choice=choice).tool_calls[0].name == "none"

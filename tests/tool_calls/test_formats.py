@@ -2,7 +2,10 @@
 
 import json
 import random
+import re
 from collections import Counter
+from dataclasses import replace
+from itertools import permutations
 
 import jsonschema
 import pytest
@@ -45,6 +48,8 @@ def as_its_template_writes(model, kind):
 
 def test_a_forced_call_is_parsed_and_renders_back_to_the_same_tokens(model, kind):
     tools = [tool("other"), tool_that_takes("note_it", ARGUMENTS)]
+    if kind == "gemma-4":  # its template sorts the keys, as the real model does, and a random one would not
+        tools[1]["function"]["parameters"]["const"] = ARGUMENTS
     bias = as_its_template_writes(model, kind)
     reply = model.generate("Well?", tools=tools, tool_choice="note_it", logit_bias=bias)
     assert (reply.text, reply.finish_reason) == ("", "tool_calls")
@@ -126,6 +131,36 @@ def test_a_made_up_argument_is_not_taken_into_the_string_before_it(load_kind):
     assert read(load_kind("qwen-xml"), xml(a="x", b="y"), [tool("f", a={"type": "string"})]) is None
 
 
+def test_a_string_that_is_too_short_does_not_run_on_into_the_next_argument(load_kind):
+    model, tools = load_kind("qwen-xml"), [tool("f", a={"type": "string", "minLength": 3})]
+    assert read(model, xml(a="NY", b="y"), tools) is None
+    assert read(model, xml(a="N\n<b>"), tools) == call_lines(("f", {"a": "N\n<b>"}))
+
+
+def test_arguments_come_in_any_order_and_each_once(model):
+    write = replace(model._pipeline.builder.tool_template.format, sorts_keys=False).write
+    tools = [tool("f", a={"type": "string"}, b={"$ref": "#/$defs/b"}, c={"type": "integer"})]
+    tools[0]["function"]["parameters"] |= {"required": ["b"], "$defs": {"b": {"type": "number"}}}
+    values = {"a": "x", "b": 2.5, "c": 3}
+    for keys in (keys for n in range(4) for keys in permutations(values, n)):
+        call = ("f", {key: values[key] for key in keys})
+        assert read(model, write([call]), tools) == (call_lines(call) if "b" in keys else None)
+    twice = re.sub(r"\bc\b", "b", write([("f", {"b": 1, "c": 3})]))
+    assert read(model, twice, tools) is None
+
+
+def test_a_tool_with_an_optional_argument_that_nothing_fits(model):
+    tools = [{"name": "f", "parameters": {"properties": {"a": False, "b": {"type": "integer"}}}}]
+    text = model._pipeline.builder.tool_template.format.write([("f", {"b": 1})])
+    assert read(model, text, tools) == call_lines(("f", {"b": 1}))
+
+
+def test_an_escaped_letter(load_kind):
+    text = '<tool_call>\n{"name": "f", "arguments": {"a": "Z\\u00fcrich"}}\n</tool_call>'
+    lines = read(load_kind("qwen-json"), text, [tool("f", a={"type": "string"})])
+    assert json.loads(lines.removeprefix("f")) == {"a": "Zürich"}
+
+
 def test_a_number_cannot_end_outside_its_range(model):
     form, tools = (
         model._pipeline.builder.tool_template.format,
@@ -155,7 +190,7 @@ def test_a_key_may_hold_its_own_delimiter(model):
 
 def random_tools(chance):
     def parameters():
-        properties = {name: random_schema(chance, 2) for name in chance.sample(NAMES, chance.randint(0, 2))}
+        properties = {name: random_schema(chance, 2) for name in chance.sample(NAMES, chance.randint(0, 3))}
         required = [name for name in properties if chance.random() < 0.8]
         return {"type": "object", "properties": properties, "required": required}
 

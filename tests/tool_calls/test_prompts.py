@@ -1,10 +1,12 @@
 """What the model is shown of tools, calls and results."""
 
 import json
+import re
 
 import pytest
 
 import llamavision as lv
+from llamavision._cancellation import RequestEnded, working_for
 from llamavision._prompt.jinja_environment import jinja_environment
 from tests.pictures import noise
 from tests.prompt.test_real_templates import NAMES, VARIABLES
@@ -70,11 +72,28 @@ def test_smolvlm_is_shown_only_what_it_needs_to_choose_a_tool(tiny):
 
 
 def test_gemma_4_is_given_its_turn_after_results_if_text_came_with_the_calls(load_kind):
-    model = load_kind("gemma-4")
+    model, messages = load_kind("gemma-4"), after_calls(CALLS[1:], "A cat.", text="Wait.")
     assert shown(model, after_calls(CALLS[1:], "A cat.")).endswith("<tool_response|>")
-    assert shown(model, after_calls(CALLS[1:], "A cat.", text="Wait.")).endswith(
-        "Wait.<turn|>\n<|turn>model\n"
-    )
+    first = shown(model, messages)
+    assert first.endswith("Wait.<turn|>\n<|turn>model\n")
+    assert shown(model, [*messages, *after_calls(CALLS[:1], "Rain.")[1:]]).startswith(f"{first}<|tool_call>")
+
+
+def test_a_template_that_is_slow_with_many_calls_can_be_cancelled(load_kind):
+    class Request:
+        """It ends while the template is rendered, as nothing else checks so often."""
+
+        n_checks = 0
+        done = property(lambda self: self.n_checks > 20)
+
+        def poll_timeout(self):
+            self.n_checks += 1
+
+    calls = [lv.ToolCall(str(number), "f", {}) for number in range(512)]
+    with working_for(Request()), pytest.raises(RequestEnded):
+        load_kind("gemma-4").prepare(after_calls(calls, *[""] * 512))
+    with pytest.raises(lv.PromptError, match="limit is 512"):
+        load_kind("gemma-4").prepare(after_calls([*calls, calls[0]], ""))
 
 
 def test_a_picture_in_a_result_is_seen_in_its_place(model):
@@ -104,17 +123,19 @@ def test_text_from_a_caller_or_a_tool_stays_text(model):
 
 
 def test_results_find_their_calls_by_id_then_name_then_order(load_kind):
-    def names(*results):
-        calls = [{"function": {"name": name, "arguments": {}}, "id": name * 2} for name in "abc"]
-        messages = [*after_calls([]), {"role": "assistant", "tool_calls": calls}]
-        messages += [{"role": "tool", "content": "", **fields} for fields in results]
-        return [
-            part.split(":")[0] for part in shown(load_kind("general"), messages).split("The result of ")[1:]
+    def paired(*results, ids="ABC"):
+        calls = [
+            {"function": {"name": name}, "id": call_id} for name, call_id in zip("abc", ids, strict=True)
         ]
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": calls}]
+        messages += [{"role": "tool", "content": str(n), **fields} for n, fields in enumerate(results)]
+        text = shown(load_kind("gemma-4"), messages)
+        return " ".join(map("".join, re.findall(r"response:(\w)\D+(\d)", text)))
 
-    assert names({}, {}, {}) == ["a", "b", "c"]
-    assert names({"tool_call_id": "cc"}, {"name": "b"}, {}) == ["c", "b", "a"]
-    assert names({"tool_call_id": "other"}) == ["a tool"]
+    assert paired({}, {}, {}) == "a0 b1 c2"
+    assert paired({"tool_call_id": "C"}, {"name": "b"}, {}) == "a2 b1 c0"
+    assert paired(*[{"tool_call_id": "X"}] * 3, ids="XXX") == "a0 b1 c2"
+    assert paired({"tool_call_id": "other"}, {}) == "a1"
 
 
 def test_a_result_whose_call_was_trimmed_away_is_still_shown(model):

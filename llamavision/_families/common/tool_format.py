@@ -64,8 +64,8 @@ class ToolFormat:
     sorts_keys: bool = False
     # What identifies a template that lists tools, and leaves it to the caller to write earlier calls.
     tool_list_heading: str | None = None
-    # The end of the model's turn and its start, if the template may close the turn after the results.
-    turn_break: tuple[str, str] | None = None
+    # What ends a turn, what starts one, and the model's role; if the template may leave out such a start.
+    turn_break: tuple[str, str, str] | None = None
 
     @property
     def marker(self) -> str:

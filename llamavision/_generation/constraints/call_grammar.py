@@ -34,6 +34,10 @@ class Choice:
 class Mark(Enum):
     # A reading that gets here is the only one. So a delimiter is not also kept as part of a string.
     CUT = "cut"
+    # The text looks like the end of a value, and is refused unless some reading can take it as that.
+    # Otherwise a string that is too short, say, would run on into the arguments after it.
+    MUST_CLOSE = "must close"
+    CLOSES = "closes"
 
 
 # Bytes are written. A mapping reads one symbol, and writes what it has for that.
@@ -44,6 +48,8 @@ _AS_IS = {byte: bytes([byte]) for byte in range(256)}
 _IN_JSON_STRING = _AS_IS | {byte: json.dumps(chr(byte))[1:-1].encode() for byte in [*range(32), *b'"\\']}
 # Models vary the whitespace before and between calls.
 _GAPS = ("", " ", "\n", "\n\n")
+# How much of a value's closing tag is enough to tell it from text: a line break and "</".
+_CLOSING_START = 3
 # A longer number must be an integer. With this and a two-digit exponent, any other fits a float.
 _MAX_WHOLE_DIGITS = 200
 
@@ -70,33 +76,27 @@ class CallGrammar:
         self._spell = spell
         self._containers = Choice()
         item = self._value(form.nested)
-        items = _separated(
-            (item, VALUE_END), (b",", *self._literal(form.nested.comma)), (b"]", *self._literal("]"))
-        )
+        comma = (b",", *self._literal(form.nested.comma), Mark.CUT)
+        items = _separated((item, VALUE_END), comma, (b"]", *self._literal("]")))
         members = self._members(form.nested, (b"}", *self._literal("}"), Mark.CUT))
         self._containers.options += [(b"[", *self._literal("["), items), (b"{", *self._literal("{"), members)]
 
     def answer(self, preamble: Preamble, special_symbols: Iterable[Symbol], *, parallel: bool) -> Items:
         """A whole answer, with its end."""
         form, end = self._form, {END: b""}
-        after = Choice()
         name = self._text(Quoting("", form.after_name), b"\n{")
-        call = (
-            *name,
-            self._members(form.arguments, (b"}\n", *self._literal(form.after_call), Mark.CUT)),
-            after,
-        )
-        if form.closing:
-            after.options += [(*self._literal(form.closing), end)]
-            after.options += [(*self._literal(form.separator + form.before_name), *call)] if parallel else []
-        else:
-            gap = Choice(list(map(self._literal, _GAPS)))
-            after.options += [(gap, end), (gap, *self._literal(form.before_name), *call)][: 1 + parallel]
+        arguments = self._members(form.arguments, (b"}\n", *self._literal(form.after_call), Mark.CUT))
+        gap = Choice(list(map(self._literal, _GAPS)))
+        after = Choice([(*self._literal(form.closing), end) if form.closing else (gap, end)])
+        call = (*name, arguments, after)
+        if parallel:
+            separator = self._literal(form.separator) if form.closing else (gap,)
+            after.options.append((*separator, *self._literal(form.before_name), *call))
         rest = (form.opening + form.before_name).removeprefix(form.marker)
         calls = (*self._literal(form.marker), Mark.CUT, *self._literal(rest), *call)
         if preamble != "text":
             # Before JSON, a space would decide for a call.
-            return (Choice(list(map(self._literal, _GAPS))), *calls) if preamble == "nothing" else calls
+            return (gap, *calls) if preamble == "nothing" else calls
         text = Choice()
         text.options += [calls, (dict.fromkeys([*range(256), *special_symbols], b""), text), (end,)]
         return (text,)
@@ -106,7 +106,8 @@ class CallGrammar:
 
     def _members(self, notation: Notation, closing: Items) -> Choice:
         key = Choice([(b'"', *self._text(quoting, b'":')) for quoting in notation.keys])
-        after_value = (*self._literal(notation.after_value), Mark.CUT) if notation.after_value else ()
+        tag = self._literal(notation.after_value)
+        after_value = (*tag[:_CLOSING_START], Mark.CLOSES, *tag[_CLOSING_START:], Mark.CUT) if tag else ()
         member = (key, self._value(notation), VALUE_END, *after_value)
         return _separated(member, (b",", *self._literal(notation.comma)), closing)
 
@@ -117,15 +118,17 @@ class CallGrammar:
             for spellings in notation.constants
             for word, spelling in spellings._asdict().items()
         ]
-        strings = [(b'"', *self._text(quoting, b'"')) for quoting in notation.strings]
+        strings = [(b'"', *self._text(quoting, b'"', notation.after_value)) for quoting in notation.strings]
         return Choice([*constants, _NUMBER, (self._containers,), *strings])
 
-    def _text(self, quoting: Quoting, ending: bytes) -> Items:
-        """A name, a key or a string. `ending` is written where it closes."""
+    def _text(self, quoting: Quoting, ending: bytes, closing_tag: str = "") -> Items:
+        """A name, a key or a string. `ending` is written where it closes: at its own quote, or at the tag."""
         body = Choice()
-        body.options += [
-            (ending, *self._literal(quoting.closing), Mark.CUT) if quoting.closing else (ending,)
-        ]
+        if quoting.closing:
+            body.options += [(ending, *self._literal(quoting.closing), Mark.CUT)]
+        else:
+            as_text = ({byte: _IN_JSON_STRING[byte]} for byte in closing_tag[:_CLOSING_START].encode())
+            body.options += [(ending,), (*as_text, Mark.MUST_CLOSE)]
         plain = _IN_JSON_STRING
         if quoting.escapes:
             plain = {byte: text for byte, text in plain.items() if chr(byte) not in ("\\", quoting.opening)}

@@ -1,10 +1,9 @@
 """Follows tool calls token by token. Their format's grammar turns them into JSON for llguidance."""
 
-import json
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -19,14 +18,11 @@ from llamavision._generation.constraints.call_grammar import (
     Symbol,
     advance,
 )
+from llamavision._generation.constraints.call_schemas import compile_calls
 from llamavision._generation.constraints.constraint import TokenMask
-from llamavision._generation.constraints.guidance import check_matcher, json_grammar, new_matcher
+from llamavision._generation.constraints.guidance import check_matcher
 from llamavision._generation.constraints.source import CallSource
 from llamavision._generation.detokenizer import marker_symbols
-from llamavision.errors import PromptError
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
 
 # One way to read the text so far: the grammar's items that are left, and the JSON that is not settled yet.
 _Reading: TypeAlias = tuple[Items, bytes]
@@ -76,7 +72,7 @@ class CallMatcher:
 
     def __init__(self, table: TokenTable, source: CallSource) -> None:
         self._table = table
-        self._json = _compile(table.byte_tokenizer, source)
+        self._json = compile_calls(table.byte_tokenizer, source)
         special = (SPECIAL + token for token in table.vocab.special_tokens)
         grammar = CallGrammar(source.format, table.spell)
         self._readings = [(grammar.answer(source.preamble, special, parallel=source.parallel), b"")]
@@ -126,47 +122,22 @@ class CallMatcher:
         return readings if symbols else []
 
     def _read(self, readings: Iterable[_Reading], symbol: Symbol) -> list[_Reading]:
-        following = []
+        following, marks = [], set()
         for before, checked in readings:
             for items, output in advance(before, checked, symbol):
-                if output == checked or self._json.validate_tokens(list(output)) == len(output):
-                    if items and items[0] is Mark.CUT:
-                        return [(items, output)]
-                    following.append((items, output))
-        return following
-
-
-def _compile(tokenizer: "LLTokenizer", source: CallSource) -> "LLMatcher":
-    schemas = {
-        name: json.loads(text, object_hook=_sort_keys if source.format.sorts_keys else None)
-        for name, text in source.schemas.items()
-    }
-    try:
-        return new_matcher(tokenizer, _call_grammar(schemas), "The tools")
-    except PromptError:
-        for name, schema in schemas.items():
-            new_matcher(tokenizer, _call_grammar({name: schema}), f"The schema of the tool {name!r}")
-        raise
-
-
-def _call_grammar(schemas: dict[str, Any]) -> str:
-    """Each schema is a grammar of its own, so that its references stay within it."""
-    names = (json.dumps(f"{name}\n", ensure_ascii=False) for name in schemas)
-    calls = " | ".join(f"{name} @tool{number}" for number, name in enumerate(names))
-    grammars = [
-        {"name": f"tool{number}", **json_grammar(schema, whitespace=r"\t")}
-        for number, schema in enumerate(schemas.values())
-    ]
-    return json.dumps({"grammars": [{"lark_grammar": f'start: (({calls}) "\\n")+'}, *grammars]})
+                if output != checked and self._json.validate_tokens(list(output)) < len(output):
+                    continue
+                mark = items[0] if items and isinstance(items[0], Mark) else None
+                if mark is Mark.CUT:
+                    return [(items, output)]
+                marks.add(mark)
+                following += [] if mark is Mark.MUST_CLOSE else [(items, output)]
+        return [] if Mark.MUST_CLOSE in marks and Mark.CLOSES not in marks else following
 
 
 def _common_prefix(texts: list[bytes]) -> bytes:
     first, last = min(texts), max(texts)
     return first[: next((n for n, byte in enumerate(first) if byte != last[n]), None)]
-
-
-def _sort_keys(members: dict[str, Any]) -> dict[str, Any]:
-    return {key: members[key] for key in sorted(members, key=str.lower)}
 
 
 class _ByteTokenizer:

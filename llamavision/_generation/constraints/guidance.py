@@ -18,10 +18,8 @@ _JSON_OPTIONS = {
 }
 
 
-def json_grammar(schema: dict[str, Any], *, whitespace: str) -> dict[str, Any]:
-    """`whitespace` is a regex for what may come between the values."""
-    options = _JSON_OPTIONS | {"whitespace_pattern": whitespace}
-    return {"json_schema": keep_to_real_dates(schema) | {"x-guidance": options}}
+def json_grammar(schema: dict[str, Any], **options: object) -> dict[str, Any]:
+    return {"json_schema": keep_to_real_dates(schema) | {"x-guidance": _JSON_OPTIONS | options}}
 
 
 def new_matcher(tokenizer: "LLTokenizer", grammar: str, subject: str) -> "LLMatcher":
@@ -35,7 +33,9 @@ def new_matcher(tokenizer: "LLTokenizer", grammar: str, subject: str) -> "LLMatc
         raise PromptError(f"{refusal} {error}") from error
     # A warning means that some part would be ignored.
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-        raise PromptError(f"{refusal} {' '.join(' '.join(problems).split()):.500}")
+        # Its advice on oneOf is for an option that callers cannot set.
+        problem = " ".join(" ".join(problems).split()).partition(" Enable 'coerce_one_of'")[0]
+        raise PromptError(f"{refusal} {problem:.500}")
     matcher.compute_bitmask()
     if matcher.is_error():
         raise PromptError(f"{refusal} nothing matches it, or it is too complex.")

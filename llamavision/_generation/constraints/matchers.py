@@ -117,7 +117,7 @@ class _GuidanceMatcher:
 
 
 def _grammar_from_schema(text: str) -> str:
-    return json.dumps({"grammars": [json_grammar(json.loads(text), whitespace=_JSON_WHITESPACE)]})
+    return json.dumps({"grammars": [json_grammar(json.loads(text), whitespace_pattern=_JSON_WHITESPACE)]})
 
 
 class _TokenizerAdapter:

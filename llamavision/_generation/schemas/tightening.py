@@ -44,6 +44,11 @@ def tighten_parameters(root: Schema) -> Schema:
         # By the standard, an unknown format is only a note.
         if isinstance(name := part.get("format"), str) and name not in _FORMATS:
             del part["format"]
+        # These restrict nothing, and zod writes them for records and for optional values.
+        if part.get("propertyNames") == {"type": "string"}:
+            del part["propertyNames"]
+        if isinstance(options := part.get("anyOf"), list):
+            part["anyOf"] = [option for option in options if option != {"not": {}}]
         # Small models would make up other keys, which the tool does not take.
         keys, required = part.get("properties"), part.get("required", [])
         if isinstance(keys, dict) and isinstance(required, list) and (keys or part is root):

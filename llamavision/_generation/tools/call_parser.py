@@ -23,7 +23,7 @@ class CallParser:
         self.calls: list[ToolCall] = []
         self.is_in_calls = source.preamble == "nothing"
         self._marker = marker_symbols(vocab, source.format.marker)
-        self._only_at_start = source.preamble == "json"
+        self._is_calls_or_json = self._is_undecided = source.preamble == "json"
         self._spaces: list[Symbol] = []
         self._held: list[Symbol] = []
         self._utf8 = codecs.getincrementaldecoder("utf-8")()
@@ -34,16 +34,19 @@ class CallParser:
         """Holds back what may be part of the marker. It is dropped, with the whitespace before it."""
         text: list[Symbol] = []
         for symbol in symbols:
-            if self._only_at_start:
-                self.is_in_calls, self._marker, self._only_at_start = symbol == self._marker[0], [], False
+            if self._is_undecided:  # JSON never begins as a marker does
+                self.is_in_calls, self._is_undecided = symbol == self._marker[0], False
             if self.is_in_calls:
                 return text
+            if self._is_calls_or_json:
+                text.append(symbol)
+                continue
             self._held.append(symbol)
             while self._held != self._marker[: len(self._held)]:
                 self._spaces.append(released := self._held.pop(0))
                 if not (isinstance(released, str) and released.isspace()):
                     text, self._spaces = text + self._spaces, []
-            self.is_in_calls = bool(self._held) and self._held == self._marker
+            self.is_in_calls = self._held == self._marker
         return text + self._spaces + self._held if final and not self.is_in_calls else text
 
     def take_calls(self, call_text: bytes) -> list[StreamEvent]:

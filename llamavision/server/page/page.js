@@ -116,7 +116,9 @@ async function answer(turn, messages, signal, onFirstWords) {
 }
 
 async function ask(signal) {
+  // If a file is refused meanwhile, the question was not meant to go without it.
   await attaching;
+  if (!$("problem").hidden) return;
   await refreshModel();
   signal.throwIfAborted();
   const question = { files: attached, text: $("question").value.trim(), detail: $("detail").value };
@@ -178,7 +180,7 @@ async function run(task) {
   if (running) return;
   const { signal } = (running = new AbortController());
   clearProblem();
-  showRunning();
+  showRunning(task);
   try {
     // Stop takes effect at once, whatever the task is waiting for.
     await Promise.race([task(signal), new Promise((resolve) => (signal.onabort = resolve))]);
@@ -192,10 +194,11 @@ async function run(task) {
 const stop = () => running?.abort();
 
 // Ask and Stop are two buttons, so that a double click cannot do both.
-function showRunning() {
+function showRunning(task) {
   const hadFocus = [$("ask"), $("stop")].includes(document.activeElement);
   $("ask").disabled = Boolean(running);
   $("stop").disabled = !running;
+  $("webcam").disabled = Boolean(running) && task !== watch;
   if (hadFocus) $("question").focus();
 }
 

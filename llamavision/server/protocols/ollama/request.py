@@ -31,7 +31,7 @@ _LOAD_OPTIONS = {
 _NEUTRAL_OPTIONS: dict[str, list[object]] = {
     "mirostat": [0],
     "penalize_newline": [True],
-    "repeat_last_n": [-1],
+    "repeat_last_n": [-1, 64],  # 64 is Ollama's default, which clients send without meaning it
     "tfs_z": [1],
     "typical_p": [1],
 }

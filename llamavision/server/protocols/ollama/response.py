@@ -32,10 +32,7 @@ class Response(Responder):
         )
 
     def piece(self, piece: Piece) -> bytes:
-        """A call goes out once it is whole."""
         event = piece.event
-        if isinstance(event, lv.ToolArgumentsEvent) and not piece.logprobs:
-            return b""
         line = self._object(
             event.text if isinstance(event, lv.TextEvent) else "",
             event.text if isinstance(event, lv.ReasoningEvent) else "",

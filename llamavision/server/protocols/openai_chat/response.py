@@ -25,8 +25,7 @@ class Completion(Responder):
         self._includes_usage = chat.stream_options.include_usage
         self._n_choices = chat.n
         self._opened: set[int] = set()
-        self._announced_calls: set[str] = set()
-        self._n_whole_calls: Counter[int] = Counter()
+        self._n_calls: Counter[int] = Counter()
         self._replies: dict[int, lv.Reply] = {}
 
     def whole(self, replies: list[lv.Reply]) -> Json:
@@ -43,9 +42,9 @@ class Completion(Responder):
             self._opened.add(index)
             opening = self._chunk([self._choice(index, {"delta": {"role": "assistant", "content": ""}}, ())])
         if not isinstance(event, lv.Reply):
-            delta = self._delta(index, event)
-            choice = self._choice(index, {"delta": delta}, piece.logprobs)
-            return opening + (self._chunk([choice]) if delta or piece.logprobs else b"")
+            return opening + self._chunk(
+                [self._choice(index, {"delta": self._delta(index, event)}, piece.logprobs)]
+            )
         self._replies[index] = event
         choice = self._choice(index, {"delta": {}}, piece.logprobs, event.finish_reason)
         return opening + self._chunk([choice], timings=asdict(event.timings)) + self._closing()
@@ -53,18 +52,13 @@ class Completion(Responder):
     def failure(self, error: APIError) -> bytes:
         return server_sent_event(error_body(error))
 
-    def _delta(self, index: int, event: lv.StreamEvent) -> Json:
+    def _delta(self, index: int, event: lv.ReasoningEvent | lv.TextEvent | lv.ToolCallEvent) -> Json:
         if isinstance(event, lv.ReasoningEvent):
             return {"reasoning_content": event.text}
         if isinstance(event, lv.TextEvent):
             return {"content": event.text}
-        if isinstance(event, lv.ToolCallEvent):
-            self._n_whole_calls[index] += 1
-            return {}
-        is_new = event.id not in self._announced_calls
-        self._announced_calls.add(event.id)
-        call = _call(event.id, event.name, event.text) if is_new else {"function": {"arguments": event.text}}
-        return {"tool_calls": [{"index": self._n_whole_calls[index], **call}]}
+        self._n_calls[index] += 1
+        return {"tool_calls": [{"index": self._n_calls[index] - 1, **_call(event.call)}]}
 
     def _closing(self) -> bytes:
         if len(self._replies) < self._n_choices:
@@ -91,13 +85,16 @@ def _message(reply: lv.Reply) -> Json:
     message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
     message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
     if reply.tool_calls:
-        calls = [_call(call.id, call.name, arguments_text(call)) for call in reply.tool_calls]
-        message |= {"content": reply.text or None, "tool_calls": calls}
+        message |= {"content": reply.text or None, "tool_calls": list(map(_call, reply.tool_calls))}
     return message
 
 
-def _call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+def _call(call: lv.ToolCall) -> Json:
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": arguments_text(call)},
+    }
 
 
 def _usage(usage: lv.Usage) -> Json:

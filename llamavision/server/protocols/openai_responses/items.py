@@ -43,8 +43,7 @@ class CallItem(Item):
         return super().json(status) | self._call | {"arguments": self._text}
 
     def closing(self, status: str) -> Iterator[Event]:
-        if status == "completed":
-            yield f"{self._kind}.done", self._place | {"name": self._call["name"], "arguments": self._text}
+        yield f"{self._kind}.done", self._place | {"name": self._call["name"], "arguments": self._text}
         yield from super().closing(status)
 
 

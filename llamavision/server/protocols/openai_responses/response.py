@@ -9,7 +9,7 @@ from itertools import count
 import msgspec
 
 import llamavision as lv
-from llamavision.server.answers import Piece
+from llamavision.server import answers
 from llamavision.server.endpoint import Responder
 from llamavision.server.errors import APIError
 from llamavision.server.http.json_body import Json
@@ -25,8 +25,6 @@ from llamavision.server.protocols.openai_responses.items import (
 )
 from llamavision.server.protocols.openai_responses.request import Request
 
-_ITEMS = {lv.ReasoningEvent: ReasoningItem, lv.TextEvent: MessageItem, lv.ToolArgumentsEvent: CallItem}
-
 
 class Response(Responder):
     def __init__(self, model_name: str, request: Request) -> None:
@@ -41,17 +39,13 @@ class Response(Responder):
     def whole(self, replies: list[lv.Reply]) -> Json:
         """It is what the last event of its stream would hold."""
         (reply,) = replies
-        events: list[lv.StreamEvent] = [lv.ReasoningEvent(reply.reasoning), lv.TextEvent(reply.text)]
-        for call in reply.tool_calls:
-            events += [
-                lv.ToolArgumentsEvent(call.id, call.name, arguments_text(call)),
-                lv.ToolCallEvent(call),
-            ]
-        self._logprobs = list(map(logprob_json, reply.logprobs or ()))
-        *_, (_, last) = (built for event in [*events, reply] for built in self._events(event))
-        return dict(last["response"])
+        self._logprobs += map(logprob_json, reply.logprobs or ())
+        given: list[answers.Event] = [lv.ReasoningEvent(reply.reasoning), lv.TextEvent(reply.text)]
+        given += [*map(lv.ToolCallEvent, reply.tool_calls), reply]
+        events = [fields for event in given for _, fields in self._events(event)]
+        return dict(events[-1]["response"])
 
-    def piece(self, piece: Piece) -> bytes:
+    def piece(self, piece: answers.Piece) -> bytes:
         self._logprobs += map(logprob_json, piece.logprobs)
         return b"".join(
             self._encode(f"response.{kind}", fields) for kind, fields in self._events(piece.event)
@@ -62,7 +56,7 @@ class Response(Responder):
         body = error_body(error)
         return self._encode("error", body["error"] | body)
 
-    def _events(self, event: lv.StreamEvent | lv.Reply) -> Iterator[Event]:
+    def _events(self, event: answers.Event) -> Iterator[Event]:
         if not self._has_begun:
             self._has_begun = True
             begun = {"response": self._head | {"status": "in_progress", "output": []}}
@@ -71,29 +65,28 @@ class Response(Responder):
             yield from self._finish(event)
         elif isinstance(event, lv.ToolCallEvent):
             yield from self._close("completed")
+            item = CallItem(len(self._output), event.call.id, event.call.name)
+            yield from [*item.opening(), item.add(arguments_text(event.call)), *item.closing("completed")]
+            self._output.append(item.json("completed"))
         elif event.text:
-            if not isinstance(self._item, _ITEMS[type(event)]):
+            if not isinstance(self._item, MessageItem if isinstance(event, lv.TextEvent) else ReasoningItem):
                 yield from self._open(event)
             assert self._item
             yield self._item.add(event.text)
 
-    def _open(self, first: lv.ReasoningEvent | lv.TextEvent | lv.ToolArgumentsEvent) -> Iterator[Event]:
+    def _open(self, first: lv.ReasoningEvent | lv.TextEvent) -> Iterator[Event]:
         yield from self._close("completed")
         index = len(self._output)
-        if isinstance(first, lv.ToolArgumentsEvent):
-            self._item = CallItem(index, first.id, first.name)
-        else:
-            is_text = isinstance(first, lv.TextEvent)
-            self._item = MessageItem(index, self._logprobs) if is_text else ReasoningItem(index)
+        self._item = (
+            MessageItem(index, self._logprobs) if isinstance(first, lv.TextEvent) else ReasoningItem(index)
+        )
         yield from self._item.opening()
 
     def _close(self, status: str) -> Iterator[Event]:
-        item, self._item = self._item, None
-        if item:
-            yield from item.closing(status)
-            # Clients run every call in the output, whatever its status.
-            if status == "completed" or not isinstance(item, CallItem):
-                self._output.append(item.json(status))
+        if self._item:
+            yield from self._item.closing(status)
+            self._output.append(self._item.json(status))
+        self._item = None
 
     def _finish(self, reply: lv.Reply) -> Iterator[Event]:
         is_cut = reply.finish_reason == "length"
