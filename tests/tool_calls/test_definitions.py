@@ -139,6 +139,7 @@ def cyclic():
         ({"tools": [{"name": "f", "parameters": cyclic()}]}, "'f'.*limit"),
         ({"tools": [shown_as]}, "given has no type annotation"),
         ({"tools": [tool(f"f{n}") for n in range(513)]}, "limit is 512"),
+        ({"tools": [tool("f", **{f"p{n}": {} for n in range(4097)})]}, "limit is 4,096"),
         ({"tools": [book], "tool_choice": "cook"}, "'cook'"),
         ({"tools": [book], "tool_choice": 5}, "tool_choice is"),
         ({"tool_choice": "required"}, "no tools"),

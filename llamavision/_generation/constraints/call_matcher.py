@@ -27,7 +27,7 @@ from llamavision._generation.detokenizer import marker_symbols
 # One way to read the text so far: the grammar's items that are left, and the JSON that is not settled yet.
 _Reading: TypeAlias = tuple[Items, bytes]
 
-# A search of the vocabulary tries this many beginnings of tokens, shortest first. That takes about 50 ms.
+# A search of the vocabulary tries this many beginnings of tokens, shortest first. That takes about 0.1 s.
 _MAX_PREFIXES = 5000
 
 

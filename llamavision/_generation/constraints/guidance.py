@@ -1,5 +1,6 @@
 """Starts llguidance's matchers, and raises the errors that they only record."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
 from llamavision._generation.schemas.tightening import keep_to_real_dates
@@ -16,6 +17,8 @@ _JSON_OPTIONS = {
     "coerce_one_of": False,
     "lenient": False,
 }
+# In its errors: advice on an option that callers cannot set, and a stack trace.
+_OF_NO_USE = re.compile(r" (Enable 'coerce_one_of'|<backtrace>).*")
 
 
 def json_grammar(schema: dict[str, Any], **options: object) -> dict[str, Any]:
@@ -33,8 +36,7 @@ def new_matcher(tokenizer: "LLTokenizer", grammar: str, subject: str) -> "LLMatc
         raise PromptError(f"{refusal} {error}") from error
     # A warning means that some part would be ignored.
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-        # Its advice on oneOf is for an option that callers cannot set.
-        problem = " ".join(" ".join(problems).split()).partition(" Enable 'coerce_one_of'")[0]
+        problem = _OF_NO_USE.sub("", " ".join(" ".join(problems).split()))
         raise PromptError(f"{refusal} {problem:.500}")
     matcher.compute_bitmask()
     if matcher.is_error():

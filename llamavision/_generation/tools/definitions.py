@@ -14,7 +14,8 @@ from llamavision.errors import PromptError
 
 Tools: TypeAlias = Sequence[Mapping[str, Any] | Callable[..., Any]]
 
-MAX_TOOLS = 512
+_MAX_TOOLS = 512
+_MAX_PARAMETERS = 4096  # of all the tools. Twice as many are past the size of a grammar in llguidance
 _MODES = ("auto", "none", "required")
 # Any of these could be taken for part of a format.
 _NAME = re.compile(r"""[^\s"'\\<>(){},]{1,128}""")
@@ -23,8 +24,8 @@ _NAME = re.compile(r"""[^\s"'\\<>(){},]{1,128}""")
 def parse_tools(given: object) -> tuple[Tool, ...]:
     if not isinstance(given, list | tuple):
         raise PromptError(f"tools is a list of functions or definitions, not {type(given).__name__}.")
-    if len(given) > MAX_TOOLS:
-        raise PromptError(f"There are {len(given):,} tools; the limit is {MAX_TOOLS}.")
+    if len(given) > _MAX_TOOLS:
+        raise PromptError(f"There are {len(given):,} tools; the limit is {_MAX_TOOLS}.")
     tools: dict[str, Tool] = {}
     length = 0
     for tool in map(_parse_tool, given):
@@ -32,6 +33,9 @@ def parse_tools(given: object) -> tuple[Tool, ...]:
             raise PromptError(f"Two tools have the name {tool.name!r}.")
         if (length := length + len(tool.schema)) > MAX_CHARACTERS:
             raise PromptError(f"The tools' schemas are over the limit of {MAX_CHARACTERS:,} characters.")
+    listed = (tool.definition["parameters"].get("properties") for tool in tools.values())
+    if (count := sum(len(one) for one in listed if isinstance(one, dict))) > _MAX_PARAMETERS:
+        raise PromptError(f"The tools have {count:,} parameters; the limit is {_MAX_PARAMETERS:,}.")
     return tuple(tools.values())
 
 
