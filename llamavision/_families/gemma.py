@@ -12,14 +12,14 @@ from llamavision._families.common.family import Family
 from llamavision._families.common.head_size_checks import check_rotary_size
 from llamavision._families.common.image_processor import Detail, ImageProcessor, Size
 from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, norm
-from llamavision._families.common.tool_format import (
+from llamavision._store.gguf.header import GgufHeader
+from llamavision._tool_format import (
     JSON_CONSTANTS,
     PYTHON_CONSTANTS,
     Notation,
     Quoting,
     ToolFormat,
 )
-from llamavision._store.gguf.header import GgufHeader
 
 
 class SquareProcessor(ImageProcessor):

@@ -3,7 +3,7 @@
 from llamavision._families.common.family import Family
 from llamavision._families.common.head_size_checks import check_rotary_size
 from llamavision._families.common.projector import POSITIONS, ProjectorSpec, linear, norm
-from llamavision._families.common.tool_format import (
+from llamavision._tool_format import (
     JSON_CONSTANTS,
     PYTHON_CONSTANTS,
     Notation,

@@ -15,7 +15,10 @@ from llamavision._families.common.head_size_checks import (
 )
 from llamavision._families.common.image_processor import Size
 from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, Sizes, linear, norm
-from llamavision._families.common.tool_format import (
+from llamavision._families.common.video_format import VideoParts
+from llamavision._media.video_clip import Clip
+from llamavision._store.gguf.header import GgufHeader
+from llamavision._tool_format import (
     JSON,
     JSON_CALLS,
     JSON_CONSTANTS,
@@ -24,9 +27,6 @@ from llamavision._families.common.tool_format import (
     Quoting,
     ToolFormat,
 )
-from llamavision._families.common.video_format import VideoParts
-from llamavision._media.video_clip import Clip
-from llamavision._store.gguf.header import GgufHeader
 
 
 class Qwen2Processor(DynamicProcessor):

@@ -107,9 +107,8 @@ async def _reraise(request: Request, error: Exception) -> NoReturn:
 
 def _error_body(scope: Scope, error: APIError) -> object:
     path = scope["path"].removeprefix(scope.get("root_path", ""))
-    return next((body for start, body in _ERROR_BODIES.items() if path.startswith(start)), openai_error)(
-        error
-    )
+    shapes = (shape for start, shape in _ERROR_BODIES.items() if path.startswith(start))
+    return next(shapes, openai_error)(error)
 
 
 def _check_entries(argument: str, given: Iterable[str]) -> list[str]:

@@ -267,3 +267,11 @@ def test_random_costly_constraints_end_in_an_answer_or_a_typed_error(tiny):
             outcomes.add("refused")
     assert outcomes == {"answer", "refused"}
     assert_constrains(tiny)
+
+
+@needs_workers
+def test_the_helper_process_loads_no_image_library(tiny):
+    before = set(psutil.Process().children())
+    tiny.generate("?", tools=[{"name": "f"}], tool_choice="f")
+    (helper,) = set(psutil.Process().children()) - before
+    assert [one.path for one in helper.memory_maps() if "/PIL/" in one.path] == []

@@ -7,9 +7,9 @@ from typing import Any
 from llamavision._families.common.image_processor import ImageProcessor
 from llamavision._families.common.page_task import PageTask
 from llamavision._families.common.projector import ProjectorSpec
-from llamavision._families.common.tool_format import ToolFormat
 from llamavision._families.common.video_format import VideoFormat, timestamped_frames
 from llamavision._store.gguf.header import GgufHeader
+from llamavision._tool_format import ToolFormat
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal, TypeAlias
 
-from llamavision._families.common.tool_format import Notation, Quoting, ToolFormat
+from llamavision._tool_format import Notation, Quoting, ToolFormat
 
 # A byte, END, or a special token's id plus SPECIAL.
 Symbol: TypeAlias = int

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from llamavision._core import encode_text
-from llamavision._families.common.tool_format import ToolFormat
 from llamavision._generation.constraints.call_grammar import Preamble
 from llamavision._generation.constraints.schema_checks import check_schema
+from llamavision._tool_format import ToolFormat
 from llamavision.errors import PromptError
 
 MAX_CHARACTERS = 2_000_000

@@ -1,4 +1,7 @@
-"""How a model writes tool calls. One record drives the constraint, the parser and the writer."""
+"""How a model writes tool calls. One record drives the constraint, the parser and the writer.
+
+It is not in `_families`, so that the process that follows constraints need not import those and Pillow.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
