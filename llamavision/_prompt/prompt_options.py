@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from llamavision._families.common.image_processor import Detail
@@ -12,7 +13,9 @@ from llamavision.errors import PromptError
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 _RESERVED_VARIABLES = ("messages", "add_generation_prompt", "bos_token", "eos_token")
-_MAX_DEPTH = 64
+_MAX_VARIABLE_DEPTH = 32
+# Each level of a tool's arguments takes several of its schema.
+_MAX_TOOL_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ def check_variables(variables: object) -> dict[str, Any]:
         )
     if reserved := [name for name in _RESERVED_VARIABLES if name in variables]:
         raise PromptError(f"template_variables cannot hold {reserved[0]}, which llamavision sets itself.")
-    return dict(map_strings(str, variables, "template_variables"))
+    return dict(map_strings(str, variables, "template_variables", _MAX_VARIABLE_DEPTH))
 
 
 def take_switches(variables: dict[str, Any], thinking: bool | None) -> bool | None:
@@ -61,16 +64,23 @@ def count_characters(value: object) -> int:
     return len(value) if isinstance(value, str) else 0
 
 
-def map_strings(change: Callable[[str], str], value: object, subject: str = "A tool", depth: int = 0) -> Any:
+def map_strings(
+    change: Callable[[str], str],
+    value: object,
+    subject: str = "A tool",
+    max_depth: int = _MAX_TOOL_DEPTH,
+    depth: int = 0,
+) -> Any:
     """A copy of JSON-like data with each string changed. Other objects could hide text, and are refused."""
-    if depth > _MAX_DEPTH:
-        raise PromptError(f"{subject} is nested more than {_MAX_DEPTH} deep.")
+    if depth > max_depth:
+        raise PromptError(f"{subject} is nested more than {max_depth} deep.")
     if isinstance(value, str):
         return change(value)
+    copy = partial(map_strings, change, subject=subject, max_depth=max_depth, depth=depth + 1)
     if isinstance(value, list | tuple):
-        return [map_strings(change, item, subject, depth + 1) for item in value]
+        return list(map(copy, value))
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {change(key): map_strings(change, item, subject, depth + 1) for key, item in value.items()}
+        return {change(key): copy(item) for key, item in value.items()}
     if value is None or isinstance(value, int | float):
         return value
     raise PromptError(

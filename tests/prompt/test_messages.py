@@ -117,7 +117,7 @@ def nested(depth):
         ({"template_variables": ["a"]}, "dict"),
         ({"template_variables": {1: 2}}, "dict"),
         ({"template_variables": {"a": object()}}, "object"),
-        ({"template_variables": {"a": nested(70)}}, "deep"),
+        ({"template_variables": {"a": nested(50)}}, "deep"),
         ({"template_variables": {"a": "\udc01"}}, "Unicode"),
         ({"template_variables": {"a": ["b" * 600_000] * 2}}, "characters"),
         ({"template_variables": {"bos_token": "a"}}, "bos_token"),
