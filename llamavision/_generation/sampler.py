@@ -14,7 +14,7 @@ from llamavision._generation.reply import TokenLogprob
 from llamavision.errors import PromptError
 
 _GREEDY_BELOW = 1e-5  # a lower temperature would overflow the logits
-# A constraint that cannot try the whole vocabulary tries this many tokens first.
+# The constraint of tool calls cannot try the whole vocabulary. It tries this many tokens first.
 _N_LIKELIEST = 64
 
 
@@ -24,6 +24,7 @@ class Sampler:
     ) -> None:
         self._constraint = constraint
         self._end_tokens = vocab.end_tokens
+        self._n_likeliest = _N_LIKELIEST if has_tools else 0
 
         # A constraint describes text, and a control token only looks like it. But tool calls hold some.
         controls = vocab.control_tokens - vocab.end_tokens if constraint and not has_tools else ()
@@ -54,7 +55,7 @@ class Sampler:
         token = self._pick(logits)
         # Masking the whole vocabulary is slow, and the model's own choice is usually allowed.
         if self._constraint and not self._constraint.try_accept(token):
-            likeliest = [one for one in _best_tokens(logits, _N_LIKELIEST) if logits[one] > -np.inf]
+            likeliest = [one for one in _best_tokens(logits, self._n_likeliest) if logits[one] > -np.inf]
             logits[~self._constraint.allowed_tokens(likeliest)] = -np.inf
             if not self._constraint.try_accept(token := self._pick(logits)):
                 raise PromptError("The constraint cannot be followed: it refuses a token that it allowed.")

@@ -22,16 +22,23 @@ class Answers:
     """It drops the space with which many models begin, unless an answer continues a text."""
 
     def __init__(
-        self, model: lv.Model, prompt: lv.Prompt, options: lv.Options, count: int, *, continues: bool
+        self,
+        model: lv.Model,
+        prompt: lv.Prompt,
+        options: lv.Options,
+        count: int,
+        *,
+        continues: bool,
+        prepare_seconds: float,
     ) -> None:
+        """`prepare_seconds` were spent on the images, where the library's own clock did not see them."""
         self._model = model
         self._prompt = prompt
         self._options = options
         self._count = count
         self._leading_space = "" if continues else " "
         self._streams: list[lv.Stream] = []
-        # The time to fetch and decode the images, which the library's own clock does not see.
-        self.prepare_seconds = 0.0
+        self._prepare_seconds = prepare_seconds
 
     async def pieces(self) -> AsyncIterator[Piece]:
         """The answers take turns. The others start once the first has begun, and so reuse its prompt."""
@@ -83,7 +90,7 @@ class Answers:
     async def _reply(self, stream: lv.Stream) -> lv.Reply:
         reply = await stream
         names = ("preprocess", "first_token", "total")
-        longer = {name: getattr(reply.timings, name) + self.prepare_seconds for name in names}
+        longer = {name: getattr(reply.timings, name) + self._prepare_seconds for name in names}
         text = reply.text.removeprefix(self._leading_space)
         return replace(reply, text=text, timings=replace(reply.timings, **longer))
 

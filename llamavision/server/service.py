@@ -94,8 +94,8 @@ class Service:
             self._options(query),
             query.n_answers,
             continues=query.continues_answer,
+            prepare_seconds=time.perf_counter() - started,
         )
-        answers.prepare_seconds = time.perf_counter() - started
         try:
             yield answers
         finally:

@@ -44,8 +44,8 @@ class Mark(Enum):
 Item: TypeAlias = bytes | Mapping[Symbol, bytes] | Choice | Mark
 Items: TypeAlias = tuple[Item, ...]
 
-_AS_IS = {byte: bytes([byte]) for byte in range(256)}
-_IN_JSON_STRING = _AS_IS | {byte: json.dumps(chr(byte))[1:-1].encode() for byte in [*range(32), *b'"\\']}
+_IN_JSON_STRING = {byte: bytes([byte]) for byte in range(256)}
+_IN_JSON_STRING |= {byte: json.dumps(chr(byte))[1:-1].encode() for byte in [*range(32), *b'"\\']}
 # Models vary the whitespace before and between calls.
 _GAPS = ("", " ", "\n", "\n\n")
 # How much of a value's closing tag is enough to tell it from text: a line break and "</".

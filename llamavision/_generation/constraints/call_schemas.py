@@ -68,7 +68,7 @@ def _in_any_order(rule: str, schema: Schema, parts: dict[str, Schema]) -> str:
         name, value = f"{rule}_{bit}", properties[key]
         has_references = any("$ref" in part for part in subschemas(value))
         parts[name] = {"allOf": [value]} | (definitions if has_references else {})
-        member = f"{json.dumps(key, ensure_ascii=False)}:"
+        member = f"{_literal(key)}:"
         rest = f"@{name} {_literal(VALUE_END.decode())} {rule}::set_bit({bit})"
         options.append(f"{_literal(member)} {rest} %if is_zeros(_)")
         options.append(f"{_literal(',' + member)} {rest} %if and(bit_clear({bit}), not(is_zeros(_)))")

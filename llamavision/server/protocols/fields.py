@@ -48,9 +48,11 @@ def stop_strings(stop: str | list[str]) -> list[str]:
     return [text for text in ([stop] if isinstance(stop, str) else stop) if text]
 
 
-def effort_variables(effort: str | None) -> Json:
-    """The template's variables that say how hard to reason."""
-    return {} if effort in (None, "none") else {"reasoning_effort": effort}
+def read_effort(effort: str | None) -> tuple[bool | None, Json]:
+    """Whether the model is to reason, and the template's variables, which say how hard."""
+    if effort is None:
+        return None, {}
+    return (False, {}) if effort == "none" else (True, {"reasoning_effort": effort})
 
 
 def logprob_json(entry: lv.TokenLogprob, *, with_top: bool = True) -> Json:

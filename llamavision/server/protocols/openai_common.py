@@ -7,7 +7,7 @@ import llamavision as lv
 from llamavision.server.endpoint import Call
 from llamavision.server.errors import APIError, invalid, to_json, unsupported
 from llamavision.server.http.json_body import Json
-from llamavision.server.protocols.fields import Count, ShortText, Strict, sampling_struct
+from llamavision.server.protocols.fields import Count, ShortText, Strict, Typed, sampling_struct
 from llamavision.server.query import Attachment, Query, as_data_url
 
 Detail = Literal["low", "auto", "high", "original"] | Count | None
@@ -38,6 +38,17 @@ class File(Strict):
     detail: Detail = None
     pages: ShortText | None = None
     password: ShortText | None = None
+
+
+class Function(Strict):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class AnyText(Typed, tag="text"):
+    pass
 
 
 def read_detail(detail: Detail) -> lv.Detail | None:

@@ -14,7 +14,7 @@ from llamavision.server.protocols.fields import (
     Stop,
     Strict,
     TopLogprobs,
-    effort_variables,
+    read_effort,
     sampling_options,
     sampling_struct,
     stop_strings,
@@ -120,7 +120,7 @@ def _to_query(request: Request, messages: list[Json], tools: list[Json]) -> Quer
         "schema": _read_format(request.format),
     }
     if isinstance(request.think, str):
-        return Query(messages, options, tools, request.think != "none", effort_variables(request.think))
+        return Query(messages, options, tools, *read_effort(request.think))
     return Query(messages, options, tools, request.think)
 
 

@@ -17,14 +17,16 @@ from llamavision.server.protocols.fields import (
     Strict,
     TopLogprobs,
     Typed,
-    effort_variables,
+    read_effort,
     sampling_options,
     stop_strings,
 )
 from llamavision.server.protocols.openai_common import (
     IGNORED,
+    AnyText,
     Detail,
     File,
+    Function,
     Sampling,
     read_detail,
     read_file,
@@ -95,21 +97,10 @@ class _Message(Strict):
     provider_specific_fields: Any = None
 
 
-class _Function(Strict):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
 class _Tool(Strict):
-    function: _Function
+    function: Function
     type: Literal["function"] = "function"
     cache_control: Any = None
-
-
-class _AnyText(Typed, tag="text"):
-    pass
 
 
 class _JsonObject(Typed, tag="json_object"):
@@ -149,7 +140,7 @@ class Chat(Sampling):  # type: ignore[misc]
     stop: Stop = ""
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    response_format: _AnyText | _JsonObject | _JsonSchema | None = None
+    response_format: AnyText | _JsonObject | _JsonSchema | None = None
     tools: list[_Tool] = msgspec.field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -235,16 +226,18 @@ def _read_part(part: _TextPart | _ImagePart | _VideoPart | _FilePart, param: str
 
 
 def _read_thinking(chat: Chat) -> tuple[bool | None, Json]:
-    """Whether the model is to reason, and the template's variables, which say how hard."""
+    """Like `read_effort`, with what chat_template_kwargs say."""
     variables = dict(chat.chat_template_kwargs)
     effort = variables.pop("reasoning_effort", chat.reasoning_effort)
     if chat.reasoning_effort not in (None, effort):
         raise invalid("reasoning_effort", "It differs from the one in chat_template_kwargs. Send only one.")
-    switch = (
-        variables.get("enable_thinking", variables.get("thinking")) if effort is None else effort != "none"
-    )
-    thinking = None if switch is None else bool(switch)
-    variables |= effort_variables(effort)
+    thinking, for_effort = read_effort(effort)
+    if (
+        thinking is None
+        and (switch := variables.get("enable_thinking", variables.get("thinking"))) is not None
+    ):
+        thinking = bool(switch)
+    variables |= for_effort
     try:
         lv.check_options(thinking=thinking, template_variables=variables)
     except lv.PromptError as error:

@@ -14,13 +14,15 @@ from llamavision.server.protocols.fields import (
     Strict,
     TopLogprobs,
     Typed,
-    effort_variables,
+    read_effort,
     sampling_options,
 )
 from llamavision.server.protocols.openai_common import (
     IGNORED,
+    AnyText,
     Detail,
     File,
+    Function,
     Sampling,
     read_detail,
     read_file,
@@ -91,14 +93,7 @@ class _ReasoningItem(_Item, tag="reasoning"):
     encrypted_content: Any = None
 
 
-class _Tool(Typed, tag="function"):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class _AnyText(Typed, tag="text"):
+class _Tool(Function, tag_field="type", tag="function"):
     pass
 
 
@@ -114,7 +109,7 @@ class _JsonSchema(Typed, tag="json_schema"):
 
 
 class _Text(Strict):
-    format: _AnyText | _JsonObject | _JsonSchema | None = None
+    format: AnyText | _JsonObject | _JsonSchema | None = None
     verbosity: Literal["medium"] | None = None
 
 
@@ -170,10 +165,7 @@ def to_query(request: Request) -> Query:
         "tool_choice": choice,
         "parallel_tool_calls": request.parallel_tool_calls,
     }
-    effort = request.reasoning.effort
-    return Query(
-        messages, options, tools, None if effort is None else effort != "none", effort_variables(effort)
-    )
+    return Query(messages, options, tools, *read_effort(request.reasoning.effort))
 
 
 def _add_item(messages: list[Json], item: _Item, param: str) -> None:
