@@ -14,9 +14,9 @@ from pathlib import Path
 import llamavision as lv
 from benchmarks.full_width import PAIRS, pair_files
 from llamavision import _core
-from llamavision._api.kernel_choice import place_model
-from llamavision._api.memory_estimate import LoadPlan, context_settings
 from llamavision._families import check_files
+from llamavision._loading.memory_estimate import LoadPlan, context_settings
+from llamavision._loading.placement import place_model
 from tests.pictures import noise
 
 

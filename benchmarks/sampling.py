@@ -11,8 +11,8 @@ from random import Random
 import numpy as np
 
 from benchmarks.harness import interleave, seconds
-from llamavision._generation.distribution import draw_token
 from llamavision._generation.options import GenerationParams
+from llamavision._generation.sampler import draw_token
 
 N_DRAWS = 200
 SETTINGS = [

@@ -5,16 +5,7 @@ import pkgutil
 # Python started in a checkout imports this folder, which holds no compiled part. Find the installed one.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from llamavision._api.batch import BatchRequest
-from llamavision._api.conversation import Conversation
-from llamavision._api.convert_and_quantize import convert, quantize
-from llamavision._api.extract.results import Extraction
-from llamavision._api.kernel_choice import Precision
-from llamavision._api.parse.results import Block, Box, ParsedPage
-from llamavision._api.sequence import Sequence
-from llamavision._api.stream import Stream
-from llamavision._api.watch.iterator import Watch
-from llamavision._api.watch.observing import Observation
+from llamavision._constraints.tools import ToolCall
 from llamavision._core import Device, devices
 from llamavision._engine.engine import Stats
 from llamavision._families.common.image_processor import Detail
@@ -31,6 +22,9 @@ from llamavision._generation.reply import (
     ToolCallEvent,
     Usage,
 )
+from llamavision._loading.convert_and_quantize import convert, quantize
+from llamavision._loading.load import load
+from llamavision._loading.placement import Precision
 from llamavision._media.data_urls import is_data_url
 from llamavision._media.documents.document import Document, Page
 from llamavision._media.fetch import fetch
@@ -42,11 +36,17 @@ from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.messages import ImageLike
 from llamavision._prompt.parsing import PromptLike
 from llamavision._prompt.prompt import Prompt
-from llamavision._prompt.tools import ToolCall
+from llamavision._requests.batch import BatchRequest
+from llamavision._requests.conversation import Conversation
+from llamavision._requests.sequence import Sequence
+from llamavision._requests.stream import Stream
+from llamavision._requests.watch import Observation, Watch
 from llamavision._store.cached.inventory import CachedModel, cached_models
 from llamavision._store.cached.removal import remove
 from llamavision._store.model_files import ModelFiles
 from llamavision._store.resolve import download
+from llamavision._tasks.extract.results import Extraction
+from llamavision._tasks.parse.results import Block, Box, ParsedPage
 from llamavision.errors import (
     BusyError,
     ContextOverflowError,
@@ -59,7 +59,7 @@ from llamavision.errors import (
     ModelError,
     PromptError,
 )
-from llamavision.model import Model, load
+from llamavision.model import Model
 
 __version__ = "0.1.0"
 

@@ -1,56 +1,44 @@
-"""`load`, and the Model that it returns. Its methods hand their work to `_api`."""
+"""The Model that `load` returns. Its methods hand their work to `_requests`."""
 
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias, cast, get_args, overload
+from typing import Any, Literal, TypeAlias, cast, overload
 
 import numpy as np
 from typing_extensions import Self, Unpack
 
-from llamavision import _core
-from llamavision._api.batch import CONCURRENCY, BatchRequest, answer_batch
-from llamavision._api.conversation import Conversation, Overflow
-from llamavision._api.extract.results import Extraction
-from llamavision._api.kernel_choice import Precision, place_encoder, place_model
-from llamavision._api.locate.locator import locate
-from llamavision._api.memory_estimate import LoadPlan, context_settings
-from llamavision._api.parse.parser import parse_document
-from llamavision._api.parse.results import Box, ParsedPage
-from llamavision._api.pipeline import Pipeline
-from llamavision._api.sequence import Items, Sequence, decode_batch, list_tokens
-from llamavision._api.stream import Stream
-from llamavision._api.submitter import Answer, Submitter
-from llamavision._api.watch.iterator import Watch
-from llamavision._api.watch.observing import observe
-from llamavision._api.watch.region import Region
+from llamavision._constraints.tools import Tools
 from llamavision._core import Floats
-from llamavision._engine.engine import Engine, Stats
+from llamavision._engine.engine import Stats
 from llamavision._engine.preparer import Preparer
-from llamavision._families import check_files, find_family
+from llamavision._families.common.family import PageFormat
 from llamavision._families.common.image_processor import Detail
-from llamavision._families.common.page_task import PageFormat
 from llamavision._generation.options import GenerationParams, Options
 from llamavision._generation.reply import Reply
-from llamavision._generation.tools.definitions import Tools
 from llamavision._media.documents.document import Document, Page
 from llamavision._media.documents.page_numbers import PageNumbers
 from llamavision._media.frame_sources import WatchSource
 from llamavision._media.images import Channels, ImageSource
-from llamavision._prompt.builder import PromptBuilder
 from llamavision._prompt.encoded_image import EncodedImage
-from llamavision._prompt.image_encoder import ImageEncoder
 from llamavision._prompt.messages import ImageLike
 from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
-from llamavision._store.adapters import Lora, find_adapters, fitted_to
+from llamavision._requests.batch import CONCURRENCY, BatchRequest, answer_batch
+from llamavision._requests.conversation import Conversation, Overflow
+from llamavision._requests.pipeline import Pipeline
+from llamavision._requests.sequence import Items, Sequence, decode_batch, list_tokens
+from llamavision._requests.stream import Stream
+from llamavision._requests.submitter import Answer, Submitter
+from llamavision._requests.watch import Watch, observe
 from llamavision._store.model_files import ModelFiles
-from llamavision._store.paths import StrPath
-from llamavision._store.resolve import download
-from llamavision.errors import BusyError, DeviceError, Error, ModelError, PromptError
+from llamavision._tasks.boxes import Region
+from llamavision._tasks.extract.results import Extraction
+from llamavision._tasks.locate import locate
+from llamavision._tasks.parse.parser import parse_document
+from llamavision._tasks.parse.results import Box, ParsedPage
+from llamavision.errors import Error, PromptError
 
 Schema: TypeAlias = Mapping[str, Any] | type
-
-_MAX_CONTEXT = 1 << 24
 
 
 class Model:
@@ -377,99 +365,3 @@ class Model:
         params = GenerationParams.parse(options)
         build = self._pipeline.lazy_prompt(prompt, images, params.prompt, params.timeout, preparer)
         return Stream(self._pipeline.generate(build, params, preparer), self._pipeline)
-
-
-def load(
-    source: StrPath | ModelFiles | None = None,
-    *,
-    mmproj: StrPath | Literal[False] | None = None,
-    lora: Lora | None = None,
-    revision: str | None = None,
-    device: str = "auto",
-    vision_device: str | None = None,
-    gpu_layers: int | None = None,
-    context_size: int | None = None,
-    max_sequences: int | None = None,
-    threads: int | None = None,
-    chat_template: str | None = None,
-    rope: Mapping[str, Any] | None = None,
-    cache_bytes: int = 256 << 20,
-    reuse_prefix: bool = True,
-    max_pending: int | None = None,
-    accelerate: bool = True,
-    precision: Precision = "auto",
-    speculate: bool = True,
-    progress: bool = True,
-) -> Model:
-    """Load a model from a hub repo, an alias, a folder or a .gguf file; with no source, the default one.
-
-    mmproj: the vision projector, if it is not found beside the model. False loads only the language model.
-    lora: a LoRA adapter's GGUF file, or a list of them, each alone or as `(adapter, scale)`.
-    device, vision_device: "auto", "cpu", "gpu", or a name from `devices()`. Vision follows `device`.
-    gpu_layers: how many of the language model's layers go on the GPU; all of them by default.
-    context_size: the tokens that all requests share. By default the model's own, up to 8,192.
-    max_sequences: the requests and sequences that run at once. By default 64, or 16 with recurrent memory.
-    threads: by default the cores that this process may use.
-    chat_template: Jinja source or a format's name, in place of the model's own.
-    rope: position scaling, such as {"type": "yarn", "factor": 4}.
-    cache_bytes: the memory for encoded images; 0 turns that cache off.
-    reuse_prefix: whether a request may start from what an earlier one computed.
-    max_pending: how many unfinished requests to accept before raising BusyError; no limit by default.
-    accelerate: whether work on the CPU uses llamavision's own kernels, where it has any.
-    precision: how those kernels compute the vision encoder: "16-bit", or "int8", which is faster. "auto" is
-        int8 for SmolVLM-256M and 500M.
-    speculate: whether to guess an answer's next tokens, and have the model check several in one pass.
-    """
-    _check_count("gpu_layers", gpu_layers, 0, 1 << 16)
-    _check_count("context_size", context_size, 2, _MAX_CONTEXT)
-    _check_count("max_sequences", max_sequences, 1, _core.MAX_SEQUENCES)
-    _check_count("threads", threads, 1, _core.MAX_THREADS)
-    _check_count("cache_bytes", cache_bytes, 0, 1 << 60, optional=False)
-    _check_count("max_pending", max_pending, 1, 1 << 60)
-    if not isinstance(chat_template, str | None):
-        raise ModelError(f"chat_template is Jinja source or a format's name, not {chat_template!r:.60}.")
-    if not isinstance(precision, str) or precision not in get_args(Precision):
-        raise ModelError(f'precision is "auto", "16-bit" or "int8", not {precision!r:.60}.')
-    # Before any download, which may be long.
-    text_device = _core.choose_device(device)
-    image_device = text_device if vision_device is None else _core.choose_device(vision_device)
-    if gpu_layers and text_device == "cpu":
-        raise DeviceError(
-            f"gpu_layers={gpu_layers} needs a GPU, and this would run on the CPU. See `llamavision doctor`."
-        )
-    if gpu_layers == 0:
-        text_device = "cpu"
-    adapters = find_adapters(lora)
-
-    files = download(source, mmproj=mmproj, revision=revision, progress=progress)
-    header, projector = check_files(files)
-    cpu = _core.CpuRuntime(threads or _core.default_threads(), accelerate=accelerate)
-    text_placement = place_model(header, text_device, cpu)
-    settings = context_settings(header, context_size, max_sequences)
-    LoadPlan(header, projector, text_placement, image_device, gpu_layers, settings).check_memory()
-    weights = _core.Weights(files.model, text_placement, gpu_layers)
-    for adapter in adapters:
-        with fitted_to(header, adapter) as path:
-            weights.add_adapter(path, adapter.scale)
-    vocab = _core.Vocab(weights)
-    encoder = None
-    if projector:
-        family = find_family(header, projector)
-        placement = place_encoder(projector, family, image_device, cpu, precision)
-        encoder = ImageEncoder(projector, family, weights, vocab, placement)
-    builder = PromptBuilder(vocab, encoder, chat_template or header.metadata.get("tokenizer.chat_template"))
-
-    scaling = {} if rope is None else _core.parse_rope(rope, header.metadata, settings.size)
-    context = _core.Context(weights, settings, encoder.max_non_causal_tokens if encoder else 0, scaling)
-    try:
-        engine = Engine(context, encoder, vocab.end_tokens, cache_bytes, reuse_prefix, max_pending)
-    except BusyError as error:
-        raise ModelError(str(error)) from error
-    # A recurrent model could not go back to before a wrong guess.
-    pipeline = Pipeline(engine, builder, vocab, files.model, speculate=speculate and not weights.recurrent)
-    return Model(pipeline, files, text_device, image_device if encoder else None)
-
-
-def _check_count(name: str, value: object, low: int, high: int, *, optional: bool = True) -> None:
-    if not (value is None and optional) and (type(value) is not int or not low <= value <= high):
-        raise ModelError(f"{name} is an integer from {low} to {high:,}, not {value!r:.60}.")

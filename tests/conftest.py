@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import llamavision as lv
-from llamavision._engine.pass_costs import PassCosts
+from llamavision._engine.draft_planner import PassCosts
 from tests.pictures import SMOLVLM, noise
 from tests.scripted import REASONED, write_scripted
 from tests.tiny import build_family, write_family

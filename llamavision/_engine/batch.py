@@ -3,10 +3,10 @@
 import math
 
 from llamavision._core import Context, Floats, InvalidBatchError, Segment
+from llamavision._engine.content import Tile
 from llamavision._engine.job import DecodeRequest
 from llamavision._engine.kv_cache import KVCache, Slot
 from llamavision._engine.logits import NonFiniteLogitsError
-from llamavision._prompt.content import Tile
 
 
 class Batch:

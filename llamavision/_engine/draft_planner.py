@@ -1,10 +1,79 @@
-"""Decides how much of each draft is worth checking."""
+"""Decides how much of each draft is worth checking, from what passes cost on this machine and model."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
 from itertools import accumulate
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from llamavision._engine.job import DecodeRequest
-from llamavision._engine.pass_costs import MAX_ROWS, PassCosts
+
+Doubles: TypeAlias = NDArray[np.float64]
+
+# A larger batch is bound by arithmetic, so a draft would only take other tokens' time.
+MAX_ROWS = 48
+
+# The log2 of a pass's time is a weighted sum of its features. The first is whether it has another size than
+# the last pass, for which llama.cpp builds a new graph. The others are how far it is through each doubling of
+# the rows: from 1 to 2, from 2 to 4, and so on.
+_FIRST_WEIGHTS = np.array([0.12, 0.15, 0.2, 0.3, 0.5, 0.7, 0.8])
+_FIRST_COVARIANCE = np.diag([0.1, *[0.3] * 6]) ** 2
+_DOUBLINGS = np.clip(np.log2([1, *range(1, MAX_ROWS + 1)])[:, None] - np.arange(6), 0, 1)  # by rows, from 0
+_MEASUREMENT_VARIANCE = 0.25**2
+# Costs that rule out drafts would never be measured again, so what was learnt slowly fades.
+_FORGETTING_RATE = 0.0005
+
+
+@dataclass(frozen=True)
+class _Pass:
+    slots: Set[int] = frozenset()
+    n_rows: int = 0
+    is_resized: bool = False
+    seconds: float = 0
+
+    @property
+    def features(self) -> Doubles:
+        return np.concatenate([[self.is_resized], _DOUBLINGS[self.n_rows]])
+
+
+class PassCosts:
+    """Times drift, and grow with the context. So it compares only consecutive passes of the same slots."""
+
+    def __init__(self, *, timed: bool) -> None:
+        self._timed = timed
+        self._weights = _FIRST_WEIGHTS.copy()
+        self._covariance = _FIRST_COVARIANCE.copy()
+        self._last = _Pass()
+
+    def estimate(self, n_rows: int, max_extra_rows: int) -> Doubles:
+        """The relative costs of the next pass with `n_rows`, and with each further row."""
+        self._weights += _FORGETTING_RATE * (_FIRST_WEIGHTS - self._weights)
+        self._covariance += _FORGETTING_RATE * (_FIRST_COVARIANCE - self._covariance)
+        exponents = _DOUBLINGS[n_rows : n_rows + max_extra_rows + 1] @ self._weights[1:]
+        # Further rows make the pass after this one change size. This one may have to change in any case.
+        exponents[1:] += self._weights[0] * (2 if n_rows == self._last.n_rows else 1)
+        costs: Doubles = np.exp2(exponents)
+        return costs
+
+    def record(self, slots: Set[int], n_rows: int, seconds: float) -> None:
+        last = self._last
+        self._last = this = _Pass(slots, n_rows, n_rows != last.n_rows, seconds)
+        is_comparable = slots == last.slots and 0 < n_rows <= MAX_ROWS and seconds and last.seconds
+        if self._timed and is_comparable and (this.is_resized or last.is_resized):
+            self._learn(this.features - last.features, math.log2(seconds / last.seconds))
+
+    def _learn(self, features: Doubles, measured: float) -> None:
+        """A Kalman filter. Another program may delay any pass, so the error is clipped."""
+        shared = self._covariance @ features
+        variance = features @ shared + _MEASUREMENT_VARIANCE
+        limit = 2 * math.sqrt(variance)
+        error = min(max(measured - features @ self._weights, -limit), limit)
+        self._weights = np.maximum(self._weights + shared * error / variance, 0)
+        self._covariance -= np.outer(shared, shared) / variance
+
 
 # Chances and costs are both estimates, so a draft must promise a little more than it costs.
 _MIN_GAIN = 1.03

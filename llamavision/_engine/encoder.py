@@ -1,13 +1,18 @@
-"""What the scheduler needs from a vision encoder, and how it keeps the encoder's next input ready."""
+"""What the scheduler needs from a vision encoder, and how a prompt's tiles are readied for it."""
 
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Protocol
+from weakref import WeakValueDictionary
 
-from llamavision._core import Floats
-from llamavision._prompt.content import Tile, item_tokens
+from llamavision._cancellation import check_cancelled
+from llamavision._core import Floats, TileInput
+from llamavision._engine.content import Content, Item, Tile, item_tokens, tiles_of
+from llamavision._engine.encoder_cache import EncoderCache
 from llamavision._threads import start_thread
 from llamavision.errors import BusyError, Error
 
@@ -43,3 +48,63 @@ def encode_next(encoder: Encoder, tiles: Sequence[Tile]) -> list[Floats]:
             with suppress(BusyError):
                 stack.callback(start_thread("llamavision-normalize", partial(normalize, upcoming)).join)
         return encoder.encode(current)
+
+
+_MAX_OWN_KEYS = 4096
+
+
+class TileInputs:
+    """Any thread may use it."""
+
+    def __init__(self, encoder: Encoder | None, encoder_cache: EncoderCache) -> None:
+        self._encoder = encoder
+        self._encoder_cache = encoder_cache
+        self._resized: WeakValueDictionary[bytes, TileInput] = WeakValueDictionary()
+        # From a tile's key in its picture to the hash of its own pixels, which it takes a resize to find.
+        self._own_keys: dict[bytes, bytes] = {}
+        self._lock = threading.Lock()
+
+    def preprocess(self, content: Content) -> tuple[list[Item], bool]:
+        """The same content without the pictures at full size, and whether it holds pixels of its own.
+
+        A cached tile keeps only its embeddings. Any other is resized now, unless another job holds it so.
+        """
+        holds_pixels = False
+
+        def ready(tile: Tile) -> Tile:
+            nonlocal holds_pixels
+            if tile.embeddings is not None or tile.input:
+                return tile
+            if tile.passes:
+                return replace(tile, passes=list(map(ready, tile.passes)))
+            if known := self._find(tile, self._own_keys.get(tile.key, tile.key)):
+                return known
+            check_cancelled()
+            resized = tile.preprocess()[tile.index]
+            if resized.key and tile.cacheable:
+                self._remember(tile.key, resized.key)
+            if known := self._find(tile, key := resized.key or tile.key):
+                return known
+            holds_pixels = True
+            return replace(tile, key=key, preprocess=list, input=self._resized.setdefault(key, resized))
+
+        return [ready(item) if isinstance(item, Tile) else item for item in content], holds_pixels
+
+    def normalize_first_pass(self, content: Content) -> None:
+        """For content from `preprocess`. Each later pass is normalised while the one before it is encoded."""
+        passes = {one.key: one for tile in tiles_of(content) for one in tile.passes or [tile] if one.input}
+        unencoded = [tile for key, tile in passes.items() if self._encoder_cache.peek(key) is None]
+        if self._encoder:
+            normalize(next_pass(self._encoder, unencoded))
+
+    def _find(self, tile: Tile, key: bytes) -> Tile | None:
+        if (cached := self._encoder_cache.peek(key)) is not None:
+            return replace(tile, key=key, preprocess=list, embeddings=cached)
+        shared = self._resized.get(key)
+        return replace(tile, key=key, preprocess=list, input=shared) if shared else None
+
+    def _remember(self, key: bytes, own_key: bytes) -> None:
+        with self._lock:
+            self._own_keys[key] = own_key
+            if len(self._own_keys) > _MAX_OWN_KEYS:
+                del self._own_keys[next(iter(self._own_keys))]

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from llamavision._core import Floats
-from llamavision._prompt.content import Tile
+from llamavision._engine.content import Tile
 
 # Of a run of frames or pages, only this many tiles are kept. That is about the last two pictures' worth.
 _MAX_RECENT_TILES = 32

@@ -10,15 +10,14 @@ from typing import Any, TypeAlias
 
 from llamavision._cancellation import RequestEnded, StepAside, working_for
 from llamavision._core import Context, return_freed_memory
-from llamavision._engine.encoder import Encoder
+from llamavision._engine.content import Content
+from llamavision._engine.encoder import Encoder, TileInputs
 from llamavision._engine.encoder_cache import EncoderCache
 from llamavision._engine.job import Job, Result, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import KVCache, Slot
 from llamavision._engine.preparer import Preparer
 from llamavision._engine.scheduler import Scheduler
-from llamavision._engine.tile_inputs import TileInputs
-from llamavision._prompt.content import Content
 from llamavision._threads import start_thread
 from llamavision.errors import BusyError, ModelError
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from llamavision._engine.content import Tile, count_tokens
 from llamavision._engine.job import Job
-from llamavision._prompt.content import Tile, count_tokens
 
 # Among requests of like size, decoding gets this fraction of each tile's time. More would delay the other
 # images, and so leave fewer sequences to share each batch.

@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from llamavision._cancellation import MAX_POLL_SECONDS
 from llamavision._core import Floats
+from llamavision._engine.content import Content, Tile
 from llamavision._engine.kv_cache import Slot
-from llamavision._prompt.content import Content, Tile
 from llamavision.errors import DeadlineError
 
 Result = TypeVar("Result")

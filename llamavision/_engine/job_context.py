@@ -1,19 +1,22 @@
 """The steps that jobs are made of: admission, encoding, decoding and slow calls."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 
+from llamavision._cancellation import working_for
 from llamavision._core import Floats
+from llamavision._engine.content import Content, Tile, count_tokens, tiles_of
+from llamavision._engine.encoder import TileInputs
 from llamavision._engine.encoder_cache import EncoderCache
 from llamavision._engine.job import Call, Decode, DecodeRequest, Encode, Job, Result, Steps, Wait
-from llamavision._engine.job_thread import JobThread
 from llamavision._engine.kv_cache import KVCache, Slot, keys_of
-from llamavision._engine.tile_inputs import TileInputs
-from llamavision._prompt.content import Content, Tile, count_tokens, tiles_of
+from llamavision._threads import start_thread
 from llamavision.errors import BusyError, ContextOverflowError
 
 # A shorter common prefix is quicker to compute twice than to wait for.
@@ -45,7 +48,7 @@ class JobContext:
         return future.result()
 
     @cached_property
-    def _thread(self) -> JobThread:
+    def _thread(self) -> "JobThread":
         return JobThread(self._job)
 
     def new_logits(self, n_tokens: int = 1) -> Floats:
@@ -156,3 +159,30 @@ class JobContext:
                 for key in {one.key for one in tile.passes}:
                     del known[key]
         return missing
+
+
+class JobThread:
+    """It ends with its job."""
+
+    def __init__(self, job: Job[Any]) -> None:
+        self._job = job
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        start_thread("llamavision-job", self._run)
+        job.on_done(partial(self._calls.put, None))
+
+    def submit(self, work: Callable[[], Result]) -> "Future[Result]":
+        future: Future[Result] = Future()
+
+        def call() -> None:
+            try:
+                with working_for(self._job):
+                    future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._calls.put(call)
+        return future
+
+    def _run(self) -> None:
+        while call := self._calls.get():
+            call()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from llamavision._core import Context
-from llamavision._prompt.content import Content, Item, Tile
+from llamavision._engine.content import Content, Item, Tile
 
 Key: TypeAlias = int | bytes
 

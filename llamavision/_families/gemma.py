@@ -7,20 +7,19 @@ from typing import Any
 
 from PIL import Image
 
-from llamavision._families.common.dynamic_processor import DynamicProcessor
-from llamavision._families.common.family import Family
-from llamavision._families.common.head_size_checks import check_rotary_size
-from llamavision._families.common.image_processor import Detail, ImageProcessor, Size
-from llamavision._families.common.locate_task import json_boxes
-from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, norm
-from llamavision._store.gguf.header import GgufHeader
-from llamavision._tool_format import (
+from llamavision._constraints.tool_format import (
     JSON_CONSTANTS,
     PYTHON_CONSTANTS,
     Notation,
     Quoting,
     ToolFormat,
 )
+from llamavision._families.common.dynamic_processor import DynamicProcessor
+from llamavision._families.common.family import Family, json_boxes
+from llamavision._families.common.head_size_checks import check_rotary_size
+from llamavision._families.common.image_processor import Detail, ImageProcessor, Size
+from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, norm
+from llamavision._store.gguf.header import GgufHeader
 
 
 class SquareProcessor(ImageProcessor):

@@ -1,15 +1,15 @@
 """LFM2-VL."""
 
-from llamavision._families.common.family import Family
-from llamavision._families.common.head_size_checks import check_rotary_size
-from llamavision._families.common.projector import POSITIONS, ProjectorSpec, linear, norm
-from llamavision._tool_format import (
+from llamavision._constraints.tool_format import (
     JSON_CONSTANTS,
     PYTHON_CONSTANTS,
     Notation,
     Quoting,
     ToolFormat,
 )
+from llamavision._families.common.family import Family
+from llamavision._families.common.head_size_checks import check_rotary_size
+from llamavision._families.common.projector import POSITIONS, ProjectorSpec, linear, norm
 
 _PROJECTOR = ProjectorSpec(
     {POSITIONS: "width positions"}

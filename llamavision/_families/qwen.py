@@ -6,20 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from llamavision._families.common.dynamic_processor import DynamicProcessor
-from llamavision._families.common.family import Family
-from llamavision._families.common.head_size_checks import (
-    check_equal_head_sizes,
-    check_rotary_size,
-    head_sizes,
-)
-from llamavision._families.common.image_processor import Size
-from llamavision._families.common.locate_task import LocateTask, json_boxes
-from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, Sizes, linear, norm
-from llamavision._families.common.video_format import VideoParts
-from llamavision._media.video_clip import Clip
-from llamavision._store.gguf.header import GgufHeader
-from llamavision._tool_format import (
+from llamavision._constraints.tool_format import (
     JSON,
     JSON_CALLS,
     JSON_CONSTANTS,
@@ -28,6 +15,17 @@ from llamavision._tool_format import (
     Quoting,
     ToolFormat,
 )
+from llamavision._families.common.dynamic_processor import DynamicProcessor
+from llamavision._families.common.family import Family, LocateTask, VideoParts, json_boxes
+from llamavision._families.common.head_size_checks import (
+    check_equal_head_sizes,
+    check_rotary_size,
+    head_sizes,
+)
+from llamavision._families.common.image_processor import Size
+from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, Sizes, linear, norm
+from llamavision._media.video_clip import Clip
+from llamavision._store.gguf.header import GgufHeader
 
 
 class Qwen2Processor(DynamicProcessor):

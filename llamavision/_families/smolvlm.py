@@ -8,7 +8,13 @@ from typing import Any
 from PIL import Image
 
 from llamavision._core import TokenLimits
-from llamavision._families.common.family import Family
+from llamavision._families.common.family import (
+    Family,
+    PageTask,
+    QuestionStyle,
+    VideoParts,
+    minutes_and_seconds,
+)
 from llamavision._families.common.head_size_checks import check_equal_head_sizes
 from llamavision._families.common.image_processor import (
     MAX_SIDE,
@@ -16,11 +22,8 @@ from llamavision._families.common.image_processor import (
     Layout,
     Size,
 )
-from llamavision._families.common.page_task import PageTask
 from llamavision._families.common.projector import POSITIONS, ProjectorSpec
-from llamavision._families.common.question_style import QuestionStyle
 from llamavision._families.common.tiled_processor import TiledProcessor
-from llamavision._families.common.video_format import VideoParts, minutes_and_seconds
 from llamavision._media.video_clip import Clip
 from llamavision.errors import ModelError
 

@@ -5,18 +5,20 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from llamavision._constraints.constraint import Constraint
+from llamavision._constraints.schemas import ReplyParser
+from llamavision._constraints.source import CallSource
 from llamavision._core import Floats, Vocab
+from llamavision._engine.content import Content, count_tokens, tiles_of
 from llamavision._engine.job import NO_DRAFT, DecodeRequest, Draft, Job, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
-from llamavision._generation.constraints.constraint import Constraint
-from llamavision._generation.constraints.source import CallSource
+from llamavision._generation.call_parser import CallParser
 from llamavision._generation.drafts.drafter import MAX_DRAFT_TOKENS, Drafter
 from llamavision._generation.loops import is_looping
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.output_parser import OutputParser
-from llamavision._generation.reasoning_parser import ReasoningParser
-from llamavision._generation.reasoning_sampler import ReasoningSampler
+from llamavision._generation.reasoning import ReasoningParser, ReasoningSampler
 from llamavision._generation.reply import (
     FinishReason,
     ReasoningEvent,
@@ -29,9 +31,6 @@ from llamavision._generation.reply import (
     Usage,
 )
 from llamavision._generation.sampler import Sampler, token_logprob
-from llamavision._generation.schemas import ReplyParser
-from llamavision._generation.tools.call_parser import CallParser
-from llamavision._prompt.content import Content, count_tokens, tiles_of
 from llamavision._prompt.messages import Message
 from llamavision._prompt.reasoning_formats import PendingReasoning
 from llamavision.errors import ContextOverflowError

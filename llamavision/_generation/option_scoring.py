@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from llamavision._cancellation import check_cancelled
 from llamavision._core import Vocab
+from llamavision._core.detokenizer import tokenize_marker
+from llamavision._engine.content import Content
 from llamavision._engine.job import DecodeRequest, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import KVCache, Slot
 from llamavision._engine.logits import check_logits, log_softmax
-from llamavision._generation.detokenizer import tokenize_marker
-from llamavision._prompt.content import Content
 from llamavision._prompt.reasoning_formats import ReasoningFormat
 from llamavision.errors import PromptError
 

@@ -11,9 +11,9 @@ from typing import Annotated, Any, TypedDict, get_type_hints
 import numpy as np
 from typing_extensions import Self, Unpack
 
+from llamavision._constraints.tools import Tools, chosen_tools, parse_choice, parse_tools
 from llamavision._core import encode_text
 from llamavision._families.common.image_processor import Detail, check_detail
-from llamavision._generation.tools.definitions import Tools, chosen_tools, parse_choice, parse_tools
 from llamavision._prompt.prompt_options import PromptOptions, check_variables, take_switches
 from llamavision.errors import PromptError
 

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from llamavision._core import Vocab
-from llamavision._generation.detokenizer import Detokenizer, Symbol
-from llamavision._generation.reasoning_parser import ReasoningParser
+from llamavision._core.detokenizer import Detokenizer, Symbol
+from llamavision._generation.call_parser import CallParser
+from llamavision._generation.reasoning import ReasoningParser
 from llamavision._generation.reply import ReasoningEvent, StreamEvent, TextEvent
-from llamavision._generation.stop_strings import StopScanner
-from llamavision._generation.tools.call_parser import CallParser
 from llamavision._prompt.messages import Message, Part, SpecialToken, Text
 
 
@@ -93,3 +92,28 @@ class OutputParser:
 
     def _spell(self, symbol: Symbol) -> str:
         return symbol if isinstance(symbol, str) else self._spellings[symbol]
+
+
+class StopScanner:
+    """Holds back any text that may be the start of a stop string."""
+
+    def __init__(self, stop: Sequence[str]) -> None:
+        self._stop = stop
+        self._held = ""
+        self.stopped = False
+
+    def push(self, text: str, *, final: bool) -> int:
+        """Returns how many more characters are safe to emit."""
+        if self.stopped:
+            return 0
+        text = self._held + text
+        if found := [index for word in self._stop if (index := text.find(word)) >= 0]:
+            self.stopped = True
+            return min(found)
+        starts = (start for start in range(len(text)) if self._may_stop(text[start:]))
+        end = len(text) if final else next(starts, len(text))
+        self._held = text[end:]
+        return end
+
+    def _may_stop(self, tail: str) -> bool:
+        return any(word.startswith(tail) for word in self._stop)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from llamavision._prompt.tools import ToolCall
+from llamavision._constraints.tools import ToolCall
 from llamavision.errors import IncompleteError
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "tool_calls"]

@@ -10,6 +10,7 @@ import numpy as np
 
 from llamavision._cancellation import check_cancelled
 from llamavision._core import Vocab, encode_text
+from llamavision._engine.content import Content, Item, count_tokens
 from llamavision._families.common.family import Family
 from llamavision._families.common.image_processor import Detail, Size
 from llamavision._media.documents.document import Page
@@ -17,7 +18,6 @@ from llamavision._media.video_clip import Clip
 from llamavision._prompt.answer_start import render_prompt
 from llamavision._prompt.chat_formats import CHAT_FORMATS
 from llamavision._prompt.chat_template import IMAGE_MARKER, ChatTemplate
-from llamavision._prompt.content import Content, Item, count_tokens
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.image_encoder import ImageEncoder
 from llamavision._prompt.messages import Message, Part, Picture, Text

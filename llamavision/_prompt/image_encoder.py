@@ -19,6 +19,7 @@ from llamavision._core import (
     Vocab,
     Weights,
 )
+from llamavision._engine.content import Item, Tile
 from llamavision._families.common.family import Family
 from llamavision._families.common.image_processor import (
     Detail,
@@ -30,7 +31,6 @@ from llamavision._families.common.image_processor import (
 )
 from llamavision._media.documents.document import Page
 from llamavision._media.images import ImageSource, Pixels, read_image
-from llamavision._prompt.content import Item, Tile
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._store.gguf.header import GgufHeader
 from llamavision.errors import ImageError, ModelError

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Literal, TypeAlias
 
+from llamavision._constraints.tools import ToolCall
 from llamavision._families.common.image_processor import Detail
 from llamavision._media.documents.document import Document
 from llamavision._media.images import ImageSource, Pixels, is_image_source
 from llamavision._media.snapshots import shared_snapshot
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.encoded_image import EncodedImage
-from llamavision._prompt.tools import ToolCall
 
 ImageLike: TypeAlias = ImageSource | EncodedImage | Clip | Document
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from llamavision._core import Integers
+from llamavision._engine.content import Content, Tile, count_tokens, item_tokens, tiles_of
 from llamavision._families.common.image_processor import Detail
 from llamavision._media.documents.document import Page
-from llamavision._prompt.content import Content, Tile, count_tokens, item_tokens, tiles_of
 from llamavision._prompt.prompt_options import PromptOptions
 from llamavision._prompt.reasoning_formats import PendingReasoning
 from llamavision.errors import PromptError

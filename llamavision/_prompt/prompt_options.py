@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from llamavision._constraints.tools import Tool
 from llamavision._families.common.image_processor import Detail
-from llamavision._prompt.tools import Tool
 from llamavision.errors import PromptError
 
 # The template variables that turn reasoning on and off.

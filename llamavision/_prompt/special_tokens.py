@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from llamavision._constraints.tools import ToolCall
 from llamavision._core import Vocab, encode_text
 from llamavision._prompt.messages import Message, Part, SpecialToken, Text
 from llamavision._prompt.prompt_options import map_strings
-from llamavision._prompt.tools import ToolCall
 
 # These marks go inside a spelling, which hides it from the template too. Each is a lone surrogate, so no
 # valid text can hold it.

@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from llamavision._constraints.tools import ToolCall
 from llamavision._prompt.messages import Message
 from llamavision._prompt.prompt_options import map_strings
-from llamavision._prompt.tools import ToolCall
 from llamavision.errors import PromptError
 
 _MAX_CALLS = 512

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from llamavision._constraints.tool_format import JSON_CALLS, Quoting, ToolFormat
+from llamavision._constraints.tools import ToolCall
 from llamavision._families import TOOL_FORMATS
 from llamavision._prompt.chat_template import ChatTemplate
 from llamavision._prompt.messages import Message, Text
 from llamavision._prompt.prompt_options import map_strings
-from llamavision._prompt.tools import ToolCall
-from llamavision._tool_format import JSON_CALLS, Quoting, ToolFormat
 from llamavision.errors import PromptError
 
 _HEADING = "You can call these tools:"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamavision._api.parse.doctags import read_doctags
+from llamavision._tasks.parse.doctags import read_doctags
 
 BOX = "<loc_50><loc_100><loc_250><loc_200>"
 

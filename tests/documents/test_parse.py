@@ -213,6 +213,6 @@ def test_mistakes_raise_at_the_call(model, load_tiny, monkeypatch):
         model.parse([PDF])
     with pytest.raises(lv.ImageError, match="only text"):
         load_tiny("text").parse(PDF)
-    monkeypatch.setitem(sys.modules, "llamavision._api.parse.doctags", None)
+    monkeypatch.setitem(sys.modules, "llamavision._tasks.parse.doctags", None)
     with pytest.raises(lv.ModelError, match=r"pip install .\.\[documents\]"):
         model.parse(CAT)

@@ -9,10 +9,9 @@ from reportlab.lib.utils import ImageReader
 
 import llamavision as lv
 from llamavision._cli import main
-from llamavision._generation.drafts import text_layer
+from llamavision._generation.drafts import sources as text_layer
 from llamavision._generation.drafts.drafter import Drafter
-from llamavision._generation.drafts.sources import Quoted
-from llamavision._generation.drafts.text_layer import as_written
+from llamavision._generation.drafts.sources import Quoted, as_written
 from tests.documents.samples import PROSE, TITLE, drawn, report
 from tests.pictures import noise
 from tests.scripted import END, write_scripted

@@ -10,8 +10,8 @@ import pytest
 from typing_extensions import NotRequired, TypedDict
 
 import llamavision as lv
-from llamavision._api.extract.form import FieldAnswer, Form
-from llamavision._families.common.question_style import QuestionStyle
+from llamavision._families.common.family import QuestionStyle
+from llamavision._tasks.extract.form import FieldAnswer, Form
 
 TERSE = QuestionStyle("", "", names_options=False)
 

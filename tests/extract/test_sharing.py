@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import llamavision as lv
-from llamavision._api.extract.form import Form
 from llamavision._engine.batch import Batch
+from llamavision._tasks.extract.form import Form
 from tests.engine.tools import MEMORY_KINDS, assert_idle, wait_until
 from tests.pictures import noise
 

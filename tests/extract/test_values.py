@@ -11,8 +11,8 @@ import pytest
 from msgspec import Meta
 
 import llamavision as lv
-from llamavision._api.extract.plain_values import readings, without_markup
-from llamavision._api.extract.shapes import Shape
+from llamavision._tasks.extract.plain_values import readings, without_markup
+from llamavision._tasks.extract.shapes import Shape
 from tests.engine.tools import assert_idle
 from tests.pictures import CAT, COFFEE, noise, written
 from tests.scripted import END

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from llamavision._core import softmax_weights, top_tokens
-from llamavision._generation.distribution import draw_token
 from llamavision._generation.options import GenerationParams
+from llamavision._generation.sampler import draw_token
 
 N_DRAWS = 4000
 # Several blocks and a part of one, with a long tail, and with tokens that are banned.

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import llamavision as lv
-from llamavision._prompt.content import tiles_of
+from llamavision._engine.content import tiles_of
 from llamavision._store.gguf.header import read_header
 from tests.tiny.language import WIDTH
 

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 import llamavision as lv
-from llamavision._generation.tools.definitions import parse_tools
+from llamavision._constraints.tools import parse_tools
 from tests.tool_calls.models import tool
 
 

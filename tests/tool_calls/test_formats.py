@@ -11,9 +11,9 @@ import jsonschema
 import pytest
 
 import llamavision as lv
-from llamavision._generation.constraints.call_matcher import CallMatcher, TokenTable
-from llamavision._generation.constraints.source import CallSource
-from llamavision._generation.tools.definitions import parse_tools
+from llamavision._constraints.call_matcher import CallMatcher, TokenTable
+from llamavision._constraints.source import CallSource
+from llamavision._constraints.tools import parse_tools
 from tests.generation.random_schemas import NAMES, random_schema
 from tests.prompt.tools import shown
 from tests.tool_calls.models import KINDS, after_calls, call_lines, tool, tool_that_takes

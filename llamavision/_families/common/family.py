@@ -1,17 +1,86 @@
 """The record that holds everything that differs between model families."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
-from llamavision._families.common.image_processor import ImageProcessor
-from llamavision._families.common.locate_task import LocateTask
-from llamavision._families.common.page_task import PageTask
+from llamavision._constraints.tool_format import ToolFormat
+from llamavision._families.common.image_processor import Detail, ImageProcessor
 from llamavision._families.common.projector import ProjectorSpec
-from llamavision._families.common.question_style import QuestionStyle
-from llamavision._families.common.video_format import VideoFormat, timestamped_frames
+from llamavision._media.images import Pixels
+from llamavision._media.video_clip import Clip
 from llamavision._store.gguf.header import GgufHeader
-from llamavision._tool_format import ToolFormat
+
+# Text, or the frames of one image: a single frame, or two that the encoder merges.
+VideoParts: TypeAlias = Iterator[str | tuple[Pixels, ...]]
+VideoFormat: TypeAlias = Callable[[Clip], VideoParts]
+
+
+def timestamped_frames(clip: Clip) -> VideoParts:
+    """Gemma 4's format, which is plain enough for models that have none."""
+    for index, (time, frame) in enumerate(zip(clip.times, clip.frames, strict=True)):
+        yield from (" " if index else "", f"{minutes_and_seconds(time)} ", (frame,))
+
+
+def minutes_and_seconds(seconds: float) -> str:
+    return "{:02}:{:02}".format(*divmod(int(seconds), 60))
+
+
+@dataclass(frozen=True)
+class QuestionStyle:
+    """The defaults are the wording of the question sets that most models are trained on."""
+
+    # Without these, a model starts a sentence, and its first word says nothing of the answer.
+    yes_or_no: str = "Answer yes or no."
+    short_answer: str = "Answer the question using a single word or phrase."
+    # Whether a choice lists its options.
+    names_options: bool = True
+
+
+PageFormat: TypeAlias = Literal["markdown", "doctags"]
+
+
+@dataclass(frozen=True)
+class PageTask:
+    """The defaults are for a general model."""
+
+    prompt: str = (
+        "Convert this page to Markdown. Keep all of its text, in reading order, with its headings, lists, "
+        "tables, code and formulas. Write only the Markdown."
+    )
+    detail: Detail = "high"
+    format: PageFormat = "markdown"
+    # White paper to add on each side, as a fraction of the page.
+    margin: float = 0
+    # A page that is a little squarer than this gets more paper at its ends, until its sides have this ratio.
+    side_ratio: float = 1
+    # What `locate` can find on a page, and the labels that blocks of each kind have.
+    parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LocateTask:
+    """The answer is boxes, with `separator` between them, inside one of `brackets`.
+
+    In these, `$left`, `$top`, `$right`, `$bottom` and `$label` are the model's to fill in, and any whitespace
+    may be other whitespace, or none.
+    """
+
+    prompt: str  # "{}" is what to find
+    # The ways to write one box.
+    boxes: tuple[str, ...]
+    # The coordinate of the picture's far edges. With None, coordinates are pixels of the resized picture.
+    scale: int | None
+    separator: str = " "
+    brackets: tuple[tuple[str, str], ...] = (("", ""),)
+
+
+def json_boxes(prompt: str, key: str, edges: str, scale: int | None) -> LocateTask:
+    """A JSON list of objects, each with its edges under `key`, and a label. It is usually fenced."""
+    box, label = f'"{key}": [ {edges} ]', '"label": "$label"'
+    boxes = tuple(f"{{ {members} }}" for members in (f"{box}, {label}", f"{label}, {box}", box))
+    brackets = ("```json [ ", " ] ```"), ("[ ", " ]"), ("```json ", " ```"), ("", "")
+    return LocateTask(prompt, boxes, scale, ", ", brackets)
 
 
 @dataclass(frozen=True)

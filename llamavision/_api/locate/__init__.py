@@ -1,1 +1,0 @@
-"""`Model.locate`: from a description to boxes."""

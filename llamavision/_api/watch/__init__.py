@@ -1,1 +1,0 @@
-"""`Model.watch`: from frames to observations."""

@@ -1,0 +1,158 @@
+"""Gives each request its constraint, in a worker process with limits on time and memory."""
+
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from llamavision._cancellation import check_cancelled, when_ended
+from llamavision._constraints.constraint import Constraint, TokenMask
+from llamavision._constraints.fork_server import ForkServer, NoWorkersError, Worker
+from llamavision._constraints.matchers import Matchers
+from llamavision._constraints.schemas import ReplyParser, parse_schema
+from llamavision._constraints.source import CallSource, ConstraintSource
+from llamavision._constraints.worker import (
+    FOR_GBNF,
+    FOR_LLGUIDANCE,
+    FOR_TOOLS,
+    MAX_CPU_SECONDS,
+    MAX_MEMORY_BYTES,
+)
+from llamavision._core import Vocab
+from llamavision.errors import ModelError, PromptError
+
+logger = logging.getLogger("llamavision")
+
+# Past this many, a request gives up its worker while it waits for the model, and compiles again after.
+_MAX_WAITING_WORKERS = 32
+_WORKER_KINDS = {"grammar": FOR_GBNF, CallSource.kind: FOR_TOOLS}
+
+
+class ConstraintCompiler:
+    """One for each model. It starts no process until a request has a constraint."""
+
+    def __init__(self, vocab: Vocab, model: Path, *, looks_ahead: bool) -> None:
+        """With `looks_ahead`, its constraints have `forced_tokens`."""
+        self._looks_ahead = looks_ahead
+        self._vocab = vocab
+        self._model = model.absolute()
+        self._identity = _identity(model)
+        self._process = os.getpid()
+        self._lock = threading.RLock()  # a finalizer may close on a thread that holds it
+        self._server: ForkServer | None = None
+        self._in_process: Matchers | None = None
+        self._workers: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary()
+        self._closed = False
+
+    def compile(
+        self, schema: Any, regex: str | None, grammar: str | None
+    ) -> tuple[Constraint | None, ReplyParser | None]:
+        """The constraint that the options ask for, which lasts as long as the request; and its parser."""
+        parse = None
+        if schema is not None:
+            schema, parse = parse_schema(schema)
+            source = ConstraintSource.from_schema(schema)
+        elif regex is not None:
+            source = ConstraintSource("regex", regex)
+        elif grammar is not None:
+            source = ConstraintSource("grammar", grammar)
+        else:
+            return None, None
+        return self.compile_source(source), parse
+
+    def compile_source(self, source: ConstraintSource | CallSource) -> Constraint:
+        if not self._vocab.end_tokens:
+            raise PromptError("This model has no end token, so a constrained reply could never finish.")
+        if not self._in_process:
+            try:
+                constraint = _IsolatedConstraint(source, self._looks_ahead, partial(self._new_worker, source))
+                if len(self._workers) > _MAX_WAITING_WORKERS:
+                    constraint.release_worker()
+                return constraint
+            except NoWorkersError as reason:
+                logger.warning("Constraints run with no limit on time or memory, because %s.", reason)
+                self._in_process = Matchers(self._vocab)
+        return self._in_process.compile(source, self._looks_ahead)
+
+    def close(self) -> None:
+        if os.getpid() == self._process:
+            with self._lock:
+                self._closed = True
+                if self._server:
+                    self._server.close()
+
+    def _new_worker(self, source: ConstraintSource | CallSource) -> Worker:
+        with self._lock:
+            if self._closed:
+                raise ModelError("The model is closed.")
+            if self._server and not self._server.is_alive:
+                self._server.close()
+                self._server = None
+            if not self._server:
+                if _identity(self._model) != self._identity:
+                    raise NoWorkersError("the model's file has been changed or deleted")
+                self._server = ForkServer(self._model)
+            server = self._server
+        worker = server.new_worker(_WORKER_KINDS.get(source.kind, FOR_LLGUIDANCE))
+        self._workers[id(worker)] = worker
+        return worker
+
+
+class _IsolatedConstraint:
+    def __init__(
+        self, source: ConstraintSource | CallSource, looks_ahead: bool, new_worker: Callable[[], Worker]
+    ) -> None:
+        self._source = source
+        self._looks_ahead = looks_ahead
+        self._new_worker = new_worker
+        self._worker: Worker | None = None
+        self.forced_tokens: Sequence[int] = ()
+        self.call_text = b""
+        when_ended(self.release_worker)
+        self._compile()
+
+    def try_accept(self, token: int) -> bool:
+        is_allowed, self.forced_tokens, self.call_text = self._call("try_accept", token)
+        return bool(is_allowed)
+
+    def allowed_tokens(self, likeliest: Sequence[int]) -> TokenMask:
+        mask: TokenMask = self._call("allowed_tokens", likeliest)
+        return mask
+
+    def release_worker(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.kill()
+
+    def _compile(self) -> None:
+        self._worker = self._new_worker()
+        self._call("compile", self._source, self._looks_ahead)
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        try:
+            check_cancelled()
+            while not (worker := self._worker):
+                self._compile()
+            return worker.call(method, *arguments)
+        except ConnectionError:
+            self.release_worker()
+            raise PromptError(
+                f"The {self._source.kind} is too costly to enforce: one step needs more than "
+                f"{MAX_MEMORY_BYTES >> 20} MiB or {MAX_CPU_SECONDS} s of processor time. The usual causes "
+                "are left recursion, and many repeats of what may be empty."
+            ) from None
+        except BaseException:
+            self.release_worker()
+            raise
+
+
+def _identity(path: Path) -> tuple[int, ...] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+    return None

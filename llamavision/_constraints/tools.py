@@ -1,0 +1,144 @@
+"""Tools, a model's calls of them, and what `tools=` and `tool_choice=` accept."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from llamavision._constraints.schemas.signatures import describe_arguments
+from llamavision._constraints.schemas.tightening import Schema, tighten, tighten_parameters
+from llamavision._constraints.source import MAX_CHARACTERS, ConstraintSource
+from llamavision.errors import PromptError
+
+
+@dataclass(frozen=True)
+class Tool:
+    # What the model is shown: the name, description and parameters, as OpenAI's API has them.
+    definition: dict[str, Any]
+    # What its arguments are held to, as JSON text. It may be narrower than the parameters.
+    schema: str
+
+    @property
+    def name(self) -> str:
+        return str(self.definition["name"])
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A whole call. Its `arguments` are JSON values that fit the tool's schema."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+Tools: TypeAlias = Sequence[Mapping[str, Any] | Callable[..., Any]]
+
+_MAX_TOOLS = 512
+_MAX_PARAMETERS = 4096  # of all the tools. Twice as many are past the size of a grammar in llguidance
+_MODES = ("auto", "none", "required")
+# Any of these could be taken for part of a format.
+_NAME = re.compile(r"""[^\s"'\\<>(){},]{1,128}""")
+
+
+def parse_tools(given: object) -> tuple[Tool, ...]:
+    if not isinstance(given, list | tuple):
+        raise PromptError(f"tools is a list of functions or definitions, not {type(given).__name__}.")
+    if len(given) > _MAX_TOOLS:
+        raise PromptError(f"There are {len(given):,} tools; the limit is {_MAX_TOOLS}.")
+    tools: dict[str, Tool] = {}
+    length = 0
+    for tool in map(_parse_tool, given):
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise PromptError(f"Two tools have the name {tool.name!r}.")
+        if (length := length + len(tool.schema)) > MAX_CHARACTERS:
+            raise PromptError(f"The tools' schemas are over the limit of {MAX_CHARACTERS:,} characters.")
+    listed = (tool.definition["parameters"].get("properties") for tool in tools.values())
+    if (count := sum(len(one) for one in listed if isinstance(one, dict))) > _MAX_PARAMETERS:
+        raise PromptError(f"The tools have {count:,} parameters; the limit is {_MAX_PARAMETERS:,}.")
+    return tuple(tools.values())
+
+
+def parse_choice(given: object) -> str | Mapping[str, str]:
+    """A mode, or {"name": ...}. In OpenAI's form, a name is never taken for a mode."""
+    match given:
+        case str() if given in _MODES:
+            return given
+        case str(name) | {"function": {"name": str(name)}} | {"name": str(name)}:
+            return {"name": name}
+    raise PromptError(f"""tool_choice is "auto", "none", "required" or a tool's name, not {given!r:.60}.""")
+
+
+def chosen_tools(tools: Sequence[Tool], choice: str | Mapping[str, str]) -> Sequence[Tool]:
+    """Those that the model may call."""
+    if isinstance(choice, Mapping):
+        if not (tools := [tool for tool in tools if tool.name == choice["name"]]):
+            raise PromptError(f"tool_choice names {choice['name']!r:.60}, which is not among the tools.")
+    elif choice == "required" and not tools:
+        raise PromptError('tool_choice is "required", and there are no tools.')
+    return tools
+
+
+def _parse_tool(given: object) -> Tool:
+    if isinstance(given, Mapping):
+        name, description, parameters = _read_definition(given)
+    elif callable(given):
+        name, description, parameters = getattr(given, "__name__", None), _docstring(given), {}
+    else:
+        raise PromptError(f"A tool is a function, a class or a dict that defines one, not {given!r:.60}.")
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or not name.isprintable():
+        raise PromptError(
+            f"{name!r:.140} cannot be a tool's name. That has 1 to 128 characters, and no spaces, quotes, "
+            "commas, backslashes, or brackets other than square ones."
+        )
+    try:
+        shown = _as_text(_describe_callable(given) if callable(given) else parameters)
+        enforced = (tighten if callable(given) else tighten_parameters)(json.loads(shown))
+        if enforced.setdefault("type", "object") != "object":
+            raise PromptError('Its parameters must have the type "object".')
+        definition = {"name": name, "description": description, "parameters": json.loads(shown)}
+        return Tool(definition, _as_text(enforced))
+    except (PromptError, RecursionError) as error:
+        raise PromptError(f"The tool {name!r} cannot be used. {error}") from error
+
+
+def _as_text(schema: Schema) -> str:
+    return ConstraintSource.from_schema(schema).text
+
+
+def _read_definition(given: Mapping[Any, Any]) -> tuple[object, str, Schema]:
+    """Chat completions put the definition inside "function", and the Responses API does not."""
+    if not isinstance(kind := given.get("type", "function"), str) or kind != "function":
+        raise PromptError(
+            f'A tool has the type "function", a name and parameters; not the type {kind!r:.60}.'
+        )
+    function = given.get("function", given)
+    if not isinstance(function, Mapping):
+        raise PromptError(f"""A tool's "function" is a dict, not {type(function).__name__}.""")
+    # A schema under another key would be lost, and the tool called with no arguments.
+    known = ("type", "name", "description", "parameters", "strict")
+    if unknown := [key for key in function if key not in known and function[key] is not None]:
+        raise PromptError(
+            f"A tool has a name, a description and parameters; {unknown[0]!r:.60} is not supported."
+        )
+    description, parameters = function.get("description"), function.get("parameters")
+    if not isinstance(description, str | None) or not isinstance(parameters, Mapping | None):
+        raise PromptError(
+            "A tool's description is a string, and its parameters are a JSON Schema, as a dict."
+        )
+    return function.get("name"), description or "", dict(parameters or {"type": "object", "properties": {}})
+
+
+def _docstring(tool: Callable[..., Any]) -> str:
+    """Not an inherited one, or the signature that a dataclass is given in place of one."""
+    text = inspect.cleandoc(tool.__doc__) if isinstance(tool.__doc__, str) else ""
+    return "" if isinstance(tool, type) and text.startswith(f"{tool.__name__}(") else text
+
+
+def _describe_callable(tool: Callable[..., Any]) -> Schema:
+    try:
+        return describe_arguments(tool)
+    except Exception as error:
+        raise PromptError(f"Its parameters have no JSON Schema: {error}") from error

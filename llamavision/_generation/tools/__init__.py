@@ -1,1 +1,0 @@
-"""Tool calls: reading definitions, and following calls as a model writes them."""

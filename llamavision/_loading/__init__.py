@@ -1,0 +1,1 @@
+"""Loads a model: where it runs, and whether it fits."""

@@ -1,0 +1,1 @@
+"""The one path of a request, and the objects that callers hold."""

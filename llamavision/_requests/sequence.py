@@ -1,0 +1,163 @@
+"""Sequences that the caller drives, token by token."""
+
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeAlias
+
+from typing_extensions import Self
+
+from llamavision._core import Floats
+from llamavision._engine.content import Content, Item, Tile, count_tokens, item_tokens
+from llamavision._engine.job import DecodeRequest, Steps
+from llamavision._engine.job_context import JobContext
+from llamavision._engine.kv_cache import Slot
+from llamavision._engine.logits import check_logits
+from llamavision._generation.options import check_number
+from llamavision._prompt.encoded_image import EncodedImage
+from llamavision._prompt.prompt import Prompt
+from llamavision._requests.pipeline import Pipeline
+from llamavision.errors import ContextOverflowError, PromptError
+
+Items: TypeAlias = Prompt | Iterable[int | EncodedImage]
+
+
+class Sequence:
+    """A sequence for `Model.decode_batch`. It takes up context until it is closed or dropped."""
+
+    def __init__(self, pipeline: Pipeline, source: "Sequence | None" = None) -> None:
+        """Use `Model.sequence`."""
+        self._pipeline = pipeline
+        self._engine = engine = pipeline.engine
+        self._lock = threading.Lock()
+        # Everything appended so far. If the slot has lost some of it, the next decode recomputes that.
+        self._content: list[Item] = list(source._content) if source else []
+        self._n_tokens = count_tokens(self._content)
+
+        slots: list[Slot] = []
+        self._release = weakref.finalize(self, engine.release_later, slots)
+        self._release.atexit = False
+        origin, n_items = source._slot if source else None, len(self._content)
+
+        def open_slot(context: JobContext) -> Steps[Slot]:
+            yield from context.wait_for_capacity(slots=1)
+            slots.append(context.kv_cache.open(origin, min(n_items, origin.n_computed) if origin else 0))
+            return slots[0]
+
+        self._slot: Slot = engine.run(open_slot, counted=False)
+
+    @property
+    def n_tokens(self) -> int:
+        """Text tokens and image tokens so far."""
+        return self._n_tokens
+
+    def fork(self) -> "Sequence":
+        """Another sequence with the same tokens, which the two share at no cost."""
+        with self._in_use():
+            return Sequence(self._pipeline, self)
+
+    def truncate(self, n_tokens: int) -> None:
+        """Keep the first `n_tokens`, which must not end inside an image."""
+        with self._in_use():
+            n_tokens = check_number("n_tokens", n_tokens, int, 0, self._n_tokens)
+            n_items, end = len(self._content), self._n_tokens
+            while end > n_tokens:
+                n_items -= 1
+                end -= item_tokens(self._content[n_items])
+            if end < n_tokens or self._splits_image(n_items):
+                raise PromptError(f"Token {n_tokens} is inside an image, which is kept or dropped whole.")
+            del self._content[n_items:]
+            self._n_tokens = n_tokens
+            self._engine.rewind_later(self._slot, n_items)
+
+    def close(self) -> None:
+        with self._lock:
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _splits_image(self, n_items: int) -> bool:
+        following = next((item for item in self._content[n_items:] if isinstance(item, Tile)), None)
+        return following is not None and following.index > 0
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        self._engine.check_usable()
+        with self._lock:
+            if not self._release.alive:
+                raise PromptError("The sequence is closed.")
+            yield
+
+
+def decode_batch(pipeline: Pipeline, batch: Mapping[Sequence, Items], *, all_logits: bool) -> list[Floats]:
+    """Appends to every sequence or to none, and returns each one's logits."""
+    engine = pipeline.engine
+    engine.check_usable()
+    if not isinstance(batch, Mapping) or not all(
+        isinstance(s, Sequence) and s._engine is engine for s in batch
+    ):
+        raise PromptError("decode_batch takes a dict whose keys are this model's sequences.")
+    additions = {one: _content(pipeline, items, not one.n_tokens) for one, items in batch.items()}
+    with ExitStack() as stack:
+        for sequence in sorted(additions, key=id):
+            stack.enter_context(sequence._in_use())
+        added = {sequence: count_tokens(items) for sequence, items in additions.items()}
+        totals = {sequence._slot: sequence._n_tokens + n_tokens for sequence, n_tokens in added.items()}
+        if (longest := max(totals.values(), default=0)) > (size := engine.context_size):
+            message = f"The sequence would have {longest:,} tokens, but the context holds {size:,}."
+            raise ContextOverflowError(message, longest, size)
+        additions = {sequence: engine.preprocess(items) for sequence, items in additions.items()}
+        contents = {sequence: [*sequence._content, *items] for sequence, items in additions.items()}
+
+        def decode(context: JobContext) -> Steps[list[Floats]]:
+            needed = sum(total - slot.n_tokens() for slot, total in totals.items())
+            yield from context.wait_for_capacity(n_tokens=needed)
+            logits = {one: context.new_logits(added[one] if all_logits else 1) for one in added}
+            try:
+                for slot, total in totals.items():
+                    slot.reserved = total
+                requests = [DecodeRequest(one._slot, contents[one], logits[one]) for one in added]
+                yield from context.decode(*requests)
+            finally:
+                for slot in totals:
+                    slot.reserved = 0
+            for rows in logits.values():
+                check_logits(rows)
+            return list(logits.values())
+
+        try:
+            logits = engine.run(decode)
+        except BaseException:
+            for sequence in additions:
+                engine.rewind_later(sequence._slot, len(sequence._content))
+            raise
+        for sequence, items in additions.items():
+            sequence._content += items
+            sequence._n_tokens = totals[sequence._slot]
+        return logits
+
+
+def list_tokens(tokens: Iterable[Any]) -> list[Any]:
+    with suppress(TypeError):
+        if not isinstance(tokens, str | bytes):
+            return list(tokens)
+    raise PromptError(f"Expected a list of token ids, not {type(tokens).__name__}.")
+
+
+def _content(pipeline: Pipeline, items: Items, at_start: bool) -> Content:
+    content: list[Item] = []
+    for item in [items] if isinstance(items, Prompt | EncodedImage) else list_tokens(items):
+        if isinstance(item, Prompt):
+            content += pipeline.builder.content(item, at_start=at_start and not content)
+        elif isinstance(item, EncodedImage):
+            content += pipeline.builder.encoder.tokenize_encoded(item)
+        else:
+            content.append(pipeline.vocab.check_token(item))
+    if not content:
+        raise PromptError("Each sequence in a batch needs at least one token.")
+    return content

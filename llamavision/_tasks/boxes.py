@@ -1,0 +1,55 @@
+"""The part of a frame that is watched."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from llamavision._media.images import Pixels
+from llamavision._tasks.parse.results import Box
+from llamavision.errors import ImageError, PromptError
+
+Region: TypeAlias = Box | Sequence[float]
+
+
+class Crop(NamedTuple):
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+    @classmethod
+    def parse(cls, region: Any) -> "Crop":
+        """Edges between pixels move outwards."""
+        edges = [region.left, region.top, region.right, region.bottom] if isinstance(region, Box) else region
+        edges = edges.tolist() if isinstance(edges, np.ndarray) else edges
+        if not isinstance(edges, list | tuple) or len(edges) != 4 or not all(map(_is_coordinate, edges)):
+            raise PromptError(
+                f"region is (left, top, right, bottom) in pixels from 0 up, not {region!r:.80}."
+            )
+        left, top, right, bottom = edges
+        if max(edges) <= 1:
+            raise PromptError(f"region is in pixels, not in fractions of the frame: {region!r:.80}.")
+        if left >= right or top >= bottom:
+            raise PromptError(
+                f"region is (left, top, right, bottom), not a corner and a size: {region!r:.80}."
+            )
+        return cls(math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom))
+
+    def cut(self, frame: Pixels) -> Pixels:
+        height, width, _ = frame.shape
+        if self.left >= width or self.top >= height:
+            raise ImageError(f"The region {tuple(self)} is outside the frame, which is {width} x {height}.")
+        if self.right > width or self.bottom > height:
+            warnings.warn(
+                f"The region {tuple(self)} is cut off by the frame, which is {width} x {height}.",
+                stacklevel=1,
+            )
+        return frame[self.top : self.bottom, self.left : self.right].copy()
+
+
+def _is_coordinate(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= value < math.inf  # type: ignore[operator]

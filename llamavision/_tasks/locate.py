@@ -1,0 +1,159 @@
+"""Asks a model where something is, and maps its boxes back to the caller's picture."""
+
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, partial
+from typing import Any, TypeAlias
+
+from llamavision._families import POINTING_MODELS
+from llamavision._families.common.family import LocateTask, PageTask
+from llamavision._families.common.image_processor import Size
+from llamavision._generation.loops import is_looping
+from llamavision._generation.options import GenerationParams
+from llamavision._generation.reply import Reply
+from llamavision._media.documents.document import Document, Page
+from llamavision._media.documents.pages import DecodedPage
+from llamavision._media.images import ImageSource, is_image_source, only_page, read_image
+from llamavision._prompt.prompt import Prompt
+from llamavision._requests.pipeline import Pipeline, detach_image
+from llamavision._tasks.parse.framing import FramedPage
+from llamavision._tasks.parse.parser import MAX_PAGE_TOKENS, answer_reader
+from llamavision._tasks.parse.results import Box
+from llamavision.errors import ImageError, IncompleteError, ModelError, PromptError
+
+# Gives an answer's boxes in fractions of the picture, which the model saw at that size.
+_BoxReader: TypeAlias = Callable[[str, Size], Iterable[Box]]
+
+
+def locate(pipeline: Pipeline, what: object, image: object, given: Mapping[str, Any]) -> list[Box]:
+    pipeline.engine.check_usable()
+    encoder = pipeline.builder.encoder
+    if not isinstance(what, str) or not what.strip():
+        raise PromptError(f'locate takes what to find first, such as "the red car", not {what!r:.60}.')
+    what, task, page_task = " ".join(what.split()), encoder.family.locate_task, encoder.family.page_task
+    if not task and not page_task.parts:
+        raise ModelError(
+            f"This model was not trained to point, and would invent boxes. Use {POINTING_MODELS}."
+        )
+    read = partial(read_boxes, task, what) if task else _part_reader(page_task, what)
+    params = GenerationParams.parse(given)
+    params.max_tokens = MAX_PAGE_TOKENS if given["max_tokens"] is None else params.max_tokens
+    params.stops_loops = params.allows_control_tokens = True
+    source = detach_image(_one_image(image), params.timeout)
+    framed = cache(lambda: FramedPage(_as_page(source), page_task))
+
+    def ask(prompt: str, grammar: str | None) -> Reply:
+        def build() -> Prompt:
+            return pipeline.lazy_prompt(prompt, framed(), params.prompt)()
+
+        params.grammar = grammar
+        return pipeline.generate(build, params, None).job.result()
+
+    if task:
+        reply = ask(task.prompt.format(what), grammar_for(task, allows_remark=True))
+        if reply.finish_reason == "stop" and is_only_talk(reply.text):
+            params.timeout = params.timeout and max(0, params.timeout - reply.timings.total)
+            reply = ask(task.prompt.format(what), grammar_for(task, allows_remark=False))
+    else:
+        # Asked for one kind of part, or held to boxes alone, such a model invents them. So it reads the page.
+        reply = ask(page_task.prompt, None)
+    _check_whole(reply)
+    page = framed()
+    boxes = map(page.on_page, read(reply.text, encoder.target_size(page.size, params.detail)))
+    return [box for box in dict.fromkeys(boxes) if box.left < box.right and box.top < box.bottom]
+
+
+def _one_image(image: object) -> ImageSource:
+    if isinstance(image, Document):
+        return only_page(image)
+    if not isinstance(image, str) and not is_image_source(image):
+        raise ImageError(
+            f"locate takes one picture or page, whose pixels it can measure, not {type(image).__name__}."
+        )
+    return image
+
+
+def _as_page(image: ImageSource) -> Page:
+    return image if isinstance(image, Page) else Page(DecodedPage(read_image(image)), 1)
+
+
+def _part_reader(task: PageTask, what: str) -> _BoxReader:
+    name = re.sub(r"^(the|an?|all|every) ", "", what.lower().replace("_", " "))
+    if not (labels := task.parts.get(name) or task.parts.get(name.removesuffix("s"))):
+        raise PromptError(
+            f"This model finds only the parts of a page: {', '.join(task.parts)}. Not {what!r:.60}."
+        )
+    read_page = answer_reader(task.format)
+
+    def read(answer: str, seen_size: Size) -> list[Box]:
+        blocks = (block for block in read_page(answer)[1] if block.label in labels)
+        return [Box(one.label, one.left, one.top, one.right, one.bottom) for one in blocks]
+
+    return read
+
+
+def _check_whole(reply: Reply) -> None:
+    if reply.finish_reason != "length":
+        return
+    if not is_looping(reply.tokens):
+        raise IncompleteError(
+            f"The model had not finished after {len(reply.tokens):,} tokens, so boxes may be missing. "
+            "Raise max_tokens or context_size, or look at a part of the picture."
+        )
+    warnings.warn("The model began to repeat itself, and was stopped. Boxes may be missing.", stacklevel=4)
+
+
+_EDGES = ("left", "top", "right", "bottom")
+_PIECE = re.compile(r"(\$[a-z]+|\s+)")
+_DENIAL = re.compile(r"\b(no|none|not|nothing|cannot|unable|without)\b|n['\u2019]t\b", re.IGNORECASE)
+
+# Each rule, in GBNF and as a regex. Free text has no "<", so that it cannot hold a control token.
+_SPACE, _NUMBER, _LABEL = r"[ \t\n]{0,12}", r"[0-9]{1,5}", r'[^"\\<\x00-\x1f]{1,120}'
+_REMARK = r"[^\[{`<]{0,200}"
+_GBNF_RULES = {" ": _SPACE, "$label": _LABEL} | {f"${edge}": _NUMBER for edge in _EDGES}
+_REGEX_RULES = {
+    name: rule if name == " " else f"(?P<{name[1:]}>{rule})" for name, rule in _GBNF_RULES.items()
+}
+
+
+def grammar_for(task: LocateTask, *, allows_remark: bool) -> str:
+    """No maker says how its model answers that it sees nothing. So a remark lets it use its own words."""
+
+    def rule(template: str) -> str:
+        return _translate(template, _GBNF_RULES, lambda text: f" {json.dumps(text)} ") or '""'
+
+    # Only brackets can say that a list is empty.
+    lists = (f"{rule(start)} boxes{'?' if '[' in start else ''} {rule(end)}" for start, end in task.brackets)
+    return (
+        f"root ::= {f'{_REMARK} list?' if allows_remark else 'list'}\n"
+        f"list ::= {' | '.join(lists)}\n"
+        f"boxes ::= box ({rule(task.separator)} box)*\n"
+        f"box ::= {' | '.join(map(rule, task.boxes))}\n"
+    )
+
+
+def is_only_talk(answer: str) -> bool:
+    """Whether it is a remark that does not say that there is nothing, such as "It is on the left"."""
+    return bool(answer.strip() and re.fullmatch(_REMARK, answer)) and not _DENIAL.search(answer)
+
+
+def read_boxes(task: LocateTask, what: str, answer: str, seen_size: Size) -> Iterator[Box]:
+    """In fractions of the picture, which the model saw at `seen_size`. A label holds until the next one."""
+    patterns = [_translate(template, _REGEX_RULES, re.escape) for template in task.boxes]
+    matches = sorted(
+        (one for pattern in patterns for one in re.finditer(pattern, answer)), key=re.Match.start
+    )
+    width, height = (task.scale, task.scale) if task.scale else seen_size
+    label = what
+    for match in matches:
+        label = match.groupdict().get("label", "").strip() or label
+        left, right = sorted(int(match[edge]) / width for edge in ("left", "right"))
+        top, bottom = sorted(int(match[edge]) / height for edge in ("top", "bottom"))
+        yield Box(label, left, top, right, bottom)
+
+
+def _translate(template: str, rules: Mapping[str, str], quote: Callable[[str], str]) -> str:
+    pieces = (" " if piece.isspace() else piece for piece in _PIECE.split(template) if piece)
+    return "".join(rules.get(piece) or quote(piece) for piece in pieces)
