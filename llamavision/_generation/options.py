@@ -4,13 +4,13 @@ import difflib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
 from types import MappingProxyType, SimpleNamespace
 from typing import Annotated, Any, TypedDict, get_type_hints
 
 import numpy as np
 from typing_extensions import Self, Unpack
 
+from llamavision._checks import check_number
 from llamavision._constraints.tools import Tools, chosen_tools, parse_choice, parse_tools
 from llamavision._core import encode_text
 from llamavision._families.common.image_processor import Detail, check_detail
@@ -36,15 +36,6 @@ class OptionSpec:
 
 def _sampling(description: str, default: float | None, number: Any, low: float, high: float) -> OptionSpec:
     return OptionSpec(description, default, number, low, high, sampling=True)
-
-
-def check_number(name: str, value: Any, kind: type[int] | type[float], low: float, high: float) -> Any:
-    noun, abstract = ("an integer", Integral) if kind is int else ("a number", Real)
-    if isinstance(value, bool) or not isinstance(value, abstract) or not low <= value <= high:  # type: ignore[operator]
-        end = "up" if high == math.inf else f"to {high}"
-        span = "" if low == -math.inf == -high else f" from {low} {end}"
-        raise PromptError(f"{name} is {noun}{span}, not {value!r:.60}.")
-    return int(value) if kind is int else float(max(-1e30, min(value, 1e9)))  # type: ignore[arg-type, call-overload]
 
 
 class Options(TypedDict, total=False):

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from llamavision._checks import check_number
 from llamavision._engine.job import Job
 from llamavision._engine.preparer import Preparer
-from llamavision._generation.options import check_number
 from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
 from llamavision._requests.submitter import Submitter

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 from typing_extensions import Self
 
+from llamavision._checks import check_number
 from llamavision._core import Floats
 from llamavision._engine.content import Content, Item, Tile, count_tokens, item_tokens
 from llamavision._engine.job import DecodeRequest, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
 from llamavision._engine.logits import check_logits
-from llamavision._generation.options import check_number
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.prompt import Prompt
 from llamavision._requests.pipeline import Pipeline

@@ -14,8 +14,8 @@ from typing import Any
 from typing_extensions import Self
 
 from llamavision._cancellation import RequestEnded, check_cancelled, poll, working_for
+from llamavision._checks import check_number
 from llamavision._engine.job import Job, Result
-from llamavision._generation.options import check_number
 from llamavision._generation.reply import Reply
 from llamavision._media.change_detection import Scene
 from llamavision._media.frame_sources import FrameSelector, WatchSource, check_watch_source, frames_to_watch
