@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import uuid
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from llamavision._core import Floats
+from llamavision._files import atomically
 from llamavision.errors import ImageError
 
 _FORMAT = "llamavision.encoded-image"
@@ -76,16 +75,12 @@ class EncodedImage:
         digest = self._digest.hex()
         layout = json.dumps({"size": self._size, "n_tiles": self._n_tiles, "projector": self._projector})
         metadata = {"format": _FORMAT, "version": str(self._version), "layout": layout, "sha256": digest}
-        partial = Path(path).parent / f".{uuid.uuid4().hex}.partial"
         try:
-            partial.write_bytes(save({"embeddings": self._embeddings}, metadata))
-            partial.replace(path)
+            with atomically(Path(path)) as partial:
+                partial.write_bytes(save({"embeddings": self._embeddings}, metadata))
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
             raise ImageError(f"Could not save the encoded image to {path}: {reason}.") from error
-        finally:
-            with suppress(OSError, ValueError):
-                partial.unlink()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "EncodedImage":

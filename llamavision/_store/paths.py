@@ -1,9 +1,8 @@
-"""Paths, shard names, the cache folder, and atomic writes."""
+"""Paths, shard names and the cache folder."""
 
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,27 +43,10 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def scratch_folder(parent: Path) -> Iterator[Path]:
-    """A temporary folder inside `parent`, so that its files can be renamed into place."""
+def writing_in(folder: Path) -> Iterator[None]:
+    """Makes the folder, and turns a failure to write in it into a ModelError."""
     try:
-        parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as scratch:
-            yield Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
-        raise ModelError(f"Could not write in {parent}: {error}") from error
-
-
-@contextmanager
-def atomically(target: Path) -> Iterator[Path]:
-    """Yields a path to write. It is renamed to `target` if the block does not raise."""
-    with scratch_folder(target.parent) as scratch:
-        partial = scratch / target.name
-        yield partial
-        move_into_place(partial, target)
-
-
-def move_into_place(finished: Path, target: Path) -> None:
-    """Flushes first, or a power cut could leave the name without the data."""
-    with finished.open("rb+") as file:
-        os.fsync(file.fileno())
-    finished.replace(target)
+        raise ModelError(f"Could not write in {folder}: {error}") from error

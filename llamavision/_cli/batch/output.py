@@ -11,11 +11,11 @@ import filelock
 from typing_extensions import Self
 
 import llamavision as lv
-from llamavision._cli.batch.atomic import replacing
 from llamavision._cli.batch.lines import Result, read_results
 from llamavision._cli.batch.pictures import Pictures
 from llamavision._cli.batch.results import Results
 from llamavision._cli.batch.task import Task
+from llamavision._files import atomically
 
 
 class BatchOutput:
@@ -88,7 +88,7 @@ class BatchOutput:
         self._size = self._file.seek(0, os.SEEK_END)
 
     def _rewrite(self) -> None:
-        with replacing(self._path) as file:
+        with atomically(self._path.resolve(), is_only_writer=True) as partial, partial.open("wb") as file:
             file.writelines(self._results.lines())
             size = file.tell()
             self._file.close()  # Windows cannot replace an open file

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from llamavision._cli.batch.atomic import replacing
 from llamavision._cli.batch.lines import Result
 from llamavision._cli.batch.names import name_text
 from llamavision._cli.batch.results import Results
+from llamavision._files import atomically
 
 # The keys that lead to a value.
 _Column: TypeAlias = tuple[str, ...]
@@ -44,7 +44,7 @@ def write_csv(path: Path, results: Results) -> None:
     columns = _columns(results, split_parsed=True) or _columns(results, split_parsed=False)
     split_parsed = any(column[0] == "parsed" and len(column) > 1 for column in columns)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
+    with atomically(path.resolve(), is_only_writer=True) as partial, partial.open("wb") as file:
         # Excel takes a file for UTF-8 only if it has a byte-order mark.
         text = codecs.getwriter("utf-8-sig")(file, "backslashreplace")
         writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)

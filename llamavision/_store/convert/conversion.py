@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from llamavision._extras import extra_advice
+from llamavision._files import atomically, move_into_place, scratch_folder
 from llamavision._store.adapters import find_adapters
 from llamavision._store.convert.checkpoint import Checkpoint
 from llamavision._store.convert.peft import is_peft_adapter, write_peft_adapter
 from llamavision._store.convert.quantization import DIRECT_QUANTS, write_quantized
 from llamavision._store.hub.file_names import FLOAT_TYPES
 from llamavision._store.model_files import ModelFiles
-from llamavision._store.paths import atomically, cache_folder, move_into_place, scratch_folder
+from llamavision._store.paths import cache_folder, writing_in
 from llamavision.errors import ModelError
 
 # Raise the version whenever the same checkpoint would give different files.
@@ -55,14 +56,14 @@ def convert_to_folder(
     """Nothing appears in `folder` unless the files pass `check`."""
     if is_peft_adapter(checkpoint):
         target = folder / f"{checkpoint.name}-lora-{_float_quant(quant)}.gguf"
-        with atomically(target) as path:
+        with writing_in(folder), atomically(target) as path:
             write_peft_adapter(checkpoint, _float_quant(quant), path)
             find_adapters(path)
         return ModelFiles(target)
     if not checkpoint.weight_names:
         raise ModelError(f"{checkpoint.source.label} is not a checkpoint: it needs config.json and weights.")
     mmproj_quant = _float_quant(quant)
-    with scratch_folder(folder) as scratch:
+    with writing_in(folder), scratch_folder(folder) as scratch:
         model = scratch / f"{checkpoint.name}-{quant}.gguf"
         mmproj = scratch / f"mmproj-{checkpoint.name}-{mmproj_quant}.gguf"
         if checkpoint.is_smol():

@@ -5,11 +5,12 @@ import shutil
 from pathlib import Path
 
 from llamavision import _core
+from llamavision._files import atomically
 from llamavision._store.gguf.checks import all_tensors
 from llamavision._store.gguf.header import GgufHeader, read_header
 from llamavision._store.hub.file_names import FLOAT_TYPES, with_quant
 from llamavision._store.model_files import ModelFiles
-from llamavision._store.paths import atomically
+from llamavision._store.paths import writing_in
 from llamavision.errors import ModelError
 
 logger = logging.getLogger("llamavision")
@@ -47,9 +48,9 @@ def quantize_to_folder(
     if any(one.holds_weights and one.type not in FLOAT_TYPES for one in all_tensors(model).values()):
         logger.warning("%s is already quantised. Starting from F16 would lose less.", model.path.name)
 
-    with atomically(target) as path:
+    with writing_in(folder), atomically(target) as path:
         write_quantized(model.path, path, quant, progress)
     if mmproj and copy and not copy.exists():
-        with atomically(copy) as path:
+        with writing_in(folder), atomically(copy) as path:
             shutil.copyfile(mmproj.path, path)
     return ModelFiles(target, copy)

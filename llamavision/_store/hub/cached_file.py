@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from llamavision._files import atomically
 from llamavision._store.hub.retries import TRANSIENT, with_retries
-from llamavision._store.paths import atomically
+from llamavision._store.paths import writing_in
 from llamavision.errors import ModelError
 
 logger = logging.getLogger("llamavision")
@@ -59,7 +60,7 @@ class CachedFile:
                 if self.is_ready():
                     return
                 if _CHECKSUM.fullmatch(etag):  # A mirror may have ETags of its own.
-                    with atomically(self._marker) as marker:
+                    with writing_in(self._marker.parent), atomically(self._marker) as marker:
                         marker.write_text(etag)
                 hf_hub_download(self.repo_id, self.name, revision=self.commit, tqdm_class=bar_class(progress))
                 self._check(progress)

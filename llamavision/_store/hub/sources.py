@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import TypeAlias
 from urllib.parse import quote
 
+from llamavision._files import atomically
 from llamavision._store.hub.cached_file import CachedFile, repo_folder
 from llamavision._store.hub.file_names import NoMatchError
 from llamavision._store.hub.retries import RATE_LIMITED, retry_after, with_retries
-from llamavision._store.paths import atomically, cache_folder
+from llamavision._store.paths import cache_folder, writing_in
 from llamavision.errors import ModelError
 
 logger = logging.getLogger("llamavision")
@@ -101,8 +102,9 @@ class Repo:
 
     def save_listing(self, revision: str) -> None:
         if self.offline_reason is None:
+            listing = _listing_path(self.label, revision)
             try:
-                with atomically(_listing_path(self.label, revision)) as path:
+                with writing_in(listing.parent), atomically(listing) as path:
                     path.write_text(json.dumps({"commit": self.commit, "names": self.names}))
             except ModelError as error:
                 logger.warning("%s will need the network again next time. %s", self.label, error)

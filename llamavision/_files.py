@@ -1,0 +1,71 @@
+"""The one way to replace a file, and the one way to read a text file that a user saved."""
+
+import io
+import json
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def scratch_folder(parent: Path, prefix: str = ".partial-") -> Iterator[Path]:
+    """A temporary folder inside `parent`, so that its files can be renamed into place."""
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as scratch:
+        yield Path(scratch)
+
+
+@contextmanager
+def atomically(target: Path, *, is_only_writer: bool = False) -> Iterator[Path]:
+    """Yields a path to write, which becomes `target` if the block does not raise.
+
+    A kill at any moment leaves the old file or the new one, and of two writers the later one wins.
+    A caller that holds a lock passes `is_only_writer`, which clears what a killed writer left.
+    """
+    prefix = f".partial-{zlib.crc32(os.fsencode(target.name)):08x}-"
+    if is_only_writer:
+        with os.scandir(target.parent) as entries:  # a glob would hold all of a huge folder's names
+            for entry in entries:
+                if entry.name.startswith(prefix):
+                    shutil.rmtree(entry, ignore_errors=True)
+    with scratch_folder(target.parent, prefix) as scratch:
+        yield scratch / target.name
+        move_into_place(scratch / target.name, target)
+
+
+def move_into_place(finished: Path, target: Path) -> None:
+    """An old file's permissions are kept.
+
+    A link is replaced and not followed, as it may lead into the hub's cache. To keep one, resolve it first.
+    """
+    # Flush first, or a power cut could leave the name without the data.
+    with finished.open("rb+") as file:
+        os.fsync(file.fileno())
+    with suppress(OSError):  # there may be no old file, or no permissions on this file system
+        if not target.is_symlink():
+            shutil.copymode(target, finished)
+    finished.replace(target)
+
+
+def read_text(path: str | os.PathLike[str], error: type[Exception]) -> str:
+    """A file as editors save it: UTF-8 or UTF-16, with any byte-order mark and any line endings."""
+    try:
+        with Path(path).open("rb") as file:
+            return "".join(read_lines(file, str(path), error))
+    except OSError as problem:
+        raise error(f"Could not read {path}: {problem.strerror}.") from problem
+
+
+def read_lines(file: io.BufferedReader, name: str, error: type[Exception]) -> Iterator[str]:
+    """As `read_text`, for a pipe, whose lines are wanted as they come."""
+    try:
+        with io.TextIOWrapper(file, json.detect_encoding(file.peek(4))) as text:
+            for line in text:
+                if "\0" in line:
+                    raise UnicodeError("it holds a zero byte")
+                yield line
+    except UnicodeError as problem:
+        raise error(f"{name} is not UTF-8 text. Save it as that.") from problem
