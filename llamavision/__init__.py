@@ -25,9 +25,9 @@ from llamavision._generation.reply import (
 from llamavision._loading.convert_and_quantize import convert, quantize
 from llamavision._loading.load import load
 from llamavision._loading.placement import Precision
-from llamavision._media.data_urls import is_data_url
 from llamavision._media.documents.document import Document, Page
 from llamavision._media.fetch import fetch
+from llamavision._media.file_sources import is_data_url
 from llamavision._media.frame_sources import WatchSource, check_watch_source
 from llamavision._media.images import ImageSource, read_image
 from llamavision._media.video_clip import Clip

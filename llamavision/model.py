@@ -15,8 +15,7 @@ from llamavision._families.common.family import PageFormat
 from llamavision._families.common.image_processor import Detail
 from llamavision._generation.options import GenerationParams, Options
 from llamavision._generation.reply import Reply
-from llamavision._media.documents.document import Document, Page
-from llamavision._media.documents.page_numbers import PageNumbers
+from llamavision._media.documents.document import Document, Page, PageNumbers
 from llamavision._media.frame_sources import WatchSource
 from llamavision._media.images import Channels, ImageSource
 from llamavision._prompt.encoded_image import EncodedImage

@@ -1,5 +1,7 @@
 """Opens a file that a caller gives as a path, a URL, bytes or an open file."""
 
+import binascii
+import inspect
 import io
 import os
 import re
@@ -7,10 +9,9 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias, cast
+from urllib.parse import unquote_to_bytes
 
-from llamavision._media.binary_files import blocking_file
-from llamavision._media.data_urls import decode_data_url, is_data_url
 from llamavision._media.fetch import fetch_blocking, is_http_url, redact_url
 from llamavision.errors import ImageError
 
@@ -18,6 +19,14 @@ FileSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview 
 
 MAX_BYTES = 1 << 30
 _READ_SIZE = 1 << 20
+
+# Pasted URLs come with a byte-order mark, quotes, or the url(...) of a style sheet.
+_DATA_START = re.compile(r"""[\s\ufeff]{0,64}(?:url\(|b(?=["']))?["'`<\u201c\u2018]?data:""", re.IGNORECASE)
+_DATA_END = " \t\r\n\"'`>);\u201d\u2019\xa0\u200b"
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
+# Escapes that are left when a URL is copied out of JSON, and spaces that editors add.
+_LEFTOVERS = {b"\\/": b"/", b"\\r": b"\r", b"\\n": b"\n", b"\xc2\xa0": b"\n", b"\xe2\x80\x8b": b""}
 
 
 @contextmanager
@@ -99,3 +108,56 @@ def _read_to_end(file: BinaryIO) -> bytes:
 def check_bytes(size: int) -> None:
     if size > MAX_BYTES:
         raise ImageError(f"The image is over the limit of {MAX_BYTES:,} bytes. Shrink or compress it.")
+
+
+def is_data_url(text: str) -> bool:
+    """Whether `read_image` takes `text` as a data URL, and so opens no file and no connection for it."""
+    return isinstance(text, str) and _DATA_START.match(text) is not None
+
+
+def decode_data_url(url: str, limit: int) -> bytes:
+    """The bytes in a data URL. Its media type is ignored, as it is often wrong."""
+    if len(url) > limit * 4 // 3:
+        raise ImageError(f"The data URL is over the limit of {limit:,} bytes. Shrink or compress the image.")
+    header, comma, body = url.rstrip(_DATA_END).partition(",")
+    if not comma:
+        raise ImageError('The data URL has no comma. It should begin like "data:image/png;base64,".')
+    data = body.encode("utf-8", "replace")
+    if b"%" in data:
+        data = unquote_to_bytes(data)
+    return _from_base64(data) if "base64" in header.lower() else data
+
+
+def _from_base64(text: bytes) -> bytes:
+    text = text.strip().removeprefix(b"b'")  # from formatting the bytes that b64encode returns
+    for leftover, meant in _LEFTOVERS.items():
+        text = text.replace(leftover, meant)
+    if not any(sign in text for sign in (b"+", b"-", b"\n", b"\r")):
+        text = text.replace(b" ", b"+")  # a web form has read each plus as a space
+    text = text.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    if stray := text.translate(None, _BASE64):
+        found = stray[:8].decode("utf-8", "replace")
+        raise ImageError(f"The data URL is not valid base64: it holds {found!r}. Copy it again, whole.")
+    if len(text) % 4 == 1:
+        raise ImageError("The data URL's base64 is cut short. Copy it again, whole.")
+    return binascii.a2b_base64(text + b"=" * (-len(text) % 4))
+
+
+def blocking_file(file: Any, kind: str) -> BinaryIO:
+    """`file` itself, or the ordinary file inside a web framework's upload. `kind` is "image" or "video"."""
+    for candidate in (file, getattr(file, "file", file)):
+        if not hasattr(candidate, "read") or inspect.iscoroutinefunction(candidate.read):
+            continue
+        nothing = candidate.read(0)
+        if isinstance(nothing, bytes | bytearray):
+            return cast(BinaryIO, candidate)
+        if isinstance(nothing, str):
+            raise ImageError(f'The {kind} file is open as text. Open it with mode "rb".')
+        if not inspect.isawaitable(nothing):
+            raise ValueError(f"its read() gives {type(nothing).__name__}, not bytes")
+        if inspect.iscoroutine(nothing):
+            nothing.close()  # or Python would warn that it was never awaited
+    raise ImageError(
+        f"The {kind} file, of type {type(file).__name__}, is asynchronous. "
+        "Pass its bytes: `await file.read()`."
+    )

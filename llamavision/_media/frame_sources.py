@@ -1,6 +1,7 @@
 """Opens whatever `watch` is given, and selects the frames to ask about."""
 
 import logging
+import math
 import os
 import threading
 import time
@@ -12,20 +13,88 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
+from PIL import Image
 
 from llamavision._media.cameras import LiveInput, live_input, open_live
-from llamavision._media.capture import Capture, Frames, latest_frames
 from llamavision._media.gstreamer import GstPipeline
-from llamavision._media.images import Channels, ImageSource, read_image, snapshot
+from llamavision._media.images import Channels, ImageSource, Pixels, read_image, snapshot
 from llamavision._media.video_clip import list_frames
 from llamavision._media.video_reader import TIME_SLACK, Frame, VideoReader, import_av, video_file
+from llamavision._threads import start_thread
 from llamavision.errors import ImageError
 
 logger = logging.getLogger("llamavision")
 
 WatchSource: TypeAlias = int | str | os.PathLike[str] | Iterable[ImageSource]
+Frames: TypeAlias = Generator[Frame, None, None]
+Capture: TypeAlias = Callable[[threading.Event], Frames]
 
+_POLL_SECONDS = 0.25
+# How long to wait for the thread at the end. If the source hangs, the thread closes it later.
+_RELEASE_SECONDS = 2.0
 _FIRST_RETRY, _MAX_RETRY = 0.25, 8.0
+
+# A frame is averaged over cells: noise cancels within one, and an object of 1% of the frame fills several.
+_CELLS = 1200
+_SMALLEST_CELL = 8  # pixels a side
+_THRESHOLD = 10  # levels of 255, in any colour of any cell
+
+
+def latest_frames(capture: Capture, every: float, check_open: Callable[[], None]) -> Frames:
+    """Yields the newest frame, at most once in `every` seconds. The source's last frame is never dropped.
+
+    `capture` is given an event that is set when it should stop. `check_open` is polled, and may raise.
+    """
+    thread = _CaptureThread(capture)
+    try:
+        while frame := thread.take(check_open):
+            due = time.perf_counter() + every
+            yield frame
+            while (left := due - time.perf_counter()) > 0 and not thread.ended.wait(min(left, _POLL_SECONDS)):
+                check_open()
+    finally:
+        thread.close()
+
+
+class _CaptureThread:
+    def __init__(self, capture: Capture) -> None:
+        self.ended = threading.Event()
+        self._stop = threading.Event()
+        self._changed = threading.Condition()
+        self._frame: Frame | None = None
+        self._error: BaseException | None = None
+        self._thread = start_thread("llamavision-capture", partial(self._capture, capture(self._stop)))
+
+    def take(self, check_open: Callable[[], None]) -> Frame | None:
+        with self._changed:
+            while not self._changed.wait_for(lambda: self._frame or self.ended.is_set(), _POLL_SECONDS):
+                check_open()
+            frame, self._frame = self._frame, None
+        if frame is None and self._error:
+            raise self._error
+        return frame
+
+    def close(self) -> None:
+        self._stop.set()
+        # The garbage collector may call this on any thread.
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_RELEASE_SECONDS)
+
+    def _capture(self, frames: Frames) -> None:
+        try:
+            with closing(frames):
+                for frame in frames:
+                    if self._stop.is_set():
+                        break
+                    with self._changed:
+                        self._frame = frame
+                        self._changed.notify()
+        except BaseException as error:
+            self._error = error
+        finally:
+            with self._changed:
+                self.ended.set()
+                self._changed.notify()
 
 
 @dataclass(frozen=True)
@@ -149,3 +218,16 @@ def _timed_by_arrival(frames: Frames) -> Frames:
         for frame in frames:
             started = started or frame.arrived
             yield replace(frame, time=frame.arrived - started)
+
+
+class Scene:
+    """A frame's thumbnail. Compare it with the last one asked about, so that slow drift adds up."""
+
+    def __init__(self, pixels: Pixels) -> None:
+        height, width, _ = self._shape = pixels.shape
+        cell = max(_SMALLEST_CELL, math.sqrt(width * height / _CELLS))
+        grid = max(1, int(width / cell)), max(1, int(height / cell))
+        self._cells = np.asarray(Image.fromarray(pixels).resize(grid, Image.Resampling.BOX), np.int16)
+
+    def resembles(self, other: "Scene") -> bool:
+        return self._shape == other._shape and bool(np.abs(self._cells - other._cells).max() <= _THRESHOLD)

@@ -2,6 +2,7 @@
 
 import io
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import IO
@@ -9,11 +10,16 @@ from typing import IO
 from PIL import ExifTags, Image, TiffImagePlugin
 
 from llamavision._media import tiff
-from llamavision._media.heif_properties import clean_aperture, primary_properties
-from llamavision._media.pixel_aspect import pixel_aspect, plausible
 from llamavision._media.tone_mapping import HdrFormat, hdr_format
 
-_ICC_TAGS_OFFSET = 128
+_Tag = ExifTags.Base
+
+# Pixels that are nearer to square come from rounding, and those further from it from a mistake.
+_MIN_STRETCH, _MAX_STRETCH = 1.02, 4.2
+# What programs write for a resolution that they do not know, in dots an inch.
+_DEFAULT_RESOLUTIONS = {72, 96}
+_GIF_ASPECT_OFFSET, _ICC_TAGS_OFFSET = 12, 128
+_MAX_BOXES_BEFORE_META = 64
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Metadata:
 
 def orientation(picture: Image.Image) -> int:
     try:
-        value = picture.getexif().get(ExifTags.Base.Orientation)
+        value = picture.getexif().get(_Tag.Orientation)
         return int(value) if value and value in range(1, 9) else 1
     except Exception:  # damaged metadata fails in many ways, and viewers show the picture as stored
         return 1
@@ -37,7 +43,7 @@ def orientation(picture: Image.Image) -> int:
 
 def read_metadata(picture: Image.Image, file: IO[bytes] | None) -> Metadata:
     """`file` is the picture's own, if it is yet to be loaded. Damaged metadata is ignored."""
-    metadata = Metadata(pixel_aspect=pixel_aspect(picture, file))
+    metadata = Metadata(pixel_aspect=_pixel_aspect(picture, file))
     with suppress(ArithmeticError, LookupError, TypeError, ValueError, struct.error):
         if isinstance(picture, TiffImagePlugin.TiffImageFile):
             tags = picture.tag_v2
@@ -45,7 +51,7 @@ def read_metadata(picture: Image.Image, file: IO[bytes] | None) -> Metadata:
                 metadata, white_level=tiff.white_level(tags), inverted=tiff.needs_inverting(tags)
             )
         elif file and picture.format in ("AVIF", "HEIF"):
-            metadata = _from_heif(picture, primary_properties(file))
+            metadata = _from_heif(picture, _primary_properties(file))
         elif file and picture.format == "PNG":
             metadata = replace(metadata, hdr=_png_hdr_format(file))
         metadata = replace(metadata, hdr=metadata.hdr or _profile_hdr_format(picture))
@@ -59,8 +65,8 @@ def _from_heif(picture: Image.Image, properties: dict[bytes, bytes]) -> Metadata
     if picture.format == "HEIF":  # libheif has cropped and turned it
         across, down = (down, across) if properties.get(b"irot", b"\0")[0] % 2 else (across, down)
     elif b"clap" in properties:
-        crop = clean_aperture(properties[b"clap"], *picture.size)
-    return Metadata(crop, plausible(across / down) if down else 1, hdr=hdr_format(transfer, primaries))
+        crop = _clean_aperture(properties[b"clap"], *picture.size)
+    return Metadata(crop, _plausible(across / down) if down else 1, hdr=hdr_format(transfer, primaries))
 
 
 def _png_hdr_format(file: IO[bytes]) -> HdrFormat | None:
@@ -86,3 +92,110 @@ def _profile_hdr_format(picture: Image.Image) -> HdrFormat | None:
     offsets = dict(struct.iter_unpack(">4sI4x", profile[_ICC_TAGS_OFFSET + 4 :][: 12 * count]))
     primaries, transfer = struct.unpack_from("8xBB", profile, offsets[b"cicp"])
     return hdr_format(transfer, primaries)
+
+
+def _pixel_aspect(picture: Image.Image, file: IO[bytes] | None) -> float:
+    """In the axes of the loaded picture. `file` is the picture's own, if it is yet to be loaded."""
+    try:
+        if isinstance(picture, TiffImagePlugin.TiffImageFile):
+            return _tiff_aspect(picture)
+        if file and picture.format == "GIF":
+            file.seek(_GIF_ASPECT_OFFSET)
+            return _plausible((code + 15) / 64) if (code := file.read(1)[0]) else 1
+        # A picture with no format was made from another. It keeps `info`, but may be turned or resized.
+        if picture.format in ("JPEG", "MPO", "PNG", "BMP"):
+            stated = (picture.info[key] for key in ("jfif_density", "aspect", "dpi") if key in picture.info)
+            across, down = next(stated, (1, 1))
+            return _from_resolution(across, down, picture.size, picture.mode)
+    except (ArithmeticError, LookupError, TypeError, ValueError):  # missing, zero or not a number
+        pass
+    return 1
+
+
+def _plausible(aspect: float) -> float:
+    return aspect if aspect > 0 and _MIN_STRETCH < max(aspect, 1 / aspect) < _MAX_STRETCH else 1
+
+
+def _from_resolution(across: float, down: float, size: tuple[int, int], mode: str) -> float:
+    """Programs make two mistakes: they write the size as the resolution, or set it on one axis only."""
+    low, high = sorted((round(across), round(down)))
+    is_half_set = mode != "1" and high != 2 * low and _DEFAULT_RESOLUTIONS & {low, high}
+    return 1 if is_half_set or (round(across), round(down)) == size else _plausible(down / across)
+
+
+def _tiff_aspect(picture: TiffImagePlugin.TiffImageFile) -> float:
+    tags = picture.tag_v2
+    width, height = tags[_Tag.ImageWidth], tags[_Tag.ImageLength]
+    across, down = float(tags[_Tag.XResolution]), float(tags[_Tag.YResolution])
+    aspect = _from_resolution(across, down, (width, height), picture.mode)
+    # Loading turns a TIFF upright and deletes its orientation. After that, only its shape tells.
+    is_turned = (width - height) * (picture.width - picture.height) < 0
+    return 1 / aspect if is_turned or tags.get(_Tag.Orientation) in (5, 6, 7, 8) else aspect
+
+
+def _primary_properties(file: IO[bytes]) -> dict[bytes, bytes]:
+    """An AVIF's or HEIC's properties, by type. A `colr` goes by its own kind, as a picture may have two."""
+    meta = dict(_boxes(_read_meta(file)[4:]))
+    if b"pitm" not in meta or b"iprp" not in meta:  # a sequence need not have a primary picture
+        return {}
+    primary, groups = int.from_bytes(meta[b"pitm"][4:], "big"), list(_boxes(meta[b"iprp"]))
+    listed = list(_boxes(dict(groups).get(b"ipco", b"")))
+    numbers = (number for kind, body in groups if kind == b"ipma" for number in _associations(body, primary))
+    found = (listed[number - 1] for number in numbers if 0 < number <= len(listed))
+    return dict((body[:4], body[4:]) if kind == b"colr" else (kind, body) for kind, body in found)
+
+
+def _clean_aperture(body: bytes, width: int, height: int) -> tuple[int, int, int, int] | None:
+    """The box that a `clap` property keeps, before any rotation. None if that is not inside the picture."""
+    values = struct.unpack_from(">4IiIiI", body)
+    if not all(values[1::2]):
+        return None
+    across, down, right, lower = (top / bottom for top, bottom in zip(values[::2], values[1::2], strict=True))
+    # The offsets are those of the aperture's centre from the picture's.
+    left, top = int((width - across) / 2 + right), int((height - down) / 2 + lower)
+    box = left, top, left + round(across), top + round(down)
+    return box if 0 <= left < box[2] <= width and 0 <= top < box[3] <= height else None
+
+
+def _read_meta(file: IO[bytes]) -> bytes:
+    end = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    for _ in range(_MAX_BOXES_BEFORE_META):
+        if (header := _read_header(file, end)) is None:
+            break
+        kind, size = header
+        if kind == b"meta":
+            return file.read(size)
+        file.seek(size, io.SEEK_CUR)
+    return b""
+
+
+def _boxes(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    file = io.BytesIO(data)
+    while header := _read_header(file, len(data)):
+        yield header[0], file.read(header[1])
+
+
+def _read_header(file: IO[bytes], end: int) -> tuple[bytes, int] | None:
+    """The next box's type and the size of its body, if it ends by `end`."""
+    start = file.tell()
+    size, kind = int.from_bytes(file.read(4), "big") or end - start, file.read(4)
+    if size == 1:
+        size = int.from_bytes(file.read(8), "big")
+    left = start + size - file.tell()
+    return (kind, left) if len(kind) == 4 and left >= 0 and start + size <= end else None
+
+
+def _associations(body: bytes, item: int) -> list[int]:
+    """The numbers of an item's properties, from an `ipma` box."""
+    file = io.BytesIO(body)
+    version, flags = struct.unpack(">BxxB4x", file.read(8))
+    # A number's top bit says whether the property is essential.
+    code, mask = ("H", 0x7FFF) if flags & 1 else ("B", 0x7F)
+    entry = struct.Struct(">IB" if version else ">HB")
+    while head := file.read(entry.size):
+        owner, count = entry.unpack(head)
+        numbers = struct.unpack(f">{count}{code}", file.read(count * struct.calcsize(code)))
+        if owner == item:
+            return [number & mask for number in numbers]
+    return []

@@ -3,14 +3,13 @@
 The work goes band by band, so that a large photo costs little more than itself and the result.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageChops, ImageOps
 
-from llamavision._media.background import needs_black
 from llamavision._media.image_metadata import Metadata, orientation
 from llamavision._media.tone_mapping import tone_map
 from llamavision.errors import ImageError
@@ -21,6 +20,12 @@ MAX_SIDE = 1_000_000
 _BAND_PIXELS = 1 << 19
 _CHANNEL_COUNTS = (1, 3, 4)
 _FLOAT_SLACK = 1e-3  # rounding can take valid values just past 0 and 1
+
+# For choosing a background, in levels of 255. Smoothing can leave a fringe of contrast 64 on white shapes.
+_CLEAR_ALPHA, _LEGIBLE_CONTRAST = 16, 72
+_MIN_CLEAR_SHARE = 0.01  # of the picture; less is a rounded corner, not a ground
+_MAX_DARK_SHARE = 0.001  # of the artwork; more may be small print, which black would hide
+_ROW_STEP = 16
 
 
 def check_size(width: int, height: int, max_pixels: int | None = None) -> None:
@@ -143,7 +148,7 @@ def _join(bands: Callable[[], Iterator[Image.Image]], width: int, height: int) -
         # Screenshots often have an alpha channel that they do not use.
         is_opaque = is_opaque and (band.mode == "RGB" or np.asarray(band.getchannel("A")).min() == 255)
         result[top:bottom] = _colours(band) if is_opaque else _over("white", band)
-    if not is_opaque and needs_black(result, bands()):
+    if not is_opaque and _needs_black(result, bands()):
         for (top, bottom), band in zip(_bands(width, height), bands(), strict=True):
             result[top:bottom] = _over("black", band)
     return result
@@ -222,3 +227,26 @@ def _over(background: str, band: Image.Image) -> NDArray[np.uint8]:
     page = Image.new("RGB", band.size, background)
     page.paste(band, mask=band)
     return np.asarray(page)
+
+
+def _needs_black(over_white: NDArray[np.uint8], bands: Iterable[Image.Image]) -> bool:
+    """Whether it would vanish on white. `bands`, the picture in RGBA, are read only if there is doubt."""
+    pixel_count = over_white.shape[0] * over_white.shape[1]
+    sample = Image.fromarray(over_white[::_ROW_STEP]).convert("L").histogram()
+    if sum(sample[: 255 - _LEGIBLE_CONTRAST]) > _MAX_DARK_SHARE * pixel_count:
+        return False
+    # Histograms of the opacity, and of the contrast with each background.
+    alphas, on_white, on_black = np.zeros((3, 256), np.int64)
+    for band in bands:
+        grey, alpha = band.convert("L"), band.getchannel("A")
+        on_white += ImageChops.multiply(ImageChops.invert(grey), alpha).histogram()
+        if on_white[_LEGIBLE_CONTRAST:].sum() > _MAX_DARK_SHARE * pixel_count:
+            return False
+        on_black += ImageChops.multiply(grey, alpha).histogram()
+        alphas += alpha.histogram()
+    clear, levels = alphas[:_CLEAR_ALPHA].sum(), np.arange(256)
+    return bool(
+        _MIN_CLEAR_SHARE * pixel_count <= clear < pixel_count
+        and on_white[_LEGIBLE_CONTRAST:].sum() <= _MAX_DARK_SHARE * (pixel_count - clear)
+        and on_black @ levels > 3 * on_white @ levels
+    )

@@ -14,10 +14,8 @@ from typing import BinaryIO, TypeAlias
 import numpy as np
 from PIL import Image
 
-from llamavision._media.binary_files import blocking_file
-from llamavision._media.data_urls import decode_data_url, is_data_url
 from llamavision._media.fetch import fetch_blocking, is_http_url, redact_url
-from llamavision._media.file_sources import MAX_BYTES
+from llamavision._media.file_sources import MAX_BYTES, blocking_file, decode_data_url, is_data_url
 from llamavision._media.images import Channels, ImageSource, Pixels, check_max_pixels, read_image
 from llamavision._media.video_reader import TIME_SLACK, Frame, VideoInput, VideoReader, video_file
 from llamavision.errors import ImageError

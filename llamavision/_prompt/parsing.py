@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from llamavision._families.common.image_processor import Detail, check_detail
-from llamavision._media.data_urls import is_data_url
 from llamavision._media.documents.document import Document
+from llamavision._media.file_sources import is_data_url
 from llamavision._media.images import is_image_source
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.encoded_image import EncodedImage

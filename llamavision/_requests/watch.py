@@ -17,8 +17,13 @@ from llamavision._cancellation import RequestEnded, check_cancelled, poll, worki
 from llamavision._checks import check_number
 from llamavision._engine.job import Job, Result
 from llamavision._generation.reply import Reply
-from llamavision._media.change_detection import Scene
-from llamavision._media.frame_sources import FrameSelector, WatchSource, check_watch_source, frames_to_watch
+from llamavision._media.frame_sources import (
+    FrameSelector,
+    Scene,
+    WatchSource,
+    check_watch_source,
+    frames_to_watch,
+)
 from llamavision._media.images import Channels, Pixels, check_channels
 from llamavision._prompt.parsing import PromptLike, parse_messages
 from llamavision._requests.submitter import Answer, Submitter

@@ -2,8 +2,7 @@
 
 import math
 
-from llamavision._constraints.schema_checks import MAX_PATTERN_PROPERTIES
-from llamavision._constraints.source import MAX_CHARACTERS
+from llamavision._constraints.source import MAX_CHARACTERS, MAX_PATTERN_PROPERTIES
 from tests.generation.random_schemas import random_schema
 
 

@@ -20,7 +20,7 @@ from PIL import Image
 from starlette.datastructures import UploadFile
 
 from llamavision._media import fetch, file_sources
-from llamavision._media.data_urls import is_data_url
+from llamavision._media.file_sources import is_data_url
 from llamavision._media.http_client import HttpClient
 from llamavision._media.images import is_image_source, read_image, snapshot
 from llamavision.errors import FetchError, ImageError

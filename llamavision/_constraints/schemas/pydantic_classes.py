@@ -6,8 +6,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from llamavision._constraints.schemas.descriptions import description_of, field_descriptions
-from llamavision._constraints.schemas.string_formats import HOST_AND_PATH
-from llamavision._constraints.schemas.tightening import Schema
+from llamavision._constraints.schemas.tightening import HOST_AND_PATH, Schema
 
 _BOUNDS = {
     "ge": "minimum",

@@ -1,22 +1,28 @@
-"""The Document and the Page that callers hold."""
+"""The Document and the Page that callers hold, and their choice of pages."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from numbers import Real
-from typing import overload
+from typing import TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llamavision._media.documents.page_numbers import PageNumbers, select_pages
-from llamavision._media.documents.pages import MAX_PAGES, Pages, Size, open_pages
-from llamavision._media.documents.stored_file import StoredFile
+from llamavision._media.documents.pages import MAX_PAGES, Pages, Size, StoredFile, open_pages
 from llamavision._media.file_sources import FileSource, open_file
 from llamavision.errors import ImageError
 
 _MAX_DPI = 2400
 _FILE_TYPES = (str, os.PathLike, bytes, bytearray, memoryview)
+
+PageNumbers: TypeAlias = int | str | Iterable[int]
+
+# Word processors turn a hyphen into a dash.
+_RANGE = re.compile(r"\s*([0-9]{1,9})?\s*(?:([-\u2010-\u2015])\s*([0-9]{1,9})?\s*)?")
+_MAX_LISTED = 1_000_000
 
 
 class Page:
@@ -138,3 +144,37 @@ class _NoSuchPage(ImageError, IndexError):
 
 def _is_unicode(text: str) -> bool:
     return text.encode(errors="replace").decode() == text
+
+
+def select_pages(wanted: object, available: Sequence[int], name: str) -> list[int]:
+    """The numbers in the order given, each once."""
+    known, chosen = set(available), dict[int, None]()
+    listed = _listed(wanted, min(available), max(available))
+    for number in islice(listed, _MAX_LISTED):
+        if isinstance(number, bool) or not isinstance(number, int | np.integer):
+            raise ImageError(
+                f'pages is a number, a list of numbers or text like "1-3,7", not {wanted!r:.60}.'
+            )
+        if number not in known:
+            span = f"run from {min(available)} to {max(available)}"
+            raise ImageError(f"There is no page {number} in {name}, whose pages {span}.")
+        chosen[int(number)] = None
+    if list(islice(listed, 1)):
+        raise ImageError(f"pages lists more than {_MAX_LISTED:,} numbers.")
+    if not chosen:
+        raise ImageError("pages selects no page. Leave it out to get them all.")
+    return list(chosen)
+
+
+def _listed(wanted: object, first: int, last: int) -> Iterator[object]:
+    if not isinstance(wanted, str):
+        yield from wanted if np.iterable(wanted) and not isinstance(wanted, bytes) else [wanted]
+        return
+    for piece in filter(str.strip, wanted.split(",")):
+        if not (found := _RANGE.fullmatch(" ".join(piece.split()))):
+            raise ImageError(f'Pages are written like "1-3,7,10-", not {wanted!r:.60}.')
+        start = int(found[1] or first)
+        end = int(found[3] or max(last, start)) if found[2] else start
+        if end < start:
+            raise ImageError(f"The pages {start}-{end} run backwards. Write {end}-{start}.")
+        yield from range(start, end + 1)

@@ -2,12 +2,15 @@
 
 import io
 import math
+import os
 import uuid
 import warnings
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from itertools import islice
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +18,8 @@ from PIL import Image
 
 from llamavision._extras import extra_advice
 from llamavision._media import image_formats, tiff
-from llamavision._media.decode_errors import decoding
 from llamavision._media.documents import pdfium_helpers
-from llamavision._media.documents.stored_file import StoredFile
-from llamavision._media.file_sources import check_bytes
+from llamavision._media.file_sources import check_bytes, read_contents
 from llamavision.errors import ImageError
 
 Size: TypeAlias = tuple[int, int]
@@ -32,6 +33,44 @@ _MAX_RENDER_PIXELS = 36_000_000
 _MAX_RENDER_SIDE = 16_384
 # How much may come before a PDF's header, and after its end.
 _MAX_PREFIX, _MAX_SUFFIX = 1024, 1 << 20
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """A file on disk stays there, so that a long scan costs no memory. Nothing is held open."""
+
+    name: str
+    location: str | bytes = field(repr=False)  # a path, or the contents
+    stamp: tuple[int, int] | None = None
+
+    @classmethod
+    def of(cls, file: BinaryIO, name: str) -> "StoredFile":
+        if isinstance(file, io.BytesIO):
+            return cls(name, file.getvalue())
+        status, path = os.fstat(file.fileno()), Path(file.name).resolve()
+        # A name such as /dev/stdin may lead to a file that has been deleted.
+        if not path.exists():
+            return cls(name, read_contents(file))
+        return cls(name, str(path), _stamp(status))
+
+    def open(self) -> BinaryIO:
+        """Raises if the file has changed, as its pages would then be those of two documents."""
+        if isinstance(self.location, bytes):
+            return io.BytesIO(self.location)
+        try:
+            if _stamp(Path(self.location).stat()) == self.stamp:
+                return Path(self.location).open("rb")
+            reason = "it has changed"
+        except OSError as error:
+            reason = str(error.strerror)
+        raise ImageError(
+            f"Cannot read {self.name} any more: {reason}. A Document reads its file as pages are needed, "
+            "so pass the bytes of one that will not last."
+        )
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
 
 
 class Pages(ABC):
@@ -86,7 +125,7 @@ class _PicturePages(Pages):
         self.name, self.format, self._stored = stored.name, kind, stored
         self._offsets: list[int | None] = [None]
         if kind == "TIFF":
-            with stored.open() as file, decoding(self.name, file):
+            with stored.open() as file, image_formats.decoding(self.name, file):
                 self._offsets += islice(tiff.page_offsets(file), 1, MAX_PAGES + 1)
         self.count = len(self._offsets)
         # Some programs leave a stray link after a file's only page.

@@ -14,8 +14,7 @@ from llamavision._extras import extra_advice
 from llamavision._families.common.family import PageFormat
 from llamavision._generation.loops import is_looping, without_repeats
 from llamavision._generation.reply import Reply
-from llamavision._media.documents.document import Document, Page
-from llamavision._media.documents.page_numbers import select_pages
+from llamavision._media.documents.document import Document, Page, select_pages
 from llamavision._media.documents.pages import DecodedPage
 from llamavision._media.file_sources import FileSource
 from llamavision._media.images import ImageSource, read_image
