@@ -1,9 +1,10 @@
-"""What a release wrote still opens: its converted model, its saved encoding and its batch output."""
+"""What a release wrote still opens, whole. `record.py` recorded it."""
 
 import csv
 import json
 import os
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,32 @@ from PIL import Image
 import llamavision as lv
 from llamavision._cli import main
 from llamavision._store.hub.sources import Folder
+from tests.documents.samples import MARKDOWN
 from tests.families.reference import last_logits
-from tests.release.record import BATCHES, REPO, batch_arguments, picture
+from tests.release.record import BATCHES, LONG_PAGES, REPO, batch_arguments, parse_arguments, picture
 
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/stored.zip"))
 # Other kernels move this Q8_0 model's logits by 0.002, and another picture moves them by 0.02.
 TOLERANCE = 0.007
+
+# Unpacking sets the pictures' times.
+pytestmark = pytest.mark.filterwarnings("ignore:.*newer than their lines")
+
+
+def recorded(*names, suffix=""):
+    """Runs a test for each of these files, from each release that wrote it."""
+    cases = []
+    for release in RELEASES:
+        with zipfile.ZipFile(release / "stored.zip") as archive:
+            found = [name for name in names if name + suffix in archive.namelist()]
+        cases += [pytest.param(release, name, id=f"{release.name}-{name}") for name in found]
+    assert {case.values[1] for case in cases} == set(names)
+    return pytest.mark.parametrize(("release", "name"), cases)
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
 
 
 @pytest.fixture
@@ -53,33 +75,114 @@ def test_the_saved_encoding_opens_whole_and_is_accepted(model):
     np.testing.assert_allclose(last_logits(model, prompt), expected["logits"], atol=TOLERANCE)
 
 
-@pytest.mark.filterwarnings("ignore:.*newer than their lines")  # unpacking sets the times
-@pytest.mark.parametrize("name", BATCHES)
+@recorded(*BATCHES, suffix=".jsonl")
 def test_batch_output_is_resumed(stored, name):
     """This fails if a new option or flag changes the settings hash."""
     before = Path(f"{name}.jsonl").read_bytes()
-    Image.fromarray(picture(2)).save("photos/c.png")
+    Image.fromarray(picture(2)).save(Path(BATCHES[name].split()[0], "c.png"))
     assert main(batch_arguments(name)) == 0
     after = Path(f"{name}.jsonl").read_bytes()
     assert after.startswith(before)
-    first, added = json.loads(before.splitlines()[0]), json.loads(after.removeprefix(before))
+    lines, added = map(json.loads, before.splitlines()), json.loads(after.removeprefix(before))
+    first = next(line for line in lines if "page" not in line and "error" not in line)
     assert (added["image"], added["task"]) == ("c.png", first["task"])
     assert added.keys() >= first.keys()
 
 
-@pytest.mark.filterwarnings("ignore:.*newer than their lines")
-@pytest.mark.parametrize("name", BATCHES)
+@recorded("pages", "scored-pages", "extracted", suffix=".jsonl")
+def test_batch_output_that_stops_within_a_document_gets_only_the_missing_page(stored, name):
+    lines = Path(f"{name}.jsonl").read_bytes().splitlines(keepends=True)
+    (missing,) = [line for line in lines if b'"report.pdf", "page": 2,' in line]
+    before = b"".join(line for line in lines if line != missing)
+    Path(f"{name}.jsonl").write_bytes(before + missing[:60])
+    assert main(batch_arguments(name)) == 0
+    after = Path(f"{name}.jsonl").read_bytes()
+    assert after.startswith(before)
+    added, expected = json.loads(after.removeprefix(before)), json.loads(missing)
+    assert added.keys() >= expected.keys()
+    assert all(added[key] == expected[key] for key in ("image", "page", "pages", "task"))
+
+
+def cells(line):
+    """What a line's row in the CSV must hold."""
+    found = {key: line[key] for key in ("image", "page", "text", "finish_reason", "error") if key in line}
+    for key in ("scores", "parsed", "confidence"):
+        if isinstance(line.get(key), dict):
+            found |= {f"{key}.{field}": value for field, value in line[key].items()}
+    return {column: value if isinstance(value, str) else json.dumps(value) for column, value in found.items()}
+
+
+@recorded(*BATCHES, suffix=".jsonl")
 def test_batch_output_is_exported_whole_and_not_asked_again(stored, name):
     before = Path(f"{name}.jsonl").read_bytes()
-    assert main([*batch_arguments(name), "--retry-errors", "--csv", "out.csv"]) == 0
+    lines = sorted(map(json.loads, before.splitlines()), key=lambda line: (line["image"], line.get("page")))
+    retry = [] if any("error" in line for line in lines) else ["--retry-errors"]
+    assert main([*batch_arguments(name), *retry, "--csv", "out.csv"]) == 0
     assert Path(f"{name}.jsonl").read_bytes() == before
-    lines = sorted(map(json.loads, before.splitlines()), key=lambda line: line["image"])
     with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
-        found = [(row["image"], row.get("text"), row.get("scores.yes")) for row in csv.DictReader(file)]
-    assert found == [
-        (line["image"], line.get("text"), str(line["scores"]["yes"]) if "scores" in line else None)
-        for line in lines
+        for row, expected in zip(csv.DictReader(file), map(cells, lines), strict=True):
+            assert {column: row[column] for column in expected} == expected
+
+
+def parsed_pages(name):
+    text = Path(name).read_text()
+    return list(map(json.loads, text.splitlines())) if name.endswith(".jsonl") else json.loads(text)
+
+
+def holds(new, old):
+    """Whether `new` has all that `old` has. It may have more keys."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+@recorded("whole.json", "whole.jsonl")
+def test_parse_still_writes_what_its_json_had(stored, name):
+    before = parsed_pages(name)
+    for page in before:
+        del page["usage"]["cached_tokens"]  # it depends on which pages ran together
+    Path(name).unlink()
+    assert main(parse_arguments(name)) == 0
+    assert holds(parsed_pages(name), before)
+
+
+def mark_saved_pages(name):
+    """Changes their text, so that a page that is read again shows. Returns them by number."""
+    path = Path(f".{name}.pages")
+    path.write_text(path.read_text().replace("They flow.", "It was saved."))
+    return {page["number"]: page for _, page in map(json.loads, path.read_text().strip().splitlines())}
+
+
+@recorded("killed.md")
+def test_a_killed_parse_to_markdown_goes_on(stored, name):
+    saved = mark_saved_pages(name)
+    assert 3 < len(saved) < LONG_PAGES
+    assert main(parse_arguments(name)) == 0
+    pages = [
+        saved[number]["markdown"] if number in saved else MARKDOWN for number in range(1, LONG_PAGES + 1)
     ]
+    assert Path(name).read_text() == "\n\n".join(pages) + "\n"
+
+
+@recorded("killed.json")
+def test_a_killed_parse_to_json_goes_on(stored, name):
+    saved = mark_saved_pages(name)
+    assert 3 < len(saved) < LONG_PAGES
+    assert main(parse_arguments(name)) == 0
+    numbers = range(1, LONG_PAGES + 1)
+    assert holds(parsed_pages(name), [saved.get(n, {"number": n, "markdown": MARKDOWN}) for n in numbers])
+
+
+@pytest.mark.filterwarnings("ignore:Page")
+@recorded("failed.json")
+def test_a_parse_with_a_failed_page_keeps_the_others(stored, name):
+    saved = mark_saved_pages(name)
+    assert main(parse_arguments(name)) == 1
+    first, failed, last = parsed_pages(name)
+    assert holds([first, last], [saved[1], saved[3]])
+    assert failed["error"]
 
 
 def test_a_local_checkpoint_keeps_its_key_in_the_cache(tmp_path):
