@@ -21,7 +21,7 @@ from benchmarks.kernel_harness import (
     start_table,
 )
 from llamavision._cli.commands.bench import generation_rate, prefill_rate
-from llamavision._store.gguf.header import read_header
+from llamavision._gguf.header import read_header
 from tests.pictures import noise
 
 QUANTS = ["Q4_K_M", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16"]

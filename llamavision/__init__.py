@@ -22,7 +22,7 @@ from llamavision._generation.reply import (
     ToolCallEvent,
     Usage,
 )
-from llamavision._loading.convert_and_quantize import convert, quantize
+from llamavision._gguf.model_files import ModelFiles
 from llamavision._loading.load import load
 from llamavision._loading.placement import Precision
 from llamavision._media.documents.document import Document, Page
@@ -31,7 +31,7 @@ from llamavision._media.file_sources import is_data_url
 from llamavision._media.frame_sources import WatchSource, check_watch_source
 from llamavision._media.images import ImageSource, read_image
 from llamavision._media.video_clip import Clip
-from llamavision._prompt.chat_formats import ChatFormat
+from llamavision._prompt.chat_template import ChatFormat
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.messages import ImageLike
 from llamavision._prompt.parsing import PromptLike
@@ -41,10 +41,8 @@ from llamavision._requests.conversation import Conversation
 from llamavision._requests.sequence import Sequence
 from llamavision._requests.stream import Stream
 from llamavision._requests.watch import Observation, Watch
-from llamavision._store.cached.inventory import CachedModel, cached_models
-from llamavision._store.cached.removal import remove
-from llamavision._store.model_files import ModelFiles
-from llamavision._store.resolve import download
+from llamavision._store.cached import CachedModel, cached_models, remove
+from llamavision._store.resolve import convert, download, quantize
 from llamavision._tasks.extract.results import Extraction
 from llamavision._tasks.parse.results import Block, Box, ParsedPage
 from llamavision.errors import (

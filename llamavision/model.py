@@ -15,6 +15,7 @@ from llamavision._families.common.family import PageFormat
 from llamavision._families.common.image_processor import Detail
 from llamavision._generation.options import GenerationParams, Options
 from llamavision._generation.reply import Reply
+from llamavision._gguf.model_files import ModelFiles
 from llamavision._media.documents.document import Document, Page, PageNumbers
 from llamavision._media.frame_sources import WatchSource
 from llamavision._media.images import Channels, ImageSource
@@ -29,7 +30,6 @@ from llamavision._requests.sequence import Items, Sequence, decode_batch, list_t
 from llamavision._requests.stream import Stream
 from llamavision._requests.submitter import Answer, Submitter
 from llamavision._requests.watch import Watch, observe
-from llamavision._store.model_files import ModelFiles
 from llamavision._tasks.boxes import Region
 from llamavision._tasks.extract.results import Extraction
 from llamavision._tasks.locate import locate

@@ -1,6 +1,6 @@
 """The binding to llama.cpp: the only code that touches cffi."""
 
-from llamavision._core.accelerator import kernel_name, kernel_names
+from llamavision._core.backends.cuda import jetpack
 from llamavision._core.backends.devices import (
     Device,
     choose_device,
@@ -9,7 +9,6 @@ from llamavision._core.backends.devices import (
     llama_cpp_commit,
     shares_host_memory,
 )
-from llamavision._core.backends.jetson import jetpack
 from llamavision._core.context import (
     MAX_SEQUENCES,
     Context,
@@ -18,16 +17,15 @@ from llamavision._core.context import (
     Integers,
     InvalidBatchError,
     Segment,
+    parse_rope,
 )
 from llamavision._core.grammar import Grammar
 from llamavision._core.logs import OutOfMemoryError
-from llamavision._core.memory import MemoryUse, available_memory
 from llamavision._core.mtmd import Chunk, Geometry, MtmdEncoder, TileInput, TokenLimits
 from llamavision._core.native import LIBRARY_DIR, return_freed_memory
-from llamavision._core.placement import AbortedError, CpuRuntime, Placement
-from llamavision._core.rope import parse_rope
+from llamavision._core.placement import AbortedError, CpuRuntime, Placement, kernel_name, kernel_names
+from llamavision._core.resources import MAX_THREADS, MemoryUse, available_memory, default_threads
 from llamavision._core.sampling import softmax_weights, top_tokens
-from llamavision._core.threads import MAX_THREADS, default_threads
 from llamavision._core.vocab import Vocab, encode_text
 from llamavision._core.weights import (
     TENSOR_TYPES,

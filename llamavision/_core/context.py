@@ -1,16 +1,17 @@
 """A llama.cpp context: it decodes batches, and holds the KV cache."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llamavision._core.logs import failure, forward_logs, last_error, logger, native_call
-from llamavision._core.memory import MemoryUse, available_memory
 from llamavision._core.native import Handle, Pointer, ffi, lib
 from llamavision._core.placement import AbortedError
+from llamavision._core.resources import MemoryUse, available_memory
 from llamavision._core.weights import Weights
 from llamavision.errors import ModelError
 
@@ -26,6 +27,15 @@ _FIRST_STATES_BYTES, _FEWEST_FIRST_STATES = 256 << 20, 4
 _RESERVED_LOGITS = 64
 _ABORTED, _INVALID = 2, -1
 _LOWER = "Lower context_size or max_sequences."
+
+_ROPE_TYPES = {
+    None: lib.LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED,
+    "none": lib.LLAMA_ROPE_SCALING_TYPE_NONE,
+    "linear": lib.LLAMA_ROPE_SCALING_TYPE_LINEAR,
+    "yarn": lib.LLAMA_ROPE_SCALING_TYPE_YARN,
+    "dynamic": lib.LLAMA_ROPE_SCALING_TYPE_NONE,
+}
+_ROPE_NUMBERS = ("factor", "base", "original_context_size")
 
 
 class InvalidBatchError(ModelError):
@@ -206,3 +216,33 @@ def _fields(segment: Segment) -> dict[str, object]:
         fields["n_logits"] = len(segment.logits)
         fields["logits"] = ffi.from_buffer("float[]", segment.logits)
     return fields
+
+
+def parse_rope(option: object, metadata: Mapping[str, Any], context_size: int) -> dict[str, float]:
+    """Turns `rope=`, the scaling of positions, into context parameters. 0 means the model's own value."""
+    if not isinstance(option, Mapping) or not set(option) <= {"type", *_ROPE_NUMBERS}:
+        raise ModelError(
+            f"rope= takes a dict with the keys type, {', '.join(_ROPE_NUMBERS)}; got {option!r}."
+        )
+    kind = option.get("type")
+    if not isinstance(kind, str | None) or kind not in _ROPE_TYPES:
+        raise ModelError(f"The rope type is none, linear, yarn or dynamic, not {kind!r}.")
+    for name in set(option) - {"type"}:
+        if not isinstance(option[name], int | float) or not 1 <= option[name] < 2**31:
+            raise ModelError(f"The rope {name} is a number of 1 or more, not {option[name]!r}.")
+    if ("factor" in option) != (kind in ("linear", "yarn", "dynamic")):
+        raise ModelError("A rope factor goes with the types linear, yarn and dynamic, and they need one.")
+
+    factor, base, original = (option.get(name, 0) for name in _ROPE_NUMBERS)
+    params = {"rope_scaling_type": _ROPE_TYPES[kind], "rope_freq_base": base}
+    if kind != "dynamic":
+        return params | {"rope_freq_scale": 1 / factor if factor else 0, "yarn_orig_ctx": int(original)}
+
+    def stored(key: str, default: Any = None) -> Any:
+        return metadata.get(f"{metadata['general.architecture']}.{key}", default)
+
+    # Dynamic NTK raises the base as a sequence grows. llama.cpp's is fixed, so use that of a full context.
+    stretch = max(1, factor * context_size / (original or stored("context_length")) - (factor - 1))
+    n_rotary = stored("rope.dimension_count") or stored("embedding_length") // stored("attention.head_count")
+    base = (base or stored("rope.freq_base", 10_000)) * math.pow(stretch, n_rotary / (n_rotary - 2))
+    return params | {"rope_freq_base": base, "rope_freq_scale": 1}

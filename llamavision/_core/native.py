@@ -1,22 +1,57 @@
-"""The compiled module, and ownership of the pointers it hands out."""
+"""Loads the compiled module and its shared libraries, and owns the pointers that they hand out."""
 
+import _ctypes
 import ctypes
 import importlib
 import importlib.util
 import os
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from llamavision._core.libraries import open_library
 from llamavision.errors import ModelError
 
 Pointer: TypeAlias = Any
 
 # ggml reads this as it loads. Otherwise it takes over the process's terminate handler, and forks gdb.
 os.environ.setdefault("GGML_NO_BACKTRACE", "1")
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    """Loads it by full path, so that neither a search path nor another package supplies it.
+
+    Later loads of it, by path or by name, get this copy. A failure raises OSError.
+    """
+    if sys.platform == "win32":
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError:
+            # GPU toolkits put their DLLs on PATH, which Python leaves out of the search.
+            with ExitStack() as stack:
+                for folder in map(Path, os.get_exec_path()):
+                    if folder.is_absolute() and os.path.isdir(folder):  # noqa: PTH112
+                        stack.enter_context(os.add_dll_directory(str(folder)))
+                return ctypes.CDLL(str(path))
+    return ctypes.CDLL(str(path), os.RTLD_LOCAL | _deepbind_flag())
+
+
+def close_library(library: ctypes.CDLL) -> None:
+    if sys.platform == "win32":
+        _ctypes.FreeLibrary(library._handle)
+    else:
+        _ctypes.dlclose(library._handle)
+
+
+def _deepbind_flag() -> int:
+    """On Linux, another ggml that was loaded with RTLD_GLOBAL would take over our libraries' symbols.
+
+    RTLD_DEEPBIND prevents that, and symbol versions do not. But it also bypasses a preloaded allocator or
+    sanitizer, so it is used only when needed.
+    """
+    return getattr(os, "RTLD_DEEPBIND", 0) if hasattr(ctypes.CDLL(None), "ggml_init") else 0
 
 
 def _import_module(name: str) -> ModuleType:

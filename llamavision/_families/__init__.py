@@ -2,15 +2,20 @@
 
 import re
 
-from llamavision._families import gemma, internvl, lfm2, llava, minicpm, others, qwen, smolvlm
+from llamavision._families import gemma, internvl, lfm2, llava, minicpm, qwen, smolvlm
 from llamavision._families.common.family import Family
 from llamavision._families.common.projector import check_projector
-from llamavision._store.gguf.checks import check_gguf_pair
-from llamavision._store.gguf.header import GgufHeader
-from llamavision._store.model_files import ModelFiles
+from llamavision._gguf.checks import check_gguf_pair
+from llamavision._gguf.header import GgufHeader
+from llamavision._gguf.model_files import ModelFiles
 
-_MODULES = (gemma, internvl, lfm2, llava, minicpm, others, qwen, smolvlm)
+_MODULES = (gemma, internvl, lfm2, llava, minicpm, qwen, smolvlm)
 FAMILIES = [family for module in _MODULES for family in module.FAMILIES]
+# These take the general path, with one restriction each.
+FAMILIES += [
+    Family("hunyuanvl", numbers_images=True),
+    Family("deepseek4v", unsupported="its image embeddings depend on their place in the prompt"),
+]
 TOOL_FORMATS = tuple(dict.fromkeys(form for family in FAMILIES for form in family.tool_formats))
 POINTING_MODELS = (
     "qwen3-vl-2b, qwen2.5-vl-3b, qwen2-vl-2b or gemma-4-e2b, or granite-docling for the parts of a page"

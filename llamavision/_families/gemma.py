@@ -14,12 +14,11 @@ from llamavision._constraints.tool_format import (
     Quoting,
     ToolFormat,
 )
-from llamavision._families.common.dynamic_processor import DynamicProcessor
 from llamavision._families.common.family import Family, json_boxes
-from llamavision._families.common.head_size_checks import check_rotary_size
-from llamavision._families.common.image_processor import Detail, ImageProcessor, Size
+from llamavision._families.common.image_processor import Detail, DynamicProcessor, ImageProcessor, Size
 from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, norm
-from llamavision._store.gguf.header import GgufHeader
+from llamavision._gguf.checks import check_rotary_size
+from llamavision._gguf.header import GgufHeader
 
 
 class SquareProcessor(ImageProcessor):

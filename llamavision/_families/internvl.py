@@ -6,10 +6,16 @@ from itertools import chain
 from PIL import Image
 
 from llamavision._families.common.family import Family
-from llamavision._families.common.image_processor import Detail, Layout, Size, layout_of, within_limits
+from llamavision._families.common.image_processor import (
+    Detail,
+    Layout,
+    Size,
+    TiledProcessor,
+    layout_of,
+    within_limits,
+)
 from llamavision._families.common.projector import POSITIONS, ProjectorSpec, Sizes, linear, norm
-from llamavision._families.common.tiled_processor import TiledProcessor
-from llamavision._store.gguf.header import GgufHeader
+from llamavision._gguf.header import GgufHeader
 
 
 class AspectGridProcessor(TiledProcessor):

@@ -8,8 +8,8 @@ from llamavision._constraints.tool_format import (
     ToolFormat,
 )
 from llamavision._families.common.family import Family
-from llamavision._families.common.head_size_checks import check_rotary_size
 from llamavision._families.common.projector import POSITIONS, ProjectorSpec, linear, norm
+from llamavision._gguf.checks import check_rotary_size
 
 _PROJECTOR = ProjectorSpec(
     {POSITIONS: "width positions"}

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from llamavision._families.common.family import Family
-from llamavision._families.common.head_size_checks import check_equal_head_sizes
 from llamavision._families.common.projector import POSITIONS, ProjectorSpec, Sizes, linear, norm
-from llamavision._store.gguf.header import GgufHeader
+from llamavision._gguf.checks import check_equal_head_sizes
+from llamavision._gguf.header import GgufHeader
 
 
 def _check_resampler(mmproj: GgufHeader, sizes: Sizes) -> None:

@@ -15,17 +15,16 @@ from llamavision._constraints.tool_format import (
     Quoting,
     ToolFormat,
 )
-from llamavision._families.common.dynamic_processor import DynamicProcessor
 from llamavision._families.common.family import Family, LocateTask, VideoParts, json_boxes
-from llamavision._families.common.head_size_checks import (
+from llamavision._families.common.image_processor import DynamicProcessor, Size
+from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, Sizes, linear, norm
+from llamavision._gguf.checks import (
     check_equal_head_sizes,
     check_rotary_size,
     head_sizes,
 )
-from llamavision._families.common.image_processor import Size
-from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, Sizes, linear, norm
+from llamavision._gguf.header import GgufHeader
 from llamavision._media.video_clip import Clip
-from llamavision._store.gguf.header import GgufHeader
 
 
 class Qwen2Processor(DynamicProcessor):

@@ -15,15 +15,15 @@ from llamavision._families.common.family import (
     VideoParts,
     minutes_and_seconds,
 )
-from llamavision._families.common.head_size_checks import check_equal_head_sizes
 from llamavision._families.common.image_processor import (
     MAX_SIDE,
     Detail,
     Layout,
     Size,
+    TiledProcessor,
 )
 from llamavision._families.common.projector import POSITIONS, ProjectorSpec
-from llamavision._families.common.tiled_processor import TiledProcessor
+from llamavision._gguf.checks import check_equal_head_sizes
 from llamavision._media.video_clip import Clip
 from llamavision.errors import ModelError
 

@@ -6,13 +6,13 @@ from typing import Any, Literal, get_args
 from llamavision import _core
 from llamavision._engine.engine import Engine
 from llamavision._families import check_files, find_family
+from llamavision._gguf.model_files import ModelFiles
 from llamavision._loading.memory_estimate import LoadPlan, context_settings
 from llamavision._loading.placement import Precision, place_encoder, place_model
 from llamavision._prompt.builder import PromptBuilder
 from llamavision._prompt.image_encoder import ImageEncoder
 from llamavision._requests.pipeline import Pipeline
 from llamavision._store.adapters import Lora, find_adapters, fitted_to
-from llamavision._store.model_files import ModelFiles
 from llamavision._store.paths import StrPath
 from llamavision._store.resolve import download
 from llamavision.errors import BusyError, DeviceError, ModelError

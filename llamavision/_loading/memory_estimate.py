@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from llamavision import _core
 from llamavision._core import MemoryUse
 from llamavision._families import find_family
-from llamavision._store.gguf.checks import all_tensors
-from llamavision._store.gguf.header import GgufHeader
+from llamavision._gguf.checks import all_tensors
+from llamavision._gguf.header import GgufHeader
 from llamavision.errors import DeviceError, ModelError
 
 _DEFAULT_CONTEXT = 8192

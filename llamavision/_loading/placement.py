@@ -4,8 +4,8 @@ from typing import Literal
 
 from llamavision import _core
 from llamavision._families.common.family import Family
-from llamavision._store.gguf.checks import all_tensors, is_all_f32
-from llamavision._store.gguf.header import GgufHeader
+from llamavision._gguf.checks import all_tensors, is_all_f32
+from llamavision._gguf.header import GgufHeader
 
 Precision = Literal["auto", "16-bit", "int8"]
 

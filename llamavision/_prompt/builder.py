@@ -16,8 +16,7 @@ from llamavision._families.common.image_processor import Detail, Size
 from llamavision._media.documents.document import Page
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.answer_start import render_prompt
-from llamavision._prompt.chat_formats import CHAT_FORMATS
-from llamavision._prompt.chat_template import IMAGE_MARKER, ChatTemplate
+from llamavision._prompt.chat_template import CHAT_FORMATS, IMAGE_MARKER, ChatTemplate
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.image_encoder import ImageEncoder
 from llamavision._prompt.messages import Message, Part, Picture, Text

@@ -1,20 +1,57 @@
 """Chat templates: messages in, the text that the model was trained on out."""
 
+import json
 import re
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any, Literal, NoReturn, TypeAlias
 
-from jinja2 import UndefinedError
+from jinja2 import Undefined, UndefinedError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llamavision._cancellation import check_cancelled
-from llamavision._prompt.chat_formats import CHAT_FORMATS, NamedFormat
-from llamavision._prompt.jinja_environment import jinja_environment
 from llamavision._prompt.messages import PART_FIELDS, Message, Picture, Role, Text
 from llamavision._prompt.prompt_options import THINKING_SWITCHES
 from llamavision._prompt.reasoning_formats import find_formats
 from llamavision._prompt.turn_order import TurnOrder
 from llamavision.errors import ModelError, PromptError
+
+
+@dataclass(frozen=True)
+class NamedFormat:
+    source: str
+    stop: tuple[str, ...] = ()
+
+
+_VICUNA_SYSTEM = (
+    "A chat between a curious user and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the user's questions."
+)
+
+ChatFormat: TypeAlias = Literal["vicuna", "mistral", "chatml"]
+# The templates that go by a name, for models whose files have none.
+CHAT_FORMATS = {
+    "vicuna": NamedFormat(
+        "{% if messages[0].role != 'system' %}" + _VICUNA_SYSTEM + " {% endif %}"
+        "{% for m in messages %}{% if m.role == 'system' %}{{ m.content + ' ' }}"
+        "{% elif m.role == 'user' %}{{ 'USER: ' + m.content + ' ' }}"
+        "{% else %}{{ 'ASSISTANT: ' + m.content + eos_token }}{% endif %}{% endfor %}ASSISTANT:",
+        stop=("USER:", "ASSISTANT:"),
+    ),
+    "mistral": NamedFormat(
+        "{% for m in messages %}{% if m.role == 'user' %}{{ '[INST] ' + m.content + ' [/INST]' }}"
+        "{% elif m.role == 'assistant' %}{{ ' ' + m.content + eos_token }}{% endif %}{% endfor %}"
+    ),
+    "chatml": NamedFormat(
+        "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
+        "{{ '<|im_start|>assistant\n' }}",
+        stop=("<|im_end|>",),
+    ),
+}
+
 
 # Stands for an image in rendered text. A lone surrogate, so no valid text can hold it.
 IMAGE_MARKER = "\udc01"
@@ -196,3 +233,36 @@ def _refusal(error: Exception) -> PromptError:
 def _undefined_name(error: Exception) -> str | None:
     found = isinstance(error, UndefinedError) and re.fullmatch(r"'(\w+)' is undefined", str(error))
     return found[1] if found else None
+
+
+class _GenerationTag(Extension):
+    """transformers' `{% generation %}` block, which only matters in training."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own attribute)
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def jinja_environment() -> ImmutableSandboxedEnvironment:
+    """Templates come with downloaded files, so they run sandboxed. They get transformers' helpers."""
+
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    def to_json(value: object, **options: Any) -> str:
+        if isinstance(value, Undefined):
+            value._fail_with_undefined_error()  # this names the variable, and json's error would not
+        # `ensure_ascii` would turn the marker that escapes special tokens into plain text.
+        options["ensure_ascii"] = False
+        return json.dumps(value, **options)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = to_json
+    environment.globals.update(
+        raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)
+    )
+    return environment

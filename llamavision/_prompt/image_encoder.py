@@ -29,10 +29,10 @@ from llamavision._families.common.image_processor import (
     inputs_of,
     layout_of,
 )
+from llamavision._gguf.header import GgufHeader
 from llamavision._media.documents.document import Page
 from llamavision._media.images import ImageSource, Pixels, read_image
 from llamavision._prompt.encoded_image import EncodedImage
-from llamavision._store.gguf.header import GgufHeader
 from llamavision.errors import ImageError, ModelError
 
 # Together, the layouts of these sizes have every delimiter token and the largest tile.

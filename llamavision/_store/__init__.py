@@ -1,1 +1,1 @@
-"""Finds, downloads, checks and converts model files."""
+"""Finds, downloads, converts and quantises model files."""

@@ -1,7 +1,6 @@
-"""Paths, shard names and the cache folder."""
+"""Paths, and the cache folder."""
 
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,21 +9,6 @@ from pathlib import Path
 from llamavision.errors import ModelError
 
 StrPath = str | os.PathLike[str]
-
-SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-
-
-def shard_names(name: str) -> list[str]:
-    """Every shard of the GGUF that `name` is one shard of, in order; or just `name`."""
-    match = SHARD_SUFFIX.search(name)
-    if match is None or not 1 <= int(match[1]) <= int(match[2]):
-        return [name]
-    stem, count = name[: match.start()], match[2]
-    return [f"{stem}-{number:05}-of-{count}.gguf" for number in range(1, int(count) + 1)]
-
-
-def shard_paths(path: Path) -> list[Path]:
-    return [path.with_name(name) for name in shard_names(path.name)]
 
 
 def absolute(path: StrPath) -> Path:

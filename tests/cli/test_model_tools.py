@@ -10,7 +10,7 @@ from PIL import Image
 
 import llamavision as lv
 from llamavision._cli import main
-from llamavision._store.gguf.header import read_header
+from llamavision._gguf.header import read_header
 from tests.store.samples import contents, write_shards, write_smolvlm_checkpoint
 from tests.tiny import write_family
 

@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 
 import llamavision as lv
-from llamavision._prompt.chat_formats import CHAT_FORMATS
+from llamavision._prompt.chat_template import CHAT_FORMATS
 from llamavision.server.protocols.openai_chat.request import read_chat, to_query
 from tests.release.surface import describe_command
 

@@ -4,7 +4,7 @@ import pytest
 
 import llamavision as lv
 from llamavision._core import choose_device
-from llamavision._core.backends import jetson
+from llamavision._core.backends import cuda
 from llamavision._core.backends.cuda import Driver, Gpu, unsupported_gpus
 
 
@@ -59,17 +59,17 @@ def test_which_gpus_a_cuda_12_8_build_runs_on(architectures, gpu, driver, refusa
     ],
 )
 def test_jetpack_is_read_from_the_release_file(tmp_path, monkeypatch, release, override, expected):
-    monkeypatch.setattr(jetson, "RELEASE_FILE", tmp_path / "nv_tegra_release")
+    monkeypatch.setattr(cuda, "RELEASE_FILE", tmp_path / "nv_tegra_release")
     monkeypatch.setenv("LLAMAVISION_JETPACK", override)
     if release is not None:
-        jetson.RELEASE_FILE.write_text(release)
-    assert jetson.jetpack() == expected
+        cuda.RELEASE_FILE.write_text(release)
+    assert cuda.jetpack() == expected
 
 
 def test_a_wrong_jetpack_override_is_an_error(monkeypatch):
     monkeypatch.setenv("LLAMAVISION_JETPACK", "R36")
     with pytest.raises(lv.DeviceError, match="a version such as 6"):
-        jetson.jetpack()
+        cuda.jetpack()
 
 
 @pytest.mark.parametrize(

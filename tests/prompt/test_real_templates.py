@@ -3,7 +3,7 @@
 import pytest
 
 import llamavision as lv
-from llamavision._prompt.jinja_environment import jinja_environment
+from llamavision._prompt.chat_template import jinja_environment
 from tests.pictures import noise
 from tests.prompt.tools import shown, started, turns
 from tests.real_templates import FOLDER, real_template

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 import llamavision as lv
 from llamavision._engine.content import tiles_of
-from llamavision._store.gguf.header import read_header
+from llamavision._gguf.header import read_header
 from tests.tiny.language import WIDTH
 
 # What the releases gave: a family, the size that was stored, and each tile's tokens and positions.

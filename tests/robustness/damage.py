@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 import llamavision as lv
-from llamavision._store.gguf.header import read_header
+from llamavision._gguf.header import read_header
 from tests.tiny import FAMILIES, build_family
 
 _VALUES = [

@@ -9,7 +9,7 @@ import pytest
 
 from llamavision import convert, download, quantize
 from llamavision._families import check_files
-from llamavision._store.gguf.header import read_header
+from llamavision._gguf.header import read_header
 from llamavision.errors import ModelError
 from tests.store.samples import contents, smolvlm_tensors, write_safetensors, write_smolvlm_checkpoint
 

@@ -9,7 +9,7 @@ import pytest
 from llamavision import ModelFiles
 from llamavision._core import TENSOR_TYPES
 from llamavision._families import check_files
-from llamavision._store.gguf.header import read_header
+from llamavision._gguf.header import read_header
 from llamavision.errors import ModelError
 from tests.store.samples import write_shards, write_typed
 from tests.tiny import FAMILIES, build_family, write_family

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import llamavision as lv
-from llamavision._store.gguf.checks import is_all_f32
-from llamavision._store.gguf.header import read_header
+from llamavision._gguf.checks import is_all_f32
+from llamavision._gguf.header import read_header
 from tests.families.reference import last_logits
 from tests.store.samples import write_shards
 from tests.tiny import write_family

@@ -7,7 +7,7 @@ import pytest
 
 import llamavision as lv
 from llamavision._cancellation import RequestEnded, working_for
-from llamavision._prompt.jinja_environment import jinja_environment
+from llamavision._prompt.chat_template import jinja_environment
 from tests.pictures import noise
 from tests.prompt.test_real_templates import NAMES, VARIABLES
 from tests.prompt.tools import shown

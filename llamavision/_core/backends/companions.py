@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamavision._core.backends import cuda
-from llamavision._core.backends.jetson import jetpack
-from llamavision._core.libraries import open_library
-from llamavision._core.native import LIBRARY_DIR
+from llamavision._core.backends.cuda import jetpack
+from llamavision._core.native import LIBRARY_DIR, open_library
 from llamavision._extras import companion_command
 from llamavision.errors import DeviceError
 

@@ -1,12 +1,13 @@
 """Whether a build of the CUDA backend can run here. ggml would find out at the first kernel, and abort."""
 
 import ctypes
+import os
 import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeAlias
 
-from llamavision._core.backends.jetson import jetpack
 from llamavision._extras import companion_command
 from llamavision.errors import DeviceError
 
@@ -20,6 +21,10 @@ _NO_DEVICE = 100
 _FIRST_DRIVERS = {12: "525", 13: "580"}
 # As CMake spells them: 86-real is machine code, 90-virtual is PTX, and 90 is both.
 _ARCHITECTURE = re.compile(r"([0-9]+)([0-9])([af]?)(?:-(real|virtual))?")
+
+RELEASE_FILE = Path("/etc/nv_tegra_release")
+# The first release of Jetson Linux (L4T) in each JetPack.
+_FIRST_RELEASES = {4: 0, 5: 34, 6: 36, 7: 38}
 
 
 @dataclass(frozen=True)
@@ -134,3 +139,19 @@ def _why_unsupported(gpu: Gpu, toolkit: Version, architectures: list[str], drive
 
 def _dotted(version: Version) -> str:
     return f"{version[0]}.{version[1]}"
+
+
+def jetpack() -> int | None:
+    """JetPack's major version, or None elsewhere. A wheel's tags cannot tell a Jetson from an Arm server."""
+    # A container may lack the file.
+    if override := os.environ.get("LLAMAVISION_JETPACK", "").strip():
+        if not (version := re.fullmatch(r"([0-9]{1,2})(\.[0-9]+)*", override)):
+            raise DeviceError(f"LLAMAVISION_JETPACK is a version such as 6, not {override!r:.60}.")
+        return int(version[1])
+    try:
+        release = re.match(r"# R([0-9]+) ", RELEASE_FILE.read_text(errors="replace"))
+    except OSError:
+        return None
+    if not release:
+        return None
+    return max(version for version, first in _FIRST_RELEASES.items() if first <= int(release[1]))

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamavision._core.backends import companions
-from llamavision._core.libraries import close_library, open_library
 from llamavision._core.logs import last_error, native_call
-from llamavision._core.native import LIBRARY_DIR, Pointer, lib, path_bytes
+from llamavision._core.native import LIBRARY_DIR, Pointer, close_library, lib, open_library, path_bytes
 from llamavision.errors import DeviceError
 
 # The htp files are programs for Hexagon's NPU.

@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias
 from llamavision._constraints.tool_format import ToolFormat
 from llamavision._families.common.image_processor import Detail, ImageProcessor
 from llamavision._families.common.projector import ProjectorSpec
+from llamavision._gguf.header import GgufHeader
 from llamavision._media.images import Pixels
 from llamavision._media.video_clip import Clip
-from llamavision._store.gguf.header import GgufHeader
 
 # Text, or the frames of one image: a single frame, or two that the encoder merges.
 VideoParts: TypeAlias = Iterator[str | tuple[Pixels, ...]]

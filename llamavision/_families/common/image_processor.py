@@ -1,18 +1,20 @@
 """How a picture is sized and cut into tiles, at each detail."""
 
+import hashlib
 import math
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from PIL import Image
 
 from llamavision._core import Chunk, Floats, Geometry, MtmdEncoder, TileInput, TokenLimits, Vocab
+from llamavision._gguf.header import GgufHeader
 from llamavision._media.images import Pixels
-from llamavision._store.gguf.header import GgufHeader
 from llamavision.errors import PromptError
 
 Detail: TypeAlias = Literal["low", "auto", "high"] | int
@@ -118,6 +120,93 @@ class ImageProcessor:
         return size
 
 
+class TiledProcessor(ImageProcessor, ABC):
+    """For encoders of one fixed size, where we cut the tiles and libmtmd only encodes them."""
+
+    @abstractmethod
+    def tiles(self, image: Image.Image, size: Size) -> list[Image.Image]:
+        """A square of `tile_side` for each encoder pass. `image` has been resized for the target `size`."""
+
+    @cached_property
+    def tile_geometry(self) -> Geometry:
+        return _last_chunk(self.encoder.layout(self.tile_side, self.tile_side)).geometry
+
+    def preprocess(self, pixels: Pixels, size: Size) -> list[TileInput]:
+        tiles = self.tiles(self.resize(pixels, size), size)
+        keys = [hashlib.sha256(tile.tobytes()).digest() if len(tiles) > 1 else None for tile in tiles]
+        return [TileInput(partial(self._chunk, tile), key) for tile, key in zip(tiles, keys, strict=True)]
+
+    def overview(self, image: Image.Image) -> Image.Image:
+        return image.resize((self.tile_side, self.tile_side), self.resample)
+
+    def canvas_size(self, grid: Size) -> Size:
+        return grid[0] * self.tile_side, grid[1] * self.tile_side
+
+    def cut(self, canvas: Image.Image) -> list[Image.Image]:
+        """Row by row."""
+        side = self.tile_side
+        corners = [(x, y) for y in range(0, canvas.height, side) for x in range(0, canvas.width, side)]
+        return [canvas.crop((x, y, x + side, y + side)) for x, y in corners]
+
+    def _chunk(self, tile: Image.Image) -> Chunk:
+        # For some encoders libmtmd makes a one-tile grid and an overview of it, which are the same.
+        return _last_chunk(self.encoder.tokenize(np.asarray(tile)[None]))
+
+
+class DynamicProcessor(ImageProcessor, ABC):
+    """For encoders that take a whole picture in one pass, and make a token of each square of it.
+
+    It resizes a picture once, to whole squares, which libmtmd then leaves as they are.
+    """
+
+    @staticmethod
+    @abstractmethod
+    def merge_size(metadata: Mapping[str, Any]) -> int:
+        """A square's side, in patches."""
+
+    @property
+    def token_side(self) -> int:
+        """A square's side, in pixels."""
+        return int(self.metadata["clip.vision.patch_size"] * self.merge_size(self.metadata))
+
+    @property
+    @abstractmethod
+    def max_tokens(self) -> int:
+        """libmtmd's limit."""
+
+    @abstractmethod
+    def grid(self, size: Size, max_tokens: int, is_frame: bool) -> Size:
+        """The columns and rows of squares, by the model's own rule. A thin picture may get no rows."""
+
+    @staticmethod
+    def mtmd_limits(metadata: Mapping[str, Any]) -> TokenLimits:
+        return TokenLimits(minimum=1)
+
+    @classmethod
+    def patches_per_pass(cls, metadata: Mapping[str, Any], max_tokens: int | None) -> int:
+        return (max_tokens or 0) * cls.merge_size(metadata) ** 2
+
+    def target_size(self, size: Size, detail: Detail, is_frame: bool = False) -> Size:
+        check_token_cap(detail, 1)
+        max_tokens = min(self.token_cap(detail) or self.max_tokens, self.max_tokens)
+        grid = self.grid(within_limits(size), max_tokens, is_frame)
+        return self.pixel_size((min(max(grid[0], 1), max_tokens), min(max(grid[1], 1), max_tokens)))
+
+    def frame_size(self, size: Size, detail: Detail) -> Size:
+        return self.target_size(size, detail, is_frame=True)
+
+    def version_1_layout(self, size: Size, n_tokens: int) -> Layout:
+        """Version 1 holds the size before libmtmd's resizing. Its grid is the nearest to that in shape."""
+        grids = [
+            (columns, n_tokens // columns) for columns in range(1, n_tokens + 1) if not n_tokens % columns
+        ]
+        grid = min(grids, key=lambda grid: abs(math.log(grid[0] * size[1] / (grid[1] * size[0]))))
+        return self.layout(self.pixel_size(grid))
+
+    def pixel_size(self, grid: Size) -> Size:
+        return grid[0] * self.token_side, grid[1] * self.token_side
+
+
 def check_detail(detail: object) -> Detail:
     if isinstance(detail, str) and detail in ("low", "auto", "high"):
         return detail  # type: ignore[return-value]
@@ -153,3 +242,7 @@ def scaled(size: Size, longest: int) -> Size:
     """A very thin picture is widened to the largest aspect ratio allowed."""
     shorter = max(round(min(size) * longest / max(size)), math.ceil(longest / _MAX_ASPECT))
     return (longest, shorter) if size[0] >= size[1] else (shorter, longest)
+
+
+def _last_chunk(items: list[int | Chunk]) -> Chunk:
+    return next(item for item in reversed(items) if isinstance(item, Chunk))

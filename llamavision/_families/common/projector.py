@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from llamavision._store.gguf.header import GgufHeader
+from llamavision._gguf.header import GgufHeader
 from llamavision.errors import ModelError
 
 # Tensor names and their shapes, in ggml's order. A dimension is a product of numbers and named sizes. A size

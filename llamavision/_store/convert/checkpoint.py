@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamavision._store.gguf.checks import refuse_llama_vision
-from llamavision._store.gguf.header import LFS_POINTER, damaged, lfs_pointer
+from llamavision._gguf.checks import refuse_llama_vision
+from llamavision._gguf.header import LFS_POINTER, damaged, lfs_pointer
 from llamavision._store.hub.sources import Source
 from llamavision.errors import ModelError
 

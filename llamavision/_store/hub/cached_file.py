@@ -3,13 +3,15 @@
 import hashlib
 import logging
 import re
+import time
+from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from llamavision._files import atomically
-from llamavision._store.hub.retries import TRANSIENT, with_retries
 from llamavision._store.paths import writing_in
 from llamavision.errors import ModelError
 
@@ -20,6 +22,14 @@ MARKERS_FOLDER = ".unchecked"
 _MIN_TIMEOUT = 60
 _CHUNK_BYTES = 1 << 20
 _CHECKSUM = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+
+RATE_LIMITED = (429,)
+TRANSIENT = (408, 429, 500, 502, 503, 504)
+
+_BACKOFF_SECONDS = (1, 2, 4, 8, 16)
+_MAX_TOTAL_SECONDS = 120
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -132,3 +142,29 @@ def _digest(algorithm: str, header: bytes, path: Path) -> str:
         while chunk := file.read(_CHUNK_BYTES):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+def with_retries(request: Callable[[], Result], statuses: Container[int]) -> Result:
+    """huggingface_hub retries neither a listing nor a checksum, and its `http_backoff` has no bound."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    total = 0
+    for backoff in _BACKOFF_SECONDS:
+        try:
+            return request()
+        except HfHubHTTPError as error:
+            status, asked = error.response.status_code, retry_after(error.response.headers)
+            delay = backoff if asked is None else asked
+            total += delay
+            if status not in statuses or total > _MAX_TOTAL_SECONDS:
+                raise
+        logger.warning("The hub answered with HTTP %d. Trying again in %d s.", status, delay)
+        time.sleep(delay)
+    return request()
+
+
+def retry_after(headers: Mapping[str, str]) -> int | None:
+    """The seconds that the server asks us to wait. The hub gives them in RateLimit, as `"api";r=0;t=55`."""
+    standard = re.fullmatch(r"(\d{1,9})", headers.get("Retry-After", ""))
+    match = standard or re.search(r"\br=0; ?t=(\d{1,9})", headers.get("RateLimit", ""))
+    return int(match[1]) if match else None

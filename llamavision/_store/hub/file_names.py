@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
-from llamavision._store.paths import SHARD_SUFFIX, shard_names
+from llamavision._gguf.model_files import SHARD_SUFFIX, shard_names
 from llamavision.errors import ModelError
 
 FLOAT_TYPES = ("F16", "BF16", "F32")

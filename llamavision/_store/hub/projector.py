@@ -1,20 +1,33 @@
-"""Fetches a model's vision projector, and warns if a model goes without one that is beside it."""
+"""Picks a model's vision projector from the files beside it, and warns if it goes without one."""
 
 import platform
+import re
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from llamavision._store.gguf.header import read_header
-from llamavision._store.hub.file_names import is_quant, projectors_in, quant_of
-from llamavision._store.hub.projector_names import matching_projectors
+from llamavision._gguf.header import read_header
+from llamavision._store.hub.file_names import (
+    FLOAT_TYPES,
+    NoMatchError,
+    base_name,
+    is_quant,
+    models_in,
+    projectors_in,
+    quant_of,
+    role_of,
+    tagged,
+)
 from llamavision._store.hub.sources import Folder, Repo, Source
 from llamavision.errors import ModelError
+
+_PREFERENCE = (*FLOAT_TYPES, "Q8_0")
+_SPEECH = re.compile(r"audio[a-z]*|speech[a-z]*|asr|tts|vocoder|whisper")
 
 
 def find_projector(source: Source, model: str, progress: bool) -> Path | None:
     names = source.names
-    while matches := matching_projectors(source.label, names, model, is_repo=isinstance(source, Repo)):
+    while matches := _matching_projectors(source.label, names, model, is_repo=isinstance(source, Repo)):
         name = _for_this_cpu(source, matches)
         path = source.fetch([name], progress) / name
         if not _lacks_vision(path):
@@ -57,3 +70,90 @@ def _lacks_vision(path: Path) -> bool:
         return not read_header(path).metadata.get("clip.has_vision_encoder")
     except ModelError:
         return False  # Loading it will say what is wrong.
+
+
+def _matching_projectors(where: str, names: Sequence[str], model: str, *, is_repo: bool) -> list[str]:
+    """The files of the projector that belongs to `model`, best first.
+
+    That is the projector named after it, or else one that is named after no other model. A folder may hold
+    unrelated models, whereas a repository holds copies of one, however their names are spelled.
+    """
+    projectors = _vision_projectors(names, model)
+    others = [name for name in models_in(names) if base_name(name) != base_name(model)]
+    matches = [name for name in projectors if base_name(name) == base_name(model)]
+    if not matches and is_repo and _is_one_projector(projectors):
+        strangers = [name for name in others if _are_unrelated(name, model)]
+        matches = [name for name in projectors if not _belongs_to(strangers, name, model)]
+    if not matches:
+        matches = [name for name in projectors if not _belongs_to(others, name, model)]
+        is_shared = not is_repo and any(_could_be_anothers(others, name, model) for name in matches)
+        if is_shared or len({base_name(name) for name in matches}) > 1:
+            raise NoMatchError(
+                f"Cannot tell which projector in {where} belongs to {model}. "
+                f"Pass one of these as mmproj=, or False for none: {', '.join(matches)}"
+            )
+    order = [quant for quant in FLOAT_TYPES if quant == quant_of(model)] + list(_PREFERENCE)
+
+    def rank(name: str) -> tuple[bool, int]:
+        quant = quant_of(name)
+        return _folder(name) != _folder(model), order.index(quant) if quant in order else len(order)
+
+    return sorted(matches, key=rank)
+
+
+def pick_named_projector(where: str, names: Sequence[str], model: str, tag: str) -> str:
+    projectors = projectors_in(names)
+    by_tag = tagged(_vision_projectors(names, model), tag) or tagged(projectors, tag)
+    matches = [tag] if tag in names else by_tag
+    if len(matches) != 1:
+        offer = f"Pass one of these: {', '.join(matches or projectors)}" if projectors else "It has none."
+        raise NoMatchError(f"mmproj={tag!r} is neither a file nor one projector of {where}. {offer}")
+    return matches[0]
+
+
+def _vision_projectors(names: Sequence[str], model: str) -> list[str]:
+    """MiniCPM-o calls its speech projector "projector", and its vision projector "vision"."""
+    named = [name for name in projectors_in(names) if name != model and not _is_for_speech(name, model)]
+    return named or [name for name in models_in(names) if role_of(name, model) == "vision"]
+
+
+def _is_for_speech(projector: str, model: str) -> bool:
+    """Words that the model's name has too say nothing about the projector."""
+    words = _words(projector) - _words(model)
+    return "vision" not in words and any(map(_SPEECH.fullmatch, words))
+
+
+def _is_one_projector(names: Sequence[str]) -> bool:
+    return len({(_folder(name), base_name(name)) for name in names}) == 1
+
+
+def _belongs_to(others: Sequence[str], projector: str, model: str) -> bool:
+    """Whether it is named after one of `others`, or is beside one of them and not beside `model`."""
+    if base_name(projector) in map(base_name, others):
+        return True
+    return not _is_beside(projector, model) and any(_is_beside(projector, other) for other in others)
+
+
+def _could_be_anothers(others: Sequence[str], projector: str, model: str) -> bool:
+    """Among several models, only its place can show that a projector is `model`'s."""
+    return any(_is_beside(projector, other) or not _is_beside(projector, model) for other in others)
+
+
+def _are_unrelated(model: str, other: str) -> bool:
+    """A few repositories collect different models. Their names have no word in common."""
+    words, other_words = _words(model), _words(other)
+    return bool(words and other_words) and words.isdisjoint(other_words)
+
+
+def _is_beside(projector: str, model: str) -> bool:
+    """In the model's folder or above it: shards are often kept in a folder for each type."""
+    return _folder(projector) in PurePosixPath(model).parents
+
+
+def _folder(name: str) -> PurePosixPath:
+    return PurePosixPath(name).parent
+
+
+def _words(name: str) -> set[str]:
+    """The words of a path, but not its sizes, versions and types."""
+    return set(re.findall(r"[a-z]{3,}", name.lower())) - {"ggml", "gguf", "model"}

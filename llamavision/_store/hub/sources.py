@@ -12,9 +12,14 @@ from typing import TypeAlias
 from urllib.parse import quote
 
 from llamavision._files import atomically
-from llamavision._store.hub.cached_file import CachedFile, repo_folder
+from llamavision._store.hub.cached_file import (
+    RATE_LIMITED,
+    CachedFile,
+    repo_folder,
+    retry_after,
+    with_retries,
+)
 from llamavision._store.hub.file_names import NoMatchError
-from llamavision._store.hub.retries import RATE_LIMITED, retry_after, with_retries
 from llamavision._store.paths import cache_folder, writing_in
 from llamavision.errors import ModelError
 

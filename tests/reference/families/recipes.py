@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 
 import llamavision as lv
-from llamavision._store.gguf.header import read_header
+from llamavision._gguf.header import read_header
 from tests.tiny.files import Gguf
 
 HEAD = 32

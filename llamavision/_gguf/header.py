@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from llamavision._core import TENSOR_TYPES
-from llamavision._store.paths import StrPath
 from llamavision.errors import ModelError
 
 # GGUF value type -> (name, struct code)
@@ -83,7 +82,7 @@ class GgufHeader:
         return digest.hexdigest()[:32]
 
 
-def read_header(path: StrPath) -> GgufHeader:
+def read_header(path: Path | str) -> GgufHeader:
     """Raises ModelError unless `path` is a GGUF file that holds all the bytes its header promises."""
     path = Path(path)
     try:

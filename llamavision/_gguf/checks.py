@@ -8,9 +8,8 @@ import math
 import re
 from pathlib import Path
 
-from llamavision._store.gguf.header import GgufHeader, TensorInfo, read_header
-from llamavision._store.gguf.projector_metadata import check_projector_metadata
-from llamavision._store.paths import shard_paths
+from llamavision._gguf.header import GgufHeader, TensorInfo, read_header
+from llamavision._gguf.model_files import shard_paths
 from llamavision.errors import ModelError
 
 _LLAMA_VISION = re.compile(r"^mllama$|llama[-_ ]?3[._]2[-_ ]((11|90)b[-_ ])?vision", re.IGNORECASE)
@@ -34,6 +33,29 @@ _VECTOR = re.compile(
 )
 _MATRIX = re.compile(r"(blk\.\d+\.)?(token_embd|output|attn_([qkv]|qkv|output)|ffn_(up|down|gate))\.weight")
 
+# The type that llama.cpp requires, by a key's name without "clip." and its modality.
+_KEYS_BY_TYPE = {
+    "string": "general.name general.description projector_type image_resize_algo mm_patch_merge_type "
+    "model_variant default_voice",
+    "bool": "has_vision_encoder has_audio_encoder has_gen_audio_encoder use_gelu use_silu",
+    "int32": "minicpmv_version sampling.top_k sampling.penalty_last_n",
+    "float32": "attention.layer_norm_epsilon preproc_max_pixels_tolerance swiglu_clamp sampling.temp "
+    "sampling.penalty_repeat",
+    "int32[]": "feature_layer image_grid_pinpoints projector.spatial_offsets wa_layer_indexes "
+    "wa_pattern_mode",
+    "float32[]": "image_mean image_std",
+    "uint32": "embedding_length feed_forward_length block_count projection_dim attention.head_count "
+    "attention.head_count_kv attention.head_dim minicpmv_query_num expert_used_count image_size patch_size "
+    "image_min_pixels image_max_pixels max_slice_nums n_wa_pattern window_size spatial_merge_size "
+    "preproc_image_size preproc_min_tiles preproc_max_tiles preproc_tile_size projector.scale_factor "
+    "projector.query_side projector.window_side sam.block_count sam.embedding_length sam.head_count "
+    "num_mel_bins projector.stack_factor chunk_size conv_kernel_size max_pos_emb projector.window_size "
+    "projector.downsample_rate projector.head_count rvq.num_quantizers local_block_count local_group_size "
+    "subsampling_factor rope_dims spk.block_count spk.head_count",
+}
+_KEY_TYPES = {key: kind for kind, keys in _KEYS_BY_TYPE.items() for key in keys.split()}
+_MODALITY = re.compile(r"^clip\.(vision\.|audio\.|gen\.audio\.)?")
+
 
 def check_gguf_pair(model_path: Path, mmproj_path: Path | None) -> tuple[GgufHeader, GgufHeader | None]:
     """Returns the headers of the model (of its first shard) and of the projector."""
@@ -50,7 +72,7 @@ def check_gguf_pair(model_path: Path, mmproj_path: Path | None) -> tuple[GgufHea
         if not mmproj.is_projector:
             raise ModelError(f"{mmproj.path} is not a projector. Its name usually holds 'mmproj'.")
         _check_numbers(mmproj, "clip.")
-        check_projector_metadata(mmproj)
+        _check_projector_metadata(mmproj)
     return model, mmproj
 
 
@@ -72,6 +94,31 @@ def refuse_llama_vision(name: str) -> None:
             "llama.cpp cannot run Llama 3.2 Vision (mllama). "
             "Try 'qwen2.5-vl-7b', 'gemma-3-4b' or 'minicpm-v-2.6' instead."
         )
+
+
+def check_rotary_size(model: GgufHeader) -> None:
+    """For architectures whose rotary embedding covers a key, or a part of one."""
+    if model.hyperparameter("attention.head_count", -1) != -1:
+        key_size, _, rotary_size = head_sizes(model)
+        model.require(0 < rotary_size <= key_size and rotary_size % 2 == 0, "its head sizes disagree")
+
+
+def check_equal_head_sizes(model: GgufHeader) -> None:
+    """For architectures whose keys, values and rotary embeddings have one size."""
+    if model.hyperparameter("attention.head_count", -1) != -1:
+        key_size, value_size, rotary_size = head_sizes(model)
+        model.require(model.hyperparameter("attention.head_count_kv", 1) > 0, "it has no attention heads")
+        model.require(model.hyperparameter("rope.freq_base", 1) >= 1, "its rope base is below 1")
+        model.require(key_size == value_size == rotary_size > 0, "its head sizes disagree")
+
+
+def head_sizes(model: GgufHeader) -> tuple[float, float, float]:
+    """The sizes of a key, a value and the rotary embedding."""
+    number = model.hyperparameter
+    model.require(number("attention.head_count", 1) > 0, "it has no attention heads")
+    default = number("embedding_length") // number("attention.head_count", 1)
+    key_size = number("attention.key_length", default)
+    return key_size, number("attention.value_length", default), number("rope.dimension_count", key_size)
 
 
 def _read(path: Path) -> GgufHeader:
@@ -152,3 +199,33 @@ def _check_vocabulary(model: GgufHeader) -> None:
     # llama.cpp reads tokens as C strings, and gives the empty ones names of their own.
     tokens = [text for token in model.metadata["tokenizer.ggml.tokens"] if (text := token.partition("\0")[0])]
     model.require(0 < len(tokens) == len(set(tokens)), "its vocabulary is empty or repeats a token")
+
+
+def _check_projector_metadata(mmproj: GgufHeader) -> None:
+    """The types and ranges of its keys, whatever its family."""
+    for key, kind in mmproj.types.items():
+        if key.startswith(("clip.", "general.")):
+            wanted = _KEY_TYPES.get(_MODALITY.sub("", key), kind)
+            mmproj.require(kind == wanted, f"{key} is stored as {kind}, not {wanted}")
+    if not mmproj.metadata.get("clip.has_vision_encoder"):
+        raise ModelError(f"{mmproj.path} has no vision encoder. Pass mmproj=False to use the model for text.")
+    if not (mmproj.metadata.get("clip.projector_type") or mmproj.metadata.get("clip.vision.projector_type")):
+        raise ModelError(
+            f"{mmproj.path} lacks clip.projector_type, as projectors from 2023 do, and llama.cpp no longer "
+            "reads those. Pass a newer conversion of it as mmproj=, or make one with `llamavision convert`."
+        )
+
+    def value(key: str, default: object) -> list[float]:
+        found = mmproj.metadata.get(f"clip.vision.{key}", default)
+        return found if isinstance(found, list) else [found]
+
+    faults = {
+        "image_std": not all(0 < deviation < math.inf for deviation in value("image_std", [])),
+        "image_mean": not all(map(math.isfinite, value("image_mean", []))),
+        "attention.layer_norm_epsilon": not 0 <= value("attention.layer_norm_epsilon", 0)[0] <= 1,
+        "image_grid_pinpoints": not all(0 < side <= 16384 for side in value("image_grid_pinpoints", [])),
+        "preproc_image_size": value("preproc_image_size", 0)[0] > 16384,
+        "block_count": value("block_count", 0)[0] > len(mmproj.tensors),
+    }
+    for key, is_faulty in faults.items():
+        mmproj.require(not is_faulty, f"clip.vision.{key} is out of range")

@@ -1,0 +1,1 @@
+"""Reads and checks GGUF files, wherever they came from."""

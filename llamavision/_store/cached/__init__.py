@@ -1,1 +1,0 @@
-"""What the two caches hold, and deleting it."""
