@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
-from llamavision._cli.batch.fingerprint import Reading
+from llamavision._runs.scan import Reading
 from tests.pictures import noise
 from tests.tiny import write_family
 

@@ -29,6 +29,8 @@ COMMANDS = {
     "bench": "measure how fast a model runs here",
     "doctor": "show what this install can run on",
 }
+# These share a module. Each of the others has its own.
+_ON_MODELS = ("pull", "list", "rm", "convert", "quantize")
 
 _FAILED, _BAD_USAGE, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
@@ -40,9 +42,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A file or pipe must get the whole answer, even if the locale's encoding cannot hold it.
-        own_encoding = sys.stdout.isatty() or "PYTHONIOENCODING" in os.environ
-        sys.stdout.reconfigure(encoding=None if own_encoding else "utf-8", errors="replace")
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # the locale's may not hold the answer
     warnings.formatwarning = lambda message, *_, **__: f"llamavision: warning: {message}\n"
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
@@ -73,9 +73,14 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     if not argv or argv[0] not in commands:
         parser.parse_args(argv)
         parser.error("the command comes first")
-    # Only the chosen command is imported, as some are slow to.
-    module, command = importlib.import_module(f"{__name__}.commands.{argv[0]}"), commands[argv[0]]
-    module.add_arguments(command)
+    command = commands[argv[0]]
+    add_arguments(argv[0], command)
     command.add_argument("-v", "--verbose", action="store_true", help="show llama.cpp's log")
-    command.set_defaults(run=module.run)
     return command.parse_intermixed_args(argv[1:])
+
+
+def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
+    """Only the chosen command is imported, as some are slow to."""
+    module = importlib.import_module(f"{__name__}.commands.{'models' if name in _ON_MODELS else name}")
+    getattr(module, f"add_{name}_arguments")(parser)
+    parser.set_defaults(run=getattr(module, f"run_{name}"))

@@ -1,10 +1,8 @@
 """The flags that several commands share."""
 
-import io
+import hashlib
 import json
 import os
-import re
-import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Container
 from contextlib import suppress
@@ -12,21 +10,14 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 import llamavision as lv
-from llamavision._cli import paths
+from llamavision._files import read_text
 
-FILE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif"),
-    *(".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".pdf"),
-)
-DOCUMENT_SUFFIXES = (".pdf", ".tif", ".tiff")
 _LOAD_FLAGS = (
     *("mmproj", "lora", "revision", "device", "vision_device", "gpu_layers"),
     *("context_size", "max_sequences", "threads", "accelerate", "precision", "speculate", "chat_template"),
 )
 _NUMBER_FLAGS = ("max_tokens", *(name for name, spec in lv.OPTIONS.items() if spec.sampling), "timeout")
 _SCORING_OPTIONS = {"detail", "system", "template_variables", "timeout"}
-# Broken JSON is valid Jinja. Its key tells it apart where its name does not, as in a pipe.
-_TEMPLATE_KEY = re.compile(r"""["'\u201c]chat_template["'\u201d]\s*:""")
 
 
 def add_source_arguments(parser: ArgumentParser) -> None:
@@ -79,26 +70,6 @@ def add_document_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--pages", metavar="LIST", help="which to read, such as 1-3,7 (default: all)")
     group.add_argument("--dpi", type=float, help="draw a PDF at this resolution (default: the model's)")
     group.add_argument("--password", help="of an encrypted PDF")
-
-
-def open_document(name: str, arguments: Namespace) -> lv.Document:
-    """A picture is a document of one page."""
-    source = sys.stdin.buffer if name == "-" else paths.literal(name)
-    return lv.Document(source, pages=arguments.pages, dpi=arguments.dpi, password=arguments.password)
-
-
-def open_image(name: str, arguments: Namespace) -> lv.ImageLike:
-    """A single picture is decoded at once, so that a bad one is refused before the model loads."""
-    document = open_document(name, arguments)
-    return document if len(document) > 1 or document.format == "PDF" else lv.read_image(document[0])
-
-
-def names_picture(word: str) -> bool:
-    if word == "-" or word.startswith(("http://", "https://")) or os.path.isfile(word):  # noqa: PTH113 (never raises)
-        return True
-    if lv.is_data_url(word) and word[0].islower():  # "Data: what does it show?" is a question
-        return True
-    return " " not in word and Path(word).suffix.lower() in FILE_SUFFIXES
 
 
 def add_task_arguments(parser: ArgumentParser) -> None:
@@ -157,6 +128,21 @@ def answer_options(arguments: Namespace) -> lv.Options:
     return cast(lv.Options, options)
 
 
+def hash_settings(arguments: Namespace, **others: object) -> str:
+    """What decides the answers. Only the flags that were given count, so a new one changes no hash."""
+    settings = answer_options(arguments)
+    settings.pop("timeout", None)
+    settings.pop("prediction", None)
+    settings.pop("system", None)  # an empty one does not count
+    named = {"system": arguments.system, "template": arguments.chat_template, **others}
+    named["lora"] = [
+        (lv.ModelFiles(Path(name).expanduser()).fingerprint(), float(scale))
+        for name, scale in arguments.lora or ()
+    ]
+    given = dict(settings) | {name: value for name, value in named.items() if value}
+    return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def parse_detail(text: str) -> lv.Detail:
     if text not in ("low", "auto", "high") and not text.isdecimal():
         raise ArgumentTypeError(f"use low, auto, high or a number, not {text!r}")
@@ -164,16 +150,8 @@ def parse_detail(text: str) -> lv.Detail:
 
 
 def _read_text(path: str) -> str:
-    """A file as editors save it: UTF-8 or UTF-16, with any line endings."""
-    try:
-        data = Path(path).read_bytes()
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except OSError as error:
-        raise ArgumentTypeError(f"could not read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise ArgumentTypeError(f"{path} is not UTF-8 text; save it as that") from error
-    if not text.strip() or "\0" in text:
-        raise ArgumentTypeError(f"{path} is empty, or is not UTF-8 text")
+    if not (text := read_text(path, ArgumentTypeError)).strip():
+        raise ArgumentTypeError(f"{path} is empty")
     return text
 
 
@@ -195,7 +173,7 @@ def _read_template(name: str) -> str:
     try:
         config = json.loads(text)
     except (ValueError, RecursionError) as error:
-        if name.lower().endswith(".json") or _TEMPLATE_KEY.search(text):
+        if ".json" in Path(name.lower()).suffixes:
             raise ArgumentTypeError(f"{name} is not valid JSON: {error}") from error
         return text
     if not isinstance(config, dict) or not isinstance(template := config.get("chat_template"), str):

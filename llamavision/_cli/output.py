@@ -1,11 +1,14 @@
-"""How the commands print answers, files and progress."""
+"""How the commands show answers, files, boxes and progress."""
 
 import json
 import sys
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 from tqdm import tqdm
 
 import llamavision as lv
@@ -48,13 +51,6 @@ def format_bytes(count: int) -> str:
     return str(tqdm.format_sizeof(count, "B"))
 
 
-def print_files(files: lv.ModelFiles, as_json: bool) -> None:
-    if as_json:
-        print_json({"model": str(files.model), "mmproj": files.mmproj and str(files.mmproj)})
-    else:
-        print(*filter(None, [files.model, files.mmproj]), sep="\n")
-
-
 def print_stream(stream: lv.Stream) -> lv.Reply:
     """Prints the answer as it comes, without the space before it. Reasoning goes to stderr."""
     started = reasoning = False
@@ -75,3 +71,18 @@ def progress_bar(unit: str, quiet: bool, **options: Any) -> "tqdm[Any]":
     # Update rarely when stderr is a file, where every update would stay.
     interval = 0.1 if sys.stderr.isatty() else 10
     return tqdm(unit=f" {unit}", mininterval=interval, disable=quiet, **options)
+
+
+_LABELS_PER_SIDE = 100
+
+
+def draw_boxes(page: lv.Page, boxes: Iterable[Mapping[str, Any]], target: Path) -> None:
+    image = Image.fromarray(lv.read_image(page))
+    pen, text_size = ImageDraw.Draw(image, "RGBA"), max(10, max(image.size) // _LABELS_PER_SIDE)
+    font = ImageFont.load_default(text_size)
+    for fields in boxes:
+        label, box = fields["label"], [fields[edge] for edge in ("left", "top", "right", "bottom")]
+        colour = ImageColor.getrgb(f"hsl({zlib.crc32(label.encode()) % 360}, 90%, 35%)")
+        pen.rectangle(box, (*colour, 24), colour, max(2, text_size // 8))
+        pen.text((box[0], max(box[1], text_size)), label, colour, font, anchor="ld")
+    image.save(target)

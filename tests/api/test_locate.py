@@ -222,7 +222,7 @@ def test_mistakes_are_refused(pointing):
 def test_the_command_prints_and_draws_boxes(pointing, tmp_path, capfd):
     model = ["-m", str(pointing(qwen3((0, 500, 500, 1000), (1000, 1000))).files.model)]
     (photo := tmp_path / "photo.png").write_bytes(marked(6))
-    assert main(["locate", "mark", str(photo), "--draw", str(tmp_path / "new" / "out.png"), *model]) == 0
+    assert main(["locate", str(photo), "mark", "--draw", str(tmp_path / "new" / "out.png"), *model]) == 0
     assert capfd.readouterr().out == "0 155 235 310  picture\n"
     changed = (lv.read_image(tmp_path / "new" / "out.png") != lv.read_image(photo)).any(axis=2)
     assert changed[156:, :235].all()

@@ -20,7 +20,7 @@ def command(tiny_files, capfd, monkeypatch):
     monkeypatch.setattr("warnings.formatwarning", None)
 
     def run(*arguments, stdin=b""):
-        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin)), "utf-8"))
         # A tiny model gains nothing from more, and on a busy machine they wait long for each other.
         arguments += ("--threads", 1) if arguments[:1] in [("ask",), ("chat",), ("parse",)] else ()
         try:

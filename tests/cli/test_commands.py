@@ -97,7 +97,7 @@ def test_files_are_read_as_editors_save_them(command, tmp_path, encoding, mark, 
         ("chat_template.json", '{"chat_template": "{{ messages[0].content }}",\n}'),
         ("TOKENIZER_CONFIG.JSON", '{"bos_token": "<s>", "chat_temp'),
         ("chat_template.json.txt", '// Mine\n{"chat_template": "{{ messages[0].content }}"}'),
-        ("template", "{'chat_template': '{{ messages[0].content }}'}"),
+        ("template.json", "{'chat_template': '{{ messages[0].content }}'}"),
     ],
 )
 def test_broken_json_is_not_taken_for_jinja(command, tmp_path, name, text):
@@ -127,7 +127,7 @@ def test_broken_json_is_not_taken_for_jinja(command, tmp_path, name, text):
         (["ask", "What?", "--option", "a", "--regex", "b"], "--regex"),
         (["ask", "What?", "--schema", "{type: 1}"], "JSON"),
         (["ask", "What?", "--schema", "null.json"], "object"),
-        (["ask", "What?", "--grammar", "missing.gbnf"], "could not read missing.gbnf"),
+        (["ask", "What?", "--grammar", "missing.gbnf"], "Could not read missing.gbnf"),
         (["ask", "What?", "--grammar", "null.json"], "line 1"),
         (["ask", "What?", "--grammar", CAT], "UTF-8"),
         (["ask", "What?", "--chat-template", "llama9"], "chatml"),
@@ -169,22 +169,18 @@ def test_chat_keeps_its_history_and_survives_mistakes(command, tiny):
     assert "missing.png" in outcome.err
 
 
-def test_chat_takes_bytes_that_are_not_text(command):
-    assert command("chat", "--regex", "ok", stdin=b"caf\xe9\n").out == "ok\n"
-
-
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_chat_sees_the_picture_after_a_byte_order_mark(command, tiny, newline):
-    script = f"/image {CAT}{newline}Né?{newline}".encode("utf-8-sig")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_chat_sees_the_picture_after_a_byte_order_mark(command, tiny, encoding, newline):
+    script = f"/image {CAT}{newline}Né?{newline}".encode(encoding)
     expected = tiny.generate("Né?", CAT, regex="[0-9]{12}").text
-    joined = script + f"/clear{newline}".encode() + script
-    assert command("chat", "--regex", "[0-9]{12}", stdin=joined).out.split() == [expected] * 2
+    assert command("chat", "--regex", "[0-9]{12}", stdin=script).out.split() == [expected]
 
 
-def test_chat_refuses_utf_16(command):
-    outcome = command("chat", stdin=f"/image {CAT}\r\nWhat?\r\n".encode("utf-16"))
+def test_chat_refuses_bytes_that_are_not_text(command):
+    outcome = command("chat", stdin=b"caf\xe9\n")
     assert (outcome.status, outcome.out) == (1, "")
-    assert "Save it as UTF-8" in outcome.err
+    assert "The input is not UTF-8 text" in outcome.err
 
 
 def test_pull_prints_the_files(command, tiny_files):

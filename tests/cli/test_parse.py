@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import llamavision as lv
-from llamavision._cli.parse import writer
+from llamavision._runs import pages
+from llamavision._runs.output import locked
 from tests.documents.samples import MARKDOWN, SCRIPT, drawn, noisy_tiff, numbered, with_broken_page
 from tests.engine.tools import wait_until
 from tests.pictures import CAT
@@ -48,13 +49,13 @@ def test_markdown_goes_to_a_file_or_to_stdout(parse, tmp_path):
 
 
 def test_json_has_the_boxes(parse, tmp_path):
-    pages = json.loads(parse("a.pdf", "--json", "--dpi", 72).out)
-    assert [(one["version"], one["number"], one["width"], one["height"]) for one in pages] == [
+    found = json.loads(parse("a.pdf", "--json", "--dpi", 72).out)
+    assert [(one["version"], one["number"], one["width"], one["height"]) for one in found] == [
         (1, number, 595, 842) for number in (1, 2, 3)
     ]
     box = {"left": 35.7, "top": 4.2, "right": 297.5, "bottom": 50.5}
-    assert pages[0]["blocks"][0] == {"label": "section_header", **box, "text": "Rivers"}
-    assert (pages[0]["markdown"], pages[0]["error"]) == (MARKDOWN, None)
+    assert found[0]["blocks"][0] == {"label": "section_header", **box, "text": "Rivers"}
+    assert (found[0]["markdown"], found[0]["error"]) == (MARKDOWN, None)
     parse("a.pdf", "-o", "a.json")
     parse("a.pdf", "-o", "a.jsonl")
     lines = map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines())
@@ -119,12 +120,55 @@ def checkout():
 
 
 def test_a_page_that_finished_early_is_written_when_the_run_stops(tmp_path):
-    output = writer.Writer(path := tmp_path / "a.md", writer.MARKDOWN, [1, 2, 3, 4])
+    output = pages.Writer(path := tmp_path / "a.md", pages.MARKDOWN, [1, 2, 3, 4])
     for number in (3, 1):
         output.add({"number": number, "markdown": f"p{number}", "error": None})
     assert path.read_text() == "p1\n"
     output.close()
     assert path.read_text() == "p1\n\n<!-- Page 2 is incomplete. -->\n\np3\n"
+
+
+def test_pages_that_wait_are_saved_too_if_the_output_is_changed(tmp_path):
+    output = pages.Writer(path := tmp_path / "a.md", pages.MARKDOWN, [1, 2, 3, 4])
+    first, second, last = ({"number": n, "markdown": f"p{n}", "error": None} for n in (1, 2, 4))
+    output.add(first)
+    output.add(last)
+    path.write_text("my notes")
+    with pytest.raises(lv.Error, match="was changed, moved or deleted during the run"):
+        output.add(second)
+    output.close()
+    (saved,) = tmp_path.glob("a.saved-*.md")
+    assert (path.read_text(), saved.read_text()) == ("my notes", "p1\n\np2\n\np4\n")
+
+
+def test_an_output_deleted_during_a_run_costs_no_page(parse, tmp_path, asked, monkeypatch):
+    read = lv.Model.parse
+
+    def read_and_delete(*arguments, **options):
+        yield from read(*arguments, **options)
+        (tmp_path / "a.md").unlink()
+
+    monkeypatch.setattr(lv.Model, "parse", read_and_delete)
+    outcome = parse("a.pdf", "-o", "a.md")
+    (saved,) = tmp_path.glob("a.saved-*.md")
+    assert (outcome.status, saved.name in outcome.err, saved.read_text()) == (1, True, markdown(3))
+    assert parse("a.pdf", "-o", "a.md").status == 0
+    assert (asked, (tmp_path / "a.md").read_text()) == ([[1, 2, 3]], markdown(3))
+
+
+@pytest.mark.parametrize("source", ["a.pdf", "-"])
+def test_two_runs_cannot_share_an_output(parse, tmp_path, source):
+    with locked(tmp_path / "a.md"):
+        outcome = parse(source, "-o", "a.md", stdin=numbered(3))
+    assert (outcome.status, "Another run is writing" in outcome.err) == (1, True)
+    assert not (tmp_path / "a.md").exists()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs links")
+def test_a_link_is_written_through(parse, tmp_path):
+    (tmp_path / "link.json").symlink_to("real")
+    assert parse("a.pdf", "-o", "link.json").status == 0
+    assert [one["number"] for one in json.loads((tmp_path / "real").read_text())] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -149,8 +193,8 @@ def test_ask_and_chat_show_every_page(command, tiny, tmp_path):
     (pdf := tmp_path / "a.pdf").write_bytes(drawn("a", "b", "c", encrypt="key"))
     (scan := tmp_path / "b.tif").write_bytes(noisy_tiff(3))
     flags = ["--pages", "2-3", "--password", "key", "--max-tokens", 6]
-    pages = [lv.Document(one, pages="2-3", password="key") for one in (pdf, scan)]
-    expected = tiny.generate("What?", pages, max_tokens=6)
+    shown = [lv.Document(one, pages="2-3", password="key") for one in (pdf, scan)]
+    expected = tiny.generate("What?", shown, max_tokens=6)
     result = json.loads(command("ask", "What?", pdf, scan, "--json", *flags).out)
     assert (result["text"], result["usage"]["image_tokens"]) == (expected.text.strip(), (2 * 13 + 2) * 4)
     chat = command("chat", pdf, *flags, stdin=f"/image {scan}\nWhat?\n".encode())

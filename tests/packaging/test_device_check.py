@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from llamavision._cli.device_check.comparison import MAX_ERROR, relative_error, run_steps
-from llamavision._cli.device_check.tiny_model import write_tiny_model
+from llamavision._cli.device_check import MAX_ERROR, relative_error, run_steps, write_tiny_model
 
 
 def test_the_limit_tells_another_picture_from_the_right_one(tmp_path):

@@ -10,7 +10,7 @@ import inspect
 from functools import cached_property
 from pathlib import Path
 
-from llamavision._cli import COMMANDS
+from llamavision._cli import COMMANDS, add_arguments
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 MODULES = ["llamavision", "llamavision.server", "llamavision.ray"]
@@ -51,7 +51,7 @@ def describe_class(name, kind):
 
 def describe_command(name):
     parser = argparse.ArgumentParser(add_help=False)
-    importlib.import_module(f"llamavision._cli.commands.{name}").add_arguments(parser)
+    add_arguments(name, parser)
     for action in parser._actions:
         spelling = " ".join(action.option_strings) or f"<{action.dest}>"
         default = "" if action.default is None or action.nargs == 0 else f" = {action.default!r}"

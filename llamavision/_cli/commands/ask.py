@@ -5,10 +5,10 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import llamavision as lv
-from llamavision._cli import flags, output, paths
+from llamavision._cli import flags, inputs, output
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_ask_arguments(parser: ArgumentParser) -> None:
     summary = "pictures or PDFs, as files or URLs (- is stdin), then the question"
     parser.add_argument("words", nargs="*", metavar="PICTURE... QUESTION", help=summary)
     parser.add_argument(
@@ -26,20 +26,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_answer_arguments(parser)
 
 
-def run(arguments: Namespace) -> None:
+def run_ask(arguments: Namespace) -> None:
     pictures, question = arguments.words, ""
     if arguments.extract is None:
         pictures, question = _split(arguments.words)
-    elif stray := [word for word in pictures if not flags.names_picture(word)]:
+    elif stray := [word for word in pictures if not inputs.names_picture(word)]:
         raise lv.PromptError(f"--extract asks its own questions, and {stray[0]!r:.80} is no picture.")
     flags.check_task(arguments, question if arguments.extract is None else None)
     if (arguments.start or arguments.end is not None) and not arguments.video:
         raise lv.PromptError("--start and --end choose a part of a --video, and there is none.")
     options: dict[str, Any] = {**flags.answer_options(arguments)}
     # Before loading, so that a mistyped name does not wait for a download.
-    images: list[lv.ImageLike] = [flags.open_image(name, arguments) for name in pictures]
+    images: list[lv.ImageLike] = [inputs.open_image(name, arguments) for name in pictures]
     for name in arguments.video:
-        video = sys.stdin.buffer if name == "-" else paths.literal(name)
+        video = sys.stdin.buffer if name == "-" else inputs.literal(name)
         images.append(
             lv.Clip(video, max_frames=arguments.max_frames, start=arguments.start, end=arguments.end)
         )
@@ -84,6 +84,6 @@ def _print_reply(stream: lv.Stream, as_json: bool) -> None:
 def _split(words: list[str]) -> tuple[list[str], str]:
     """The question comes last or first. Anything that looks like a picture is not the question."""
     for pictures, question in [(words[:-1], words[-1]), (words[1:], words[0])] if words else ():
-        if not flags.names_picture(question):
+        if not inputs.names_picture(question):
             return pictures, question
     raise lv.PromptError('There is no question. Try: llamavision ask photo.jpg "What is this?"')

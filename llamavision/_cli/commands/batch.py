@@ -1,52 +1,31 @@
 """`llamavision batch FOLDER QUESTION -o RESULTS`"""
 
-import sqlite3
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
+from collections.abc import Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
 
 import llamavision as lv
-from llamavision._cli import flags
-from llamavision._cli.batch.answers import Answers
-from llamavision._cli.batch.fingerprint import Fingerprint
-from llamavision._cli.batch.lines import new_result
-from llamavision._cli.batch.output import BatchOutput
-from llamavision._cli.batch.pictures import Pictures
-from llamavision._cli.batch.results import Results
-from llamavision._cli.batch.resume import Resumption
-from llamavision._cli.batch.spreadsheet import write_csv
-from llamavision._cli.batch.task import Task
-from llamavision._cli.output import progress_bar
+from llamavision._cli import flags, output
+from llamavision._runs import temporary_database
+from llamavision._runs.folder_run import Counts, open_run
+from llamavision._runs.scan import FILE_SUFFIXES, Folder
+from llamavision._runs.spreadsheet import write_csv
+
+_Outcome: TypeAlias = lv.Reply | dict[str, float] | lv.Extraction | lv.Error
 
 _SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".ods")
+# One of these takes the fewest tokens. A family that scales pictures up makes fewer tiles of a thin one.
+_SMALLEST_SHAPES = ((1, 1, 3), (1, 100, 3), (100, 1, 3))
 
 
-@dataclass
-class _Summary:
-    done_before: int
-    failed_before: int
-    skipped: int
-    answered: int = 0
-    failed: int = 0
-    changed: int = 0  # while they were being answered
-
-    def __str__(self) -> str:
-        text = f"{self.answered:,} answered, {self.failed:,} failed, {self.done_before:,} done before"
-        if self.failed_before:
-            text += f", {self.failed_before:,} failed before"
-        if self.skipped:
-            text += f", {self.skipped:,} skipped for their file type"
-        if self.failed or self.failed_before:
-            text += "; --retry-errors asks again about those that failed"
-        if self.changed:
-            text += f"; {self.changed:,} changed while being read, so run again"
-        return text
-
-
-def add_arguments(parser: ArgumentParser) -> None:
+def add_batch_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "folder", type=Path, help="its pictures and PDFs are read, and those of its subfolders"
     )
@@ -66,28 +45,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_answer_arguments(parser)
 
 
-def run(arguments: Namespace) -> None:
+def run_batch(arguments: Namespace) -> None:
     _check(arguments)
-    outputs = [path for path in (arguments.output, arguments.csv) if path]
-    try:
-        with (
-            closing(Pictures(arguments.folder, outputs, arguments.password)) as pictures,
-            closing(Results()) as results,
-        ):
-            if not len(pictures):
-                suffixes = ", ".join(flags.FILE_SUFFIXES)
-                raise lv.ImageError(
-                    f"There are no pictures in {arguments.folder}: no name ends in {suffixes}."
-                )
-            # No picture comes twice, so a cache of encoded ones would only fill up.
-            with flags.load_model(arguments, cache_bytes=0, progress=not arguments.quiet) as model:
-                summary = _answer(model, pictures, results, arguments)
-            if summary.failed or summary.failed_before or summary.changed or not arguments.quiet:
-                print(f"{arguments.output}: {summary}", file=sys.stderr)
-            if arguments.csv:
-                write_csv(arguments.csv, results)
-    except sqlite3.OperationalError as error:
-        raise lv.Error(f"Cannot use a temporary file: {error}. Free some space, or set TMPDIR.") from error
+    with temporary_database() as database:
+        own_names = [path.name for path in (arguments.output, arguments.csv) if path]
+        folder = Folder(arguments.folder, database, own_names, arguments.password)
+        if not len(folder):
+            suffixes = ", ".join(FILE_SUFFIXES)
+            raise lv.ImageError(f"There are no pictures in {arguments.folder}: no name ends in {suffixes}.")
+        # No picture comes twice, so a cache of encoded ones would only fill up.
+        with flags.load_model(arguments, cache_bytes=0, progress=not arguments.quiet) as model:
+            _run_on(folder, model, arguments)
 
 
 def _check(arguments: Namespace) -> None:
@@ -106,29 +74,90 @@ def _check(arguments: Namespace) -> None:
         warnings.warn(f"{output} gets JSON Lines, whatever its name. For CSV, add --csv FILE.", stacklevel=1)
 
 
-def _answer(model: lv.Model, pictures: Pictures, results: Results, arguments: Namespace) -> _Summary:
+def _run_on(folder: Folder, model: lv.Model, arguments: Namespace) -> None:
     if model.vision_device is None:
         raise lv.ImageError("This model reads only text: it has no projector. Pass --mmproj.")
-    answers = Answers(model, pictures, arguments)
-    task = Task(arguments, model.files.fingerprint())
-    with BatchOutput(arguments.output, task, pictures, results) as output, closing(answers):
-        with progress_bar(
-            "pictures", arguments.quiet, iterable=pictures, desc="Checking", delay=2, leave=False
+    settings = flags.hash_settings(arguments, options=arguments.options, extract=arguments.extract)
+    task = {"prompt": arguments.question, "model": model.files.fingerprint(), "settings": settings}
+    with open_run(folder, arguments.output, task, retry_errors=arguments.retry_errors) as run:
+        counts, quiet = run.counts, arguments.quiet
+        with output.progress_bar(
+            "pictures", quiet, iterable=folder, desc="Checking", delay=2, leave=False
         ) as names:
-            before = Resumption(pictures, results, output).run(names, retry_errors=arguments.retry_errors)
-        summary = _Summary(before["done"], before["failed"], pictures.n_skipped)
-        total = before.total() + len(pictures)
-        with progress_bar("pictures", arguments.quiet, total=total, initial=before.total()) as bar:
-            for (name, place, reading), fields in answers:
-                # The model may have seen either file, and an empty fingerprint matches neither.
-                changed = reading.is_outdated()
-                result = new_result(
-                    name, place, fields, Fingerprint() if changed else reading.fingerprint, task
-                )
-                output.append(result)
-                summary.answered += not result.failed
-                summary.failed += result.failed
-                summary.changed += changed
-                bar.total = total + answers.n_further_pages
+            for name in names:
+                run.check(name)
+        answers = _Answers(model, arguments)
+        with (
+            closing(answers.ask(run.images(), arguments.jobs)) as outcomes,
+            output.progress_bar("pictures", quiet, total=counts.total, initial=counts.finished) as bar,
+        ):
+            for index, outcome in outcomes:
+                run.record(index, answers.fields(run.path(index), outcome))
+                bar.total = counts.total
                 bar.update()
-    return summary
+        if counts.failed or counts.failed_before or counts.changed or not quiet:
+            print(f"{arguments.output}: {_summary(counts, folder.n_skipped)}", file=sys.stderr)
+        if arguments.csv:
+            write_csv(arguments.csv, run.journal)
+
+
+def _summary(counts: Counts, n_skipped: int) -> str:
+    text = f"{counts.answered:,} answered, {counts.failed:,} failed, {counts.done_before:,} done before"
+    if counts.failed_before:
+        text += f", {counts.failed_before:,} failed before"
+    if n_skipped:
+        text += f", {n_skipped:,} skipped for their file type"
+    if counts.failed or counts.failed_before:
+        text += "; --retry-errors asks again about those that failed"
+    if counts.changed:
+        text += f"; {counts.changed:,} changed while being read, so run again"
+    return text
+
+
+class _Answers:
+    """Asks about the pictures, and tells a picture's failure from a mistake in the command."""
+
+    def __init__(self, model: lv.Model, arguments: Namespace) -> None:
+        self._model = model
+        self._arguments = arguments
+
+    def ask(
+        self, images: Iterable[lv.ImageLike], concurrency: int, **changes: Any
+    ) -> Generator[tuple[int, _Outcome], None, None]:
+        settings: dict[str, Any] = {**flags.answer_options(self._arguments), **changes}
+        settings |= {"concurrency": concurrency, "return_exceptions": True}
+        if self._arguments.extract is not None:
+            return self._model.generate_each(images, extract=self._arguments.extract, **settings)
+        requests = ((self._arguments.question, image) for image in images)
+        return self._model.generate_each(requests, options=self._arguments.options, **settings)
+
+    @cached_property
+    def _command_is_sound(self) -> bool:
+        """Whether the smallest picture gets an answer, so that a refusal must be the picture's doing."""
+        blanks = (np.zeros(shape, np.uint8) for shape in _SMALLEST_SHAPES)
+        brief = {} if self._arguments.options else {"max_tokens": 1}
+        with closing(self.ask(blanks, 1, timeout=None, **brief)) as outcomes:
+            return any(
+                not isinstance(one, lv.Error) or isinstance(one, lv.IncompleteError) for _, one in outcomes
+            )
+
+    def fields(self, path: str, outcome: _Outcome) -> dict[str, Any]:
+        if isinstance(outcome, lv.ImageError | lv.DeadlineError | lv.IncompleteError) or (
+            isinstance(outcome, lv.PromptError) and self._command_is_sound
+        ):
+            return {"error": str(outcome)}
+        if isinstance(outcome, lv.PromptError):
+            raise outcome
+        if isinstance(outcome, lv.Error):
+            raise lv.Error(f"Stopped at {path}: {outcome}") from outcome
+        if isinstance(outcome, lv.Extraction):
+            return output.extraction_json(outcome)
+        if not isinstance(outcome, lv.Reply):
+            return {"scores": outcome}
+        fields = output.reply_json(outcome)
+        del fields["timings"]  # they include waiting for the other pictures
+        try:
+            _ = outcome.parsed
+        except lv.IncompleteError as error:
+            fields["error"] = str(error)
+        return fields

@@ -19,7 +19,7 @@ _PROMPT_TOKENS, _STEPS = 64, 32
 _SEQUENCES = (1, 4, 8)
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_bench_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("picture", nargs="?", help="a file or URL (default: 512x384 of noise)")
     parser.add_argument("--detail", type=flags.parse_detail, default="auto", help="as for ask")
     parser.add_argument("--rounds", type=int, default=3, help="measure this often, after a warm-up")
@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_model_arguments(parser)
 
 
-def run(arguments: Namespace) -> None:
+def run_bench(arguments: Namespace) -> None:
     if arguments.rounds < 1:
         raise lv.PromptError("--rounds is 1 or more.")
     noise = np.random.default_rng(0).integers(0, 256, (384, 512, 3), np.uint8)

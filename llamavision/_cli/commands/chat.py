@@ -1,31 +1,32 @@
 """`llamavision chat [PICTURE...]`"""
 
-import io
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import llamavision as lv
-from llamavision._cli import flags, output
+from llamavision._cli import flags, inputs, output
+from llamavision._files import read_lines
 
 _HELP = "Ask a question. /image FILE adds a picture to the next one, /clear starts again, /quit leaves."
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_chat_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("pictures", nargs="*", metavar="PICTURE", help="files or URLs for the first question")
     flags.add_document_arguments(parser)
     flags.add_model_arguments(parser)
     flags.add_answer_arguments(parser)
 
 
-def run(arguments: Namespace) -> None:
+def run_chat(arguments: Namespace) -> None:
     images = [_open(name, arguments) for name in arguments.pictures]
     options = flags.answer_options(arguments)
     with flags.load_model(arguments) as model:
         chat = model.chat(overflow="drop")
         print(_HELP, file=sys.stderr)
-        for line in _lines():
+        for line in filter(None, map(str.strip, _lines())):
             command, _, rest = line.partition(" ")
             try:
                 if command in ("/quit", "/exit"):
@@ -49,25 +50,20 @@ def run(arguments: Namespace) -> None:
 
 
 def _open(name: str, arguments: Namespace) -> lv.ImageLike:
-    return flags.open_image("./-" if name == "-" else name, arguments)  # stdin has the questions
+    return inputs.open_image("./-" if name == "-" else name, arguments)  # stdin has the questions
 
 
 def _lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        # A terminal sends the locale's encoding. A script is UTF-8, perhaps with a byte-order mark.
-        sys.stdin.reconfigure(encoding=None if interactive else "utf-8-sig", errors="replace", newline=None)
-    if interactive:
-        with suppress(ImportError):
-            import readline  # noqa: F401 (gives `input` editing and history)
+    stdin: Any = sys.stdin
+    if not stdin.isatty():
+        yield from read_lines(stdin.buffer, "The input", lv.PromptError)
+        return
+    stdin.reconfigure(errors="replace")  # some terminals erase only half of a character
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` editing and history)
     with suppress(EOFError):
         while True:
-            # Scripts that were joined have a mark at the start of each.
-            line = input("> " if interactive else "").lstrip("\ufeff").strip()
-            if "\0" in line and not interactive:
-                raise lv.PromptError("The input is not UTF-8 text, and may be UTF-16. Save it as UTF-8.")
-            if line:
-                yield line
+            yield input("> ")
 
 
 def _source(typed: str) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import llamavision as lv
-from llamavision._cli import flags, output, paths
+from llamavision._cli import flags, inputs, output
 
 _COSTS = {
     "model_bytes": ("Model, MB", 1e-6),
@@ -39,7 +39,7 @@ class _Trace:
     generate: float
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_compare_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("reference", metavar="REFERENCE", help="the more exact copy, such as owner/repo:F16")
     parser.add_argument("candidate", metavar="CANDIDATE", help="the smaller copy of the same model")
     parser.add_argument("pictures", nargs="+", metavar="PICTURE", help="files or URLs")
@@ -55,10 +55,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
-def run(arguments: Namespace) -> None:
+def run_compare(arguments: Namespace) -> None:
     if arguments.max_tokens < 1:
         raise lv.PromptError("--max-tokens must be at least 1.")
-    images = [lv.read_image(paths.literal(picture)) for picture in arguments.pictures]
+    images = [lv.read_image(inputs.literal(picture)) for picture in arguments.pictures]
     reference_files = lv.download(arguments.reference, mmproj=arguments.reference_mmproj)
     candidate_files = lv.download(arguments.candidate, mmproj=arguments.candidate_mmproj)
 

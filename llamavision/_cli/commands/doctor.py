@@ -7,7 +7,7 @@ from dataclasses import asdict
 import llamavision as lv
 from llamavision import _core
 from llamavision._cli import output
-from llamavision._cli.device_check.comparison import MAX_ERROR, check_devices
+from llamavision._cli.device_check import MAX_ERROR, check_devices
 from llamavision._core.backends.devices import installed_backends, unused_gpu_advice
 from llamavision._store.hub.address import MEMORY_GIB
 from llamavision._store.paths import cache_folder
@@ -15,14 +15,14 @@ from llamavision._store.paths import cache_folder
 _GIB = 2**30
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_doctor_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
         "--check", action="store_true", help="run a tiny model on every device, and compare it with the CPU"
     )
 
 
-def run(arguments: Namespace) -> int:
+def run_doctor(arguments: Namespace) -> int:
     devices, backends = lv.devices(), installed_backends()
     report = {
         "llamavision": lv.__version__,

@@ -6,13 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import llamavision as lv
-from llamavision._cli import flags, output, paths
-from llamavision._cli.drawing import draw_boxes
+from llamavision._cli import flags, inputs, output
 
 _DRAWING_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_locate_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("picture", help="a picture or one page, as a file or URL (- is stdin)")
     parser.add_argument("what", help='what to find, such as "red car"')
     parser.add_argument("--draw", type=Path, metavar="FILE", help="also write the picture with its boxes")
@@ -23,20 +22,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_answer_arguments(parser, only={"detail", "timeout"})
 
 
-def run(arguments: Namespace) -> None:
+def run_locate(arguments: Namespace) -> None:
     # Before loading, so that a mistake does not wait for a download.
     flags.answer_options(arguments)
-    picture, what = arguments.picture, arguments.what
-    if flags.names_picture(what) and not flags.names_picture(picture):
-        picture, what = what, picture
-    document = flags.open_document(picture, arguments)
+    document = inputs.open_document(arguments.picture, arguments)
     if len(document) > 1:
         raise lv.ImageError(f"This has {len(document):,} pages. Choose one with --pages.")
     if arguments.draw:
-        _check_target(arguments.draw, picture)
+        if arguments.draw.suffix.lower() not in _DRAWING_SUFFIXES:
+            raise lv.PromptError(f"--draw takes a file that ends in {', '.join(_DRAWING_SUFFIXES)}.")
+        inputs.refuse_overwriting("--draw", arguments.draw, arguments.picture, "picture")
     with flags.load_model(arguments) as model:
         settings = {name: getattr(arguments, name) for name in ("detail", "max_tokens", "timeout")}
-        boxes = model.locate(what, document, **settings)
+        boxes = model.locate(arguments.what, document, **settings)
     if arguments.json:
         output.print_json({"size": document[0].size, "boxes": list(map(asdict, boxes))})
     elif boxes:
@@ -45,11 +43,4 @@ def run(arguments: Namespace) -> None:
         print("Nothing was found.", file=sys.stderr)
     if arguments.draw:
         arguments.draw.parent.mkdir(parents=True, exist_ok=True)
-        draw_boxes(document[0], list(map(asdict, boxes)), arguments.draw)
-
-
-def _check_target(target: Path, source: str) -> None:
-    if target.suffix.lower() not in _DRAWING_SUFFIXES:
-        raise lv.PromptError(f"--draw takes a file that ends in {', '.join(_DRAWING_SUFFIXES)}.")
-    if paths.is_same_file(target, source):
-        raise lv.PromptError(f"--draw would overwrite {target}, which is the picture itself.")
+        output.draw_boxes(document[0], list(map(asdict, boxes)), arguments.draw)

@@ -4,27 +4,24 @@ import os
 import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import chain
 from pathlib import Path
 
 import llamavision as lv
-from llamavision._cli import flags, paths
-from llamavision._cli.batch.fingerprint import Reading
-from llamavision._cli.drawing import draw_boxes
-from llamavision._cli.output import progress_bar
-from llamavision._cli.parse import writer
-from llamavision._cli.parse.journal import Journal
-from llamavision._cli.parse.records import to_record
-from llamavision._cli.settings_hash import hash_settings
+from llamavision._cli import flags, inputs
+from llamavision._cli.output import draw_boxes, progress_bar
+from llamavision._runs import pages
+from llamavision._runs.output import locked
+from llamavision._runs.scan import Reading
 
 _DEFAULT_MODEL = "granite-docling"
-_FORMATS = {".json": writer.JSON, ".jsonl": writer.JSON_LINES}
+_FORMATS = {".json": pages.JSON, ".jsonl": pages.JSON_LINES}
 _OPTIONS = {"detail", "system", "thinking", "template_variables", "timeout"}
 _OPTIONS |= {name for name, spec in lv.OPTIONS.items() if spec.sampling}
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_parse_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("document", help="a PDF, a TIFF or a picture, as a file or URL (- is stdin)")
     parser.add_argument(
         "-o", "--output", type=Path, help="Markdown, or JSON if it ends in .json or .jsonl (default: stdout)"
@@ -40,51 +37,56 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = f"The default model is {_DEFAULT_MODEL}. If a run is stopped, the same command goes on."
 
 
-def run(arguments: Namespace) -> None:
+def run_parse(arguments: Namespace) -> None:
     # Before loading, so that a mistake does not wait for a download.
     flags.answer_options(arguments)
-    document = flags.open_document(arguments.document, arguments)
+    document = inputs.open_document(arguments.document, arguments)
     _prepare_targets(arguments)
-    with flags.load_model(arguments, progress=not arguments.quiet) as model:
+    output, source = arguments.output, inputs.local_file(arguments.document)
+    with ExitStack() as stack:
+        if to_file := output and pages.is_ordinary(output):
+            stack.enter_context(locked(output))
+        model = stack.enter_context(flags.load_model(arguments, progress=not arguments.quiet))
         if arguments.draw and model.page_format != "doctags":
             raise lv.PromptError(f"This model gives no boxes to draw. Use -m {_DEFAULT_MODEL}.")
-        journal = _journal(model, arguments)
-        failed = _parse(model, document, journal, arguments)
+        saved = None
+        if source and to_file:
+            hashes = {"document": Reading(source).fingerprint.sha256, "model": model.files.fingerprint()}
+            task = flags.hash_settings(arguments, **hashes, dpi=arguments.dpi)
+            saved = stack.enter_context(pages.saved_pages(output, task, {page.number for page in document}))
+        failed = _parse(model, document, saved, Path(source or "page").stem, arguments)
     if failed:
         numbers = ",".join(map(str, sorted(failed)))
         raise lv.Error(f"{len(failed):,} of {len(document):,} pages are incomplete: {numbers}.")
-    if journal:
-        journal.delete_if_within({page.number for page in document})
 
 
 def _parse(
-    model: lv.Model, document: lv.Document, journal: Journal | None, arguments: Namespace
+    model: lv.Model, document: lv.Document, saved: pages.SavedPages | None, stem: str, arguments: Namespace
 ) -> list[int]:
     """Returns the numbers of the pages that are incomplete."""
-    pages = {page.number: page for page in document}
-    done = {number: one for number, one in (journal.read() if journal else {}).items() if number in pages}
-    rest = [number for number in pages if number not in done]
+    wanted = {page.number: page for page in document}
+    done = dict(saved.records) if saved else {}
+    rest = [number for number in wanted if number not in done]
     options = flags.answer_options(arguments)
     parsed = model.parse(document, pages=rest, ordered=False, **options) if rest else ()
     suffix = arguments.output.suffix.lower() if arguments.output else ""
-    form = _FORMATS.get(suffix, writer.JSON if arguments.json else writer.MARKDOWN)
+    form = _FORMATS.get(suffix, pages.JSON if arguments.json else pages.MARKDOWN)
     # On one terminal, the bar would break up the pages.
     quiet = arguments.quiet or (not arguments.output and sys.stdout.isatty())
-    stem = Path(_source_file(arguments) or "page").stem
     failed = []
     with (
-        closing(writer.Writer(arguments.output, form, pages)) as output,
-        progress_bar("pages", quiet, total=len(pages), initial=len(done)) as bar,
+        closing(pages.Writer(arguments.output, form, wanted)) as writer,
+        progress_bar("pages", quiet, total=len(wanted), initial=len(done)) as bar,
     ):
-        for record in chain(done.values(), map(to_record, parsed)):
+        for record in chain(done.values(), map(pages.to_record, parsed)):
             number = record["number"]
             if record["error"]:
                 failed.append(number)
-            elif journal and number not in done:
-                journal.add(record)
-            output.add(record)
+            elif saved and number not in done:
+                saved.add(record)
+            writer.add(record)
             if arguments.draw and record["usage"]:
-                draw_boxes(pages[number], record["blocks"], arguments.draw / f"{stem}-boxes-{number:04}.png")
+                draw_boxes(wanted[number], record["blocks"], arguments.draw / f"{stem}-boxes-{number:04}.png")
             bar.update(number not in done)
     return failed
 
@@ -92,27 +94,10 @@ def _parse(
 def _prepare_targets(arguments: Namespace) -> None:
     if arguments.output == Path("-"):
         arguments.output = None
-    output = arguments.output
-    if output and output.is_dir():
-        raise lv.PromptError(f"-o takes a file, and {output} is a folder.")
-    if output and paths.is_same_file(output, arguments.document):
-        raise lv.PromptError(f"-o would overwrite {output}, which is the document itself.")
-    folders = [output.parent] if output and not output.exists() else []
-    for folder in filter(None, [*folders, arguments.draw]):
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()  # raises if nothing can be written there
-
-
-def _journal(model: lv.Model, arguments: Namespace) -> Journal | None:
-    """Only a run from an ordinary file to an ordinary file can go on."""
-    output, source = arguments.output, _source_file(arguments)
-    if not source or not output or output.is_symlink() or (output.exists() and not output.is_file()):
-        return None
-    contents = Reading(source).fingerprint.sha256
-    task = hash_settings(arguments, document=contents, model=model.files.fingerprint(), dpi=arguments.dpi)
-    return Journal(output, task)
-
-
-def _source_file(arguments: Namespace) -> str | None:
-    path = os.path.expanduser(paths.literal(arguments.document))  # noqa: PTH111 (Path's raises for "~a.pdf")
-    return path if path != "-" and os.path.isfile(path) else None  # noqa: PTH113 (never raises)
+    if output := arguments.output:
+        if output.is_dir():
+            raise lv.PromptError(f"-o takes a file, and {output} is a folder.")
+        inputs.refuse_overwriting("-o", output, arguments.document, "document")
+    if arguments.draw:
+        arguments.draw.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=arguments.draw).close()  # raises if nothing can be written there

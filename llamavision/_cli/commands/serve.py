@@ -25,7 +25,7 @@ _LIMITS = {
 }
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_serve_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", type=_read_port, default=8000, help="0 takes a free one (default: 8000)")
     parser.add_argument("--name", help="what clients see the model called")
@@ -44,7 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         group.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=summary)
 
 
-def run(arguments: Namespace) -> None:
+def run_serve(arguments: Namespace) -> None:
     try:
         from llamavision.server import create_app
         from llamavision.server.runner import Runner

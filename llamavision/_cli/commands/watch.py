@@ -8,12 +8,12 @@ from collections import deque
 from itertools import islice
 
 import llamavision as lv
-from llamavision._cli import flags, output, paths
+from llamavision._cli import flags, inputs, output
 
 _RATE_WINDOW = 20  # answers
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_watch_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "source", help="a camera's number or device, csi://0, gst://PIPELINE, a URL or a video file"
     )
@@ -37,11 +37,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_answer_arguments(parser, detail="low")
 
 
-def run(arguments: Namespace) -> None:
+def run_watch(arguments: Namespace) -> None:
     if arguments.count is not None and arguments.count < 1:
         raise lv.PromptError("--count must be at least 1.")
     flags.check_task(arguments, arguments.question)
-    source = int(arguments.source) if arguments.source.isdecimal() else paths.literal(arguments.source)
+    source = int(arguments.source) if arguments.source.isdecimal() else inputs.literal(arguments.source)
     # Before loading, so that a mistyped name does not wait for a download.
     lv.check_watch_source(source)
 

@@ -26,16 +26,20 @@ def answer(tiny):
 
 @pytest.fixture
 def meanwhile(monkeypatch):
-    """`meanwhile(n, action)` calls it in the next run, just before the result with index `n` is written."""
+    """`meanwhile(n, action)` calls it in the next run, once `n` results have been written."""
     generate_each = lv.Model.generate_each
 
     def plan(n, action):
         def interrupted(*arguments, **options):
             monkeypatch.setattr(lv.Model, "generate_each", generate_each)
-            for count, outcome in enumerate(generate_each(*arguments, **options)):
+            count = 0
+            for outcome in generate_each(*arguments, **options):
                 if count == n:
                     action()
                 yield outcome
+                count += 1
+            if count == n:
+                action()
 
         monkeypatch.setattr(lv.Model, "generate_each", interrupted)
 

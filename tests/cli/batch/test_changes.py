@@ -4,12 +4,11 @@ import os
 import shutil
 from pathlib import Path
 
-import filelock
 import pytest
 from PIL import Image
 
 from llamavision._cli import main
-from llamavision._cli.batch import fingerprint, resume
+from llamavision._runs import folder_run, scan
 from tests.cli.batch.tools import records, texts, without_fingerprint, write_records
 from tests.pictures import noise
 
@@ -22,7 +21,7 @@ on_posix = pytest.mark.skipif(os.name != "posix", reason="Windows cannot move an
 @pytest.fixture(params=["fresh", "settled"])
 def age(request, monkeypatch):
     """Only the times of a file that is not brand new are trusted."""
-    monkeypatch.setattr(fingerprint, "_SETTLED_NANOSECONDS", -1 if request.param == "settled" else 10**18)
+    monkeypatch.setattr(scan, "_SETTLED_NANOSECONDS", -1 if request.param == "settled" else 10**18)
 
 
 @on_posix
@@ -65,7 +64,7 @@ def test_a_picture_replaced_while_it_is_answered(fill, words, output, answer, me
 
 
 def test_a_copied_folder_is_not_answered_again(fill, words, output, tmp_path, age, monkeypatch, capsys):
-    monkeypatch.setattr(resume, "_MAX_STALE_STATS", 0)
+    monkeypatch.setattr(folder_run, "_MAX_STALE_STATS", 0)
     folder = fill(*NAMES)
     main(words(folder))
     before = texts(output)
@@ -74,7 +73,7 @@ def test_a_copied_folder_is_not_answered_again(fill, words, output, tmp_path, ag
     assert "0 answered, 0 failed, 4 done before" in capsys.readouterr().err
     assert texts(output) == before
     for name, line in records(output).items():
-        assert line["file"] == fingerprint.Reading(str(folder / name)).fingerprint._asdict()
+        assert line["file"] == scan.Reading(str(folder / name)).fingerprint._asdict()
 
 
 def test_an_answer_outlasts_its_picture(fill, words, output):
@@ -101,49 +100,58 @@ def test_lines_with_no_hash_stand_and_a_newer_picture_is_named(fill, words, outp
     assert texts(output) == {name: answer(folder / name) for name in NAMES[:3]}
 
 
-def replace_with_a_copy(output):
-    Path(shutil.copy(output, output.with_name("kept.jsonl"))).replace(output)
+def delete_its_folder(output):
+    shutil.rmtree(output.parent)
+
+
+def put_notes_there(output):
+    output.write_text("my notes\n")
+
+
+def cut(output):
+    output.write_bytes(output.read_bytes()[:-9])
 
 
 @on_posix
-@pytest.mark.parametrize(
-    "change",
-    [
-        replace_with_a_copy,
-        Path.unlink,
-        lambda output: output.rename(output.with_name("moved.jsonl")),
-        lambda output: output.write_bytes(output.read_bytes()[:-9]),
-        lambda output: output.with_name(".out.jsonl.lock").unlink(),
-    ],
-    ids=["replaced", "deleted", "moved", "cut", "unlocked"],
-)
-def test_an_output_changed_during_a_run_gets_every_result(fill, words, output, answer, meanwhile, change):
-    main(words(fill("a.png")))
+@pytest.mark.parametrize(("n_asked", "n_saved"), [(1, 3), (3, 4)], ids=["midway", "at the end"])
+@pytest.mark.parametrize("change", [Path.unlink, delete_its_folder, put_notes_there, cut])
+def test_an_output_changed_during_a_run_is_left_alone_and_every_result_is_saved(
+    fill, words, tmp_path, answer, meanwhile, capsys, change, n_asked, n_saved
+):
+    output, left = tmp_path / "results" / "out.jsonl", []
+    main(words(fill("a.png"), "-o", output))
     folder = fill(*NAMES)
-    meanwhile(1, lambda: change(output))
-    with pytest.warns(UserWarning, match="during the run") as warned:
-        assert main(words(folder)) == 0
-    assert len(warned) == 1
+    meanwhile(n_asked, lambda: (change(output), left.append(output.exists() and output.read_bytes())))
+    assert main(words(folder, "-o", output, "--jobs", "1")) == 1
+    assert left == [output.exists() and output.read_bytes()]
+    (saved,) = output.parent.glob("out.saved-*.jsonl")
+    assert f"during the run. The results so far are in {saved}." in capsys.readouterr().err
+    assert texts(saved) == {name: answer(folder / name) for name in NAMES[:n_saved]}
+
+    saved.replace(output)
+    assert main(words(folder, "-o", output)) == 0
+    assert f"{len(NAMES) - n_saved} answered, 0 failed, {n_saved} done before" in capsys.readouterr().err
+
+
+def test_an_output_replaced_with_its_copy_gets_every_result(fill, words, output, answer, meanwhile):
+    folder = fill(*NAMES)
+    meanwhile(1, lambda: Path(shutil.copy(output, output.with_name("kept.jsonl"))).replace(output))
+    assert main(words(folder)) == 0
     assert texts(output) == {name: answer(folder / name) for name in NAMES}
 
 
-@on_posix
-def test_another_file_in_the_outputs_place_is_left_alone(fill, words, output, answer, meanwhile, capsys):
-    folder = fill(*NAMES)
-    meanwhile(1, lambda: (output.unlink(), output.write_text("my notes\n")))
-    assert main(words(folder, "--jobs", "1")) == 1
-    assert output.read_text() == "my notes\n"
-    (saved,) = output.parent.glob("out.saved-*.jsonl")
-    assert f"The results so far are in {saved}." in capsys.readouterr().err
-    assert texts(saved) == {name: answer(folder / name) for name in NAMES[:2]}
+def test_an_edit_that_keeps_the_size_outlasts_a_rewrite(fill, words, output, meanwhile):
+    main(words(fill("a.png")))
+    main(words(fill("a.png", "b.png"), "--timeout", "1e-9"))
+    meanwhile(0, lambda: output.write_bytes(output.read_bytes().replace(b'"length"', b'"edited"')))
+    assert main(words(fill("a.png", "b.png"), "--retry-errors")) == 0
+    assert [line["finish_reason"] for line in records(output).values()] == ["edited", "length"]
 
 
 @on_posix
-def test_a_run_that_lost_its_lock_to_another_stops(fill, words, output, meanwhile, capsys):
-    lock = filelock.FileLock(output.with_name(".out.jsonl.lock"), timeout=0)
-    meanwhile(1, lambda: (Path(lock.lock_file).unlink(), lock.acquire()))
-    assert main(words(fill(*NAMES))) == 1
-    lock.release()
-    assert "Another run is writing" in capsys.readouterr().err
+def test_a_run_that_lost_its_lock_to_another_stops(fill, words, output, meanwhile):
+    command = words(fill(*NAMES))
+    meanwhile(1, lambda: (output.with_name(".out.jsonl.lock").unlink(), main(command)))
+    assert main(command) == 1
     (saved,) = output.parent.glob("out.saved-*.jsonl")
-    assert (len(records(output)), len(records(saved))) == (1, 2)
+    assert (len(records(output)), len(records(saved))) == (4, 2)

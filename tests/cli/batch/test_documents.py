@@ -52,7 +52,7 @@ def test_each_page_gets_a_line_and_other_files_are_counted(command, words, folde
     for line in lines(output):
         document = lv.Document(folder / line["image"])
         assert line["text"] == answer(document[line.get("page", 1) - 1])
-        assert (line["version"], line.get("pages", 1)) == (2 if "page" in line else 1, len(document))
+        assert (line["version"], line.get("pages", 1)) == (2, len(document))
     with (folder / "out.csv").open(encoding="utf-8-sig", newline="") as file:
         assert [(row["image"], int(row["page"] or 0)) for row in csv.DictReader(file)] == expected
 
@@ -103,6 +103,7 @@ def test_a_locked_document_fails_until_it_has_its_password(command, words, folde
     whole = [("a.pdf", 1, False), ("a.pdf", 2, False), ("photo.png", 0, False)]
     command(*words(folder))
     assert places(output) == [("a.pdf", 0, True), whole[2]]
+    assert "needs a password" in output.read_text()
     command(*words(folder, "--retry-errors", "--password", "key"))
     assert places(output) == whole
     # Forgetting the password halfway costs no finished page.

@@ -22,11 +22,12 @@ def test_a_line_for_each_picture(tiny, fill, words, output, capsys):
     assert sorted(found) == sorted([*names, "broken.jpg"])
     for name in names:
         assert found[name]["text"] == tiny.generate("What?", folder / name, max_tokens=4).text.strip()
-        assert (found[name]["version"], found[name]["usage"]["image_tokens"]) == (1, 4)
+        assert (found[name]["version"], found[name]["usage"]["image_tokens"]) == (2, 4)
     assert "damaged" in found["broken.jpg"]["error"]
     err = capsys.readouterr().err
     assert "4/4" in err
     assert "3 answered, 1 failed, 0 done before" in err
+    assert sorted(path.name for path in output.parent.iterdir()) == ["out.jsonl", "photos"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse some of these")
@@ -117,6 +118,7 @@ def test_it_refuses_the_results_of_another_task(fill, words, output, tmp_path, c
         (b'{"version": 1, "image": \n', "not a result"),
         (b'{"version": 1, "image": "a"}\r{"version": 1, "image": "b"}\r', "not a result"),
         (b'{"version": "1.0", "name": ', "not a result"),
+        ('{"version": 2, "image": "a", "task": {}}\r\n'.encode("utf-16"), "not UTF-8"),
         (b'{"version": 3}\n', "newer llamavision"),
     ],
 )

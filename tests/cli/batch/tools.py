@@ -20,4 +20,4 @@ def write_records(output, lines):
 
 def without_fingerprint(line):
     """As llamavision 0.1.0 wrote it."""
-    return {key: value for key, value in line.items() if key != "file"}
+    return {key: value for key, value in line.items() if key != "file"} | {"version": 1}

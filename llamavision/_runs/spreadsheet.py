@@ -1,6 +1,5 @@
 """The results as CSV, in which no cell can be taken for a formula."""
 
-import codecs
 import csv
 import json
 import math
@@ -10,10 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from llamavision._cli.batch.lines import Result
-from llamavision._cli.batch.names import name_text
-from llamavision._cli.batch.results import Results
 from llamavision._files import atomically
+from llamavision._runs.journal import Entry, Journal
+from llamavision._runs.scan import name_text
 
 # The keys that lead to a value.
 _Column: TypeAlias = tuple[str, ...]
@@ -40,26 +38,28 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 _NEGATIVE_NUMBER = re.compile(r"-([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
-def write_csv(path: Path, results: Results) -> None:
-    columns = _columns(results, split_parsed=True) or _columns(results, split_parsed=False)
+def write_csv(path: Path, journal: Journal) -> None:
+    columns = _columns(journal, split_parsed=True) or _columns(journal, split_parsed=False)
     split_parsed = any(column[0] == "parsed" and len(column) > 1 for column in columns)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with atomically(path.resolve(), is_only_writer=True) as partial, partial.open("wb") as file:
+    with (
+        atomically(path.resolve(), is_only_writer=True) as partial,
         # Excel takes a file for UTF-8 only if it has a byte-order mark.
-        text = codecs.getwriter("utf-8-sig")(file, "backslashreplace")
-        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+        partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(_cell(".".join(column)) for column in columns)
-        for result in results.by_name():
-            values = _values(result, split_parsed)
+        for entry in journal:
+            values = _values(entry, split_parsed)
             writer.writerow(_cell(values.get(column)) for column in columns)
 
 
-def _columns(results: Results, *, split_parsed: bool) -> list[_Column]:
+def _columns(journal: Journal, *, split_parsed: bool) -> list[_Column]:
     """Empty if the parsed values would take too many."""
     found: dict[_Column, None] = {("image",): None, ("error",): None}
     n_parsed = 0
-    for result in results.by_name():
-        new = [column for column in _values(result, split_parsed) if column not in found]
+    for entry in journal:
+        new = [column for column in _values(entry, split_parsed) if column not in found]
         n_parsed += sum(column[0] == "parsed" for column in new)
         if n_parsed > _MAX_PARSED_COLUMNS:
             return []
@@ -70,8 +70,8 @@ def _columns(results: Results, *, split_parsed: bool) -> list[_Column]:
     )
 
 
-def _values(result: Result, split_parsed: bool) -> dict[_Column, Any]:
-    record = json.loads(result.line) | {"image": name_text(result.name)}
+def _values(entry: Entry, split_parsed: bool) -> dict[_Column, Any]:
+    record = json.loads(entry.line) | {"image": name_text(entry.name)}
     if isinstance(scores := record.get("scores"), dict):
         numbers = {option: score for option, score in scores.items() if isinstance(score, int | float)}
         record["choice"] = max(numbers, key=numbers.__getitem__, default=None)

@@ -1,1 +1,0 @@
-"""What `llamavision parse` writes."""

@@ -1,0 +1,146 @@
+"""A run over a folder: which pictures and pages it must ask about, and the line that each one gets."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llamavision as lv
+from llamavision._runs.journal import Entry, Journal, open_journal
+from llamavision._runs.lines import new_entry, read_entry
+from llamavision._runs.output import locked
+from llamavision._runs.scan import Fingerprint, Folder, Reading, name_text, stat_of
+from llamavision._runs.upgrade import VERSION, Upgrader
+
+# Reading this many pictures again in each run costs less than writing the output anew for their sake.
+_MAX_STALE_STATS = 100
+
+
+class _Subject(NamedTuple):
+    """A picture or a page, and its file as it was before the model read it."""
+
+    name: bytes
+    reading: Reading
+    image: str | lv.Page
+    pages: int = 0
+    error: str | None = None
+
+
+@dataclass
+class Counts:
+    total: int = 0  # a document that is not open yet counts as one
+    done_before: int = 0
+    failed_before: int = 0
+    answered: int = 0
+    failed: int = 0
+    changed: int = 0  # while they were being answered
+
+    @property
+    def finished(self) -> int:
+        return self.done_before + self.failed_before + self.answered + self.failed
+
+
+@contextmanager
+def open_run(
+    folder: Folder, output: Path, task: Mapping[str, Any], *, retry_errors: bool
+) -> Iterator["FolderRun"]:
+    """`task` is what all the lines have in common, besides the folder: `prompt`, `model` and `settings`."""
+    if output.exists() and not output.is_file():
+        raise lv.PromptError(f"{output} is not an ordinary file, which a run needs in order to resume.")
+    root = folder.root.resolve()
+    if root.drive == (home := output.resolve().parent).drive:
+        root = Path(os.path.relpath(root, home))  # so that the two can be moved together
+    task = {"folder": name_text(os.fsencode(root.as_posix())), **task}
+    upgrader = Upgrader(folder, root.as_posix(), output)
+    with locked(output), open_journal(output, partial(read_entry, task, upgrader)) as journal:
+        upgrader.warn_of_newer_pictures()
+        yield FolderRun(folder, journal, task, retry_errors)
+
+
+class FolderRun:
+    """Call `check` for each of the folder's names. Then ask about the `images`, and `record` each answer."""
+
+    def __init__(self, folder: Folder, journal: Journal, task: Mapping[str, Any], retry_errors: bool) -> None:
+        self.journal = journal
+        self.counts = Counts()
+        self._folder = folder
+        self._task = task
+        self._retry_errors = retry_errors
+        self._n_stale_stats = 0
+        self._read = lru_cache(1)(Reading)  # once for all the pages of a document
+        self._running: dict[int, _Subject] = {}
+
+    def check(self, name: bytes) -> None:
+        """Counts the file's results that stand, and discards its name if nothing is left to ask."""
+        kept = self._kept(name)
+        n_failed = sum(entry.failed for entry in kept)
+        self.counts.done_before += len(kept) - n_failed
+        self.counts.failed_before += n_failed
+        self.counts.total += len(kept)
+        if kept and len(kept) >= kept[0].pages:
+            self._folder.discard(name)
+        else:
+            self.counts.total += 1
+
+    def images(self) -> Iterator[str | lv.Page]:
+        for index, subject in enumerate(self._pending()):
+            self._running[index] = subject
+            yield subject.image
+
+    def path(self, index: int) -> str:
+        return self._folder.path(self._running[index].name)
+
+    def record(self, index: int, fields: Mapping[str, Any]) -> None:
+        """Writes the line for the image that had this index."""
+        name, reading, image, pages, error = self._running.pop(index)
+        fields = {"error": error} if error else fields
+        record: dict[str, Any] = {"version": VERSION, "image": name_text(name)}
+        if isinstance(image, lv.Page):
+            record |= {"page": image.number, "pages": pages}
+        # The model may have seen either file, and an empty fingerprint matches neither.
+        changed = reading.is_outdated()
+        fingerprint = Fingerprint() if changed else reading.fingerprint
+        self.journal.add(new_entry({**record, **fields, "file": fingerprint._asdict(), "task": self._task}))
+        self.counts.answered += "error" not in fields
+        self.counts.failed += "error" in fields
+        self.counts.changed += changed
+
+    def _pending(self) -> Iterator[_Subject]:
+        for name in self._folder:
+            path = self._folder.path(name)
+            whole = _Subject(name, Reading(path), path)
+            try:
+                document = self._folder.document(name)
+            except lv.ImageError as error:
+                # It fails in its turn, as a broken picture does, and its line has this error.
+                yield whole._replace(error=str(error))
+                continue
+            if document is None:
+                yield whole
+                continue
+            done = {entry.page for entry in self._kept(name)}
+            pages = [page for page in document if page.number not in done]
+            self.counts.total += len(pages) - 1
+            yield from (whole._replace(image=page, pages=len(document)) for page in pages)
+
+    def _kept(self, name: bytes) -> list[Entry]:
+        standing = filter(self._stands, self.journal.of(name))
+        return [entry for entry in standing if not (entry.failed and self._retry_errors)]
+
+    def _stands(self, entry: Entry) -> bool:
+        path = self._folder.path(entry.name)
+        if entry.stat and entry.stat == stat_of(path):
+            return True
+        current = self._read(path).fingerprint
+        if current.sha256 is None:
+            return True  # an answer must not give way to an error because a disk is away
+        if current.sha256 == entry.sha256 and current.stat:
+            self._n_stale_stats += 1
+            if self._n_stale_stats > _MAX_STALE_STATS:
+                update = {"version": VERSION, "file": current._asdict()}
+                self.journal.add(new_entry(json.loads(entry.line) | update))
+        return current.sha256 == entry.sha256

@@ -1,0 +1,125 @@
+"""A file with a line for each finished picture or page, from which a stopped run goes on."""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import llamavision as lv
+from llamavision._runs import temporary_database
+from llamavision._runs.output import OutputFile
+
+
+class Entry(NamedTuple):
+    """A line, and what it is about. `page` and `pages` are 0 for a picture, or a file that did not open."""
+
+    name: bytes
+    line: bytes  # with no line ending
+    page: int = 0
+    pages: int = 0
+    failed: bool = False
+    sha256: str | None = None
+    stat: str | None = None
+
+
+class ForeignLine(Exception):
+    """A line belongs to something else, so the file must be left alone. The text ends a sentence about it."""
+
+
+# Gives None for a line that holds nothing, such as one that a kill cut short.
+LineReader: TypeAlias = Callable[[bytes], Entry | None]
+
+# A later entry takes an earlier one's place, but an error does not replace an answer about the same file.
+_ADD = """
+    INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)
+    ON CONFLICT (name, page) DO UPDATE SET
+        line = excluded.line, pages = excluded.pages, failed = excluded.failed,
+        sha256 = excluded.sha256, stat = excluded.stat
+    WHERE NOT (excluded.failed AND NOT failed AND excluded.sha256 IS sha256)
+"""
+# A file's entries go once it has another number of pages. Failing to open the same file drops none.
+_DROP_OUTDATED = """
+    DELETE FROM entries WHERE name = :name AND pages != :pages
+        AND (:pages OR (:sha256 IS NOT NULL AND sha256 IS NOT :sha256))
+"""
+
+
+@contextmanager
+def open_journal(path: Path, read_line: LineReader) -> Iterator["Journal"]:
+    """The caller holds the run's lock. However the block ends, each entry is left with one line."""
+    with temporary_database() as database:
+        journal = Journal(path, read_line, database)
+        try:
+            yield journal
+        finally:
+            journal.compact()
+
+
+class Journal:
+    """Lines are appended, so whatever is done again has two until `compact`.
+
+    The entries that hold are also in the database, where they outlast whatever happens to the file.
+    """
+
+    def __init__(self, path: Path, read_line: LineReader, database: sqlite3.Connection) -> None:
+        self._path = path
+        self._read_line = read_line
+        self._database = database
+        self._n_lines, self._has_upgrades = 0, False
+        database.execute(f"CREATE TABLE entries ({', '.join(Entry._fields)}, UNIQUE (name, page))")
+        self._read()
+        self._file = OutputFile(path, self._lines, path.stat().st_size)
+
+    def add(self, entry: Entry) -> None:
+        self._remember(entry)
+        self._file.append(entry.line + b"\n")
+
+    def of(self, name: bytes) -> list[Entry]:
+        """A file's entries, by page."""
+        query = "SELECT * FROM entries WHERE name = ? ORDER BY page"
+        return list(map(Entry._make, self._database.execute(query, (name,))))
+
+    def compact(self) -> None:
+        if self._file.is_abandoned:
+            return
+        self._file.sync()
+        if self._has_upgrades or self._n_lines > len(self):
+            self._read()  # again, as an edit in place may have kept the size
+            self._file.replace(self._lines())
+            self._n_lines, self._has_upgrades = len(self), False
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(Entry._make, self._database.execute("SELECT * FROM entries ORDER BY name, page"))
+
+    def __len__(self) -> int:
+        return int(self._database.execute("SELECT count(*) FROM entries").fetchone()[0])
+
+    def _read(self) -> None:
+        """Unless a line is foreign, removes a last one that was cut short, so that more can be appended."""
+        self._n_lines, self._has_upgrades = 0, False
+        with self._path.open("a+b") as file:
+            file.seek(0)
+            line, entry = b"\n", None
+            for number, line in enumerate(file, 1):
+                try:
+                    entry = self._read_line(line)
+                except ForeignLine as problem:
+                    raise lv.PromptError(f"Line {number:,} of {self._path} {problem}.") from None
+                if entry:
+                    self._remember(entry)
+                    self._has_upgrades |= entry.line not in line
+            if not line.endswith(b"\n"):
+                if entry:
+                    file.write(b"\n")
+                else:
+                    file.truncate(file.tell() - len(line))
+
+    def _remember(self, entry: Entry) -> None:
+        self._database.execute(_ADD, entry)
+        self._database.execute(_DROP_OUTDATED, entry._asdict())
+        self._n_lines += 1
+
+    def _lines(self) -> Iterator[bytes]:
+        """In the order in which the entries were first made."""
+        return (line + b"\n" for (line,) in self._database.execute("SELECT line FROM entries ORDER BY rowid"))

@@ -1,0 +1,143 @@
+"""What `parse` writes: a document's pages in order, and the saved pages from which it goes on."""
+
+import json
+import sys
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO, TypeAlias
+
+import llamavision as lv
+from llamavision._runs.journal import Entry, Journal, open_journal
+from llamavision._runs.output import OutputFile
+
+Record: TypeAlias = dict[str, Any]
+
+VERSION = 1
+
+
+def to_record(page: lv.ParsedPage) -> Record:
+    width, height = page.size
+    return {
+        "version": VERSION,
+        "number": page.number,
+        "width": width,
+        "height": height,
+        "markdown": page.markdown,
+        "blocks": list(map(asdict, page.blocks)),
+        "usage": page.reply and asdict(page.reply.usage),
+        "error": page.error,
+    }
+
+
+class SavedPages:
+    """A journal whose entries are named after their task, so that another command destroys nothing."""
+
+    def __init__(self, journal: Journal, task: str, numbers: Container[int]) -> None:
+        self._journal = journal
+        self._task = task
+        entries = journal.of(task.encode())
+        self.records = {one.page: json.loads(one.line)[1] for one in entries if one.page in numbers}
+
+    def add(self, record: Record) -> None:
+        line = json.dumps([self._task, record]).encode()
+        self._journal.add(Entry(self._task.encode(), line, record["number"]))
+        self.records[record["number"]] = record
+
+
+@contextmanager
+def saved_pages(output: Path, task: str, numbers: set[int]) -> Iterator[SavedPages]:
+    """They are in a hidden file beside the output, which goes once the block has written all of them."""
+    path = output.with_name(f".{output.name}.pages")
+    is_needed = True
+    try:
+        with open_journal(path, _read_saved_page) as journal:
+            yield (saved := SavedPages(journal, task, numbers))
+            # A run of a few pages must not cost a longer one its work.
+            is_needed = saved.records.keys() != numbers or any(one.page not in numbers for one in journal)
+    finally:
+        with suppress(FileNotFoundError):
+            if not is_needed or not path.stat().st_size:
+                path.unlink()
+
+
+def _read_saved_page(line: bytes) -> Entry | None:
+    with suppress(ValueError):
+        match json.loads(line):
+            case [str(task), {"version": version, "number": int(number)}] if version == VERSION:
+                return Entry(task.encode(), line.strip(), number)
+    return None
+
+
+class Format(NamedTuple):
+    show: Callable[[Record], str]
+    head: str = ""
+    between: str = "\n"
+    tail: str = "\n"
+
+
+def _markdown(record: Record) -> str:
+    note = f"<!-- Page {record['number']} is incomplete. -->" if record["error"] else ""
+    return "\n\n".join(filter(None, [record["markdown"], note]))
+
+
+MARKDOWN = Format(_markdown, between="\n\n")
+JSON = Format(json.dumps, "[\n", ",\n", "\n]\n")
+JSON_LINES = Format(json.dumps)
+
+
+def is_ordinary(output: Path) -> bool:
+    """Otherwise it is only written from start to end, as a pipe is. A link may be /dev/stdout."""
+    return not output.is_symlink() and (output.is_file() or not output.exists())
+
+
+class Writer:
+    """Writes each page as soon as those before it are there. An ordinary file is whole after each page."""
+
+    def __init__(self, path: Path | None, form: Format, numbers: Iterable[int]) -> None:
+        """The path is not touched before the first page. None is stdout."""
+        self._path = path
+        self._file = OutputFile(path, self._contents) if path and is_ordinary(path) else None
+        self._stream: TextIO = sys.stdout
+        self._format = form
+        self._due = deque(numbers)
+        self._waiting: dict[int, Record] = {}
+        self._texts: list[str] = []
+
+    def add(self, record: Record) -> None:
+        self._waiting[record["number"]] = record
+        while self._due and self._due[0] in self._waiting:
+            self._write(self._format.show(self._waiting.pop(self._due.popleft())))
+
+    def close(self) -> None:
+        """Pages that finished early are written too, after a mark for each one that they waited for."""
+        if self._file and self._file.is_abandoned:
+            return
+        while self._waiting:
+            self.add(to_record(lv.ParsedPage(self._due[0], "", (), (0, 0), None, "The run was stopped.")))
+        if self._texts and self._file:
+            self._file.sync()
+        elif self._texts:
+            print(end=self._format.tail, file=self._stream, flush=True)
+            if self._path:
+                self._stream.close()
+
+    def _write(self, text: str) -> None:
+        form, is_first = self._format, not self._texts
+        piece = (form.head if is_first else form.between if text and any(self._texts) else "") + text
+        self._texts.append(text)
+        if not self._file:
+            if is_first and self._path:
+                self._stream = self._path.open("w", encoding="utf-8", newline="\n")
+            print(end=piece, file=self._stream, flush=True)
+        elif is_first:
+            self._file.replace([(piece + form.tail).encode()])
+        else:
+            self._file.append((piece + form.tail).encode(), overlap=len(form.tail))
+
+    def _contents(self) -> Iterator[bytes]:
+        form = self._format
+        texts = [*self._texts, *(form.show(self._waiting[one]) for one in self._due if one in self._waiting)]
+        yield (form.head + form.between.join(filter(None, texts)) + form.tail).encode()

@@ -1,0 +1,147 @@
+"""Finds the pictures and documents of a folder, and tells whether a file has changed."""
+
+import hashlib
+import os
+import sqlite3
+import sys
+import time
+import warnings
+from collections.abc import Container, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import llamavision as lv
+from llamavision._extras import extra_advice
+
+FILE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif"),
+    *(".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".pdf"),
+)
+_SUFFIXES = tuple(map(str.encode, FILE_SUFFIXES))
+# Some file systems keep times to two seconds, so a file this new may change and keep its times.
+_SETTLED_NANOSECONDS = 2 * 10**9
+
+
+class Folder:
+    """The names that are still to do, in order. They are bytes, which no locale changes."""
+
+    def __init__(
+        self, root: Path, database: sqlite3.Connection, own_names: Container[str], password: str | None
+    ) -> None:
+        """`own_names` are those of the run's outputs, which do not count as skipped."""
+        self.root = root
+        self.n_skipped = 0
+        self._password = password
+        # The library would take a path that begins with "~" for the home folder, and "data:" for a URL.
+        self._prefix = os.fsencode(os.path.join(os.curdir, root, ""))  # noqa: PTH118 (Path drops the "./")
+        self._database = database
+        database.execute("CREATE TABLE pending (name BLOB PRIMARY KEY) WITHOUT ROWID")
+        database.executemany("INSERT OR IGNORE INTO pending VALUES (?)", zip(self._readable(own_names)))
+
+    def path(self, name: bytes) -> str:
+        return os.fsdecode(self._prefix + name)
+
+    def discard(self, name: bytes) -> None:
+        """Iterating goes on safely after the name that it is at is discarded."""
+        self._database.execute("DELETE FROM pending WHERE name = ?", (name,))
+
+    def document(self, name: bytes) -> lv.Document | None:
+        """None for a picture, which a TIFF of one page is too."""
+        if not name.lower().endswith((b".pdf", b".tif", b".tiff")):
+            return None
+        document = lv.Document(self.path(name), password=self._password)
+        return document if len(document) > 1 or document.format == "PDF" else None
+
+    def __len__(self) -> int:
+        return int(self._database.execute("SELECT count(*) FROM pending").fetchone()[0])
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (name for (name,) in self._database.execute("SELECT name FROM pending ORDER BY name"))
+
+    def _readable(self, own_names: Container[str]) -> Iterator[bytes]:
+        reads_pdfs, n_pdfs = bool(find_spec("pypdfium2")), 0
+        for name, entry in _walk(os.fsencode(self.root)):
+            if name.lower().endswith(b".pdf") and not reads_pdfs:
+                n_pdfs += 1
+            elif name.lower().endswith(_SUFFIXES) and _is_file_or_broken(entry):
+                yield name
+                continue
+            self.n_skipped += os.fsdecode(entry.name) not in own_names
+        if n_pdfs:
+            remedy = extra_advice("documents")
+            warnings.warn(f"Leaving out PDFs ({n_pdfs:,}), which need pdfium. {remedy}", stacklevel=1)
+
+
+def _walk(folder: bytes, prefix: bytes = b"") -> Iterator[tuple[bytes, os.DirEntry[bytes]]]:
+    """Leaves out hidden files and folders, and links to folders, which may lead in circles."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith(b"."):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                try:
+                    yield from _walk(entry.path, prefix + entry.name + b"/")
+                except OSError as error:
+                    warnings.warn(f"Leaving out {os.fsdecode(entry.path)}: {error.strerror}.", stacklevel=1)
+            else:
+                yield prefix + entry.name, entry
+
+
+def _is_file_or_broken(entry: os.DirEntry[bytes]) -> bool:
+    """A broken link gets an error line. A pipe is skipped, as it would hang the run."""
+    return entry.is_file(follow_symlinks=False) or os.path.isfile(entry) or not os.path.exists(entry)  # noqa: PTH110, PTH113
+
+
+def name_text(name: bytes) -> str:
+    """The name as UTF-8, under every locale. Bytes that are not UTF-8 become lone surrogates."""
+    return name.decode("utf-8", sys.getfilesystemencodeerrors())
+
+
+def name_bytes(text: str) -> bytes:
+    return text.encode("utf-8", sys.getfilesystemencodeerrors())
+
+
+class Fingerprint(NamedTuple):
+    """The hash decides. A `stat` that is still the same saves reading the file again."""
+
+    sha256: str | None = None
+    stat: str | None = None
+
+
+class Reading:
+    """A file's fingerprint, which is empty if the file cannot be read."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.fingerprint = Fingerprint()
+        self._stat: str | None = None
+        digest, now = hashlib.sha256(), time.time_ns()
+        try:
+            with open(path, "rb") as file:  # noqa: PTH123 (a Path costs time, in a huge folder)
+                status = os.fstat(file.fileno())
+                while piece := file.read(1 << 18):
+                    digest.update(piece)
+        except OSError:
+            return
+        self._stat = _describe(status)
+        age = min(abs(now - status.st_mtime_ns), abs(now - status.st_ctime_ns))
+        self.fingerprint = Fingerprint(digest.hexdigest(), self._stat if age > _SETTLED_NANOSECONDS else None)
+
+    def is_outdated(self) -> bool:
+        """Whether the file may have changed since it was read, even if it then changed back."""
+        if stat_of(self._path) != self._stat and self._stat is not None:
+            return True
+        return not self.fingerprint.stat and Reading(self._path).fingerprint.sha256 != self.fingerprint.sha256
+
+
+def stat_of(path: str) -> str | None:
+    try:
+        return _describe(os.stat(path))  # noqa: PTH116
+    except OSError:
+        return None
+
+
+def _describe(status: os.stat_result) -> str:
+    """With the change time, which no copy can set. As text, because jq would round such large numbers."""
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
