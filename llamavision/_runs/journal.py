@@ -53,11 +53,11 @@ def open_journal(path: Path, read_line: LineReader) -> Iterator["Journal"]:
         try:
             yield journal
         finally:
-            journal.compact()
+            journal.finish()
 
 
 class Journal:
-    """Lines are appended, so whatever is done again has two until `compact`.
+    """Lines are appended, so whatever is done again has two until the run finishes.
 
     The entries that hold are also in the database, where they outlast whatever happens to the file.
     """
@@ -80,14 +80,13 @@ class Journal:
         query = "SELECT * FROM entries WHERE name = ? ORDER BY page"
         return list(map(Entry._make, self._database.execute(query, (name,))))
 
-    def compact(self) -> None:
+    def finish(self) -> None:
         if self._file.is_abandoned:
             return
         self._file.sync()
         if self._has_upgrades or self._n_lines > len(self):
             self._read()  # again, as an edit in place may have kept the size
             self._file.replace(self._lines())
-            self._n_lines, self._has_upgrades = len(self), False
 
     def __iter__(self) -> Iterator[Entry]:
         return map(Entry._make, self._database.execute("SELECT * FROM entries ORDER BY name, page"))
@@ -97,7 +96,6 @@ class Journal:
 
     def _read(self) -> None:
         """Unless a line is foreign, removes a last one that was cut short, so that more can be appended."""
-        self._n_lines, self._has_upgrades = 0, False
         with self._path.open("a+b") as file:
             file.seek(0)
             line, entry = b"\n", None

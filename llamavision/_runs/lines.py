@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from llamavision._runs.journal import Entry, ForeignLine
@@ -21,18 +22,21 @@ def read_entry(task: Mapping[str, Any], upgrader: Upgrader, line: bytes) -> Entr
     try:
         if not (text := line.decode("utf-8-sig").strip()):
             return None
-        match record := json.loads(text):
-            case {"version": int(version)} if version > VERSION:
-                raise ForeignLine(f"is in format {version}, from a newer llamavision. {_REMEDY}")
-            case {"version": int(), "image": str(), "task": dict()}:
-                record, upgraded_line = upgrader.upgrade(record, text.encode())
-                _check_task(record["task"], task)
-                return _to_entry(record, upgraded_line)
+        record = json.loads(text)
     except (ValueError, RecursionError) as error:
         if _is_cut_off(line):
             return None
         if isinstance(error, UnicodeDecodeError):
             raise ForeignLine("is not UTF-8 text. Save the file as that") from None
+        record = None
+    match record:
+        case {"version": int(version)} if version > VERSION:
+            raise ForeignLine(f"is in format {version}, from a newer llamavision. {_REMEDY}")
+        case {"version": int(), "image": str(), "task": dict()}:
+            with suppress(ValueError):  # no file can have this name
+                record, upgraded_line = upgrader.upgrade(record, text.encode())
+                _check_task(record["task"], task)
+                return _to_entry(record, upgraded_line)
     raise ForeignLine(f"is not a result of llamavision batch. {_REMEDY}, or delete the line")
 
 

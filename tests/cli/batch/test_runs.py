@@ -119,6 +119,7 @@ def test_it_refuses_the_results_of_another_task(fill, words, output, tmp_path, c
         (b'{"version": 1, "image": "a"}\r{"version": 1, "image": "b"}\r', "not a result"),
         (b'{"version": "1.0", "name": ', "not a result"),
         ('{"version": 2, "image": "a", "task": {}}\r\n'.encode("utf-16"), "not UTF-8"),
+        (rb'{"version": 1, "image": "\ud800", "task": {}}', "not a result"),
         (b'{"version": 3}\n', "newer llamavision"),
     ],
 )
