@@ -3,21 +3,22 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import llamavision as lv
-from llamavision._runs.journal import Entry, Journal, open_journal
-from llamavision._runs.lines import new_entry, read_entry
+from llamavision._runs.journal import Entry, ForeignLine, Journal, open_journal
 from llamavision._runs.output import locked
-from llamavision._runs.scan import Fingerprint, Folder, Reading, name_text, stat_of
+from llamavision._runs.scan import Fingerprint, Folder, Reading, name_bytes, name_text, stat_of
 from llamavision._runs.upgrade import VERSION, Upgrader
 
 # Reading this many pictures again in each run costs less than writing the output anew for their sake.
 _MAX_STALE_STATS = 100
+_LINE_STARTS = [b'{"version": %d, "image": "' % version for version in range(1, VERSION + 1)]
+_REMEDY = "Use another file for this run"
 
 
 class _Subject(NamedTuple):
@@ -56,7 +57,7 @@ def open_run(
         root = Path(os.path.relpath(root, home))  # so that the two can be moved together
     task = {"folder": name_text(os.fsencode(root.as_posix())), **task}
     upgrader = Upgrader(folder, root.as_posix(), output)
-    with locked(output), open_journal(output, partial(read_entry, task, upgrader)) as journal:
+    with locked(output), open_journal(output, partial(_read_entry, task, upgrader)) as journal:
         upgrader.warn_of_newer_pictures()
         yield FolderRun(folder, journal, task, retry_errors)
 
@@ -104,7 +105,7 @@ class FolderRun:
         # The model may have seen either file, and an empty fingerprint matches neither.
         changed = reading.is_outdated()
         fingerprint = Fingerprint() if changed else reading.fingerprint
-        self.journal.add(new_entry({**record, **fields, "file": fingerprint._asdict(), "task": self._task}))
+        self.journal.add(_new_entry({**record, **fields, "file": fingerprint._asdict(), "task": self._task}))
         self.counts.answered += "error" not in fields
         self.counts.failed += "error" in fields
         self.counts.changed += changed
@@ -142,5 +143,59 @@ class FolderRun:
             self._n_stale_stats += 1
             if self._n_stale_stats > _MAX_STALE_STATS:
                 update = {"version": VERSION, "file": current._asdict()}
-                self.journal.add(new_entry(json.loads(entry.line) | update))
+                self.journal.add(_new_entry(json.loads(entry.line) | update))
         return current.sha256 == entry.sha256
+
+
+def _new_entry(record: Mapping[str, Any]) -> Entry:
+    return _to_entry(record, json.dumps(record).encode())
+
+
+def _read_entry(task: Mapping[str, Any], upgrader: Upgrader, line: bytes) -> Entry | None:
+    """Raises ForeignLine unless the line is a result of this task, is blank, or was cut short."""
+    try:
+        if not (text := line.decode("utf-8-sig").strip()):
+            return None
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if _is_cut_off(line):
+            return None
+        if isinstance(error, UnicodeDecodeError):
+            raise ForeignLine("is not UTF-8 text. Save the file as that") from None
+        record = None
+    match record:
+        case {"version": int(version)} if version > VERSION:
+            raise ForeignLine(f"is in format {version}, from a newer llamavision. {_REMEDY}")
+        case {"version": int(), "image": str(), "task": dict()}:
+            with suppress(ValueError):  # no file can have this name
+                record, upgraded_line = upgrader.upgrade(record, text.encode())
+                _check_task(record["task"], task)
+                return _to_entry(record, upgraded_line)
+    raise ForeignLine(f"is not a result of llamavision batch. {_REMEDY}, or delete the line")
+
+
+def _to_entry(record: Mapping[str, Any], line: bytes) -> Entry:
+    page, pages = record.get("page", 0), record.get("pages", 0)
+    if (page, pages) != (0, 0) and not (type(page) is type(pages) is int and 0 < page <= pages < 2**31):
+        raise ForeignLine("has no valid page and pages. Delete the line")
+    parts = record["file"]["sha256"], record["file"].get("stat")
+    fingerprint = (part if isinstance(part, str) and part.isascii() else None for part in parts)
+    return Entry(name_bytes(record["image"]), line, page, pages, bool(record.get("error")), *fingerprint)
+
+
+def _check_task(stored: Mapping[str, Any], task: Mapping[str, Any]) -> None:
+    if stored == task:
+        return
+    words = {
+        "folder": f"another folder ({stored.get('folder')}, seen from that file)",
+        "prompt": f"another prompt ({stored.get('prompt')!r:.200})",
+        "model": "another model",
+    }
+    differences = " and ".join(text for key, text in words.items() if stored.get(key) != task[key])
+    raise ForeignLine(f"was made with {differences or 'other settings'}. {_REMEDY}")
+
+
+def _is_cut_off(line: bytes) -> bool:
+    """Whether this is the start of one of our own lines. A power cut may leave zeros after it."""
+    is_one_open_line = not line.endswith(b"\n") and sum(map(line.count, _LINE_STARTS)) <= 1
+    return is_one_open_line and any(one.startswith(line.rstrip(b"\0")[: len(one)]) for one in _LINE_STARTS)
