@@ -14,7 +14,7 @@
 
 namespace lv {
 
-extern const Kernels avx2_kernels, avx_vnni_kernels, avx512_kernels, avx512_bf16_kernels;
+extern const Kernels avx2_kernels, avx_vnni_kernels, avx512_kernels;
 extern const Kernels neon_dotprod_kernels, neon_i8mm_kernels;
 
 // Each of these lists the best set first.
@@ -33,10 +33,6 @@ static std::vector<const Kernels *> find_kernels() {
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
         !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512vnni")) return found;
     found.insert(found.begin(), &avx512_kernels);
-#endif
-#ifdef LV_AVX512_BF16
-    // Never the default: attention in BF16 is too coarse for granite-docling's encoder.
-    if (__builtin_cpu_supports("avx512bf16")) found.insert(found.begin() + 1, &avx512_bf16_kernels);
 #endif
     return found;
 }

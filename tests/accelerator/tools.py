@@ -20,8 +20,6 @@ TOLERANCES = {
     "norm": 1e-5,
     "cast": 0,
 }
-# BF16 attention keeps 8 bits of each operand.
-_BF16_TOLERANCES = TOLERANCES | {"attention": 2e-2}
 
 
 def run(*command):
@@ -44,7 +42,7 @@ def build(source, folder, *definitions):
 def assert_kernel_is_right(command, kernels, operation, quirk, seeds=SEEDS):
     lines = run(*command, kernels, operation, quirk, seeds).splitlines()
     assert len(lines) == seeds
-    tolerance = (_BF16_TOLERANCES if "bf16" in kernels else TOLERANCES)[operation]
+    tolerance = TOLERANCES[operation]
     if quirk == "outliers" and operation in _QUANTISED:
         tolerance = 0.1  # as in the stock kernels, an outlier shares its int8 scale with other inputs
     if quirk in ("outliers", "extreme-rows") and "attention" in operation:
