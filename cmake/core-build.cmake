@@ -65,7 +65,10 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     foreach(feature SSE42 AVX AVX2 BMI2 FMA F16C)
       set(GGML_${feature} OFF)
     endforeach()
-    set(cpu_flags -march=native)
+    # A build folder may move to another machine. The hash changes the command there, so the backend is compiled again.
+    execute_process(COMMAND "${CMAKE_C_COMPILER}" -march=native -dM -E -x c /dev/null OUTPUT_VARIABLE features)
+    string(MD5 processor "${features}")
+    set(cpu_flags -march=native -DLV_PROCESSOR=${processor})
   endif()
 endif()
 

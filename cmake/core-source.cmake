@@ -22,7 +22,7 @@ if(LLAMAVISION_CORE)
 else()
   run_vendor_script(fetch.py core_commit)
   set(unpatched_dir "${vendor_dir}/upstream")
-  # Not in the build folder: pip makes a new one each time, and ccache needs the same paths.
+  # Not in the build folder: the companions have their own, and ccache needs the same paths.
   set(core_dir "${vendor_dir}/patched")
 endif()
 
