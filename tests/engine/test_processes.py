@@ -56,17 +56,27 @@ print(os.wait()[1], len(stream.reply.tokens))
 """
 
 ROUNDS = """
-import json, sys
+import json, sys, time
 import psutil
 import llamavision as lv
 
-process, kept, rounds = psutil.Process(), [], []
-for _ in range(20):
+process, kept = psutil.Process(), []
+
+def one_round():
     # Closing must be enough: the model and its reply stay referenced.
     with lv.load(sys.argv[1]) as model:
-        kept += [model, model.generate("What is this?", sys.argv[2], detail="low", max_tokens=2)]
-    rounds.append([process.memory_info().rss, process.num_threads()])
-print(json.dumps(rounds))
+        kept.extend([model, model.generate("What is this?", sys.argv[2], detail="low", max_tokens=2)])
+    return process.num_threads()
+
+# The system still counts a thread for a moment after Python has joined it, so one count may be too high.
+threads = min(one_round() for _ in range(5))
+memory = process.memory_info().rss
+for _ in range(20):
+    one_round()
+deadline = time.monotonic() + 10
+while process.num_threads() > threads and time.monotonic() < deadline:
+    time.sleep(0.01)
+print(json.dumps([memory, threads, process.memory_info().rss, process.num_threads()]))
 """
 
 
@@ -82,10 +92,13 @@ def test_a_forked_child_is_told_to_load_its_own_model(tiny_files):
 
 
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)], ids=["tiny", "real"])
-def test_twenty_rounds_of_load_answer_and_close_leak_nothing(tiny_files, real):
+def test_twenty_rounds_of_load_answer_and_close_leak_nothing(tiny_files, monkeypatch, real):
+    """Five rounds come first, because the allocator takes four to reach its working size."""
+    # glibc gives threads arenas of their own, and how much those hold back depends on how the threads race.
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
     result = run_python(ROUNDS, SMOLVLM if real else tiny_files().model, CAT)
     assert result.returncode == 0, result.stderr
-    _, (memory, threads), *_, (last_memory, last_threads) = json.loads(result.stdout)
-    print(f"{memory:,} bytes after the second round, {last_memory:,} after the last")
+    memory, threads, last_memory, last_threads = json.loads(result.stdout)
+    print(f"{memory:,} bytes before the twenty rounds, {last_memory:,} after them")
     assert last_memory <= 1.05 * memory
     assert last_threads <= threads + (0 if ON_CPU else 4)  # a driver may start some of its own late

@@ -115,7 +115,7 @@ def test_a_regex_or_grammar_is_followed_whatever_the_sampling(load_tiny, family,
 @pytest.mark.parametrize(
     "constraint",
     [
-        *[{"schema": schema} for schema in ("{}", [], True, object, {"const": object()}, {"type": "text"})],
+        *[{"schema": schema} for schema in ("{}", [], True, object, {"const": ...}, {"type": "text"})],
         {"schema": {"type": "array", "uniqueItems": True}},
         {"schema": {"type": "integer", "minimum": 2, "maximum": 1}},
         {"schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}},
