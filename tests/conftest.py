@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from contextlib import ExitStack
@@ -7,29 +8,75 @@ import pytest
 from PIL import Image
 
 import llamavision as lv
+from llamavision._core import default_threads
 from llamavision._engine.draft_planner import PassCosts
 from tests.pictures import SMOLVLM, noise
 from tests.scripted import REASONED, write_scripted
 from tests.tiny import build_family, write_family
 
+# A test with one of these marks is in a slow tier, and gets the mark `long` too.
+TIERS = ["real", "browser", "packaging", "native", "fuzz", "emulated"]
+FIXTURE_TIERS = {"smolvlm": "real", "docling": "real", "install": "packaging"}
+# Each worker loads the real models for itself.
+MAX_WORKERS = 8
+
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="also run the tests marked long, which take minutes")
+    parser.addoption("--long", action="store_true", help="also run the slow tiers, which are marked long")
     parser.addoption("--device", default="cpu", help="where a model runs if its test names no device")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """The whole suite runs on every core. Tests that are named run in this process, unless -n is given."""
+    if not config.pluginmanager.hasplugin("xdist") or hasattr(config, "workerinput"):
+        return
+    is_whole = config.args_source == pytest.Config.ArgsSource.TESTPATHS
+    if is_whole and config.option.numprocesses is None and not config.option.usepdb:
+        config.option.numprocesses = min(default_threads(), MAX_WORKERS)
+    if config.option.numprocesses and config.option.dist == "no":
+        config.option.dist = "worksteal"  # it keeps neighbours together, so they share their fixtures
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "long: takes minutes, and runs only with --long")
     # Most tests expect the CPU's rounding. This names it for them, and for the processes that they start.
     os.environ["LLAMAVISION_DEVICE"] = config.getoption("--device")
+    # Hundreds of tests start a Python, which without cached bytecode would compile the whole checkout.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # A background job starts with SIGINT ignored, and the tests of Ctrl-C need it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        for fixture in FIXTURE_TIERS.keys() & item.fixturenames:
+            item.add_marker(FIXTURE_TIERS[fixture])
+        if any(map(item.get_closest_marker, TIERS)) and not item.get_closest_marker("smoke"):
+            item.add_marker("long")
     if not config.getoption("--long"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
         items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection of garbage walks through thousands of tests and all that they import.
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A real model takes every core that it may use, so each worker gives it only that worker's share."""
+    worker = getattr(item.config, "workerinput", None)
+    if not worker or not item.get_closest_marker("real") or not hasattr(os, "sched_setaffinity"):
+        return (yield)
+    cores = sorted(os.sched_getaffinity(0))
+    index = int(worker["workerid"].removeprefix("gw")) % worker["workercount"]
+    os.sched_setaffinity(0, cores[index :: worker["workercount"]] or cores)
+    try:
+        return (yield)
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 @pytest.fixture(scope="session")

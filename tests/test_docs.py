@@ -34,6 +34,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("page", list(filter(examples, [README, *DOCS])), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(PHOTOS, tmp_path, dirs_exist_ok=True)

@@ -14,6 +14,8 @@ from tests.media.videos import write_video
 from tests.pictures import CAT, COFFEE, PHOTOS, SMOLVLM
 from tests.test_docs import BLOCK, ROOT, read
 
+pytestmark = pytest.mark.real
+
 
 @pytest.fixture
 def run(monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from tests.accelerator.tools import HERE, QUIRKS, TOLERANCES, assert_kernel_is_right, build, run
 
 pytestmark = [
-    pytest.mark.long,
+    pytest.mark.emulated,
     pytest.mark.timeout(3600),  # the first test builds llama.cpp
     pytest.mark.skipif(
         not all(map(shutil.which, ["qemu-aarch64", "aarch64-linux-gnu-g++"])),

@@ -8,6 +8,8 @@ import pytest
 from llamavision import _core
 from tests.accelerator.tools import HERE, QUIRKS, TOLERANCES, assert_kernel_is_right, build
 
+pytestmark = pytest.mark.native
+
 
 @pytest.fixture(scope="module")
 def compare(request):

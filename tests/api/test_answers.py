@@ -12,6 +12,7 @@ COLOUR = "What colour is this picture?"
 WORD = "What word is written here?"
 
 
+@pytest.mark.smoke
 def test_it_names_the_animal_in_a_photo(smolvlm):
     reply = smolvlm.generate("What animal is this?", images=[CAT], max_tokens=60)
     assert "cat" in reply.text.lower()

@@ -25,6 +25,7 @@ def start(*arguments):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
+@pytest.mark.smoke
 def test_ask_answers_about_a_photo_on_stdout(smolvlm):
     with start("ask", CAT, "What animal is this?", "-m", SMOLVLM) as process:
         out, err = process.communicate()

@@ -12,6 +12,8 @@ from tests.documents.samples import CELLS, ITEMS, PROSE, TITLE, drawn, report, r
 from tests.documents.similarity import word_similarity
 from tests.pictures import ROCKET
 
+pytestmark = pytest.mark.real
+
 
 def test_the_command_reads_headings_a_list_a_formula_and_a_table_cell_for_cell(tmp_path, monkeypatch):
     monkeypatch.delenv("LLAMAVISION_MODEL", raising=False)
@@ -43,7 +45,6 @@ def test_a_scan_with_no_text_layer(docling):
     assert word_similarity(page.markdown, f"{TITLE} {PROSE}") == 1
 
 
-@pytest.mark.long
 def test_the_default_model_sees_a_rocket_at_the_default_detail():
     with lv.load("smolvlm-500m", progress=False) as model:
         assert "rocket" in model.generate("What is in this picture?", ROCKET, max_tokens=40).text.lower()

@@ -91,7 +91,7 @@ def test_a_forked_child_is_told_to_load_its_own_model(tiny_files):
     assert (result.stdout.split(), result.stderr) == (["True"] * 4 + ["3", "0", "5"], "")
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)], ids=["tiny", "real"])
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.real)], ids=["tiny", "real"])
 def test_twenty_rounds_of_load_answer_and_close_leak_nothing(tiny_files, monkeypatch, real):
     """Five rounds come first, because the allocator takes four to reach its working size."""
     # glibc gives threads arenas of their own, and how much those hold back depends on how the threads race.

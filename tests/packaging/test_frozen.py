@@ -31,7 +31,8 @@ UNUSED = [
 ]
 
 
-@pytest.mark.long
+@pytest.mark.packaging
+@pytest.mark.real
 def test_a_frozen_app_answers(tmp_path):
     (tmp_path / "app.py").write_text(APP)
     freeze = [sys.executable, "-m", "PyInstaller", "app.py", *(f"--exclude-module={name}" for name in UNUSED)]

@@ -7,6 +7,8 @@ import pytest
 
 from tests.reference.make import HERE, PICTURES, REPOS, ROW_STEP
 
+pytestmark = pytest.mark.real
+
 CASES = [
     case | {"model": model}
     for model in REPOS
@@ -23,7 +25,11 @@ def name(case):
     return "-".join([case["model"], case["detail"], *(f"{width}x{height}" for width, height in sizes)])
 
 
-@pytest.mark.parametrize("case", CASES, ids=name)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[pytest.mark.smoke] * (case["model"] == "smolvlm")) for case in CASES],
+    ids=name,
+)
 def test_prompts_match_token_for_token(request, case):
     messages = [
         {"role": role, "content": [part if isinstance(part, str) else blank(*part) for part in parts]}
@@ -38,9 +44,9 @@ def test_prompts_match_token_for_token(request, case):
 @pytest.mark.parametrize(
     ("model", "detail", "worst_cosine"),
     [
-        ("smolvlm", "low", 0.995),
+        pytest.param("smolvlm", "low", 0.995, marks=pytest.mark.smoke),
         ("smolvlm", 320, 0.995),
-        pytest.param("smolvlm", "high", 0.995, marks=pytest.mark.long),
+        ("smolvlm", "high", 0.995),
         ("docling", "auto", 0.9995),
     ],
 )

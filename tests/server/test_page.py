@@ -17,7 +17,10 @@ from tests.pictures import CAT, COFFEE
 from tests.server.browser import ask, attach, chromium, figure, find_chromium
 from tests.server.running import encoded, in_process, in_thread, wait_until
 
-pytestmark = pytest.mark.skipif(not find_chromium(), reason="needs Chromium, on PATH or named by CHROMIUM")
+pytestmark = [
+    pytest.mark.browser,
+    pytest.mark.skipif(not find_chromium(), reason="needs Chromium, on PATH or named by CHROMIUM"),
+]
 
 GIVE_FILE = """([kind, encoded]) => {
   const data = new DataTransfer();
