@@ -5,11 +5,12 @@ import pkgutil
 # Python started in a checkout imports this folder, which holds no compiled part. Find the installed one.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from llamavision._constraints.tools import ToolCall
-from llamavision._core import Device, devices
+from llamavision._constraints.tools import ToolCall, Tools
+from llamavision._core import Device, Floats, Integers, devices
 from llamavision._engine.engine import Stats
+from llamavision._families.common.family import PageFormat
 from llamavision._families.common.image_processor import Detail
-from llamavision._generation.options import OPTIONS, Options, OptionSpec, check_options
+from llamavision._generation.options import OPTIONS, Options, OptionSpec, Schema, check_options
 from llamavision._generation.reply import (
     FinishReason,
     ReasoningEvent,
@@ -25,26 +26,28 @@ from llamavision._generation.reply import (
 from llamavision._gguf.model_files import ModelFiles
 from llamavision._loading.load import load
 from llamavision._loading.placement import Precision
-from llamavision._media.documents.document import Document, Page
+from llamavision._media.documents.document import Document, Page, PageNumbers
 from llamavision._media.fetch import fetch
 from llamavision._media.file_sources import is_data_url
 from llamavision._media.frame_sources import WatchSource, check_watch_source
-from llamavision._media.images import ImageSource, read_image
+from llamavision._media.images import Channels, ImageSource, Pixels, read_image
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.chat_template import ChatFormat
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.messages import ImageLike
-from llamavision._prompt.parsing import PromptLike
+from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
-from llamavision._requests.batch import BatchRequest
-from llamavision._requests.conversation import Conversation
-from llamavision._requests.sequence import Sequence
-from llamavision._requests.stream import Stream
+from llamavision._requests.conversation import Conversation, Overflow
+from llamavision._requests.each import BatchRequest, Results
+from llamavision._requests.sequence import Items, Sequence
+from llamavision._requests.stream import Stream, StreamEvents
 from llamavision._requests.watch import Observation, Watch
+from llamavision._store.adapters import Lora
 from llamavision._store.cached import CachedModel, cached_models, remove
 from llamavision._store.resolve import convert, download, quantize
-from llamavision._tasks.extract.results import Extraction
-from llamavision._tasks.parse.results import Block, Box, ParsedPage
+from llamavision._tasks.boxes import Box, Region
+from llamavision._tasks.extract.form import Extraction
+from llamavision._tasks.parse.results import Block, ParsedPage
 from llamavision.errors import (
     BusyError,
     ContextOverflowError,
@@ -57,17 +60,19 @@ from llamavision.errors import (
     ModelError,
     PromptError,
 )
-from llamavision.model import Model
+from llamavision.model import AsyncModel, Model
 
 __version__ = "0.1.0"
 
 __all__ = [
     "OPTIONS",
+    "AsyncModel",
     "BatchRequest",
     "Block",
     "Box",
     "BusyError",
     "CachedModel",
+    "Channels",
     "ChatFormat",
     "Clip",
     "ContextOverflowError",
@@ -82,34 +87,48 @@ __all__ = [
     "Extraction",
     "FetchError",
     "FinishReason",
+    "Floats",
     "ImageError",
     "ImageLike",
     "ImageSource",
+    "Images",
     "IncompleteError",
+    "Integers",
+    "Items",
+    "Lora",
     "Model",
     "ModelError",
     "ModelFiles",
     "Observation",
     "OptionSpec",
     "Options",
+    "Overflow",
     "Page",
+    "PageFormat",
+    "PageNumbers",
     "ParsedPage",
+    "Pixels",
     "Precision",
     "Prompt",
     "PromptError",
     "PromptLike",
     "ReasoningEvent",
+    "Region",
     "Reply",
+    "Results",
+    "Schema",
     "Sequence",
     "Stats",
     "Stream",
     "StreamEvent",
+    "StreamEvents",
     "TextEvent",
     "Timings",
     "TokenLogprob",
     "ToolArgumentsEvent",
     "ToolCall",
     "ToolCallEvent",
+    "Tools",
     "Usage",
     "Watch",
     "WatchSource",

@@ -21,6 +21,10 @@ class FetchError(ImageError):
         self.reason = reason
 
 
+class PixelLimitError(ImageError):
+    """A picture, or the frames of a video, would have too many pixels."""
+
+
 class PromptError(Error, ValueError):
     """A prompt, an option or a constraint is not valid."""
 

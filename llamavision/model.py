@@ -1,20 +1,19 @@
-"""The Model that `load` returns. Its methods hand their work to `_requests`."""
+"""The Model that `load` returns, and its async view. Each method names a task, and `_requests` runs it."""
 
-from collections.abc import Generator, Iterable, Mapping
-from dataclasses import replace
-from typing import Any, Literal, TypeAlias, cast, overload
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
+from functools import partial, wraps
+from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, cast, overload
 
-import numpy as np
 from typing_extensions import Self, Unpack
 
 from llamavision._constraints.tools import Tools
 from llamavision._core import Floats
 from llamavision._engine.engine import Stats
-from llamavision._engine.preparer import Preparer
+from llamavision._engine.job import Job, Result
 from llamavision._families.common.family import PageFormat
 from llamavision._families.common.image_processor import Detail
-from llamavision._generation.options import GenerationParams, Options
-from llamavision._generation.reply import Reply
+from llamavision._generation.options import Options, Schema
+from llamavision._generation.reply import Reply, T
 from llamavision._gguf.model_files import ModelFiles
 from llamavision._media.documents.document import Document, Page, PageNumbers
 from llamavision._media.frame_sources import WatchSource
@@ -23,34 +22,201 @@ from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.messages import ImageLike
 from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
-from llamavision._requests.batch import CONCURRENCY, BatchRequest, answer_batch
 from llamavision._requests.conversation import Conversation, Overflow
-from llamavision._requests.pipeline import Pipeline
-from llamavision._requests.sequence import Items, Sequence, decode_batch, list_tokens
+from llamavision._requests.each import CONCURRENCY, BatchRequest, Results, read_pages, run_each
+from llamavision._requests.handle import Handle, in_thread, is_in_event_loop, start
+from llamavision._requests.sequence import Items, Sequence, decode_batch, decode_batch_async, list_tokens
 from llamavision._requests.stream import Stream
-from llamavision._requests.submitter import Answer, Submitter
 from llamavision._requests.watch import Watch, observe
-from llamavision._tasks.boxes import Region
-from llamavision._tasks.extract.results import Extraction
-from llamavision._tasks.locate import locate
-from llamavision._tasks.parse.parser import parse_document
-from llamavision._tasks.parse.results import Box, ParsedPage
+from llamavision._tasks.ask import Ask
+from llamavision._tasks.boxes import Box, Region
+from llamavision._tasks.choose import Choose, Score
+from llamavision._tasks.encode import Encode, Prepare
+from llamavision._tasks.extract.extractor import Extract
+from llamavision._tasks.extract.form import Extraction
+from llamavision._tasks.keywords import task_for
+from llamavision._tasks.locate import Locate
+from llamavision._tasks.parse.results import ParsedPage
+from llamavision._tasks.task import Pipeline, Task
 from llamavision.errors import Error, PromptError
 
-Schema: TypeAlias = Mapping[str, Any] | type
+P = ParamSpec("P")
+_Begin: TypeAlias = Callable[[Job[Any]], Generator[Result, None, None]]
 
 
-class Model:
+class _EachOptions(Options[T], total=False):
+    concurrency: int
+
+
+class _Iterating:
+    """The methods that return at once, with an object that serves both blocking and async code."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    def stream(self, prompt: PromptLike, images: Images = (), **options: Unpack[Options[T]]) -> Stream[T]:
+        """Like `generate`, piece by piece.
+
+        In an event loop the images are read on another thread, so their errors come when the stream is read.
+        """
+        task = Ask.parse(options)
+        request = task.read(self._pipeline, prompt, images)
+        return Stream(self._pipeline, task, request, blocking=not is_in_event_loop())
+
+    @overload
+    def generate_each(
+        self,
+        requests: Iterable[BatchRequest],
+        *,
+        return_exceptions: Literal[False] = False,
+        **settings: Unpack[_EachOptions[T]],
+    ) -> Results[tuple[int, Reply[T]]]: ...
+
+    @overload
+    def generate_each(
+        self,
+        requests: Iterable[BatchRequest],
+        *,
+        options: Iterable[str],
+        return_exceptions: Literal[False] = False,
+        **settings: Unpack[_EachOptions],
+    ) -> Results[tuple[int, dict[str, float]]]: ...
+
+    @overload
+    def generate_each(
+        self,
+        requests: Iterable[Images],
+        *,
+        extract: Schema[T],
+        return_exceptions: Literal[False] = False,
+        **settings: Unpack[_EachOptions],
+    ) -> Results[tuple[int, Extraction[T]]]: ...
+
+    @overload
+    def generate_each(
+        self,
+        requests: Iterable[BatchRequest],
+        *,
+        return_exceptions: bool,
+        **settings: Unpack[_EachOptions[T]],
+    ) -> Results[tuple[int, Reply[T] | Error]]: ...
+
+    @overload
+    def generate_each(
+        self,
+        requests: Iterable[BatchRequest],
+        *,
+        options: Iterable[str],
+        return_exceptions: bool,
+        **settings: Unpack[_EachOptions],
+    ) -> Results[tuple[int, dict[str, float] | Error]]: ...
+
+    @overload
+    def generate_each(
+        self,
+        requests: Iterable[Images],
+        *,
+        extract: Schema[T],
+        return_exceptions: bool,
+        **settings: Unpack[_EachOptions],
+    ) -> Results[tuple[int, Extraction[T] | Error]]: ...
+
+    def generate_each(
+        self,
+        requests: Iterable[Any],
+        *,
+        concurrency: int = CONCURRENCY,
+        return_exceptions: bool = False,
+        options: Iterable[str] | None = None,
+        extract: Schema[Any] | None = None,
+        **settings: Unpack[Options],
+    ) -> Results[Any]:
+        """A lazy `generate_batch`: gives `(index, result)` as requests finish. Closing it cancels the rest.
+
+        concurrency: how many requests run at once.
+        options: score these answers, as `choose` does, and give the scores in place of a reply.
+        extract: give this schema's fields, as `extract` does. A request is then only its images.
+        """
+        pipeline, task = self._pipeline, task_for(settings, options, extract)
+
+        def begin(group: Job[Any]) -> Generator[Any, None, None]:
+            return run_each(
+                pipeline, task.for_model(pipeline), requests, group, concurrency, return_exceptions
+            )
+
+        return Results(self._checked(begin))
+
+    def chat(self, system: str | None = None, *, overflow: Overflow = "raise") -> Conversation:
+        """Start a conversation. With `overflow="drop"` it forgets its oldest turns to fit the context."""
+        self._pipeline.engine.check_usable()
+        return Conversation(self._pipeline, system, overflow)
+
+    def watch(
+        self,
+        source: WatchSource,
+        prompt: PromptLike | None = None,
+        *,
+        live: bool | None = None,
+        channels: Channels = "rgb",
+        every: float | None = None,
+        reuse: bool = True,
+        region: Region | None = None,
+        options: Iterable[str] | None = None,
+        extract: Schema[T] | None = None,
+        **settings: Unpack[Options[T]],
+    ) -> Watch[T]:
+        """Ask about frame after frame of a camera (its number or device), a stream, a file or an iterable.
+
+        live: drop frames to stay current. This is the default for all but files and lists.
+        channels: the order of the colours in an iterable's arrays; "bgr" for OpenCV's.
+        every: the seconds between frames. By default 1, or none at all on a live source.
+        reuse: while the scene is unchanged, give the last answer again without running the model.
+        region: look only at this part of each frame: a Box, or `(left, top, right, bottom)` in pixels.
+        options: score these answers, as `choose` does. The other settings are those of `generate`.
+        extract: in place of a prompt, ask for this schema's fields, as `extract` does.
+        """
+        settings["detail"] = "low" if settings.get("detail") is None else settings["detail"]
+        task = task_for(settings, options, extract)
+        begin = partial(observe, self._pipeline, task, source, prompt, live, channels, every, reuse, region)
+        return Watch(self._checked(begin))
+
+    def parse(
+        self,
+        source: Document | list[Page] | ImageSource,
+        *,
+        pages: PageNumbers | None = None,
+        ordered: bool = True,
+        **options: Unpack[Options],
+    ) -> Results[ParsedPage]:
+        """Read a document or a picture into Markdown, page by page. Closing the result cancels the rest.
+
+        pages: which to read, counted from 1, as for `Document`.
+        ordered: with False, a page comes as soon as it is finished, even before an earlier one.
+        A page that cannot be finished gives a warning and has an `error`, and the others go on.
+        """
+        return Results(self._checked(partial(read_pages, self._pipeline, source, pages, ordered, options)))
+
+    def _checked(self, begin: _Begin[Result]) -> _Begin[Result]:
+        """Decides when an iterator's arguments are checked: here, at the call."""
+        return begin
+
+
+class Model(_Iterating):
     """A loaded model. Any number of threads and tasks may use it at once."""
 
     def __init__(self, pipeline: Pipeline, files: ModelFiles, device: str, vision_device: str | None) -> None:
         """Use `llamavision.load`."""
-        self._pipeline = pipeline
+        super().__init__(pipeline)
         self._engine = pipeline.engine
         self._vocab = pipeline.vocab
         self._files = files
         self._device = device
         self._vision_device = vision_device
+
+    @property
+    def aio(self) -> "AsyncModel":
+        """The same methods for async code: `await model.aio.generate(...)`."""
+        return AsyncModel(self)
 
     @property
     def files(self) -> ModelFiles:
@@ -94,16 +260,9 @@ class Model:
     def stats(self) -> Stats:
         return self._engine.stats()
 
-    def generate(self, prompt: PromptLike, images: Images = (), **options: Unpack[Options]) -> Reply:
+    def generate(self, prompt: PromptLike, images: Images = (), **options: Unpack[Options[T]]) -> Reply[T]:
         """Answer a prompt: a string, a list of strings and images, a list of messages, or a Prompt."""
-        return self._stream(prompt, images, options, None).reply
-
-    def stream(self, prompt: PromptLike, images: Images = (), **options: Unpack[Options]) -> Stream:
-        """Like `generate`, piece by piece.
-
-        In an event loop the images are read on another thread, so their errors come when the stream is read.
-        """
-        return self._stream(prompt, images, options, self._pipeline.stream_preparer())
+        return self._run(Ask.parse(options), prompt, images)
 
     @overload
     def generate_batch(
@@ -111,64 +270,19 @@ class Model:
         requests: Iterable[BatchRequest],
         *,
         return_exceptions: Literal[False] = False,
-        **options: Unpack[Options],
-    ) -> list[Reply]: ...
+        **options: Unpack[Options[T]],
+    ) -> list[Reply[T]]: ...
 
     @overload
     def generate_batch(
-        self, requests: Iterable[BatchRequest], *, return_exceptions: bool, **options: Unpack[Options]
-    ) -> list[Reply | Error]: ...
+        self, requests: Iterable[BatchRequest], *, return_exceptions: bool, **options: Unpack[Options[T]]
+    ) -> list[Reply[T] | Error]: ...
 
     def generate_batch(
         self, requests: Iterable[BatchRequest], *, return_exceptions: bool = False, **options: Unpack[Options]
-    ) -> Any:
+    ) -> list[Any]:
         """Answer many requests together, in order. Each is a prompt, or a tuple `(prompt, images)`."""
-        submitter = Submitter(self._pipeline, options)
-        # Not threaded, because an iterator may overwrite a file between requests.
-        results = dict(answer_batch(submitter, requests, CONCURRENCY, return_exceptions, threaded=False))
-        return [results[index] for index in range(len(results))]
-
-    @overload
-    def generate_each(
-        self,
-        requests: Iterable[BatchRequest],
-        *,
-        concurrency: int = CONCURRENCY,
-        return_exceptions: bool = False,
-        options: Iterable[str] | None = None,
-        extract: None = None,
-        **settings: Unpack[Options],
-    ) -> Generator[tuple[int, Reply | dict[str, float] | Error], None, None]: ...
-
-    @overload
-    def generate_each(
-        self,
-        requests: Iterable[Images],
-        *,
-        concurrency: int = CONCURRENCY,
-        return_exceptions: bool = False,
-        extract: Schema,
-        **settings: Unpack[Options],
-    ) -> Generator[tuple[int, Extraction | Error], None, None]: ...
-
-    def generate_each(
-        self,
-        requests: Iterable[BatchRequest] | Iterable[Images],
-        *,
-        concurrency: int = CONCURRENCY,
-        return_exceptions: bool = False,
-        options: Iterable[str] | None = None,
-        extract: Schema | None = None,
-        **settings: Unpack[Options],
-    ) -> Generator[tuple[int, Answer | Error], None, None]:
-        """A lazy `generate_batch`: yields `(index, result)` as requests finish. Closing it cancels the rest.
-
-        concurrency: how many requests run at once. Their paths and URLs are read on other threads.
-        options: score these answers, as `choose` does, and yield the scores in place of a reply.
-        extract: yield this schema's fields, as `extract` does. A request is then only its images.
-        """
-        submitter = Submitter(self._pipeline, settings, options=options, extract=extract)
-        return answer_batch(submitter, requests, concurrency, return_exceptions, threaded=True)
+        return _in_order(self._pipeline, requests, return_exceptions, options, Job())
 
     def choose(
         self,
@@ -183,31 +297,41 @@ class Model:
     ) -> dict[str, float]:
         """How likely each option is as the start of the answer: best first, summing to 1. Nothing reasons."""
         shaping = {"detail": detail, "system": system, "template_variables": template_variables}
-        params = GenerationParams.parse({**shaping, "thinking": False, "timeout": timeout})
-        build = self._pipeline.lazy_prompt(prompt, images, params.prompt, params.timeout)
-        return self._pipeline.choose(build, options, params.timeout, None).result()
+        return self._run(Choose.parse(options, {**shaping, "timeout": timeout}), prompt, images)
+
+    def score(
+        self,
+        prompt: PromptLike,
+        images: Images = (),
+        *,
+        answers: Iterable[str],
+        detail: Detail = "auto",
+        system: str | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> list[float]:
+        """For each answer, the log-probability that the model writes just that and ends its turn."""
+        shaping = {"detail": detail, "system": system, "template_variables": template_variables}
+        return self._run(Score.parse(answers, {**shaping, "timeout": timeout}), prompt, images)
 
     def extract(
         self,
         images: Images,
         *,
-        schema: Schema,
+        schema: Schema[T],
         detail: Detail = "auto",
         system: str | None = None,
         template_variables: Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
         timeout: float | None = None,
-    ) -> Extraction:
+    ) -> Extraction[T]:
         """Ask for each field of a class or a JSON Schema on its own, by its description or else its name.
 
         max_tokens: the longest answer for one field; 256 by default.
         """
-        if schema is None:
-            raise PromptError("extract needs a schema: a dataclass, a pydantic model or a JSON Schema.")
         shaping = {"detail": detail, "system": system, "template_variables": template_variables}
-        given = {**shaping, "max_tokens": max_tokens, "timeout": timeout}
-        start = Submitter(self._pipeline, given, extract=schema, grouped=False).prepare(None, images)
-        return cast(Extraction, start().result())
+        task = Extract.parse(schema, {**shaping, "max_tokens": max_tokens, "timeout": timeout})
+        return self._run(task, None, images)
 
     def locate(
         self,
@@ -222,58 +346,8 @@ class Model:
 
         It raises ModelError for a model that was not trained to point.
         """
-        return locate(
-            self._pipeline, what, image, {"detail": detail, "max_tokens": max_tokens, "timeout": timeout}
-        )
-
-    def chat(self, system: str | None = None, *, overflow: Overflow = "raise") -> Conversation:
-        """Start a conversation. With `overflow="drop"` it forgets its oldest turns to fit the context."""
-        self._engine.check_usable()
-        return Conversation(self._pipeline, system, overflow)
-
-    def watch(
-        self,
-        source: WatchSource,
-        prompt: PromptLike | None = None,
-        *,
-        live: bool | None = None,
-        channels: Channels = "rgb",
-        every: float | None = None,
-        reuse: bool = True,
-        region: Region | None = None,
-        options: Iterable[str] | None = None,
-        extract: Schema | None = None,
-        **settings: Unpack[Options],
-    ) -> Watch:
-        """Ask about frame after frame of a camera (its number or device), a stream, a file or an iterable.
-
-        live: drop frames to stay current. This is the default for all but files and lists.
-        channels: the order of the colours in an iterable's arrays; "bgr" for OpenCV's.
-        every: the seconds between frames. By default 1, or none at all on a live source.
-        reuse: while the scene is unchanged, give the last answer again without running the model.
-        region: look only at this part of each frame: a Box, or `(left, top, right, bottom)` in pixels.
-        options: score these answers, as `choose` does. The other settings are those of `generate`.
-        extract: in place of a prompt, ask for this schema's fields, as `extract` does.
-        """
-        settings["detail"] = "low" if settings.get("detail") is None else settings["detail"]
-        submitter = Submitter(self._pipeline, settings, options=options, extract=extract)
-        return Watch(observe(submitter, source, prompt, live, channels, every, reuse, region))
-
-    def parse(
-        self,
-        source: Document | list[Page] | ImageSource,
-        *,
-        pages: PageNumbers | None = None,
-        ordered: bool = True,
-        **options: Unpack[Options],
-    ) -> Generator[ParsedPage, None, None]:
-        """Read a document or a picture into Markdown, page by page. Closing the generator cancels the rest.
-
-        pages: which to read, counted from 1, as for `Document`.
-        ordered: with False, a page comes as soon as it is finished, even before an earlier one.
-        A page that cannot be finished gives a warning and has an `error`, and the others go on.
-        """
-        return parse_document(self._pipeline, source, pages, ordered, options)
+        task = Locate.parse(what, {"detail": detail, "max_tokens": max_tokens, "timeout": timeout})
+        return self._run(task, None, image)
 
     def prepare(
         self,
@@ -292,15 +366,14 @@ class Model:
         `raw` skips the chat template, and reads control tokens in the text.
         """
         shaping = {"detail": detail, "system": system, "template_variables": template_variables}
-        params = GenerationParams.parse({**shaping, "thinking": thinking, "tools": tools})
-        return self._pipeline.lazy_prompt(prompt, images, replace(params.prompt, raw=bool(raw) or None))()
+        task = Prepare.parse({**shaping, "thinking": thinking, "tools": tools}, raw=raw)
+        return self._run(task, prompt, images)
 
     def encode_image(
         self, image: ImageLike, *, detail: Detail = "auto", timeout: float | None = None
     ) -> EncodedImage:
         """Run the vision encoder. The result is accepted wherever an image is."""
-        params = GenerationParams.parse({"detail": detail, "timeout": timeout})
-        return self._pipeline.encode(image, params.detail, params.timeout)
+        return self._run(Encode.parse({"detail": detail, "timeout": timeout}), None, image)
 
     def sequence(self) -> Sequence:
         """An empty sequence, for `decode_batch`."""
@@ -322,8 +395,7 @@ class Model:
         Returns each one's last logits, as sequences by vocabulary; with `all_logits`, an array for each
         sequence, with a row for every token added.
         """
-        logits = decode_batch(self._pipeline, batch, all_logits=all_logits)
-        return logits if all_logits else np.concatenate([np.empty((0, self.vocab_size), np.float32), *logits])
+        return decode_batch(self._pipeline, batch, all_logits)
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         """The text's token ids, with no BOS. `special` reads control tokens, such as "<|im_start|>"."""
@@ -358,9 +430,105 @@ class Model:
         state = "" if self._pipeline.close.alive else ", closed"
         return f"<Model {self._files.model.name} on {self._device}{state}>"
 
-    def _stream(
-        self, prompt: PromptLike, images: Images, options: Options, preparer: Preparer | None
-    ) -> Stream:
-        params = GenerationParams.parse(options)
-        build = self._pipeline.lazy_prompt(prompt, images, params.prompt, params.timeout, preparer)
-        return Stream(self._pipeline.generate(build, params, preparer), self._pipeline)
+    def _run(self, task: Task[Result], prompt: object, images: Images) -> Result:
+        return start(self._pipeline, task, task.read(self._pipeline, prompt, images), blocking=True).result()
+
+
+def _awaiting(
+    method: Callable[Concatenate[Model, P], Result],
+) -> Callable[Concatenate["AsyncModel", P], Coroutine[Any, Any, Result]]:
+    """For a method that uses only `self._run`, which in an AsyncModel returns a handle to await."""
+
+    @wraps(method)
+    async def awaiting(self: Any, /, *arguments: P.args, **keywords: P.kwargs) -> Any:
+        return await cast(Any, method(self, *arguments, **keywords))
+
+    return awaiting
+
+
+class AsyncModel(_Iterating):
+    """A Model's methods, none of which blocks the event loop. Cancelling the task stops the work."""
+
+    def __init__(self, model: Model) -> None:
+        """Use `Model.aio`."""
+        super().__init__(model._pipeline)
+        self._model = model
+
+    generate = _awaiting(Model.generate)
+    choose = _awaiting(Model.choose)
+    score = _awaiting(Model.score)
+    extract = _awaiting(Model.extract)
+    locate = _awaiting(Model.locate)
+    prepare = _awaiting(Model.prepare)
+    encode_image = _awaiting(Model.encode_image)
+
+    @overload
+    async def generate_batch(
+        self,
+        requests: Iterable[BatchRequest],
+        *,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[Options[T]],
+    ) -> list[Reply[T]]: ...
+
+    @overload
+    async def generate_batch(
+        self, requests: Iterable[BatchRequest], *, return_exceptions: bool, **options: Unpack[Options[T]]
+    ) -> list[Reply[T] | Error]: ...
+
+    async def generate_batch(
+        self, requests: Iterable[BatchRequest], *, return_exceptions: bool = False, **options: Unpack[Options]
+    ) -> list[Any]:
+        return await in_thread(partial(_in_order, self._pipeline, requests, return_exceptions, options))
+
+    async def sequence(self) -> Sequence:
+        return await in_thread(partial(Sequence, self._pipeline, None))
+
+    @overload
+    async def decode_batch(
+        self, batch: Mapping[Sequence, Items], *, all_logits: Literal[False] = False
+    ) -> Floats: ...
+
+    @overload
+    async def decode_batch(
+        self, batch: Mapping[Sequence, Items], *, all_logits: Literal[True]
+    ) -> list[Floats]: ...
+
+    async def decode_batch(
+        self, batch: Mapping[Sequence, Items], *, all_logits: bool = False
+    ) -> Floats | list[Floats]:
+        return await decode_batch_async(self._pipeline, batch, all_logits)
+
+    async def tokenize(self, text: str, *, special: bool = False) -> list[int]:
+        return await in_thread(lambda _: self._model.tokenize(text, special=special))
+
+    @overload
+    async def detokenize(self, tokens: Iterable[int], *, as_bytes: Literal[False] = False) -> str: ...
+
+    @overload
+    async def detokenize(self, tokens: Iterable[int], *, as_bytes: Literal[True]) -> bytes: ...
+
+    async def detokenize(self, tokens: Iterable[int], *, as_bytes: bool = False) -> str | bytes:
+        data = await in_thread(lambda _: self._model.detokenize(tokens, as_bytes=True))
+        return data if as_bytes else data.decode(errors="replace")
+
+    async def close(self) -> None:
+        await in_thread(lambda _: self._model.close())
+
+    def _run(self, task: Task[Result], prompt: object, images: Images) -> Handle[Result]:
+        return start(self._pipeline, task, task.read(self._pipeline, prompt, images))
+
+    def _checked(self, begin: _Begin[Result]) -> _Begin[Result]:
+        """Checking may open a file, so here it is left to the thread that makes the first result."""
+
+        def later(group: Job[Any]) -> Generator[Result, None, None]:
+            yield from begin(group)
+
+        return later
+
+
+def _in_order(
+    pipeline: Pipeline, requests: Iterable[BatchRequest], keep_errors: bool, options: Options, group: Job[Any]
+) -> list[Any]:
+    results = dict(run_each(pipeline, task_for(options), requests, group, keep_errors=keep_errors))
+    return [results[index] for index in range(len(results))]

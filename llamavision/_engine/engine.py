@@ -3,8 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Container
-from concurrent.futures import Future
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,14 +16,10 @@ from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import KVCache, Slot
 from llamavision._engine.preparer import Preparer
 from llamavision._engine.scheduler import Scheduler
-from llamavision._threads import start_thread
 from llamavision.errors import BusyError, ModelError
 
 # Builds a request's prompt, and returns its job's generator.
 Plan: TypeAlias = Callable[[JobContext], Steps[Result]]
-
-# The most threads that prepare async streams at once. One that waits for a download counts too.
-_MAX_PREPARING = 32
 
 
 @dataclass(frozen=True)
@@ -59,7 +53,7 @@ class Engine:
         self._tile_inputs = TileInputs(encoder, self._encoder_cache)
         # More pictures at once than there are cores would only take more memory.
         n_turns = min(max(2, context.weights.placement.cpu.threads), 4)
-        self.preparer = Preparer(n_turns, _MAX_PREPARING)
+        self._preparer = Preparer(n_turns)
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._pending: set[Job[Any]] = set()
@@ -76,24 +70,18 @@ class Engine:
         if self._scheduler.closing:
             raise ModelError("The model is closed.")
 
-    def accept(self, job: Job[Result]) -> Job[Result]:
+    def accept(self, job: Job[Any]) -> None:
         """Counts the job as pending until it is done. Call this before reading its images."""
-        self.check_usable()
         with self._lock:
             if self.max_pending is not None and self._count_pending() >= self.max_pending:
                 raise BusyError(f"The model has max_pending={self.max_pending} requests. Try again later.")
             self._pending.add(job)
         job.on_done(lambda: self._pending.discard(job))
-        return job
 
-    def start(self, job: Job[Result], plan: Plan[Result], preparer: Preparer | None = None) -> Job[Result]:
-        """Calls `plan`, which may be slow, and submits its steps. Without `preparer`, its errors raise here.
+    def start(self, job: Job[Result], plan: Plan[Result], *, blocking: bool) -> None:
+        """Has `plan` called, which may be slow, and submits its steps. An error in it fails the job."""
 
-        With a timeout it runs on another thread even then, so that the caller can leave at the deadline.
-        """
-        prepared: Future[bool] = Future()
-
-        def prepare(step_aside: StepAside = nullcontext) -> None:
+        def prepare(step_aside: StepAside) -> None:
             job.clock.run_at(1)
             context = JobContext(
                 job, self._kv_cache, self._encoder_cache, self._tile_inputs, self._vocab_size
@@ -104,30 +92,14 @@ class Engine:
             except RequestEnded:
                 pass
             except BaseException as error:
-                prepared.set_result(False)
+                job.prepared.set_result(False)
                 job.fail(error)
             else:
-                prepared.set_result(True)
+                job.prepared.set_result(True)
 
-        with job.failing_on_error():
-            if preparer:
-                # A job in a batch queues behind the batch's other jobs, which must not use up its timeout.
-                job.clock.run_at(0 if job.group else 1)
-                preparer.submit(job, prepare)
-                return job
-            if job.timeout is None:
-                prepare()
-            else:
-                start_thread("llamavision-prepare", prepare)
-        job.wait_for(prepared)
-        if prepared.done() and not prepared.result():
-            job.result()
-        return job
-
-    def run(self, plan: Plan[Result], *, counted: bool = True) -> Result:
-        self.check_usable()
-        job = Job[Result]()
-        return self.start(self.accept(job) if counted else job, plan).result()
+        # A job in a batch queues behind the batch's other jobs, which must not use up its timeout.
+        job.clock.run_at(0 if job.group else 1)
+        self._preparer.submit(job, prepare, blocking=blocking)
 
     def preprocess(self, content: Content) -> Content:
         """Resizes the images that are not cached, so that the scheduler's thread does not have to."""

@@ -6,9 +6,10 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from llamavision._cancellation import MAX_POLL_SECONDS
+from llamavision._cancellation import MAX_POLL_SECONDS, RequestEnded
 from llamavision._core import Floats
 from llamavision._engine.content import Content, Tile
 from llamavision._engine.kv_cache import Slot
@@ -112,6 +113,8 @@ class Job(Generic[Result]):
     clock: Clock = field(default_factory=Clock)
     started: float = field(default_factory=time.perf_counter)
     future: "Future[Result]" = field(default_factory=Future)
+    listeners: list[Callable[[], object]] = field(default_factory=list)  # told of new output, and of the end
+    prepared: "Future[bool]" = field(default_factory=Future)  # whether its prompt could be built
     holds_pixels: bool = False  # it has tiles to encode that no earlier job holds
     admitted: "Future[None]" = field(default_factory=Future)  # done once it has had a slot
 
@@ -127,9 +130,16 @@ class Job(Generic[Result]):
     encode_seconds: float = 0
     decode_seconds: float = 0
 
+    def __post_init__(self) -> None:
+        # The callback must not refer to the job, or its result would wait for the cycle collector.
+        self.on_done(partial(_call_each, self.listeners))
+
     @property
     def done(self) -> bool:
         return self.future.done()
+
+    def notify(self) -> None:
+        _call_each(self.listeners)
 
     def succeed(self, result: Result) -> None:
         with suppress(InvalidStateError):
@@ -138,6 +148,17 @@ class Job(Generic[Result]):
     def fail(self, error: BaseException) -> None:
         with suppress(InvalidStateError):
             self.future.set_exception(error)
+
+    def cancel(self) -> None:
+        self.fail(RequestEnded())
+
+    def adopt(self, job: "Job[Any]") -> None:
+        """Makes this job the other's group. When this one ends, the other is cancelled."""
+        job.group = self
+        self.listeners.append(job.cancel)
+        job.on_done(partial(self.listeners.remove, job.cancel))
+        if self.done:
+            job.cancel()
 
     def on_done(self, callback: Callable[[], Any]) -> None:
         self.future.add_done_callback(lambda _: callback())
@@ -164,6 +185,7 @@ class Job(Generic[Result]):
             while not (self.done or event.done()):
                 wait([self.future, event], self.poll_timeout(), FIRST_COMPLETED)
 
-    def result(self) -> Result:
-        self.wait_for(self.future)
-        return self.future.result()
+
+def _call_each(listeners: list[Callable[[], object]]) -> None:
+    for listener in list(listeners):
+        listener()

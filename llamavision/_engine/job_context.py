@@ -1,11 +1,11 @@
 """The steps that jobs are made of: admission, encoding, decoding and slow calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property, partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from llamavision._engine.kv_cache import KVCache, Slot, keys_of
 from llamavision._threads import start_thread
 from llamavision.errors import BusyError, ContextOverflowError
 
+Part = TypeVar("Part")
+
 # A shorter common prefix is quicker to compute twice than to wait for.
 _MIN_SHARED_PREFIX = 48
 
@@ -27,7 +29,7 @@ _MIN_SHARED_PREFIX = 48
 class JobContext:
     """One job's access to the caches. The generators run on the scheduler's thread."""
 
-    _job: Job[Any]
+    job: Job[Any]
     kv_cache: KVCache
     _encoder_cache: EncoderCache
     _tile_inputs: TileInputs
@@ -35,7 +37,7 @@ class JobContext:
 
     def preprocess(self, content: Content) -> Content:
         """Call this while preparing the job, and keep only what it returns."""
-        content, self._job.holds_pixels = self._tile_inputs.preprocess(content)
+        content, self.job.holds_pixels = self._tile_inputs.preprocess(content)
         self._tile_inputs.normalize_first_pass(content)
         return content
 
@@ -49,7 +51,16 @@ class JobContext:
 
     @cached_property
     def _thread(self) -> "JobThread":
-        return JobThread(self._job)
+        return JobThread(self.job)
+
+    def then(self, steps: Steps[Part], work: Callable[[Part], Result]) -> Steps[Result]:
+        """Runs the steps, and then `work` on their result, as `call` does."""
+        return (yield from self.call(partial(work, (yield from steps))))
+
+    def finish(self, result: Result) -> Steps[Result]:
+        """For a plan that needs no model. The job ends now, and does not wait for the scheduler."""
+        self.job.succeed(result)
+        return self.call(lambda: result)
 
     def new_logits(self, n_tokens: int = 1) -> Floats:
         return np.empty((n_tokens, self._vocab_size), np.float32)
@@ -58,14 +69,14 @@ class JobContext:
         """Waits for a slot with the longest cached prefix. Reserves capacity for the rest and the answer."""
         kv_cache, keys, n_tokens = self.kv_cache, keys_of(content), count_tokens(content)
         while True:
-            if self._job.blocked:
+            if self.job.blocked:
                 yield Wait(for_capacity=True)
                 continue
             # The last item is always computed, for its logits.
             source, n_items = kv_cache.best_prefix(keys[:-1])
             n_pending = count_tokens(content[n_items : kv_cache.pending_prefix(keys[:-1])])
-            self._job.waits_for_prefix = n_pending >= _MIN_SHARED_PREFIX
-            if self._job.waits_for_prefix:
+            self.job.waits_for_prefix = n_pending >= _MIN_SHARED_PREFIX
+            if self.job.waits_for_prefix:
                 yield Wait(for_capacity=False)
                 continue
             available = min(kv_cache.size, kv_cache.free_capacity + kv_cache.active_tokens(source, n_items))
@@ -77,17 +88,28 @@ class JobContext:
         slot = kv_cache.open(source, n_items)
         slot.reserved, slot.pending_prompt = min(available, n_tokens + max_new_tokens), keys
         slot.checkpoints = kv_cache.checkpoints_for(content, slot.n_computed)
-        if not self._job.admitted.done():
-            self._job.admitted.set_result(None)
+        if not self.job.admitted.done():
+            self.job.admitted.set_result(None)
         return slot
 
     def wait_for_capacity(self, *, n_tokens: int = 0, slots: int = 0) -> Steps[None]:
         kv_cache = self.kv_cache
         while kv_cache.has_running_requests and (
-            self._job.blocked or kv_cache.free_capacity < n_tokens or not kv_cache.make_slots(slots)
+            self.job.blocked or kv_cache.free_capacity < n_tokens or not kv_cache.make_slots(slots)
         ):
             yield Wait(for_capacity=True)
         self._require(n_tokens, kv_cache.free_capacity, slots=slots)
+
+    def extend(self, requests: Sequence[DecodeRequest], totals: Mapping[Slot, int]) -> Steps[None]:
+        """Decodes into a caller's own slots, which hold capacity for these totals only while it lasts."""
+        yield from self.wait_for_capacity(n_tokens=sum(n - slot.n_tokens() for slot, n in totals.items()))
+        try:
+            for slot, total in totals.items():
+                slot.reserved = total
+            yield from self.decode(*requests)
+        finally:
+            for slot in totals:
+                slot.reserved = 0
 
     def _require(self, n_tokens: int, available: int, *, slots: int) -> None:
         if not self.kv_cache.make_slots(slots):
@@ -104,7 +126,7 @@ class JobContext:
     def encode(self, tiles: list[Tile]) -> Steps[list[Floats]]:
         while missing := self._missing_passes(tiles):
             yield Encode(missing)
-        return [self._job.embeddings[tile.key] for tile in tiles]
+        return [self.job.embeddings[tile.key] for tile in tiles]
 
     def decode(self, *requests: DecodeRequest) -> Steps[None]:
         """Encodes and decodes until every request is done. State that a failed batch loses is recomputed."""
@@ -145,7 +167,7 @@ class JobContext:
 
     def _missing_passes(self, tiles: Sequence[Tile]) -> list[Tile]:
         """Gives the job the embeddings that are cached or can be merged. Returns what is left to encode."""
-        known, missing = self._job.embeddings, []
+        known, missing = self.job.embeddings, []
         for tile in tiles:
             if tile.key in known:
                 continue

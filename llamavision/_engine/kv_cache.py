@@ -58,6 +58,10 @@ class Slot:
         n_items = len(self.blocks) if n_items is None else n_items
         return self.blocks[n_items - 1].end_token if n_items else 0
 
+    def room_after(self, n_tokens: int) -> int:
+        """How many more tokens than these its reservation holds."""
+        return self.reserved - n_tokens
+
     def position(self, n_items: int) -> int:
         """The position that follows the first `n_items`."""
         return self.blocks[n_items - 1].end_position if n_items else 0
@@ -229,6 +233,12 @@ class KVCache:
             self._evict()
         for slot in self.active:
             self.rewind(slot, 0)
+
+    def close(self) -> None:
+        """Forgets what every slot held, as callers may keep a closed model and its sequences."""
+        for slot in [*self.active, *self._idle]:
+            self._drop(slot, 0)
+        self.active, self._idle, self.used_by_active = [], [], 0
 
     def _can_rewind(self, slot: Slot, n_items: int) -> bool:
         weights = self._context.weights

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -15,6 +15,14 @@ from llamavision.errors import BusyError
 # Prepares a job and submits it, or fails it.
 Prepare: TypeAlias = Callable[[StepAside], None]
 
+# The most queued jobs that are prepared at once. One that waits for a download counts too.
+_MAX_THREADS = 32
+
+
+def is_prepared_by_caller(job: Job[Any], *, blocking: bool) -> bool:
+    """A caller that would only wait does the work itself, unless it has to leave at a deadline."""
+    return blocking and job.timeout is None
+
 
 class Preparer:
     """A job takes a turn to be prepared, and keeps it until the scheduler admits its pictures.
@@ -22,16 +30,25 @@ class Preparer:
     It gives up the turn while it waits for the network, another process or a shared prefix, and as it ends.
     """
 
-    def __init__(self, n_turns: int, n_threads: int) -> None:
+    def __init__(self, n_turns: int) -> None:
         self._n_turns = n_turns
-        self._free_threads = n_threads
+        self._free_threads = _MAX_THREADS
         self._changed = threading.Condition()
         self._queue: deque[tuple[Job[Any], Prepare]] = deque()
         self._turns: set[Job[Any]] = set()
         self._n_returning = 0  # jobs that stepped aside, and go before the queue
         self._is_dispatching = False
 
-    def submit(self, job: Job[Any], prepare: Prepare) -> None:
+    def submit(self, job: Job[Any], prepare: Prepare, *, blocking: bool) -> None:
+        """A `blocking` caller needs no turn, since it has only this one request under way."""
+        if is_prepared_by_caller(job, blocking=blocking):
+            prepare(nullcontext)
+        elif blocking:
+            start_thread("llamavision-prepare", partial(prepare, nullcontext))
+        else:
+            self._enqueue(job, prepare)
+
+    def _enqueue(self, job: Job[Any], prepare: Prepare) -> None:
         with self._changed:
             if not self._is_dispatching:
                 start_thread("llamavision-dispatch", self._dispatch)

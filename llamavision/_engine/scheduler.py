@@ -96,6 +96,7 @@ class Scheduler:
             job.fail(failure)
         self._drop_done()
         self._encoder_cache.clear()
+        self._kv_cache.close()
         weights = self._context.weights
         for handle in filter(None, [self._context, self._encoder, weights]):
             handle.close()

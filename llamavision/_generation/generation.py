@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from llamavision._constraints.constraint import Constraint
 from llamavision._constraints.schemas import ReplyParser
@@ -32,7 +33,7 @@ from llamavision._generation.reply import (
 )
 from llamavision._generation.sampler import Sampler, token_logprob
 from llamavision._prompt.messages import Message
-from llamavision._prompt.reasoning_formats import PendingReasoning
+from llamavision._prompt.prompt import Prompt
 from llamavision.errors import ContextOverflowError
 
 # An answer reserves context this many tokens at a time, so that a large `max_tokens` keeps no one waiting.
@@ -42,13 +43,13 @@ _RESERVED_TOKENS = 512
 class Generation:
     """The scheduler appends to `events` and never waits for a reader. Any thread may read them or cancel."""
 
-    def __init__(self, job: Job[Reply], params: GenerationParams, vocab: Vocab) -> None:
-        self.job = job
+    def __init__(self, params: GenerationParams, vocab: Vocab) -> None:
         self.params = params
         self.events: list[StreamEvent] = []
         self.logprobs: list[TokenLogprob] = []
-        self.listeners: list[Callable[[], object]] = []
 
+        self._job: Job[Any] = Job()  # a placeholder until `begin`
+        self._reply: Reply | None = None
         self._vocab = vocab
         self._lock = threading.RLock()  # a finalizer may cancel on a thread that holds it
         self._tokens: list[int] = []
@@ -56,19 +57,18 @@ class Generation:
         self._ended = False  # by the model's own choice
         self._drafter = Drafter([])
         self._n_drafted = self._n_accepted = 0
-        self._output = OutputParser(vocab, None, None, (), skip_special_tokens=False)
+        self._output = OutputParser(vocab, None, None, (), skip_special_tokens=False, continues=False)
         self._constraint: Constraint | None = None
         # A placeholder until `begin`, so that `parsed` raises on a reply that is cancelled before then.
         self._parse: ReplyParser | None = None if params.schema is None else ReplyParser()
         self._prompt_tokens = self._image_tokens = self._cached_tokens = 0
         self._preprocess = self._prefill = self._first_token = 0.0
-        job.on_done(self._notify)
 
     def begin(
         self,
         context: JobContext,
         content: Content,
-        reasoning: PendingReasoning | None,
+        prompt: Prompt,
         constraint: Constraint | None,
         parse: ReplyParser | None,
         calls: CallSource | None,
@@ -76,6 +76,7 @@ class Generation:
         drafter: Drafter,
     ) -> Steps[Reply]:
         """Builds the sampler, which raises for bad options, and returns the steps for the scheduler."""
+        self._job, reasoning = context.job, prompt._reasoning
         sampler = Sampler(self._vocab, self.params, constraint, has_tools=bool(calls))
         is_free_text = calls.preamble == "text" if calls else not constraint
         parser = None
@@ -85,15 +86,19 @@ class Generation:
         # The chat format's own stop words would cut a constrained reply short.
         stop = [*self.params.stop, *(stop_words if is_free_text else ())]
         call_parser = CallParser(self._vocab, calls) if calls else None
-        self._output = OutputParser(self._vocab, parser, call_parser, stop, self.params.skip_special_tokens)
+        self._output = OutputParser(
+            self._vocab, parser, call_parser, stop, self.params.skip_special_tokens, prompt._continues
+        )
         self._constraint, self._parse, self._drafter = constraint, parse, drafter
         self._prompt_tokens, self._image_tokens = count_tokens(content), count_tokens(tiles_of(content))
         self._preprocess = self._elapsed()
         sample = ReasoningSampler(self._vocab, sampler, parser).sample if parser else sampler.sample
         return self._steps(context, content, sample, is_constrained=bool(constraint))
 
-    def cancel(self) -> None:
-        self._finish("cancelled")
+    def cancel(self, job: Job[Reply]) -> None:
+        """Ends the job with the answer so far."""
+        if not job.done:
+            job.succeed(self._finish("cancelled"))
 
     def answer(self) -> Message:
         """The finished answer as it goes back into a prompt, with its special tokens still tokens."""
@@ -117,7 +122,7 @@ class Generation:
         try:
             while not self._is_finished:
                 wanted = min(_RESERVED_TOKENS, self._max_tokens - len(self._tokens))
-                is_full = slot and slot.reserved <= self._prompt_tokens + len(self._tokens)
+                is_full = slot and slot.room_after(self._prompt_tokens + len(self._tokens)) <= 0
                 # To wait while holding the slot could deadlock with another answer that does the same.
                 if slot and is_full and not kv_cache.reserve_more(slot, wanted):
                     release_slot()
@@ -131,9 +136,9 @@ class Generation:
                 request = DecodeRequest(slot, content, logits[:1], draft, logits[1:])
                 yield from context.decode(request)
                 if is_cached:
-                    self.job.embeddings.clear()
+                    self._job.embeddings.clear()
                 if not self._first_token:
-                    self._prefill, self._first_token = self.job.decode_seconds, self._elapsed()
+                    self._prefill, self._first_token = self._job.decode_seconds, self._elapsed()
                 take = partial(self._take_tokens, sample, logits, draft.tokens[: request.n_drafted])
                 n_accepted = (yield from context.call(take, release_slot)) if is_constrained else take()
                 if slot and not kv_cache.discard(slot, request.n_drafted - n_accepted):
@@ -146,7 +151,7 @@ class Generation:
 
     def _draft(self, slot: Slot) -> Draft:
         """It keeps within the slot's reservation, which keeps within `max_tokens`."""
-        room = slot.reserved - self._prompt_tokens - len(self._tokens) - 1
+        room = slot.room_after(self._prompt_tokens + len(self._tokens) + 1)
         return self._drafter.draft(room) if self._tokens else NO_DRAFT
 
     def _take_tokens(self, sample: Callable[[Floats], int], logits: Floats, draft: Sequence[int]) -> int:
@@ -166,7 +171,7 @@ class Generation:
 
     @property
     def _is_finished(self) -> bool:
-        if self.job.done or self._ended or self._output.stopped or len(self._tokens) >= self._max_tokens:
+        if self._job.done or self._ended or self._output.stopped or len(self._tokens) >= self._max_tokens:
             return True
         return self.params.stops_loops and is_looping(self._tokens)
 
@@ -183,42 +188,40 @@ class Generation:
         n_top = self.params.logprobs
         logprob = None if n_top is None else token_logprob(self._vocab, logits, token, n_top)
         with self._lock:
-            if self.job.done:
+            if self._reply or self._job.done:
                 return
             self._tokens.append(token)
             self.logprobs += [logprob] if logprob else []
             self.events += self._output.push(token, self._constraint.call_text if self._constraint else b"")
         self._drafter.follow(token)
-        self._notify()
+        self._job.notify()
 
     def _finish(self, reason: FinishReason, *, complete: bool = False) -> Reply:
+        """The first call counts."""
         with self._lock:
-            if not self.job.done:
+            if self._reply:
+                return self._reply
+            if not self._job.done:
                 self.events += self._output.finish()
             total = self._elapsed()
             first = self._first_token or total
             counts = self._prompt_tokens, self._image_tokens, self._cached_tokens, len(self._tokens)
             usage = Usage(*counts, self._n_drafted, self._n_accepted, self._output.n_reasoning_tokens)
             timings = Timings(
-                self._preprocess, self.job.encode_seconds, self._prefill, total - first, first, total
+                self._preprocess, self._job.encode_seconds, self._prefill, total - first, first, total
             )
             logprobs = None if self.params.logprobs is None else tuple(self.logprobs)
             text, reasoning = self._joined(TextEvent), self._joined(ReasoningEvent)
             tokens = tuple(self._tokens)
             calls = tuple(event.call for event in self.events if isinstance(event, ToolCallEvent))
             reason = "tool_calls" if calls and complete else reason
-            reply = Reply(
+            self._reply = Reply(
                 text, tokens, reason, usage, timings, logprobs, reasoning, calls, self._parse, complete
             )
-            self.job.succeed(reply)
-        return reply
+            return self._reply
 
     def _joined(self, kind: type[TextEvent | ReasoningEvent]) -> str:
         return "".join(event.text for event in self.events if isinstance(event, kind))
 
     def _elapsed(self) -> float:
-        return time.perf_counter() - self.job.started
-
-    def _notify(self) -> None:
-        for listener in list(self.listeners):
-            listener()
+        return time.perf_counter() - self._job.started

@@ -3,19 +3,23 @@
 import difflib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from types import MappingProxyType, SimpleNamespace
-from typing import Annotated, Any, TypedDict, get_type_hints
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Annotated, Any, Generic, TypeAlias, get_type_hints
 
 import numpy as np
-from typing_extensions import Self, Unpack
+from typing_extensions import Self, TypedDict, Unpack
 
 from llamavision._checks import check_number
 from llamavision._constraints.tools import Tools, chosen_tools, parse_choice, parse_tools
 from llamavision._core import encode_text
 from llamavision._families.common.image_processor import Detail, check_detail
+from llamavision._generation.reply import T
 from llamavision._prompt.prompt_options import PromptOptions, check_variables, take_switches
 from llamavision.errors import PromptError
+
+# A class, whose instances the results then hold, or a JSON Schema.
+Schema: TypeAlias = type[T] | Mapping[str, Any]
 
 _MAX_PREDICTION_CHARACTERS = 1_000_000
 
@@ -38,7 +42,7 @@ def _sampling(description: str, default: float | None, number: Any, low: float, 
     return OptionSpec(description, default, number, low, high, sampling=True)
 
 
-class Options(TypedDict, total=False):
+class Options(TypedDict, Generic[T], total=False):
     """The options of `Model.generate` and its relatives. None means the default."""
 
     detail: Annotated[Detail | None, OptionSpec("low, auto, high or a cap on image tokens", "auto")]
@@ -58,7 +62,7 @@ class Options(TypedDict, total=False):
     stop: Annotated[str | Sequence[str] | None, OptionSpec("end the answer before this", ())]
     skip_special_tokens: Annotated[bool | None, OptionSpec("leave control tokens out of the text", False)]
     logprobs: Annotated[bool | int | None, OptionSpec("list this many likeliest tokens", None, int, 0, 100)]
-    schema: Annotated[Mapping[str, Any] | type | None, OptionSpec("a JSON Schema for the answer")]
+    schema: Annotated[Schema[T] | None, OptionSpec("a JSON Schema for the answer")]
     regex: Annotated[str | None, OptionSpec("a regular expression that the answer must match")]
     grammar: Annotated[str | None, OptionSpec("a GBNF grammar for the answer")]
     tools: Annotated[Tools | None, OptionSpec("functions that the model may call")]
@@ -79,17 +83,41 @@ class UnknownOptionError(PromptError, TypeError):
     """It is a TypeError too, as Python raises for an unknown keyword."""
 
 
-class GenerationParams(SimpleNamespace):
-    """Every option as an attribute, checked, and with its default if it was not given."""
+@dataclass(frozen=True, kw_only=True)
+class GenerationParams:
+    """The options once they are checked, each with its default if it was not given."""
 
     prompt: PromptOptions
-    stops_loops = False  # only `parse` and `locate` set it
-    allows_control_tokens = False  # within a grammar; only `locate` sets it
-    previous_answer: Sequence[int] = ()  # only `watch` sets it
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repeat_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: tuple[str, ...]
+    skip_special_tokens: bool
+    logprobs: int | None
+    schema: Schema[Any] | None
+    regex: str | None
+    grammar: str | None
+    tool_choice: str | Mapping[str, str]
+    parallel_tool_calls: bool
+    prediction: str | None
+    timeout: float | None
+
+    # No option gives these. Tasks do.
+    stops_loops: bool = False
+    allows_control_tokens: bool = False  # within a grammar
+    previous_answer: Sequence[int] = ()  # a source of drafts
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        values = {name: spec.default for name, spec in OPTIONS.items()}
+    def parse(cls, options: Mapping[str, Any], **defaults: Any) -> Self:
+        """`defaults` are a task's own, in place of the usual ones."""
+        values = {name: spec.default for name, spec in OPTIONS.items()} | defaults
         for name, value in options.items():
             if name not in OPTIONS:
                 hints = (f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, OPTIONS, 1))
@@ -99,16 +127,19 @@ class GenerationParams(SimpleNamespace):
         constraints = [name for name in ("schema", "regex", "grammar") if values[name] is not None]
         if len(constraints) > 1:
             raise PromptError(f"Give only one of {' and '.join(constraints)}.")
-        variables = values["template_variables"]
-        given_thinking = None if options.get("thinking") is None else values["thinking"]
-        thinking = take_switches(variables or {}, given_thinking)
-        tools = () if values["tool_choice"] == "none" else values["tools"]
+        variables, thinking, tools = (values.pop(key) for key in ("template_variables", "thinking", "tools"))
+        thinking = take_switches(variables or {}, None if options.get("thinking") is None else thinking)
+        tools = () if values["tool_choice"] == "none" else tools
         if tools is not None:
             chosen_tools(tools, values["tool_choice"])
         if tools and "tools" in (variables or {}):
             raise PromptError("Give tools as an option or in template_variables, not as both.")
-        prompt = PromptOptions(values["detail"], values["system"], thinking, variables, tools)
+        prompt = PromptOptions(values.pop("detail"), values.pop("system"), thinking, variables, tools)
         return cls(**values, prompt=prompt)
+
+    def uncached(self) -> Self:
+        """For a run of frames or pages, which would only fill the cache of encoded pictures."""
+        return replace(self, prompt=replace(self.prompt, cacheable=False))
 
 
 def check_options(**options: Unpack[Options]) -> None:

@@ -22,7 +22,10 @@ class OutputParser:
         calls: CallParser | None,
         stop: Sequence[str],
         skip_special_tokens: bool,
+        continues: bool,
     ) -> None:
+        """Many models begin with a space. It is left out, unless the answer `continues` a text."""
+        self._leading_space = "" if continues else " "
         self._spellings = vocab.special_tokens
         self._hidden = vocab.control_tokens if skip_special_tokens else frozenset()
         self._detokenizer = Detokenizer(vocab)
@@ -71,8 +74,10 @@ class OutputParser:
         if self._has_stops:
             answer = self._before_stop(answer, final=final)
         self._answer += answer
-        parts = (ReasoningEvent, reasoning), (TextEvent, answer)
-        return [kind(text) for kind, part in parts if part and (text := self._show(part))]
+        if text := self._show(answer):
+            text, self._leading_space = text.removeprefix(self._leading_space), ""
+        parts = (ReasoningEvent, self._show(reasoning)), (TextEvent, text)
+        return [kind(part) for kind, part in parts if part]
 
     def _before_stop(self, symbols: list[Symbol], *, final: bool) -> list[Symbol]:
         if self.stopped:

@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Generic, Literal, TypeAlias, cast
+
+from typing_extensions import TypeVar
 
 from llamavision._constraints.tools import ToolCall
 from llamavision.errors import IncompleteError
+
+# What a schema describes: its class, or Any for a JSON Schema.
+T = TypeVar("T", default=Any)
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "tool_calls"]
 _CAUSES = {"stop": "a stop string", "length": "max_tokens or the context's end", "cancelled": "close()"}
@@ -20,10 +25,10 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     # The guessed tokens that the model checked, and those it agreed with. They vary from run to run.
-    draft_tokens: int = field(default=0, compare=False)
-    accepted_draft_tokens: int = field(default=0, compare=False)
+    draft_tokens: int = field(compare=False)
+    accepted_draft_tokens: int = field(compare=False)
     # Those of `completion_tokens` that are reasoning, or the markers around it.
-    reasoning_tokens: int = 0
+    reasoning_tokens: int
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,7 @@ StreamEvent: TypeAlias = ReasoningEvent | TextEvent | ToolArgumentsEvent | ToolC
 
 
 @dataclass(frozen=True)
-class Reply:
+class Reply(Generic[T]):
     """An answer. It prints as its text."""
 
     text: str
@@ -94,9 +99,9 @@ class Reply:
     finish_reason: FinishReason
     usage: Usage
     timings: Timings
-    logprobs: tuple[TokenLogprob, ...] | None = None
-    reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] | None
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
     # Not fields, so that `asdict` and FastAPI do not show them. `replace` still keeps them.
     _parse: InitVar[Any] = None
     _whole: InitVar[bool] = True
@@ -105,15 +110,15 @@ class Reply:
         vars(self).update(_parse=_parse, _whole=_whole)
 
     @property
-    def parsed(self) -> Any:
+    def parsed(self) -> T:
         """The value that `schema=` asked for; None if there was no schema, or the model called tools."""
         parse, is_whole = vars(self).get("_parse"), vars(self).get("_whole")
         if parse is None or self.finish_reason == "tool_calls":
-            return None
+            return cast(T, None)
         if not is_whole:
             cause = _CAUSES[self.finish_reason]
             raise IncompleteError(f"The reply was cut short by {cause}: {self.text!r:.200}")
-        return parse(self.text)
+        return cast(T, parse(self.text))
 
     def __str__(self) -> str:
         return self.text

@@ -11,10 +11,10 @@ from llamavision._loading.memory_estimate import LoadPlan, context_settings
 from llamavision._loading.placement import Precision, place_encoder, place_model
 from llamavision._prompt.builder import PromptBuilder
 from llamavision._prompt.image_encoder import ImageEncoder
-from llamavision._requests.pipeline import Pipeline
 from llamavision._store.adapters import Lora, find_adapters, fitted_to
 from llamavision._store.paths import StrPath
 from llamavision._store.resolve import download
+from llamavision._tasks.task import Pipeline
 from llamavision.errors import BusyError, DeviceError, ModelError
 from llamavision.model import Model
 

@@ -29,6 +29,12 @@ _BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
 _LEFTOVERS = {b"\\/": b"/", b"\\r": b"\r", b"\\n": b"\n", b"\xc2\xa0": b"\n", b"\xe2\x80\x8b": b""}
 
 
+class FileContents(bytes):
+    """A file that was read early. Errors still call it by its name."""
+
+    name: str
+
+
 @contextmanager
 def open_file(source: FileSource, noun: str) -> Iterator[tuple[BinaryIO, str]]:
     """Gives a seekable file, and what errors call it. All but an ordinary file on disk is read to a BytesIO.
@@ -51,6 +57,8 @@ def open_file(source: FileSource, noun: str) -> Iterator[tuple[BinaryIO, str]]:
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise ImageError(f"Cannot open the {noun} {name}: {reason}. {_path_hint(text)}") from error
+    elif isinstance(source, FileContents):
+        yield io.BytesIO(source), source.name
     else:
         yield io.BytesIO(read_contents(source)), f"the {noun} data"
 

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageChops, ImageOps
 
 from llamavision._media.image_metadata import Metadata, orientation
 from llamavision._media.tone_mapping import tone_map
-from llamavision.errors import ImageError
+from llamavision.errors import ImageError, PixelLimitError
 
 MAX_PIXELS = 250_000_000
 MAX_SIDE = 1_000_000
@@ -33,7 +33,7 @@ def check_size(width: int, height: int, max_pixels: int | None = None) -> None:
     if width < 1 or height < 1:
         raise ImageError(f"The image is empty: it is {width}x{height} pixels.")
     if width * height > limit or max(width, height) > MAX_SIDE:
-        raise ImageError(
+        raise PixelLimitError(
             f"The image is {width}x{height}, over the limit of {limit:,} pixels and {MAX_SIDE:,} a "
             "side. Shrink it first."
         )

@@ -18,7 +18,7 @@ from llamavision._media.fetch import fetch_blocking, is_http_url, redact_url
 from llamavision._media.file_sources import MAX_BYTES, blocking_file, decode_data_url, is_data_url
 from llamavision._media.images import Channels, ImageSource, Pixels, check_max_pixels, read_image
 from llamavision._media.video_reader import TIME_SLACK, Frame, VideoInput, VideoReader, video_file
-from llamavision.errors import ImageError
+from llamavision.errors import ImageError, PixelLimitError
 
 VideoSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 
@@ -164,7 +164,7 @@ def _load_frames(frames: Iterable[Frame], max_pixels: int | None) -> list[tuple[
         kept.append((time, pixels))
         n_pixels += pixels.size // 3
         if max_pixels is not None and n_pixels > max_pixels:
-            raise ImageError(
+            raise PixelLimitError(
                 f"The video's frames are over the limit of {max_pixels:,} pixels. Lower max_frames."
             )
     return kept

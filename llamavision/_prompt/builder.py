@@ -84,8 +84,11 @@ class PromptBuilder:
         pages = [picture.image for picture in pictures if isinstance(picture.image, Page)]
         tokenized = (self._tokenize(messages, images, options) for messages in laid_out)
         has_detail = partial(self._has_detail, sizings)
+        last = laid_out[0][-1]
+        continues = bool(options.raw or (last.role == "assistant" and last.parts))
         return [
-            Prompt(content, self, options, reasoning, has_detail, pages) for content, reasoning in tokenized
+            Prompt(content, self, options, reasoning, has_detail, pages, continues)
+            for content, reasoning in tokenized
         ]
 
     def _lay_out(
@@ -227,9 +230,13 @@ def _check_length(messages: Sequence[Message], options: PromptOptions, context_s
     calls = [[call.name, call.arguments] for message in messages for call in message.tool_calls]
     tools = [tool.definition for tool in options.tools or ()]
     length = sum(map(len, texts)) + count_characters([options.template_variables, calls, tools])
+    check_text_length("The prompt", length, context_size)
+
+
+def check_text_length(subject: str, length: int, context_size: int) -> None:
     if length > max(_MIN_TEXT_LIMIT, _MAX_CHARACTERS_PER_TOKEN * context_size):
         raise ContextOverflowError(
-            f"The prompt has {length:,} characters, far more than a context of {context_size:,} tokens "
+            f"{subject} has {length:,} characters, far more than a context of {context_size:,} tokens "
             "holds. Shorten it, or raise context_size.",
             length // _MAX_CHARACTERS_PER_TOKEN + 1,
             context_size,

@@ -9,7 +9,6 @@ from llamavision._constraints.tools import ToolCall
 from llamavision._families.common.image_processor import Detail
 from llamavision._media.documents.document import Document
 from llamavision._media.images import ImageSource, Pixels, is_image_source
-from llamavision._media.snapshots import shared_snapshot
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.encoded_image import EncodedImage
 
@@ -85,11 +84,11 @@ class Message:
         ]
         return {"tool_calls": calls} if calls else {}
 
-    def snapshot(self, only: Callable[[ImageSource], bool] = lambda _: True) -> "Message":
-        """A copy that is safe from later changes to the caller's buffers."""
+    def map_images(self, change: Callable[[ImageSource], ImageSource]) -> "Message":
+        """Clips and encoded images, which cannot change, are left as they are."""
         return self.with_parts(
-            replace(part, image=shared_snapshot(part.image))
-            if isinstance(part, Picture) and is_image_source(part.image) and only(part.image)
+            replace(part, image=change(part.image))
+            if isinstance(part, Picture) and (isinstance(part.image, str) or is_image_source(part.image))
             else part
             for part in self.parts
         )

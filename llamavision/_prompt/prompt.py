@@ -24,6 +24,7 @@ class Prompt:
         reasoning: PendingReasoning | None,
         has_detail: Callable[[Detail], bool],
         pages: Sequence[Page],
+        continues: bool,
     ) -> None:
         """Use `Model.prepare`."""
         self._content = tuple(content)
@@ -32,6 +33,7 @@ class Prompt:
         self._reasoning = reasoning
         self._has_detail = has_detail
         self._pages = pages  # for their text layers, which give drafts
+        self._continues = continues  # it is raw or ends in a started answer, so the reply carries on its text
         self._n_tokens = count_tokens(content)
 
     @property

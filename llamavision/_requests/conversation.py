@@ -1,23 +1,29 @@
 """A conversation: the history that each new question is asked with."""
 
 import threading
+from bisect import bisect_left
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, Literal, TypeAlias
 
 from typing_extensions import Unpack
 
-from llamavision._engine.preparer import Preparer
+from llamavision._engine.job import Job
 from llamavision._generation.generation import Generation
 from llamavision._generation.options import GenerationParams, Options
-from llamavision._generation.reply import Reply
+from llamavision._generation.reply import Reply, T
 from llamavision._media.documents.document import KeptPage, Page
-from llamavision._media.images import is_image_source, read_image
+from llamavision._media.images import ImageSource, read_image
+from llamavision._media.snapshots import shared_snapshot
 from llamavision._prompt.messages import Message, Part, Picture, Text
 from llamavision._prompt.parsing import Images, PromptLike, parse_messages
 from llamavision._prompt.prompt import Prompt
-from llamavision._requests.pipeline import Pipeline, detach
+from llamavision._requests.handle import is_in_event_loop
 from llamavision._requests.stream import Stream
+from llamavision._tasks.ask import Ask
+from llamavision._tasks.task import Pipeline
 from llamavision.errors import BusyError, PromptError
 
 Overflow: TypeAlias = Literal["raise", "drop"]
@@ -28,7 +34,7 @@ class _Turn:
     """A running turn. `history` includes its question, and replaces the conversation's if it succeeds."""
 
     history: list[Message]
-    generation: Generation | None = None
+    answer: tuple[Job[Reply], Generation] | None = None
 
 
 class Conversation:
@@ -54,55 +60,65 @@ class Conversation:
             self._commit_turn()
             return [_as_dict(message) for message in _with_system(self._system, self._history)]
 
-    def ask(self, prompt: PromptLike, images: Images = (), **options: Unpack[Options]) -> Reply:
+    def ask(self, prompt: PromptLike, images: Images = (), **options: Unpack[Options[T]]) -> Reply[T]:
         """Like `Model.generate`, as the next turn."""
-        return self._start(prompt, images, options, None).reply
+        return self._start(prompt, images, options, blocking=True).reply
 
-    def stream(self, prompt: PromptLike, images: Images = (), **options: Unpack[Options]) -> Stream:
+    def stream(self, prompt: PromptLike, images: Images = (), **options: Unpack[Options[T]]) -> Stream[T]:
         """Like `Model.stream`, as the next turn."""
-        return self._start(prompt, images, options, self._pipeline.stream_preparer())
+        return self._start(prompt, images, options, blocking=not is_in_event_loop())
 
-    def _start(
-        self, prompt: PromptLike, images: Images, options: Options, preparer: Preparer | None
-    ) -> Stream:
+    def _start(self, prompt: PromptLike, images: Images, options: Options[T], *, blocking: bool) -> Stream[T]:
         params = GenerationParams.parse(options)
         self._pipeline.engine.check_usable()
         given = parse_messages(prompt, images, replace(params.prompt, system=None))
         roles = [message.role for message in given]
         if set(roles[:-1]) - {"tool"} or roles[-1] not in ("user", "tool"):
             raise PromptError("A turn of a conversation is one user message, or the results of tools.")
-        question = [detach(message, params.timeout, preparer) for message in given]
+        question = [message.map_images(shared_snapshot) for message in given]
         with self._lock:
             self._commit_turn()
             if self._turn:
                 raise BusyError("The conversation's last turn is still running. Finish or close it first.")
             turn = _Turn(list(self._history))
-            turn.generation = self._pipeline.generate(
-                lambda: self._prepare(turn, question, params), params, preparer
-            )
-            self._turn = turn
-        return Stream(turn.generation, self._pipeline)
+            build = partial(self._prepare, turn, question, params)
+            stream = Stream[T](self._pipeline, Ask(params), build, blocking=blocking)
+            # It does not hold the stream, so that dropping that cancels the turn.
+            turn.answer, self._turn = (stream._handle.job, stream._generation), turn
+        return stream
 
     def _prepare(self, turn: _Turn, question: list[Message], params: GenerationParams) -> Prompt:
-        turn.history += [message.with_parts(map(_with_pixels, message.parts)) for message in question]
-        system = self._system if params.system is None else params.system
+        history = [*turn.history, *(message.map_images(_kept) for message in question)]
+        system = self._system if params.prompt.system is None else params.prompt.system
         size = self._pipeline.engine.context_size
-        while True:
-            prompt = self._pipeline.builder.build(_with_system(system, turn.history), params.prompt, size)
-            fits = prompt.n_tokens + min(params.max_tokens, size // 4) <= size
+        room = size - min(params.max_tokens, size // 4)
+
+        def build(first: int) -> Prompt:
+            return self._pipeline.builder.build(_with_system(system, history[first:]), params.prompt, size)
+
+        first, prompt = 0, build(0)
+        if prompt.n_tokens > room and self._overflow == "drop":
             # A question is forgotten with all that it led to: calls, results and answers.
-            second = next((n for n, one in enumerate(turn.history) if n and one.role == "user"), None)
-            if fits or self._overflow == "raise" or second is None:
-                return prompt
-            del turn.history[:second]
+            starts = [n for n, message in enumerate(history) if not n or message.role == "user"]
+            first = _first_to_keep(starts, cache(lambda start: build(start).n_tokens), room)
+            prompt = build(first)
+        turn.history = history[first:]
+        return prompt
 
     def _commit_turn(self) -> None:
-        if self._turn and self._turn.generation and self._turn.generation.job.done:
-            outcome = self._turn.generation.job.future
-            if not outcome.exception() and (reply := outcome.result()).finish_reason != "cancelled":
-                answer = _answer_message(self._turn.generation.answer(), reply.reasoning)
-                self._history = [*self._turn.history, answer]
+        if self._turn and self._turn.answer and self._turn.answer[0].done:
+            job, generation = self._turn.answer
+            if not job.future.exception() and (reply := job.future.result()).finish_reason != "cancelled":
+                self._history = [*self._turn.history, _answer_message(generation.answer(), reply.reasoning)]
             self._turn = None
+
+
+def _first_to_keep(starts: list[int], count_from: Callable[[int], int], room: int) -> int:
+    """All that is kept must be computed again, so this frees up to half of the room for the turns to come."""
+    half_full = (count_from(starts[-1]) + room) / 2
+    n_to_fit = bisect_left(starts, True, key=lambda start: count_from(start) <= room)
+    n_to_half = bisect_left(starts, True, key=lambda start: count_from(start) < half_full) - 1
+    return starts[min(max(n_to_fit, n_to_half), len(starts) - 1)]
 
 
 def _with_system(system: str | None, history: list[Message]) -> list[Message]:
@@ -117,15 +133,13 @@ def _answer_message(answer: Message, reasoning: str) -> Message:
     return replace(answer, reasoning=reasoning).with_parts(parts)
 
 
-def _with_pixels(part: Part) -> Part:
+def _kept(image: ImageSource) -> ImageSource:
     """The history keeps the pixels, as the file may change or be deleted."""
-    if isinstance(part, Picture) and isinstance(part.image, Page):
-        return part if isinstance(part.image, KeptPage) else replace(part, image=KeptPage(part.image))
-    if isinstance(part, Picture) and (isinstance(part.image, str) or is_image_source(part.image)):
-        pixels = read_image(part.image)
-        pixels.flags.writeable = False
-        return replace(part, image=pixels)
-    return part
+    if isinstance(image, Page):
+        return image if isinstance(image, KeptPage) else KeptPage(image)
+    pixels = read_image(image)
+    pixels.flags.writeable = False
+    return pixels
 
 
 def _as_dict(message: Message) -> dict[str, Any]:

@@ -1,24 +1,28 @@
 """Sequences that the caller drives, token by token."""
 
+import asyncio
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 from typing_extensions import Self
 
 from llamavision._checks import check_number
 from llamavision._core import Floats
 from llamavision._engine.content import Content, Item, Tile, count_tokens, item_tokens
-from llamavision._engine.job import DecodeRequest, Steps
+from llamavision._engine.job import DecodeRequest, Job, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
 from llamavision._engine.logits import check_logits
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.prompt import Prompt
-from llamavision._requests.pipeline import Pipeline
-from llamavision.errors import ContextOverflowError, PromptError
+from llamavision._requests.handle import in_thread, start
+from llamavision._tasks.task import Compute, Pipeline
+from llamavision.errors import ContextOverflowError, Error, PromptError
 
 Items: TypeAlias = Prompt | Iterable[int | EncodedImage]
 
@@ -26,7 +30,9 @@ Items: TypeAlias = Prompt | Iterable[int | EncodedImage]
 class Sequence:
     """A sequence for `Model.decode_batch`. It takes up context until it is closed or dropped."""
 
-    def __init__(self, pipeline: Pipeline, source: "Sequence | None" = None) -> None:
+    def __init__(
+        self, pipeline: Pipeline, source: "Sequence | None" = None, group: Job[Any] | None = None
+    ) -> None:
         """Use `Model.sequence`."""
         self._pipeline = pipeline
         self._engine = engine = pipeline.engine
@@ -45,7 +51,7 @@ class Sequence:
             slots.append(context.kv_cache.open(origin, min(n_items, origin.n_computed) if origin else 0))
             return slots[0]
 
-        self._slot: Slot = engine.run(open_slot, counted=False)
+        self._slot: Slot = start(pipeline, Compute(open_slot), blocking=True, group=group).result()
 
     @property
     def n_tokens(self) -> int:
@@ -54,8 +60,11 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """Another sequence with the same tokens, which the two share at no cost."""
-        with self._in_use():
-            return Sequence(self._pipeline, self)
+        return self._fork(None)
+
+    async def afork(self) -> "Sequence":
+        """`fork`, which may wait for the model, without blocking the event loop."""
+        return await in_thread(self._fork)
 
     def truncate(self, n_tokens: int) -> None:
         """Keep the first `n_tokens`, which must not end inside an image."""
@@ -81,6 +90,10 @@ class Sequence:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _fork(self, group: Job[Any] | None) -> "Sequence":
+        with self._in_use():
+            return Sequence(self._pipeline, self, group)
+
     def _splits_image(self, n_items: int) -> bool:
         following = next((item for item in self._content[n_items:] if isinstance(item, Tile)), None)
         return following is not None and following.index > 0
@@ -94,8 +107,14 @@ class Sequence:
             yield
 
 
-def decode_batch(pipeline: Pipeline, batch: Mapping[Sequence, Items], *, all_logits: bool) -> list[Floats]:
-    """Appends to every sequence or to none, and returns each one's logits."""
+def decode_batch(
+    pipeline: Pipeline,
+    batch: Mapping[Sequence, Items],
+    all_logits: bool,
+    group: Job[Any] | None = None,
+    on_start: Callable[[dict[Sequence, int]], object] = len,
+) -> Floats | list[Floats]:
+    """Appends to every sequence or to none. `on_start` is given their lengths before that."""
     engine = pipeline.engine
     engine.check_usable()
     if not isinstance(batch, Mapping) or not all(
@@ -115,23 +134,16 @@ def decode_batch(pipeline: Pipeline, batch: Mapping[Sequence, Items], *, all_log
         contents = {sequence: [*sequence._content, *items] for sequence, items in additions.items()}
 
         def decode(context: JobContext) -> Steps[list[Floats]]:
-            needed = sum(total - slot.n_tokens() for slot, total in totals.items())
-            yield from context.wait_for_capacity(n_tokens=needed)
             logits = {one: context.new_logits(added[one] if all_logits else 1) for one in added}
-            try:
-                for slot, total in totals.items():
-                    slot.reserved = total
-                requests = [DecodeRequest(one._slot, contents[one], logits[one]) for one in added]
-                yield from context.decode(*requests)
-            finally:
-                for slot in totals:
-                    slot.reserved = 0
+            requests = [DecodeRequest(one._slot, contents[one], logits[one]) for one in added]
+            yield from context.extend(requests, totals)
             for rows in logits.values():
                 check_logits(rows)
             return list(logits.values())
 
+        on_start({sequence: sequence._n_tokens for sequence in added})
         try:
-            logits = engine.run(decode)
+            logits = start(pipeline, Compute(decode, is_counted=True), blocking=True, group=group).result()
         except BaseException:
             for sequence in additions:
                 engine.rewind_later(sequence._slot, len(sequence._content))
@@ -139,7 +151,21 @@ def decode_batch(pipeline: Pipeline, batch: Mapping[Sequence, Items], *, all_log
         for sequence, items in additions.items():
             sequence._content += items
             sequence._n_tokens = totals[sequence._slot]
-        return logits
+    return logits if all_logits else np.concatenate([np.empty((0, pipeline.vocab.size), np.float32), *logits])
+
+
+async def decode_batch_async(
+    pipeline: Pipeline, batch: Mapping[Sequence, Items], all_logits: bool
+) -> Floats | list[Floats]:
+    lengths: dict[Sequence, int] = {}
+    try:
+        return await in_thread(partial(decode_batch, pipeline, batch, all_logits, on_start=lengths.update))
+    except asyncio.CancelledError:
+        # The cancel may have come just after the other thread finished.
+        for sequence, n_tokens in lengths.copy().items():
+            with suppress(Error):
+                sequence.truncate(n_tokens)
+        raise
 
 
 def list_tokens(tokens: Iterable[Any]) -> list[Any]:

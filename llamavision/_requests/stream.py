@@ -1,53 +1,56 @@
 """An answer as it is written."""
 
-import asyncio
-import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Generator
+from dataclasses import replace
+from functools import partial
+from typing import Any, Generic
 
 from typing_extensions import Self
 
 from llamavision._generation.generation import Generation
-from llamavision._generation.reply import Reply, StreamEvent, TextEvent, TokenLogprob
-from llamavision._requests.pipeline import Pipeline
+from llamavision._generation.reply import Reply, StreamEvent, T, TextEvent, TokenLogprob
+from llamavision._requests.handle import start
+from llamavision._tasks.ask import Ask
+from llamavision._tasks.task import Pipeline, Request
 
 
-class Stream:
+class Stream(Generic[T]):
     """Gives pieces of text to `for` or `async for`; they join to exactly `reply.text`.
 
     `await stream` gives the Reply. Closing or dropping the stream cancels it.
     """
 
-    def __init__(self, generation: Generation, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, task: Ask, request: Request, *, blocking: bool) -> None:
         """Use `Model.stream`."""
-        self._generation = generation
-        self._pipeline = pipeline
+        self._generation = generation = Generation(task.params, pipeline.vocab)
+        self._handle = handle = start(
+            pipeline, replace(task, generation=generation), request, blocking=blocking
+        )
         self._n_read = 0
-        when_dropped = weakref.finalize(self, generation.cancel)
+        handle.cancel = partial(generation.cancel, handle.job)
+        when_dropped = weakref.finalize(self, handle.cancel)
         when_dropped.atexit = False
         # A failed job's traceback refers to this stream, so a live finalizer would keep both for ever.
-        generation.job.on_done(when_dropped.detach)
+        handle.job.on_done(when_dropped.detach)
 
     @property
-    def reply(self) -> Reply:
+    def reply(self) -> Reply[T]:
         """The whole Reply, once there is one: this waits. In async code, `await` the stream instead."""
-        self._block_until(lambda: self._generation.job.done)
-        return self._generation.job.result()
+        return self._handle.result()
 
     @property
     def logprobs(self) -> tuple[TokenLogprob, ...]:
         """Those of the tokens so far, if they were asked for."""
         return tuple(self._generation.logprobs)
 
-    def events(self) -> "Events":
+    def events(self) -> "StreamEvents":
         """The rest of the stream as typed pieces, reasoning included, for `for` or `async for`."""
-        return Events(self)
+        return StreamEvents(self)
 
     def close(self) -> None:
         """Stop generating. `reply` then holds the text so far, with the finish reason "cancelled"."""
-        self._generation.cancel()
+        self._handle.cancel()
 
     def __iter__(self) -> Self:
         return self
@@ -64,9 +67,8 @@ class Stream:
                 return event.text
         raise StopAsyncIteration
 
-    def __await__(self) -> Generator[Any, None, Reply]:
-        yield from self._until(lambda: self._generation.job.done).__await__()
-        return self.reply
+    def __await__(self) -> Generator[Any, None, Reply[T]]:
+        return (yield from self._handle.__await__())
 
     def __enter__(self) -> Self:
         return self
@@ -81,68 +83,33 @@ class Stream:
         self.close()
 
     def _readable(self) -> bool:
-        return self._generation.job.done or self._n_read < len(self._generation.events)
+        return self._handle.job.done or self._n_read < len(self._generation.events)
 
     def _take(self, end: type[Exception]) -> StreamEvent:
         if self._n_read == len(self._generation.events):
-            self._generation.job.result()
+            self._handle.result()
             raise end
         self._n_read += 1
         return self._generation.events[self._n_read - 1]
 
-    def _block_until(self, ready: Callable[[], bool]) -> None:
-        changed = threading.Event()
-        with self._listening(lambda: changed.set() if ready() else None):
-            while not ready():
-                changed.wait(self._generation.job.poll_timeout())
 
-    async def _until(self, ready: Callable[[], bool]) -> None:
-        loop, changed = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                if ready():
-                    loop.call_soon_threadsafe(changed.set)
-
-        with self._listening(wake):
-            while not ready():
-                timer = loop.call_later(self._generation.job.poll_timeout(), changed.set)
-                try:
-                    await changed.wait()
-                finally:
-                    timer.cancel()
-                changed.clear()
-
-    @contextmanager
-    def _listening(self, listener: Callable[[], object]) -> Iterator[None]:
-        """Cancels the generation if the wait is interrupted, by Ctrl-C or by cancelling the task."""
-        self._pipeline.engine.check_process()
-        self._generation.listeners.append(listener)
-        try:
-            yield
-        except BaseException:
-            self.close()
-            raise
-        finally:
-            self._generation.listeners.remove(listener)
-
-
-class Events:
+class StreamEvents:
     """An iterator of both kinds. It shares its position with the stream, and keeps that alive."""
 
     def __init__(self, stream: Stream) -> None:
+        """Use `Stream.events`."""
         self._stream = stream
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> StreamEvent:
-        self._stream._block_until(self._stream._readable)
+        self._stream._handle.block_until(self._stream._readable)
         return self._stream._take(StopIteration)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> StreamEvent:
-        await self._stream._until(self._stream._readable)
+        await self._stream._handle.until(self._stream._readable)
         return self._stream._take(StopAsyncIteration)

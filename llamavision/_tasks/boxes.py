@@ -1,16 +1,28 @@
-"""The part of a frame that is watched."""
+"""Rectangles in a picture: those that a model finds, and the one that a watch looks at."""
 
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from llamavision._media.images import Pixels
-from llamavision._tasks.parse.results import Box
 from llamavision.errors import ImageError, PromptError
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangle in the pixels of the upright picture that `read_image` gives, from its top left corner."""
+
+    label: str
+    left: float
+    top: float
+    right: float
+    bottom: float
+
 
 Region: TypeAlias = Box | Sequence[float]
 

@@ -4,9 +4,14 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
+from typing_extensions import Self
+
+from llamavision._engine.job import Steps
+from llamavision._engine.job_context import JobContext
 from llamavision._families import POINTING_MODELS
 from llamavision._families.common.family import LocateTask, PageTask
 from llamavision._families.common.image_processor import Size
@@ -15,68 +20,67 @@ from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
 from llamavision._media.documents.document import Document, Page
 from llamavision._media.documents.pages import DecodedPage
-from llamavision._media.images import ImageSource, is_image_source, only_page, read_image
-from llamavision._prompt.prompt import Prompt
-from llamavision._requests.pipeline import Pipeline, detach_image
+from llamavision._media.images import is_image_source, read_image
+from llamavision._tasks.ask import Ask
+from llamavision._tasks.boxes import Box
 from llamavision._tasks.parse.framing import FramedPage
 from llamavision._tasks.parse.parser import MAX_PAGE_TOKENS, answer_reader
-from llamavision._tasks.parse.results import Box
+from llamavision._tasks.task import Pipeline, Request, Task, one_picture, picture_in
 from llamavision.errors import ImageError, IncompleteError, ModelError, PromptError
 
 # Gives an answer's boxes in fractions of the picture, which the model saw at that size.
 _BoxReader: TypeAlias = Callable[[str, Size], Iterable[Box]]
 
 
-def locate(pipeline: Pipeline, what: object, image: object, given: Mapping[str, Any]) -> list[Box]:
-    pipeline.engine.check_usable()
-    encoder = pipeline.builder.encoder
-    if not isinstance(what, str) or not what.strip():
-        raise PromptError(f'locate takes what to find first, such as "the red car", not {what!r:.60}.')
-    what, task, page_task = " ".join(what.split()), encoder.family.locate_task, encoder.family.page_task
-    if not task and not page_task.parts:
-        raise ModelError(
-            f"This model was not trained to point, and would invent boxes. Use {POINTING_MODELS}."
-        )
-    read = partial(read_boxes, task, what) if task else _part_reader(page_task, what)
-    params = GenerationParams.parse(given)
-    params.max_tokens = MAX_PAGE_TOKENS if given["max_tokens"] is None else params.max_tokens
-    params.stops_loops = params.allows_control_tokens = True
-    source = detach_image(_one_image(image), params.timeout)
-    framed = cache(lambda: FramedPage(_as_page(source), page_task))
+@dataclass(frozen=True)
+class Locate(Task[list[Box]]):
+    what: str
 
-    def ask(prompt: str, grammar: str | None) -> Reply:
-        def build() -> Prompt:
-            return pipeline.lazy_prompt(prompt, framed(), params.prompt)()
+    @classmethod
+    def parse(cls, what: object, settings: Mapping[str, Any]) -> Self:
+        if not isinstance(what, str) or not what.strip():
+            raise PromptError(f'locate takes what to find first, such as "the red car", not {what!r:.60}.')
+        params = GenerationParams.parse(settings, max_tokens=MAX_PAGE_TOKENS)
+        return cls(replace(params, stops_loops=True, allows_control_tokens=True), " ".join(what.split()))
 
-        params.grammar = grammar
-        return pipeline.generate(build, params, None).job.result()
+    def read(self, pipeline: Pipeline, prompt: object, images: Any) -> Request:
+        if not isinstance(images, str | Document) and not is_image_source(images):
+            raise ImageError(
+                f"locate takes one picture or page, whose pixels it can measure, not {type(images).__name__}."
+            )
+        return one_picture(images)
 
-    if task:
-        reply = ask(task.prompt.format(what), grammar_for(task, allows_remark=True))
-        if reply.finish_reason == "stop" and is_only_talk(reply.text):
-            params.timeout = params.timeout and max(0, params.timeout - reply.timings.total)
-            reply = ask(task.prompt.format(what), grammar_for(task, allows_remark=False))
-    else:
-        # Asked for one kind of part, or held to boxes alone, such a model invents them. So it reads the page.
-        reply = ask(page_task.prompt, None)
-    _check_whole(reply)
-    page = framed()
-    boxes = map(page.on_page, read(reply.text, encoder.target_size(page.size, params.detail)))
-    return [box for box in dict.fromkeys(boxes) if box.left < box.right and box.top < box.bottom]
+    def plan(self, pipeline: Pipeline, request: Request, context: JobContext) -> Steps[list[Box]]:
+        encoder, image = pipeline.builder.encoder, picture_in(request)
+        task, page_task = encoder.family.locate_task, encoder.family.page_task
+        if not task and not page_task.parts:
+            raise ModelError(
+                f"This model was not trained to point, and would invent boxes. Use {POINTING_MODELS}."
+            )
+        read = partial(read_boxes, task, self.what) if task else _part_reader(page_task, self.what)
+        page = image if isinstance(image, Page) else Page(DecodedPage(read_image(image)), 1)
+        framed = FramedPage(page, page_task)
+        # Asked for one kind of part, or held to boxes alone, a page model invents them. So it reads all.
+        prompt = task.prompt.format(self.what) if task else page_task.prompt
 
+        def ask(*, allows_remark: bool) -> Steps[Reply]:
+            grammar = grammar_for(task, allows_remark=allows_remark) if task else None
+            asking = Ask(replace(self.params, grammar=grammar))
+            return asking.plan(pipeline, asking.read(pipeline, prompt, framed), context)
 
-def _one_image(image: object) -> ImageSource:
-    if isinstance(image, Document):
-        return only_page(image)
-    if not isinstance(image, str) and not is_image_source(image):
-        raise ImageError(
-            f"locate takes one picture or page, whose pixels it can measure, not {type(image).__name__}."
-        )
-    return image
+        def answer(first: Steps[Reply]) -> Steps[Reply]:
+            reply = yield from first
+            if task and reply.finish_reason == "stop" and is_only_talk(reply.text):
+                reply = yield from (yield from context.call(partial(ask, allows_remark=False)))
+            return reply
 
+        def to_boxes(reply: Reply) -> list[Box]:
+            _check_whole(reply)
+            seen_size = encoder.target_size(framed.size, self.params.prompt.detail)
+            boxes = dict.fromkeys(map(framed.on_page, read(reply.text, seen_size)))
+            return [box for box in boxes if box.left < box.right and box.top < box.bottom]
 
-def _as_page(image: ImageSource) -> Page:
-    return image if isinstance(image, Page) else Page(DecodedPage(read_image(image)), 1)
+        return context.then(answer(ask(allows_remark=True)), to_boxes)
 
 
 def _part_reader(task: PageTask, what: str) -> _BoxReader:
@@ -102,7 +106,7 @@ def _check_whole(reply: Reply) -> None:
             f"The model had not finished after {len(reply.tokens):,} tokens, so boxes may be missing. "
             "Raise max_tokens or context_size, or look at a part of the picture."
         )
-    warnings.warn("The model began to repeat itself, and was stopped. Boxes may be missing.", stacklevel=4)
+    warnings.warn("The model began to repeat itself, and was stopped. Boxes may be missing.", stacklevel=1)
 
 
 _EDGES = ("left", "top", "right", "bottom")

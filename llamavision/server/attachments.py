@@ -1,15 +1,19 @@
 """Fetches and decodes one request's pictures, documents and videos, within the limits."""
 
-import re
+import threading
+from typing import Any
 
 import llamavision as lv
+from llamavision._cancellation import poll, stepping_aside
+from llamavision.errors import PixelLimitError
 from llamavision.server.errors import APIError, invalid
 from llamavision.server.http.limits import Limits, raise_with
 from llamavision.server.query import Attachment
 
 FETCH_SECONDS = 30.0
 
-_OVER_PIXEL_LIMIT = re.compile(r"over the limit of [\d,]+ pixels")
+# A video may take a minute. While it does, it gives up its turn, so that pictures and text do not wait.
+_video_turns = threading.BoundedSemaphore(4)
 
 
 class AttachmentReader:
@@ -31,23 +35,35 @@ class AttachmentReader:
                 attachment.source = await self._fetch(url, attachment.param)
                 self._bytes_left -= len(attachment.source)
 
-    def decode(self, attachment: Attachment) -> lv.ImageLike:
-        """It is slow, so call it on a thread. The attachment gives up its source, which may be large."""
+    def decode(self) -> list[lv.ImageLike]:
+        """It is slow, so call it while a request is prepared."""
+        return list(map(self._decode, self._attachments))
+
+    def _decode(self, attachment: Attachment) -> lv.ImageLike:
+        """The attachment gives up its source, which may be large."""
         source, attachment.source = attachment.source, b""
         try:
             if attachment.kind == "document":
                 return self._open_document(lv.Document(source, **attachment.keywords))
             if attachment.kind == "video":
-                clip = lv.Clip(source, max_pixels=self._pixels_left, **attachment.keywords)
-                self._count(len(clip.frames) - 1)
-                self._pixels_left -= sum(frame.size // 3 for frame in clip.frames)
-                return clip
+                return self._open_video(source, attachment.keywords)
             pixels = lv.read_image(source, max_pixels=self._pixels_left)
             self._pixels_left -= pixels.size // 3
             return pixels
         except lv.ImageError as error:
-            advice = f" {raise_with('max_pixels')}" if _OVER_PIXEL_LIMIT.search(str(error)) else ""
+            advice = f" {raise_with('max_pixels')}" if isinstance(error, PixelLimitError) else ""
             raise invalid(attachment.param, f"{error}{advice}", "invalid_image") from None
+
+    def _open_video(self, source: str | bytes, keywords: dict[str, Any]) -> lv.Clip:
+        with stepping_aside():
+            poll(lambda seconds: _video_turns.acquire(timeout=seconds))
+            try:
+                clip = lv.Clip(source, max_pixels=self._pixels_left, **keywords)
+            finally:
+                _video_turns.release()
+        self._count(len(clip.frames) - 1)
+        self._pixels_left -= sum(frame.size // 3 for frame in clip.frames)
+        return clip
 
     def _open_document(self, document: lv.Document) -> lv.Document:
         """The pages are drawn later, at the size that the model takes."""
@@ -55,7 +71,7 @@ class AttachmentReader:
         n_pixels = sum(width * height for width, height in (page.size for page in document))
         if n_pixels > self._pixels_left:
             limit = f"over the limit of {self._pixels_left:,} pixels"
-            raise lv.ImageError(f"Its pages have {n_pixels:,} pixels, {limit}. Send fewer.")
+            raise PixelLimitError(f"Its pages have {n_pixels:,} pixels, {limit}. Send fewer.")
         self._pixels_left -= n_pixels
         return document
 

@@ -40,7 +40,7 @@ def unsupported(param: str, remedy: str = "Leave it out.") -> APIError:
 def check_open(model: lv.Model) -> None:
     """The library's message says whether the model was closed, or was loaded before a fork."""
     try:
-        model.tokenize("")
+        model._pipeline.engine.check_usable()
     except lv.ModelError as error:
         raise APIError(503, "model_closed", str(error)) from None
 

@@ -34,11 +34,6 @@ class Query:
     def parts(self) -> list[Any]:
         return [part for message in self.messages for part in message["content"]]
 
-    @property
-    def continues_answer(self) -> bool:
-        last = self.messages[-1]
-        return last["role"] == "assistant" and any(part != text_part("") for part in last["content"])
-
 
 def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}

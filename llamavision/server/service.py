@@ -1,19 +1,18 @@
 """What every protocol needs: admission, preparing within the limits, generating, and metrics."""
 
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
-from anyio import CapacityLimiter, to_thread
-
 import llamavision as lv
+from llamavision._requests.handle import start
+from llamavision._tasks.encode import Prepare
+from llamavision._tasks.task import Compute
 from llamavision.server.answers import Answers, total_usage
 from llamavision.server.attachments import AttachmentReader
 from llamavision.server.errors import APIError, check_open, invalid
-from llamavision.server.http.exchange import cancellable
 from llamavision.server.http.limits import Limits, raise_with
 from llamavision.server.metrics import Metrics
 from llamavision.server.query import Attachment, Query
@@ -27,7 +26,6 @@ _PAGE_MAX_TOKENS = 8192
 # Tokenising megabytes takes long, only to find that they do not fit. Prose has about 4 characters a token.
 _MAX_CHARACTERS_PER_TOKEN = 16
 _MIN_TEXT_LIMIT = 1_000_000
-_THREADS = 4
 
 
 @dataclass(eq=False)
@@ -46,8 +44,6 @@ class Service:
         self.limits = limits
         self.metrics = Metrics(model)
         self._hosts = image_hosts
-        self._threads = CapacityLimiter(_THREADS)
-        self._slow_threads = CapacityLimiter(_THREADS)
         self._tickets: set[Ticket] = set()
         self.metrics.pending.set_function(self._n_pending)
 
@@ -70,31 +66,20 @@ class Service:
         self, ticket: Ticket, attachments: list[Attachment], use: Callable[[list[lv.ImageLike]], Result]
     ) -> Result:
         """Reads the attachments, and calls `use` with them on the same thread."""
-        reader = AttachmentReader(self.limits, self._hosts, attachments, ticket.body_bytes)
-        await reader.fetch()
-        # A page or a video may take a minute, which must not keep pictures and text waiting.
-        threads = self._slow_threads if any(one.kind != "image" for one in attachments) else self._threads
-        return await to_thread.run_sync(
-            cancellable, lambda: use(list(map(reader.decode, attachments))), limiter=threads
+        reader = await self._fetch(ticket, attachments)
+        return await start(
+            self.model._pipeline, Compute(lambda context: context.finish(use(reader.decode())))
         )
 
     async def prepare(self, ticket: Ticket, query: Query) -> lv.Prompt:
-        self._check_length(query)
-        attachments = [part for part in query.parts if isinstance(part, Attachment)]
-        return await self.decode(ticket, attachments, partial(self._prepare, query))
+        return await start(self.model._pipeline, Prepare.parse({}), await self._request(ticket, query))
 
     @asynccontextmanager
     async def generate(self, ticket: Ticket, query: Query) -> AsyncIterator[Answers]:
         """Leaving the block cancels the answers that are unfinished, and records them all in the metrics."""
         self._widen(ticket, query.n_answers)
-        started = time.perf_counter()
         answers = Answers(
-            self.model,
-            await self.prepare(ticket, query),
-            self._options(query),
-            query.n_answers,
-            continues=query.continues_answer,
-            prepare_seconds=time.perf_counter() - started,
+            self.model, await self._request(ticket, query), self._options(query), query.n_answers
         )
         try:
             yield answers
@@ -103,8 +88,19 @@ class Service:
                 ticket.usage = total_usage(replies)
                 self.metrics.record(ticket.usage, replies)
 
-    def _prepare(self, query: Query, images: list[lv.ImageLike]) -> lv.Prompt:
-        decoded = iter(images)
+    async def _fetch(self, ticket: Ticket, attachments: list[Attachment]) -> AttachmentReader:
+        reader = AttachmentReader(self.limits, self._hosts, attachments, ticket.body_bytes)
+        await reader.fetch()
+        return reader
+
+    async def _request(self, ticket: Ticket, query: Query) -> Callable[[], lv.Prompt]:
+        """The library calls the result when the request has its turn. Several answers share one prompt."""
+        self._check_length(query)
+        reader = await self._fetch(ticket, [part for part in query.parts if isinstance(part, Attachment)])
+        return cache(partial(self._build, query, reader))
+
+    def _build(self, query: Query, reader: AttachmentReader) -> lv.Prompt:
+        decoded = iter(reader.decode())
 
         def as_part(part: object) -> object:
             return (
@@ -113,12 +109,11 @@ class Service:
                 else part
             )
 
-        return self.model.prepare(
-            [message | {"content": list(map(as_part, message["content"]))} for message in query.messages],
-            thinking=self._thinks(query),
-            template_variables=query.template_variables,
-            tools=None if query.options.get("tool_choice") == "none" else query.tools,
-        )
+        messages = [one | {"content": list(map(as_part, one["content"]))} for one in query.messages]
+        tools = None if query.options.get("tool_choice") == "none" else query.tools
+        shaping = {"thinking": self._thinks(query), "template_variables": query.template_variables}
+        task, pipeline = Prepare.parse({**shaping, "tools": tools}), self.model._pipeline
+        return task.build(pipeline, task.read(pipeline, messages, ()))
 
     def _thinks(self, query: Query) -> bool:
         return self.model.thinks_by_default if query.thinking is None else query.thinking

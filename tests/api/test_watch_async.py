@@ -2,11 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import Generator
 
 import pytest
 
-import llamavision as lv
 from tests.api.test_watch import BRIEF, endless
 from tests.engine.tools import ENDLESS, assert_idle, wait_until
 from tests.media.videos import distinct, number_of, numbered
@@ -78,11 +76,3 @@ def test_another_thread_can_end_a_watch_that_waits_for_a_frame(tiny):
     watching.close()
     reader.join(120)
     assert (len(seen), events, reader.is_alive()) == (1, ["released"], False)
-
-
-def test_it_is_still_a_generator(tiny):
-    watching = tiny.watch(distinct(2), "?", **BRIEF)
-    assert isinstance(watching, Generator)
-    assert isinstance(watching.send(None), lv.Observation)
-    with pytest.raises(KeyError):
-        watching.throw(KeyError())

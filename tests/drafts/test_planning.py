@@ -83,7 +83,7 @@ def test_an_answer_that_drafts_is_not_taken_for_a_prefill(tiny, untimed, batches
             if answer._generation._n_accepted > 30 and not others:
                 others.extend(tiny.stream(prompt, max_tokens=1) for prompt in long_prompts)
 
-        answer._generation.listeners.append(ask_more)
+        answer._handle.job.listeners.append(ask_more)
     assert answer.reply.usage.accepted_draft_tokens > 300
     assert [len(other.reply.tokens) for other in others] == [1, 1]
     shared = [rows for rows in batches if rows.keys() != {0}]

@@ -156,7 +156,7 @@ def test_closing_a_stream_ends_it_in_the_middle_of_a_draft(tiny):
     with paused(tiny):
         stream = tiny.stream("?", max_tokens=200, logit_bias={tiny.tokenize("a")[0]: 100})
         generation = stream._generation
-        generation.listeners.append(lambda: len(generation.events) == 20 and stream.close())
+        stream._handle.job.listeners.append(lambda: len(generation.events) == 20 and stream.close())
     assert (stream.reply.text, stream.reply.finish_reason) == ("a" * 20, "cancelled")
     assert stream.reply.usage.accepted_draft_tokens
     assert_idle(tiny)

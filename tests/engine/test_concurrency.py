@@ -81,7 +81,7 @@ def test_a_running_answer_goes_on_after_every_tile(tiny):
     next(running)
     tiles_at_tokens = []
     with paused(tiny):
-        running._generation.listeners.append(lambda: tiles_at_tokens.append(tiny.stats.tiles_encoded))
+        running._handle.job.listeners.append(lambda: tiles_at_tokens.append(tiny.stats.tiles_encoded))
         other = tiny.stream("Two", noise(0), detail="high", max_tokens=1)
     assert other.reply.usage.image_tokens == 17 * 4
     assert set(tiles_at_tokens) >= set(range(1, 18))

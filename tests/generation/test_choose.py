@@ -85,7 +85,7 @@ def test_a_long_option_is_scored_in_pieces(load_tiny, family, length):
 def test_thousands_of_options_get_the_same_shares_and_leave_room_for_others(tiny):
     options, n_sequences = [str(number) for number in range(1000, 4000)], []
     running = tiny.stream("One", max_tokens=ENDLESS)
-    running._generation.listeners.append(lambda: n_sequences.append(tiny.stats.sequences))
+    running._handle.job.listeners.append(lambda: n_sequences.append(tiny.stats.sequences))
     scores, pair = tiny.choose("Which?", options=options), ["1234", "3987"]
     assert shares({option: scores[option] for option in pair}) == tiny.choose("Which?", options=pair)
     assert len(scores) == 3000

@@ -134,7 +134,7 @@ def test_a_request_that_made_room_for_another_goes_on_where_it_was(load_tiny, fa
     with paused(model):
         slow = model.stream(prompt, regex="[a-z]{40}", max_tokens=10**6, logprobs=2)
         worker, generation = helpers()[1], slow._generation
-        generation.listeners.append(lambda: len(generation.logprobs) == 3 and worker.suspend())
+        slow._handle.job.listeners.append(lambda: len(generation.logprobs) == 3 and worker.suspend())
     assert model.generate("Hi", max_tokens=3).finish_reason == "length"
     assert model.stats.pending == 1
     worker.resume()

@@ -1,97 +1,130 @@
-"""Starts the job that asks a schema's questions about some pictures."""
+"""Asks a schema's questions about some pictures, as branches of one prompt."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeAlias
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-from llamavision._engine.job import Job, Steps
+from typing_extensions import Self
+
+from llamavision._engine.branches import Answering, Branch, no_draft, run_branches
+from llamavision._engine.job import Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import common_length, keys_of
-from llamavision._engine.preparer import Preparer
-from llamavision._generation.option_scoring import (
-    Tokens,
-    longest_variant,
-    tokenize_options,
-    tokenize_reasoning,
-)
+from llamavision._generation import scoring
 from llamavision._generation.options import GenerationParams
+from llamavision._generation.scoring import EmptyReasoning, Variants
 from llamavision._prompt.messages import Text
 from llamavision._prompt.parsing import Images, parse_messages
 from llamavision._prompt.prompt import Prompt
-from llamavision._requests.pipeline import Pipeline, detach
-from llamavision._tasks.extract.answering import after_reasoning, score
-from llamavision._tasks.extract.form import Form, Question
-from llamavision._tasks.extract.results import Extraction
-from llamavision._tasks.extract.shared_prompt import Branch, answer_all
+from llamavision._tasks.extract.form import Extraction, FieldAnswer, Form, Question
 from llamavision._tasks.extract.writing import Writer
-from llamavision.errors import ImageError
+from llamavision._tasks.task import BatchTask, Pipeline, Request
+from llamavision.errors import ImageError, PromptError
 
-LazyPrompts: TypeAlias = Callable[[], list[Prompt]]
+_MAX_FIELD_TOKENS = 256
 
 
-class Extractor:
-    """Reads the schema once, for any number of requests."""
+@dataclass(frozen=True)
+class Extract(BatchTask[Extraction]):
+    schema: object
+    questionnaire: "_Questionnaire | None" = None  # from `for_model`
 
-    def __init__(self, pipeline: Pipeline, schema: Any, params: GenerationParams) -> None:
-        self._pipeline = pipeline
-        self._params = params
-        self._form = Form(schema, pipeline.builder.encoder.family.question_style)
-        options = {tuple(one.options): None for one in self._form.questions if one.options}
-        self._variants = {words: tokenize_options(pipeline.vocab, list(words)) for words in options}
+    takes_prompt = False
+    result_name = "extraction"
 
-    def lazy_prompts(self, images: Images, preparer: Preparer | None) -> LazyPrompts:
-        """Like `Pipeline.lazy_prompt`, for a prompt with each question."""
-        engine, params = self._pipeline.engine, self._params
-        engine.check_usable()
-        *system, shown = (
-            detach(one, params.timeout, preparer) for one in parse_messages("", images, params.prompt)
-        )
-        if not shown.pictures:
+    @classmethod
+    def parse(cls, schema: object, settings: Mapping[str, Any]) -> Self:
+        if schema is None:
+            raise PromptError("extract needs a schema: a dataclass, a pydantic model or a JSON Schema.")
+        params = GenerationParams.parse({**settings, "thinking": False}, max_tokens=_MAX_FIELD_TOKENS)
+        return cls(params, schema)
+
+    def for_model(self, pipeline: Pipeline) -> Self:
+        return replace(self, questionnaire=_Questionnaire(pipeline, self))
+
+    def read(self, pipeline: Pipeline, prompt: object, images: Images) -> Request:
+        messages = parse_messages("", images, self.params.prompt)
+        if not messages[-1].pictures:
             raise ImageError("extract needs an image to ask about.")
-        conversations = [
-            [*system, shown.with_parts([*shown.parts, Text(one.text)])] for one in self._form.questions
-        ]
-        return partial(self._pipeline.builder.build_each, conversations, params.prompt, engine.context_size)
+        return messages
 
-    def start(self, build: LazyPrompts, preparer: Preparer | None, group: object) -> Job[Extraction]:
-        job = self._pipeline.engine.accept(Job[Extraction](self._params.timeout, group))
-        return self._pipeline.engine.start(job, partial(self._plan, build), preparer)
+    def plan(self, pipeline: Pipeline, request: Request, context: JobContext) -> Steps[Extraction]:
+        return (self.questionnaire or _Questionnaire(pipeline, self)).plan(request, context)
 
-    def _plan(self, build: LazyPrompts, context: JobContext) -> Steps[Extraction]:
-        prompts = build()
+    def chances(self, result: Extraction) -> Iterator[tuple[tuple[str, ...], float]]:
+        """Each field's name and its value as JSON. An object gives those of its own fields."""
+
+        def walk(data: dict[str, Any], prefix: str) -> Iterator[tuple[tuple[str, ...], float]]:
+            for key, value in data.items():
+                name, confidence = prefix + key, result.confidence
+                if isinstance(value, dict) and value and all(f"{name}.{one}" in confidence for one in value):
+                    yield from walk(value, f"{name}.")
+                else:
+                    yield (name, json.dumps(value, ensure_ascii=False)), confidence[name]
+
+        return walk(result.data, "")
+
+    def to_json(self, result: Extraction) -> dict[str, Any]:
+        return {"parsed": result.data, "confidence": result.confidence}
+
+    def to_row(self, result: Extraction) -> dict[str, Any]:
+        return {"answer": str(result), "confidence": json.dumps(result.confidence)}
+
+    def blank_row(self) -> dict[str, Any]:
+        return {"answer": "", "confidence": ""}
+
+
+class _Questionnaire:
+    """A schema's questions in one model's words and tokens, for any number of requests."""
+
+    def __init__(self, pipeline: Pipeline, task: Extract) -> None:
+        self._pipeline = pipeline
+        self._params = task.params
+        self._form = Form(task.schema, pipeline.builder.encoder.family.question_style)
+        options = {tuple(one.options): None for one in self._form.questions if one.options}
+        self._variants = {words: scoring.tokenize_options(pipeline.vocab, words) for words in options}
+
+    def plan(self, request: Request, context: JobContext) -> Steps[Extraction]:
+        assert not callable(request)
+        (*system, shown), questions, pipeline = request, self._form.questions, self._pipeline
+        each = [[*system, shown.with_parts([*shown.parts, Text(one.text)])] for one in questions]
+        prompts = pipeline.builder.build_each(each, self._params.prompt, pipeline.engine.context_size)
         keys = [keys_of(prompt._content)[:-1] for prompt in prompts]
         n_shared = min(common_length(keys[0], other) for other in keys)
-        branches = [self._branch(*pair, n_shared) for pair in zip(self._form.questions, prompts, strict=True)]
-        shared = context.preprocess(prompts[0]._content[:n_shared])
+        answers: dict[Question, FieldAnswer] = {}
+        branches = [self._branch(*pair, n_shared, answers) for pair in zip(questions, prompts, strict=True)]
+        steps = run_branches(context, context.preprocess(prompts[0]._content[:n_shared]), branches)
+        # Off the scheduler's thread, since a class's own validators may take any time.
+        return context.then(steps, lambda _: self._form.fill(answers))
 
-        def steps() -> Steps[Extraction]:
-            answers = yield from answer_all(context, shared, branches)
-            # Off the scheduler's thread, since a class's own validators may take any time.
-            return (yield from context.call(partial(self._form.fill, answers)))
-
-        return steps()
-
-    def _branch(self, question: Question, prompt: Prompt, n_shared: int) -> Branch:
-        pipeline, pending = self._pipeline, prompt._reasoning
-        reasoning = tokenize_reasoning(pipeline.vocab, pending.format) if pending else None
-        n_reasoning = len(reasoning.block) if reasoning else 0
+    def _branch(
+        self, question: Question, prompt: Prompt, n_shared: int, answers: dict[Question, FieldAnswer]
+    ) -> Branch:
+        pipeline, guess = self._pipeline, no_draft
+        reasoning = EmptyReasoning.for_prompt(pipeline.vocab, prompt)
         if question.options:
             variants = self._variants[tuple(question.options)]
-            n_tokens, answering = longest_variant(variants), score(question.options, variants)
+            n_tokens, answering = scoring.longest_variant(variants), _choose(question.options, variants)
         else:
-            room = pipeline.engine.context_size - prompt.n_tokens - n_reasoning
+            room = pipeline.engine.context_size - prompt.n_tokens - len(reasoning.block)
             n_tokens = max(1, min(self._params.max_tokens, room))
-            answering = Writer(pipeline, question, n_tokens).write()
-        pipeline.check_fit(prompt, n_reasoning + n_tokens)
-        answering = after_reasoning(answering, reasoning) if reasoning else answering
-        rest = pipeline.engine.preprocess(prompt._content[n_shared:])
-        return Branch(
-            question, rest, n_reasoning + n_tokens, answering, next(answering), self._drafts(question)
-        )
+            writer = Writer(pipeline, question, n_tokens)
+            answering, guess = writer.write(), writer.guess if pipeline.speculate else no_draft
+        n_tokens += len(reasoning.block)
+        pipeline.check_fit(prompt, n_tokens)
 
-    def _drafts(self, question: Question) -> tuple[Tokens, Tokens]:
-        """Many models put a space before a number, and end an answer with a full stop."""
-        if not (question.shape and self._pipeline.speculate):
-            return (), ()
-        space, stop = (tuple(self._pipeline.vocab.tokenize_continuation(text)[:1]) for text in " .")
-        return space if question.shape.types & {"integer", "number"} else (), stop
+        def answer() -> Answering[None]:
+            answers[question] = yield from (reasoning.before(answering) if reasoning.start else answering)
+
+        def is_needed() -> bool:
+            return all(answers[one].value for one in question.conditions if one in answers)
+
+        rest = pipeline.engine.preprocess(prompt._content[n_shared:])
+        return Branch(answer(), n_tokens, rest, guess, is_needed)
+
+
+def _choose(options: Mapping[str, Any], variants: Variants) -> Answering[FieldAnswer]:
+    logprobs = yield from scoring.score_likeliest(variants)
+    option, probability = next(iter(scoring.option_probabilities(variants, logprobs).items()))
+    return FieldAnswer(options[option], probability)

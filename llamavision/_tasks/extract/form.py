@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import compress
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 from unicodedata import normalize
 
 from llamavision._constraints.schemas import parse_schema
 from llamavision._constraints.source import ConstraintSource
 from llamavision._families.common.family import QuestionStyle
-from llamavision._tasks.extract.results import Extraction
+from llamavision._generation.reply import T
 from llamavision._tasks.extract.shapes import Shape
 from llamavision._tasks.extract.wording import Wording
 from llamavision.errors import PromptError
@@ -24,6 +24,22 @@ _MAX_DEPTH = 16
 _MAX_SHOWN_OPTIONS = 64
 _MAX_OPTION_CHARACTERS = 200
 _YES_OR_NO = {"yes": True, "no": False}
+
+
+@dataclass(frozen=True)
+class Extraction(Generic[T]):
+    """A schema's fields, as the model answered for each. It prints as JSON."""
+
+    # An instance of the schema's class, or a dict for a JSON Schema.
+    value: T
+    # The model's probability for each field's value; for a choice, among its options. A nested field's name
+    # has dots, as in "pet.colour".
+    confidence: dict[str, float]
+    # The value as plain data, whatever its class.
+    data: dict[str, Any] = field(repr=False)
+
+    def __str__(self) -> str:
+        return json.dumps(self.data, ensure_ascii=False)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,19 +2,16 @@
 
 import json
 import math
-from collections.abc import Generator
 from typing import NamedTuple
 
 import numpy as np
 
 from llamavision._constraints.constraint import Constraint
 from llamavision._constraints.source import ConstraintSource
-from llamavision._core import Floats
-from llamavision._generation.option_scoring import Tokens
-from llamavision._requests.pipeline import Pipeline
-from llamavision._tasks.extract.answering import Answering
+from llamavision._engine.branches import Answering, Tokens
 from llamavision._tasks.extract.form import FieldAnswer, Question
 from llamavision._tasks.extract.plain_values import readings, without_markup
+from llamavision._tasks.task import Pipeline
 from llamavision.errors import IncompleteError
 
 # A plain answer that is longer than this is no number or date.
@@ -37,8 +34,14 @@ class Writer:
         self._max_tokens = max_tokens
         # Compiled now, so that a schema that cannot be enforced raises before the model runs.
         self._precompiled = None if self._shape.has_only_bounds else self._compile()
+        # Many models put a space before a number, and end an answer with a full stop.
+        space, stop = (tuple(self._vocab.tokenize_continuation(text)[:1]) for text in " .")
+        self._drafts = space if self._shape.types & {"integer", "number"} else (), stop
 
-    def write(self) -> Answering:
+    def guess(self, start: Tokens) -> Tokens:
+        return self._drafts[bool(start)]
+
+    def write(self) -> Answering[FieldAnswer]:
         shape = self._shape
         if not (shape.items or shape).is_scalar:
             return (yield from self._write_json(""))
@@ -52,7 +55,7 @@ class Writer:
         forced = yield from self._write_json(" " if plain.text.startswith(" ") and shape.is_scalar else "")
         return FieldAnswer(forced.value, 0.0)  # it fits the schema, but is not what the model meant
 
-    def _write_plainly(self, limit: int) -> Generator[Tokens, Floats, _PlainAnswer]:
+    def _write_plainly(self, limit: int) -> Answering[_PlainAnswer]:
         vocab, tokens = self._vocab, Tokens()
         data, logprob, is_whole = b"", 0.0, False
         while len(tokens) < limit and not is_whole:
@@ -76,7 +79,7 @@ class Writer:
         tokens = [*self._vocab.tokenize_continuation(reading), min(self._vocab.end_tokens)]
         return all(map(self._new_constraint().try_accept, tokens))
 
-    def _write_json(self, opening: str) -> Answering:
+    def _write_json(self, opening: str) -> Answering[FieldAnswer]:
         """The model is not shown a string's quotes. The value ends as soon as the model would leave it."""
         vocab, constraint = self._vocab, self._new_constraint()
         ends, [quote] = list(vocab.end_tokens), vocab.tokenize_continuation('"')

@@ -10,7 +10,7 @@ from llamavision._families.common.family import PageTask
 from llamavision._media.documents.document import Page
 from llamavision._media.documents.pages import Size
 from llamavision._media.images import Pixels
-from llamavision._tasks.parse.results import Box
+from llamavision._tasks.boxes import Box
 
 AnyBox = TypeVar("AnyBox", bound=Box)
 

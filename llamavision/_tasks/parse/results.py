@@ -3,17 +3,7 @@
 from dataclasses import dataclass
 
 from llamavision._generation.reply import Reply
-
-
-@dataclass(frozen=True)
-class Box:
-    """A rectangle in the pixels of the upright picture that `read_image` gives, from its top left corner."""
-
-    label: str
-    left: float
-    top: float
-    right: float
-    bottom: float
+from llamavision._tasks.boxes import Box
 
 
 @dataclass(frozen=True)

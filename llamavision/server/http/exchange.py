@@ -2,20 +2,16 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
-from typing import TypeAlias, TypeVar
+from contextlib import suppress
+from typing import TypeAlias
 
 import anyio
-import anyio.from_thread
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llamavision._cancellation import MAX_POLL_SECONDS, working_for
 from llamavision.server.errors import APIError, json_response, log, to_api_error
 from llamavision.server.http import limits
 from llamavision.server.metrics import Metrics
-
-Result = TypeVar("Result")
 
 _DRAIN_SECONDS = 5.0
 _CLIENT_LEFT = 499  # nginx's convention
@@ -50,23 +46,6 @@ async def cancel_on_disconnect(receive: Receive, work: Callable[[], Awaitable[No
     if failures:
         # A variable holding the error would make a reference cycle, which would keep the pictures alive.
         raise failures.pop()
-
-
-def cancellable(work: Callable[[], Result]) -> Result:
-    """For `to_thread.run_sync`. The library's slow work inside it ends when the waiting task is cancelled."""
-    with _WaitingTask() as task, working_for(task):
-        return work()
-
-
-class _WaitingTask(ExitStack):
-    done = False
-
-    def poll_timeout(self) -> float:
-        anyio.from_thread.check_cancelled()
-        return MAX_POLL_SECONDS
-
-    def on_done(self, callback: Callable[[], object]) -> None:
-        self.callback(callback)
 
 
 class AsgiEndpoint:

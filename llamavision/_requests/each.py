@@ -1,0 +1,219 @@
+"""Runs a task on many requests, with only some of them in memory at a time."""
+
+import asyncio
+import threading
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import closing
+from functools import partial
+from typing import Any, Generic, TypeAlias
+
+import numpy as np
+from typing_extensions import Self
+
+from llamavision._cancellation import RequestEnded, check_cancelled, working_for
+from llamavision._checks import check_number
+from llamavision._engine.job import Job, Result, Steps
+from llamavision._engine.job_context import JobContext
+from llamavision._media.documents.document import Page
+from llamavision._media.images import ImageSource
+from llamavision._media.snapshots import read_now
+from llamavision._prompt.parsing import Images, PromptLike
+from llamavision._prompt.prompt import Prompt
+from llamavision._requests.handle import in_thread, start
+from llamavision._tasks.parse.parser import ReadPage, list_pages, unread_page
+from llamavision._tasks.parse.results import ParsedPage
+from llamavision._tasks.task import Compute, Pipeline, Request, Task
+from llamavision._threads import start_thread
+from llamavision.errors import BusyError, ContextOverflowError, DeadlineError, Error, ImageError, PromptError
+
+BatchRequest: TypeAlias = PromptLike | tuple[PromptLike, Images]
+
+CONCURRENCY = 16
+# A usual page's prompt and answer. More pages than fit would push each other out of the context.
+_CONTEXT_PER_PAGE = 2048
+_PAGE_ERRORS = (ImageError, ContextOverflowError, DeadlineError)
+# How long `aclose` waits for a read that is under way. If the source hangs, that read releases it later.
+_RELEASE_SECONDS = 5.0
+# One of these takes the fewest tokens. A family that scales pictures up makes fewer tiles of a thin one.
+_SMALLEST_SHAPES = ((1, 1, 3), (1, 100, 3), (100, 1, 3))
+
+
+class Results(Generic[Result]):
+    """Gives results to `for` or `async for` as they come. Closing or dropping it cancels the rest."""
+
+    def __init__(self, begin: Callable[[Job[Any]], Generator[Result, None, None]]) -> None:
+        """Use `Model.generate_each`, `Model.parse` or `Model.watch`."""
+        self._group = Job[None]()
+        self._results = begin(self._group)
+        self._reading = threading.Lock()
+
+    def close(self) -> None:
+        """Any thread may call this. One that is waiting for a result then finds that there are no more."""
+        self._group.cancel()
+        if self._reading.acquire(blocking=False):
+            try:
+                self._results.close()
+            finally:
+                self._reading.release()
+
+    async def aclose(self) -> None:
+        """`close`, which may wait for a camera, without blocking the event loop."""
+        self._group.cancel()
+        await in_thread(lambda _: self._close_and_wait())
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Result:
+        try:
+            with self._reading, working_for(self._group):
+                return next(self._results)
+        except RequestEnded:
+            raise StopIteration from None
+        finally:
+            if self._group.done:
+                self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Result:
+        try:
+            result = await in_thread(lambda _: next(self, None))
+        except asyncio.CancelledError:
+            self._group.cancel()
+            start_thread("llamavision-close", self.close)
+            raise
+        if result is None:
+            raise StopAsyncIteration
+        return result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def _close_and_wait(self) -> None:
+        self.close()
+        if self._reading.acquire(timeout=_RELEASE_SECONDS):
+            self._reading.release()
+
+
+def run_each(
+    pipeline: Pipeline,
+    task: Task[Result],
+    requests: Iterable[Any],
+    group: Job[Any],
+    concurrency: int = CONCURRENCY,
+    keep_errors: bool = False,
+) -> Generator[tuple[int, Result | Error], None, None]:
+    """Checks its arguments at once. Yields each request's index and result as it finishes."""
+    pipeline.engine.check_usable()
+    if isinstance(requests, str | bytes | Mapping) or not np.iterable(requests):
+        raise PromptError(f"A batch is a list of requests, not {type(requests).__name__}.")
+    concurrency = check_number("concurrency", concurrency, int, 1, 256)
+    running: dict[Job[Result], int] = {}
+
+    def read(given: Any) -> Request:
+        request = task.read(pipeline, *(_split(given) if task.takes_prompt else (None, given)))
+        if callable(request) or isinstance(requests, list | tuple):
+            return request
+        # An iterator runs the caller's code between requests, which may overwrite this one's file.
+        return [message.map_images(read_now) for message in request]
+
+    def collect(*, block: bool) -> Iterator[tuple[int, Result | Error]]:
+        while block and not any(job.done for job in running):
+            wait([job.future for job in running], min(job.poll_timeout() for job in running), FIRST_COMPLETED)
+        check_cancelled()
+        for job in [job for job in running if job.done]:
+            error = job.future.exception()
+            yield running.pop(job), error if keep_errors and isinstance(error, Error) else job.future.result()
+
+    def run() -> Generator[tuple[int, Result | Error], None, None]:
+        try:
+            for index, given in enumerate(requests):
+                try:
+                    request = read(given)
+                    while index not in running.values():
+                        try:
+                            running[start(pipeline, task, request, group=group).job] = index
+                        except BusyError:
+                            if not running:
+                                raise
+                            yield from collect(block=True)  # our own requests may be what fills `max_pending`
+                except Error as error:
+                    if not keep_errors:
+                        raise
+                    yield index, error
+                yield from collect(block=len(running) >= concurrency)
+            while running:
+                yield from collect(block=True)
+        finally:
+            for job in running:
+                job.cancel()
+
+    return run()
+
+
+def read_pages(
+    pipeline: Pipeline,
+    source: Sequence[Page] | ImageSource,
+    wanted: object,
+    ordered: bool,
+    settings: Mapping[str, Any],
+    group: Job[Any],
+) -> Generator[ParsedPage, None, None]:
+    """Checks its arguments at once, and reads no page until it is iterated."""
+    pipeline.engine.check_usable()
+    task = ReadPage.parse(pipeline.builder.encoder.family.page_task, settings)
+    pages = list(list_pages(source, wanted))
+    concurrency = min(max(pipeline.engine.context_size // _CONTEXT_PER_PAGE, 1), CONCURRENCY)
+
+    def run() -> Generator[ParsedPage, None, None]:
+        waiting: dict[int, ParsedPage] = {}
+        n_given = 0
+        with closing(run_each(pipeline, task, pages, group, concurrency, keep_errors=True)) as outcomes:
+            for index, parsed in outcomes:
+                if isinstance(parsed, Error):
+                    if pages[0]._pages.count == 1 or not isinstance(parsed, _PAGE_ERRORS):
+                        raise parsed
+                    parsed = unread_page(pages[index], parsed)
+                if parsed.error:
+                    warnings.warn(f"Page {parsed.number} is incomplete. {parsed.error}", stacklevel=3)
+                waiting[index if ordered else n_given] = parsed
+                while n_given in waiting:
+                    yield waiting.pop(n_given)
+                    n_given += 1
+
+    return run()
+
+
+def find_mistake(pipeline: Pipeline, task: Task[Any], prompt: object) -> Error | None:
+    """The error that the task would give for any picture at all, such as a bad schema's. It runs no model."""
+
+    def rehearse(blank: Images, context: JobContext) -> Steps[None]:
+        task.plan(pipeline, task.read(pipeline, prompt, blank), context)
+        return context.finish(None)
+
+    for shape in _SMALLEST_SHAPES:
+        try:
+            return start(
+                pipeline, Compute(partial(rehearse, np.zeros(shape, np.uint8))), blocking=True
+            ).result()
+        except (PromptError, ImageError) as error:
+            mistake = error
+    return mistake
+
+
+def _split(request: Any) -> tuple[object, Images]:
+    is_pair = isinstance(request, tuple) and len(request) == 2
+    return request if is_pair and isinstance(request[0], str | list | tuple | Prompt) else (request, ())

@@ -1,0 +1,120 @@
+"""The one way to start a request, and the handle that this gives: to wait on, to await or to cancel."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, Generic
+
+from llamavision._cancellation import working_for
+from llamavision._engine.job import Job, Result
+from llamavision._engine.preparer import is_prepared_by_caller
+from llamavision._media.snapshots import shared_snapshot
+from llamavision._tasks.task import Pipeline, Request, Task
+from llamavision._threads import start_thread
+
+
+class Handle(Generic[Result]):
+    """A request under way. A wait that is interrupted, by Ctrl-C or by cancelling its task, cancels it."""
+
+    def __init__(self, job: Job[Result], pipeline: Pipeline | None = None) -> None:
+        """The `pipeline` is held so that its model stays open."""
+        self.job = job
+        self.cancel: Callable[[], None] = job.cancel
+        self._pipeline = pipeline
+
+    def result(self) -> Result:
+        self.block_until(lambda: self.job.done)
+        return self.job.future.result()
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        yield from self.until(lambda: self.job.done).__await__()
+        return self.job.future.result()
+
+    def block_until(self, is_ready: Callable[[], bool]) -> None:
+        changed = threading.Event()
+        with self._listening(is_ready, changed.set):
+            while not is_ready():
+                changed.wait(self.job.poll_timeout())
+
+    async def until(self, is_ready: Callable[[], bool]) -> None:
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(changed.set)
+
+        with self._listening(is_ready, wake):
+            while not is_ready():
+                timer = loop.call_later(self.job.poll_timeout(), changed.set)
+                try:
+                    await changed.wait()
+                finally:
+                    timer.cancel()
+                changed.clear()
+
+    @contextmanager
+    def _listening(self, is_ready: Callable[[], bool], wake: Callable[[], None]) -> Iterator[None]:
+        if self._pipeline:
+            self._pipeline.engine.check_process()
+        self.job.listeners.append(listener := lambda: wake() if is_ready() else None)
+        try:
+            yield
+        except BaseException:
+            self.cancel()
+            raise
+        finally:
+            self.job.listeners.remove(listener)
+
+
+def start(
+    pipeline: Pipeline,
+    task: Task[Result],
+    request: Request = (),
+    *,
+    blocking: bool = False,
+    group: Job[Any] | None = None,
+) -> Handle[Result]:
+    """Returns at once; or if `blocking`, when the request is prepared, so that its mistakes raise here.
+
+    Ending the `group` cancels the request. Requests of one group do not use up each other's timeouts.
+    """
+    engine, job = pipeline.engine, Job[Result](task.params.timeout)
+    engine.check_usable()
+    with job.failing_on_error():
+        if task.is_counted:
+            engine.accept(job)
+        if group:
+            group.adopt(job)
+        if not (callable(request) or is_prepared_by_caller(job, blocking=blocking)):
+            request = [message.map_images(shared_snapshot) for message in request]
+        engine.start(job, partial(task.plan, pipeline, request), blocking=blocking)
+    if blocking:
+        job.wait_for(job.prepared)
+        if job.prepared.done() and not job.prepared.result():
+            job.future.result()
+    return Handle(job, pipeline)
+
+
+def in_thread(work: Callable[[Job[Any]], Result]) -> Handle[Result]:
+    """For async callers of work that is more than one request. `work` is given the group for its requests.
+
+    It has its own thread, since in the loop's executor a read that hangs would keep the program from ending.
+    """
+    job = Job[Result]()
+
+    def run() -> None:
+        with suppress(BaseException), job.failing_on_error(), working_for(job):
+            job.succeed(work(job))
+
+    start_thread("llamavision-async", run)
+    return Handle(job)
+
+
+def is_in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

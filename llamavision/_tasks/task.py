@@ -1,0 +1,167 @@
+"""What every task has in common, and the parts of a loaded model that tasks work with."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeAlias
+
+from typing_extensions import Self
+
+from llamavision._constraints.compiler import ConstraintCompiler
+from llamavision._core import Vocab
+from llamavision._engine.engine import Engine
+from llamavision._engine.job import Result, Steps
+from llamavision._engine.job_context import JobContext
+from llamavision._generation.options import GenerationParams
+from llamavision._media.documents.document import Document
+from llamavision._media.images import only_page
+from llamavision._prompt.builder import PromptBuilder
+from llamavision._prompt.messages import Message, Picture
+from llamavision._prompt.parsing import Images, list_images, parse_messages
+from llamavision._prompt.prompt import Prompt
+from llamavision.errors import ContextOverflowError, PromptError
+
+# What a task is run on: messages whose pictures are still unread, or a function that gives the whole prompt.
+Request: TypeAlias = Sequence[Message] | Callable[[], Prompt]
+
+# The limit is the context's size, if that is more.
+_MAX_MESSAGES = 10_000
+
+
+class Pipeline:
+    """The model stays open while anything holds this: a Model, Stream, Conversation or Sequence."""
+
+    def __init__(
+        self, engine: Engine, builder: PromptBuilder, vocab: Vocab, model: Path, *, speculate: bool
+    ) -> None:
+        self.engine = engine
+        self.builder = builder
+        self.vocab = vocab
+        self.speculate = speculate
+        self.constraints = ConstraintCompiler(vocab, model, looks_ahead=speculate)
+        # Also runs when the pipeline is dropped, and at exit.
+        self.close = weakref.finalize(self, _close, engine, self.constraints)
+
+    def check_fit(self, prompt: Prompt, answer_tokens: int) -> None:
+        size = self.engine.context_size
+        if prompt.n_tokens + answer_tokens > size:
+            raise ContextOverflowError(
+                f"The prompt has {prompt.n_tokens:,} tokens ({prompt.image_tokens:,} from images), which "
+                f"leaves no room to answer in a context of {size:,}. "
+                "Shorten it, lower detail, or raise context_size.",
+                prompt.n_tokens,
+                size,
+            )
+
+
+@dataclass(frozen=True)
+class Task(ABC, Generic[Result]):
+    """What to do with a request. Making one checks its options, and needs no model."""
+
+    params: GenerationParams
+
+    # Whether the caller gives a prompt, or only pictures.
+    takes_prompt: ClassVar[bool] = True
+    # Whether it counts towards `max_pending`.
+    is_counted = True
+
+    def read(self, pipeline: Pipeline, prompt: object, images: Images) -> Request:
+        """Checks the shape of what the caller gave. It is quick, and opens no picture."""
+        if isinstance(prompt, Prompt):
+            if list_images(images):
+                raise PromptError("A Prompt already holds its images. Give them to prepare.")
+            pipeline.builder.content(prompt)
+            prompt._check_options(self.params.prompt)
+            return lambda: prompt
+        _check_message_count(prompt, pipeline.engine.context_size)
+        return parse_messages(prompt, images, self.params.prompt)
+
+    def build(self, pipeline: Pipeline, request: Request) -> Prompt:
+        if callable(request):
+            return request()
+        return pipeline.builder.build(request, self.params.prompt, pipeline.engine.context_size)
+
+    @abstractmethod
+    def plan(self, pipeline: Pipeline, request: Request, context: JobContext) -> Steps[Result]:
+        """Does all the slow work that needs no model, and returns the steps for the scheduler."""
+
+
+class BatchTask(Task[Result]):
+    """A task that the keywords of `generate_each` can name. `watch`, Ray and the commands take the same."""
+
+    # The field of an Observation that holds the result.
+    result_name: ClassVar[str]
+
+    def for_model(self, pipeline: Pipeline) -> Self:
+        """Checks it against the model, and does once what each of many requests would otherwise do."""
+        return self
+
+    def following(self, result: Result) -> Self:
+        """The task for the next frame of a video."""
+        return self
+
+    def copy_of(self, result: Result) -> Result:
+        """One that a caller may change, while the original is given again for later frames."""
+        return deepcopy(result)
+
+    def problem(self, result: Result) -> Exception | None:
+        """Why a program could not use the result."""
+        return None
+
+    def chances(self, result: Result) -> Iterator[tuple[tuple[str, ...], float]]:
+        """For printing: the words of each finding, and how sure the model is of it."""
+        return iter(())
+
+    @abstractmethod
+    def to_json(self, result: Result) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def to_row(self, result: Result) -> dict[str, Any]:
+        """For a table. Each cell is a string, an integer, or a list of floats."""
+
+    @abstractmethod
+    def blank_row(self) -> dict[str, Any]:
+        """The row of a request that failed, with cells of the same types."""
+
+
+@dataclass(frozen=True)
+class Compute(Task[Result]):
+    """Work that takes no options and no request, so that its plan is all there is to it."""
+
+    steps: Callable[[JobContext], Steps[Result]]
+    params: GenerationParams = field(default=GenerationParams.parse({}), kw_only=True)
+    is_counted: bool = field(default=False, kw_only=True)
+
+    def plan(self, pipeline: Pipeline, request: Request, context: JobContext) -> Steps[Result]:
+        return self.steps(context)
+
+
+def one_picture(image: Any) -> Request:
+    """The request of a task that takes no prompt from its caller."""
+    return [Message("user", (Picture(only_page(image) if isinstance(image, Document) else image, "auto"),))]
+
+
+def picture_in(request: Request) -> Any:
+    """For a request from `one_picture`."""
+    assert not callable(request)
+    return request[0].pictures[0].image
+
+
+def _check_message_count(prompt: object, context_size: int) -> None:
+    if not isinstance(prompt, list | tuple) or len(prompt) <= max(_MAX_MESSAGES, context_size):
+        return
+    if isinstance(prompt[0], Mapping) and "role" in prompt[0]:
+        raise ContextOverflowError(
+            f"The prompt has {len(prompt):,} messages, more than a context of {context_size:,} tokens holds. "
+            "Drop the oldest, or raise context_size.",
+            len(prompt),
+            context_size,
+        )
+
+
+def _close(engine: Engine, constraints: ConstraintCompiler) -> None:
+    engine.close()
+    constraints.close()
