@@ -104,6 +104,22 @@ def test_a_full_context_raises_or_drops_the_oldest_turns(load_tiny):
     assert strict.messages[1]["content"] == "Question 0"
 
 
+@pytest.mark.parametrize("system", [None, "r" * 250])
+def test_a_full_conversation_is_not_computed_again_every_turn(load_tiny, system):
+    chat = load_tiny("text", context_size=512).chat(system, overflow="drop")
+    usages = [chat.ask(f"q{turn:02}", **DIGITS, max_tokens=8).usage for turn in range(60)]
+    costs = [usage.prompt_tokens - usage.cached_tokens for usage in usages]
+    assert sum(costs[-30:]) / 30 < 3 * costs[2]
+    assert min(usage.prompt_tokens for usage in usages[-30:]) >= (usages[0].prompt_tokens + 504) / 2
+
+
+def test_a_long_recent_turn_is_not_dropped_only_to_make_room_ahead(load_tiny):
+    chat = load_tiny("text", context_size=512).chat(overflow="drop")
+    for question in ["a" * 100, "b" * 300, "c" * 60]:
+        chat.ask(question, max_tokens=2)
+    assert [message["content"][0] for message in chat.messages[::2]] == ["b", "c"]
+
+
 def test_bad_arguments_raise(tiny):
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     for bad in (lambda: tiny.chat(overflow="shift"), lambda: tiny.chat(5), lambda: tiny.chat().ask(turns)):

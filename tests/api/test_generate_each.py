@@ -49,6 +49,21 @@ def test_closing_it_cancels_the_rest(load_tiny):
     assert model.stats.tokens_decoded < ENDLESS
 
 
+@pytest.mark.parametrize("is_read", [True, False])
+def test_another_thread_can_close_it(load_tiny, is_read):
+    model, seen = load_tiny(context_size=4 * ENDLESS), []
+    results = model.generate_each(["One", "Two", ("?", 5)], max_tokens=ENDLESS, return_exceptions=True)
+    next(results)
+    reader = threading.Thread(target=lambda: seen.extend(results if is_read else ()))
+    reader.start()
+    wait_until(lambda: model.stats.tokens_decoded and results._reading.locked() == is_read)
+    results.close()
+    assert model.stats.pending == 0
+    reader.join(120)
+    assert (seen, list(results), reader.is_alive()) == ([], [], False)
+    assert_idle(model)
+
+
 def test_errors_are_raised_or_yielded(tiny):
     requests = ["Fine", ("What?", b"no picture"), "a" * 9000]
     results = dict(tiny.generate_each(requests, max_tokens=1, return_exceptions=True))
@@ -104,14 +119,25 @@ def test_a_generator_may_reuse_its_buffer(tiny):
         assert_fresh(tiny, tiny.prepare("What?", noise(seed)), reply)
 
 
-def test_generate_batch_lets_a_generator_reuse_its_file(tiny, tmp_path):
+@pytest.mark.parametrize("is_lazy", [True, False])
+def test_a_generator_may_reuse_its_file(tiny, tmp_path, is_lazy):
     def requests(path):
         for seed in range(8):
             Image.fromarray(noise(seed)).save(path)
             yield "What?", path
 
-    for seed, reply in enumerate(tiny.generate_batch(requests(tmp_path / "a.png"), max_tokens=2, logprobs=3)):
+    replies = (tiny.generate_each if is_lazy else tiny.generate_batch)(
+        requests(tmp_path / "a.png"), max_tokens=2, logprobs=3
+    )
+    for seed, reply in replies if is_lazy else enumerate(replies):
         assert_fresh(tiny, tiny.prepare("What?", noise(seed)), reply)
+
+
+@pytest.mark.parametrize("name", ["text.png", "missing.png"])
+def test_an_error_names_a_generators_file(tiny, tmp_path, name):
+    (tmp_path / "text.png").write_text("no picture")
+    with pytest.raises(lv.ImageError, match=name):
+        tiny.generate_batch(iter([("What?", tmp_path / name)]))
 
 
 @pytest.mark.parametrize(

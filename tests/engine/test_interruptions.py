@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import llamavision as lv
+from llamavision._engine.kv_cache import _Block
 from tests.engine.tools import (
     ENDLESS,
     MEMORY_KINDS,
@@ -191,6 +192,20 @@ def test_what_a_closed_model_made_is_safe_to_touch(tiny):
     sequence.close()
     assert "closed" in repr(tiny)
     assert ("".join(stream), encoded.embeddings.shape, len(prompt.tokens)) == (text, (4, 64), prompt.n_tokens)
+
+
+def test_a_closed_model_lets_go_of_its_slots(load_tiny):
+    def count_blocks():
+        gc.collect()
+        return sum(type(one) is _Block for one in gc.get_objects())
+
+    model, before = load_tiny(), count_blocks()
+    sequence = model.sequence()
+    model.decode_batch({sequence: [50] * 100})
+    model.generate("What?", noise(0), max_tokens=2)
+    assert count_blocks() > before + 100
+    model.close()
+    assert count_blocks() <= before
 
 
 def test_a_model_stays_open_for_its_stream_and_closes_when_dropped(tiny_files):

@@ -63,7 +63,8 @@ def test_by_default_there_is_only_the_answer(thinker):
 def test_a_constraint_applies_after_the_reasoning(thinker, thinking, constraint):
     reply = thinker.generate("Wet?", thinking=thinking, **constraint)
     assert (reply.reasoning, reply.finish_reason) == (THOUGHT if thinking else "", "stop")
-    assert (reply.text[0], len(reply.text), reply.text[1:].isdigit()) == (" ", 4, True)
+    assert (len(reply.text), reply.text.isdigit()) == (3, True)
+    assert thinker.detokenize(reply.tokens).endswith(f" {reply.text}")
 
 
 def test_a_schema_is_filled_after_the_reasoning_and_its_blank_line(scripted):
@@ -78,6 +79,17 @@ def test_choose_scores_the_answer_and_not_the_reasoning(scripted):
         script, options = KINDS[kind]
         model = scripted([word.replace("It", "Yes").replace("Let", "No") for word in script], **options)
         assert model.choose("Wet?", options=["no", "yes"])["yes"] > 0.99, kind
+
+
+@pytest.mark.parametrize(("script", "answer"), [([*"<think>"], "7"), ([*"<3", END], "<3")])
+def test_choose_score_and_extract_all_judge_by_the_whole_marker(scripted, script, answer):
+    model = scripted(script, ["\n\n", "7", END], template=MENTIONS_THINK, tags=())
+    assert len(model.tokenize("<think>")) > 1
+    options = ["<3", "7"]
+    assert model.choose("Which?", noise(0), options=options)[answer] > 0.99
+    assert model.score("Which?", noise(0), answers=[answer])[0] > -0.01
+    for field in ({"enum": options}, {"type": "string"}):
+        assert model.extract(noise(0), schema={"properties": {"a": field}}).value == {"a": answer}
 
 
 def test_a_model_that_need_not_reason_is_left_to_answer(scripted):
@@ -114,8 +126,8 @@ def test_a_model_may_open_the_block_in_several_tokens(scripted):
 
 def test_what_only_starts_like_a_marker_is_the_answer(scripted):
     model = scripted([" ", "<th", "ead>", END], template=MENTIONS_THINK, tags=())
-    assert model.generate("A table?", thinking=True).text == " <thead>"
-    assert model.generate("A table?", thinking=True, max_tokens=2).text == " <th"
+    assert model.generate("A table?", thinking=True).text == "<thead>"
+    assert model.generate("A table?", thinking=True, max_tokens=2).text == "<th"
 
 
 def test_text_that_spells_the_marker_does_not_end_the_reasoning(scripted):
