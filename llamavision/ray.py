@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 import llamavision as lv
-from llamavision._requests.each import Results, find_mistake, run_each
+from llamavision._requests.each import REQUEST_ERRORS, Results, find_mistake, run_each
 from llamavision._tasks.keywords import task_for
 
 __all__ = ["Generate"]
@@ -81,7 +81,7 @@ class Generate:
         return {**batch, **added}
 
     def _cells(self, outcome: object) -> dict[str, Any]:
-        if isinstance(outcome, lv.ImageError | lv.PromptError | lv.DeadlineError | lv.IncompleteError):
+        if isinstance(outcome, REQUEST_ERRORS):
             return {"error": str(outcome)}
         if isinstance(outcome, lv.Error):
             raise outcome  # the model's fault, not the row's

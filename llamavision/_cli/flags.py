@@ -11,13 +11,14 @@ from typing import Any, cast, get_args
 
 import llamavision as lv
 from llamavision._files import read_text
+from llamavision._tasks.keywords import task_for
+from llamavision._tasks.task import BatchTask
 
 _LOAD_FLAGS = (
     *("mmproj", "lora", "revision", "device", "vision_device", "gpu_layers"),
     *("context_size", "max_sequences", "threads", "accelerate", "precision", "speculate", "chat_template"),
 )
 _NUMBER_FLAGS = ("max_tokens", *(name for name, spec in lv.OPTIONS.items() if spec.sampling), "timeout")
-_SCORING_OPTIONS = {"detail", "system", "template_variables", "timeout"}
 
 
 def add_source_arguments(parser: ArgumentParser) -> None:
@@ -84,14 +85,16 @@ def add_task_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def check_task(arguments: Namespace, question: str | None) -> None:
-    if (question is None) == (arguments.extract is None):
+def read_task(arguments: Namespace, question: str | None) -> BatchTask[Any]:
+    """A mistake raises here, so call this before loading a model."""
+
+    def as_flag(name: str) -> str:
+        return "--option" if name == "options" else f"--{name.replace('_', '-')}"
+
+    task = task_for(answer_options(arguments), arguments.options, arguments.extract, as_flag)
+    if (question is not None) != task.takes_prompt:
         raise lv.PromptError("Give either a question, or a schema with --extract.")
-    if arguments.options or arguments.extract is not None:
-        flag = "--option scores answers" if arguments.options else "--extract asks its own questions"
-        usable = _SCORING_OPTIONS if arguments.options else {*_SCORING_OPTIONS, "max_tokens"}
-        if unused := sorted(answer_options(arguments).keys() - usable):
-            raise lv.PromptError(f"{flag}, so --{unused[0].replace('_', '-')} cannot go with it.")
+    return task
 
 
 def add_answer_arguments(

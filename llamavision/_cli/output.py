@@ -3,8 +3,7 @@
 import json
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +11,6 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 from tqdm import tqdm
 
 import llamavision as lv
-
-
-def reply_json(reply: lv.Reply) -> dict[str, Any]:
-    result = {"text": reply.text.strip(), "finish_reason": reply.finish_reason}
-    result |= {"reasoning": reply.reasoning} if reply.reasoning else {}
-    try:
-        parsed = {} if reply.parsed is None else {"parsed": reply.parsed}
-    except lv.IncompleteError:
-        parsed = {}
-    return result | parsed | {"usage": asdict(reply.usage), "timings": asdict(reply.timings)}
-
-
-def extraction_json(extraction: lv.Extraction) -> dict[str, Any]:
-    return {"parsed": extraction.data, "confidence": extraction.confidence}
-
-
-def list_fields(extraction: lv.Extraction) -> Iterator[tuple[str, str, float]]:
-    """Each field's name, its value as JSON, and its confidence. An object gives those of its own fields."""
-
-    def walk(data: dict[str, Any], prefix: str) -> Iterator[tuple[str, str, float]]:
-        for key, value in data.items():
-            name = prefix + key
-            if isinstance(value, dict) and value and all(f"{name}.{one}" in confidence for one in value):
-                yield from walk(value, f"{name}.")
-            else:
-                yield name, json.dumps(value, ensure_ascii=False), confidence[name]
-
-    confidence = extraction.confidence
-    return walk(extraction.data, "")
 
 
 def print_json(value: object) -> None:

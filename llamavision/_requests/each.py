@@ -26,11 +26,21 @@ from llamavision._tasks.parse.parser import ReadPage, list_pages, unread_page
 from llamavision._tasks.parse.results import ParsedPage
 from llamavision._tasks.task import Compute, Pipeline, Request, Task
 from llamavision._threads import start_thread
-from llamavision.errors import BusyError, ContextOverflowError, DeadlineError, Error, ImageError, PromptError
+from llamavision.errors import (
+    BusyError,
+    ContextOverflowError,
+    DeadlineError,
+    Error,
+    ImageError,
+    IncompleteError,
+    PromptError,
+)
 
 BatchRequest: TypeAlias = PromptLike | tuple[PromptLike, Images]
 
 CONCURRENCY = 16
+# What one request may fail with while the others go on. Any other error is the model's.
+REQUEST_ERRORS = (ImageError, PromptError, DeadlineError, IncompleteError)
 # A usual page's prompt and answer. More pages than fit would push each other out of the context.
 _CONTEXT_PER_PAGE = 2048
 _PAGE_ERRORS = (ImageError, ContextOverflowError, DeadlineError)

@@ -2,10 +2,10 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
-from typing import Any
 
 import llamavision as lv
 from llamavision._cli import flags, inputs, output
+from llamavision._tasks.ask import Ask
 
 
 def add_ask_arguments(parser: ArgumentParser) -> None:
@@ -27,15 +27,14 @@ def add_ask_arguments(parser: ArgumentParser) -> None:
 
 
 def run_ask(arguments: Namespace) -> None:
-    pictures, question = arguments.words, ""
+    pictures, question = arguments.words, None
     if arguments.extract is None:
         pictures, question = _split(arguments.words)
     elif stray := [word for word in pictures if not inputs.names_picture(word)]:
         raise lv.PromptError(f"--extract asks its own questions, and {stray[0]!r:.80} is no picture.")
-    flags.check_task(arguments, question if arguments.extract is None else None)
+    task = flags.read_task(arguments, question)
     if (arguments.start or arguments.end is not None) and not arguments.video:
         raise lv.PromptError("--start and --end choose a part of a --video, and there is none.")
-    options: dict[str, Any] = {**flags.answer_options(arguments)}
     # Before loading, so that a mistyped name does not wait for a download.
     images: list[lv.ImageLike] = [inputs.open_image(name, arguments) for name in pictures]
     for name in arguments.video:
@@ -45,40 +44,22 @@ def run_ask(arguments: Namespace) -> None:
         )
 
     with flags.load_model(arguments) as model:
-        if arguments.extract is not None:
-            _print_extraction(model.extract(images, schema=arguments.extract, **options), arguments.json)
-        elif arguments.options:
-            _print_scores(
-                model.choose(question, images, options=arguments.options, **options), arguments.json
+        if isinstance(task, Ask) and not arguments.json:  # only a written answer comes piece by piece
+            result = output.print_stream(
+                model.stream(question or "", images, **flags.answer_options(arguments))
             )
+            if result.finish_reason == "length":
+                print("llamavision: the answer was cut short; raise --max-tokens", file=sys.stderr)
         else:
-            _print_reply(model.stream(question, images, **options), arguments.json)
-
-
-def _print_extraction(extraction: lv.Extraction, as_json: bool) -> None:
-    if as_json:
-        output.print_json(output.extraction_json(extraction))
+            result = model._run(task, question, images)
+    if arguments.json:
+        output.print_json(task.to_json(result))
     else:
-        print(
-            *(f"{chance:.3f}  {name}: {value}" for name, value, chance in output.list_fields(extraction)),
-            sep="\n",
-        )
-
-
-def _print_scores(scores: dict[str, float], as_json: bool) -> None:
-    if as_json:
-        output.print_json({"scores": scores})
-    else:
-        print(*(f"{score:.3f}  {option}" for option, score in scores.items()), sep="\n")
-
-
-def _print_reply(stream: lv.Stream, as_json: bool) -> None:
-    if as_json:
-        output.print_json(output.reply_json(stream.reply))
-    elif output.print_stream(stream).finish_reason == "length":
-        print("llamavision: the answer was cut short; raise --max-tokens", file=sys.stderr)
+        for words, chance in task.chances(result):
+            print(f"{chance:.3f}  {': '.join(words)}")
     # A script that asked for JSON must not mistake half of it for success.
-    _ = stream.reply.parsed
+    if problem := task.problem(result):
+        raise problem
 
 
 def _split(words: list[str]) -> tuple[list[str], str]:

@@ -3,26 +3,20 @@
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Generator, Iterable
-from contextlib import closing
-from functools import cached_property
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import Any
 
 import llamavision as lv
 from llamavision._cli import flags, output
+from llamavision._requests.each import REQUEST_ERRORS, find_mistake, run_each
 from llamavision._runs import temporary_database
 from llamavision._runs.folder_run import Counts, open_run
 from llamavision._runs.scan import FILE_SUFFIXES, Folder
 from llamavision._runs.spreadsheet import write_csv
-
-_Outcome: TypeAlias = lv.Reply | dict[str, float] | lv.Extraction | lv.Error
+from llamavision._tasks.task import BatchTask
 
 _SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".ods")
-# One of these takes the fewest tokens. A family that scales pictures up makes fewer tiles of a thin one.
-_SMALLEST_SHAPES = ((1, 1, 3), (1, 100, 3), (100, 1, 3))
 
 
 def add_batch_arguments(parser: ArgumentParser) -> None:
@@ -46,6 +40,7 @@ def add_batch_arguments(parser: ArgumentParser) -> None:
 
 
 def run_batch(arguments: Namespace) -> None:
+    task = flags.read_task(arguments, arguments.question)
     _check(arguments)
     with temporary_database() as database:
         own_names = [path.name for path in (arguments.output, arguments.csv) if path]
@@ -55,11 +50,10 @@ def run_batch(arguments: Namespace) -> None:
             raise lv.ImageError(f"There are no pictures in {arguments.folder}: no name ends in {suffixes}.")
         # No picture comes twice, so a cache of encoded ones would only fill up.
         with flags.load_model(arguments, cache_bytes=0, progress=not arguments.quiet) as model:
-            _run_on(folder, model, arguments)
+            _run_on(folder, model, task, arguments)
 
 
 def _check(arguments: Namespace) -> None:
-    flags.check_task(arguments, arguments.question)
     if not arguments.folder.is_dir():
         raise lv.ImageError(f"There is no folder {arguments.folder}. For one picture, use llamavision ask.")
     if not 1 <= arguments.jobs <= 256:
@@ -74,25 +68,29 @@ def _check(arguments: Namespace) -> None:
         warnings.warn(f"{output} gets JSON Lines, whatever its name. For CSV, add --csv FILE.", stacklevel=1)
 
 
-def _run_on(folder: Folder, model: lv.Model, arguments: Namespace) -> None:
+def _run_on(folder: Folder, model: lv.Model, task: BatchTask[Any], arguments: Namespace) -> None:
     if model.vision_device is None:
         raise lv.ImageError("This model reads only text: it has no projector. Pass --mmproj.")
+    task = task.for_model(pipeline := model._pipeline)
+    if mistake := find_mistake(pipeline, task, arguments.question):
+        raise mistake
     settings = flags.hash_settings(arguments, options=arguments.options, extract=arguments.extract)
-    task = {"prompt": arguments.question, "model": model.files.fingerprint(), "settings": settings}
-    with open_run(folder, arguments.output, task, retry_errors=arguments.retry_errors) as run:
+    shared = {"prompt": arguments.question, "model": model.files.fingerprint(), "settings": settings}
+    with open_run(folder, arguments.output, shared, retry_errors=arguments.retry_errors) as run:
         counts, quiet = run.counts, arguments.quiet
         with output.progress_bar(
             "pictures", quiet, iterable=folder, desc="Checking", delay=2, leave=False
         ) as names:
             for name in names:
                 run.check(name)
-        answers = _Answers(model, arguments)
+        requests = ((arguments.question, image) if task.takes_prompt else image for image in run.images())
+        begin = partial(run_each, pipeline, task, requests, concurrency=arguments.jobs, keep_errors=True)
         with (
-            closing(answers.ask(run.images(), arguments.jobs)) as outcomes,
+            lv.Results(begin) as outcomes,
             output.progress_bar("pictures", quiet, total=counts.total, initial=counts.finished) as bar,
         ):
             for index, outcome in outcomes:
-                run.record(index, answers.fields(run.path(index), outcome))
+                run.record(index, _fields(task, run.path(index), outcome))
                 bar.total = counts.total
                 bar.update()
         if counts.failed or counts.failed_before or counts.changed or not quiet:
@@ -114,50 +112,11 @@ def _summary(counts: Counts, n_skipped: int) -> str:
     return text
 
 
-class _Answers:
-    """Asks about the pictures, and tells a picture's failure from a mistake in the command."""
-
-    def __init__(self, model: lv.Model, arguments: Namespace) -> None:
-        self._model = model
-        self._arguments = arguments
-
-    def ask(
-        self, images: Iterable[lv.ImageLike], concurrency: int, **changes: Any
-    ) -> Generator[tuple[int, _Outcome], None, None]:
-        settings: dict[str, Any] = {**flags.answer_options(self._arguments), **changes}
-        settings |= {"concurrency": concurrency, "return_exceptions": True}
-        if self._arguments.extract is not None:
-            return self._model.generate_each(images, extract=self._arguments.extract, **settings)
-        requests = ((self._arguments.question, image) for image in images)
-        return self._model.generate_each(requests, options=self._arguments.options, **settings)
-
-    @cached_property
-    def _command_is_sound(self) -> bool:
-        """Whether the smallest picture gets an answer, so that a refusal must be the picture's doing."""
-        blanks = (np.zeros(shape, np.uint8) for shape in _SMALLEST_SHAPES)
-        brief = {} if self._arguments.options else {"max_tokens": 1}
-        with closing(self.ask(blanks, 1, timeout=None, **brief)) as outcomes:
-            return any(
-                not isinstance(one, lv.Error) or isinstance(one, lv.IncompleteError) for _, one in outcomes
-            )
-
-    def fields(self, path: str, outcome: _Outcome) -> dict[str, Any]:
-        if isinstance(outcome, lv.ImageError | lv.DeadlineError | lv.IncompleteError) or (
-            isinstance(outcome, lv.PromptError) and self._command_is_sound
-        ):
-            return {"error": str(outcome)}
-        if isinstance(outcome, lv.PromptError):
-            raise outcome
-        if isinstance(outcome, lv.Error):
-            raise lv.Error(f"Stopped at {path}: {outcome}") from outcome
-        if isinstance(outcome, lv.Extraction):
-            return output.extraction_json(outcome)
-        if not isinstance(outcome, lv.Reply):
-            return {"scores": outcome}
-        fields = output.reply_json(outcome)
-        del fields["timings"]  # they include waiting for the other pictures
-        try:
-            _ = outcome.parsed
-        except lv.IncompleteError as error:
-            fields["error"] = str(error)
-        return fields
+def _fields(task: BatchTask[Any], path: str, outcome: object) -> dict[str, Any]:
+    if isinstance(outcome, REQUEST_ERRORS):
+        return {"error": str(outcome)}
+    if isinstance(outcome, lv.Error):
+        raise lv.Error(f"Stopped at {path}: {outcome}") from outcome
+    fields, problem = task.to_json(outcome), task.problem(outcome)
+    fields.pop("timings", None)  # they include waiting for the other pictures
+    return fields | ({"error": str(problem)} if problem else {})

@@ -5,6 +5,7 @@ import sys
 import time
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections import deque
+from collections.abc import Iterable
 from itertools import islice
 
 import llamavision as lv
@@ -40,7 +41,7 @@ def add_watch_arguments(parser: ArgumentParser) -> None:
 def run_watch(arguments: Namespace) -> None:
     if arguments.count is not None and arguments.count < 1:
         raise lv.PromptError("--count must be at least 1.")
-    flags.check_task(arguments, arguments.question)
+    task = flags.read_task(arguments, arguments.question)
     source = int(arguments.source) if arguments.source.isdecimal() else inputs.literal(arguments.source)
     # Before loading, so that a mistyped name does not wait for a download.
     lv.check_watch_source(source)
@@ -63,10 +64,13 @@ def run_watch(arguments: Namespace) -> None:
             with watching:
                 for seen in islice(watching, arguments.count):
                     counter.add(seen)
+                    result = getattr(seen, task.result_name)
                     if arguments.json:
-                        output.print_json(_as_json(seen, counter.rate))
+                        frame = {"time": seen.time, "reused": seen.reused, "latency": seen.latency}
+                        output.print_json({**frame, "rate": counter.rate, **task.to_json(result)})
                     elif not (seen.reused and was_reused):
-                        print(f"{seen.time:8.1f} s {counter.rate:5.1f}/s  {_as_text(seen)}", flush=True)
+                        text = _as_text(seen, task.chances(result))
+                        print(f"{seen.time:8.1f} s {counter.rate:5.1f}/s  {text}", flush=True)
                     was_reused = seen.reused
         finally:
             if counter.frames:
@@ -105,21 +109,6 @@ class _FrameCounter:
         )
 
 
-def _as_text(seen: lv.Observation) -> str:
-    if seen.reused:
-        return "(unchanged)"
-    if seen.scores:
-        return ", ".join(f"{option} {score:.3f}" for option, score in seen.scores.items())
-    if seen.extraction:
-        return ", ".join(
-            f"{name} {value} {chance:.3f}" for name, value, chance in output.list_fields(seen.extraction)
-        )
-    return " ".join(str(seen).split())
-
-
-def _as_json(seen: lv.Observation, rate: float) -> dict[str, object]:
-    if seen.extraction:
-        answer = output.extraction_json(seen.extraction)
-    else:
-        answer = output.reply_json(seen.reply) if seen.reply else {"scores": seen.scores}
-    return {"time": seen.time, "reused": seen.reused, "latency": seen.latency, "rate": rate, **answer}
+def _as_text(seen: lv.Observation, chances: Iterable[tuple[tuple[str, ...], float]]) -> str:
+    findings = ", ".join(f"{' '.join(words)} {chance:.3f}" for words, chance in chances)
+    return "(unchanged)" if seen.reused else findings or " ".join(str(seen).split())
