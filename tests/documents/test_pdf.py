@@ -27,7 +27,7 @@ from tests.documents.samples import (
     scanned,
     with_broken_page,
 )
-from tests.engine.tools import wait_until
+from tests.engine.tools import paused, wait_until
 
 PDF = numbered(5)
 
@@ -260,14 +260,13 @@ def test_streams_that_wait_for_the_model_do_not_hold_the_helpers(load_tiny):
     model, document = load_tiny(context_size=512), lv.Document(numbered(8), dpi=200)
 
     async def main():
-        busy = [model.stream(f"{number}" * 100, max_tokens=190) for number in range(100, 900)]
-        await asyncio.sleep(0.3)
-        waiting = [model.stream("What?", page, max_tokens=2) for page in document]
-        await asyncio.sleep(1)
-        assert lv.Document(PDF)[0].text == "Page 1"
-        assert model.stats.pending > len(waiting)
-        for stream in busy + waiting:
-            stream.close()
+        with paused(model):
+            waiting = [model.stream("What?", page, max_tokens=2) for page in document]
+            await asyncio.sleep(1)  # for them to take the helpers; a slow machine still passes
+            assert lv.Document(PDF)[0].text == "Page 1"
+            assert model.stats.pending == len(waiting)
+            for stream in waiting:
+                stream.close()
 
     asyncio.run(main())
 

@@ -4,7 +4,6 @@ import asyncio
 import io
 import os
 import threading
-import time
 import tracemalloc
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -93,17 +92,27 @@ def test_a_shared_system_message_does_not_make_a_request_wait_for_anothers_pictu
 
 
 def test_streams_that_wait_to_share_a_picture_do_not_keep_a_small_one_unprepared(tiny, monkeypatch):
-    indexes = []
-    on_each_tile(tiny, monkeypatch, lambda tile: (indexes.append(tile.index), time.sleep(0.1)))
+    indexes, submitted, all_submitted = [], [], threading.Event()
+    scheduler = tiny._engine._scheduler
+    submit = scheduler.submit
+
+    def counted(*arguments):
+        submit(*arguments)
+        submitted.append(arguments)
+        if len(submitted) == 4:
+            all_submitted.set()
+
+    monkeypatch.setattr(scheduler, "submit", counted)
+    # The large picture takes as long as the other requests need to be prepared, if they can be.
+    on_each_tile(tiny, monkeypatch, lambda tile: (indexes.append(tile.index), all_submitted.wait(0.5)))
 
     async def main():
         large = [tiny.stream("What?", [noise(0), noise(n)], detail="high", max_tokens=1) for n in (1, 2, 3)]
         await tiny.stream("What?", noise(4), detail="low", max_tokens=1)
-        for stream in large:
-            stream.close()
+        await asyncio.gather(*large)
 
     asyncio.run(main())
-    assert 16 not in indexes
+    assert indexes[: indexes.index(16)].count(0) == 2
 
 
 @pytest.fixture

@@ -70,12 +70,22 @@ def test_leaving_the_loop_hangs_up(tiny, kind):
 
 
 @each_protocol
-def test_no_backlog_forms_behind_a_slow_reader(tiny, kind):
+def test_no_backlog_forms_behind_a_slow_reader(tiny, kind, monkeypatch):
+    captured, frames = [], VideoReader.frames
+
+    def recorded(*arguments, **options):
+        for frame in frames(*arguments, **options):
+            number = number_of(frame.read())
+            yield frame
+            captured.append(number)
+
+    monkeypatch.setattr(VideoReader, "frames", recorded)
     with kind() as camera, closing(tiny.watch(camera.url(), "?", max_tokens=1)) as watching:
         next(watching)
-        time.sleep(0.3)
+        enough = len(captured) + 15
+        until(lambda: len(captured) >= enough)
         camera.showing = 77
-        time.sleep(0.7)
+        until(lambda: 77 in captured)
         assert number_of(next(watching).frame) == 77
 
 

@@ -123,11 +123,12 @@ def test_a_refused_request_is_retried(hub, step, status):
 
 
 @pytest.mark.parametrize("headers", [{"Retry_After": 2}, {"RateLimit": '"api";r=0;t=2'}])
-def test_it_waits_as_long_as_the_hub_asks(hub, caplog, headers):
+def test_it_waits_as_long_as_the_hub_asks(hub, caplog, monkeypatch, headers):
     hub.refusals["listing"].append((429, headers))
-    start = time.monotonic()
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
     assert weights() == WEIGHTS
-    assert time.monotonic() - start >= 2
+    assert waits == [2]
     assert "Trying again in 2 s" in caplog.text
 
 
