@@ -44,6 +44,7 @@ from llamavision._requests.stream import Stream, StreamEvents
 from llamavision._requests.watch import Observation, Watch
 from llamavision._store.adapters import Lora
 from llamavision._store.cached import CachedModel, cached_models, remove
+from llamavision._store.progress import Progress
 from llamavision._store.resolve import convert, download, quantize
 from llamavision._tasks.boxes import Box, Region
 from llamavision._tasks.extract.form import Extraction
@@ -109,6 +110,7 @@ __all__ = [
     "ParsedPage",
     "Pixels",
     "Precision",
+    "Progress",
     "Prompt",
     "PromptError",
     "PromptLike",

@@ -20,7 +20,7 @@ from llamavision._core.context import (
     parse_rope,
 )
 from llamavision._core.grammar import Grammar
-from llamavision._core.logs import OutOfMemoryError
+from llamavision._core.logs import OutOfMemoryError, forward_logs
 from llamavision._core.mtmd import Chunk, Geometry, MtmdEncoder, TileInput, TokenLimits
 from llamavision._core.native import LIBRARY_DIR, return_freed_memory
 from llamavision._core.placement import AbortedError, CpuRuntime, Placement, kernel_name, kernel_names

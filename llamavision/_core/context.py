@@ -98,7 +98,7 @@ class Context(Handle):
         params.flash_attn_type = placement.flash_attention
         params.type_k = params.type_v = lib.GGML_TYPE_F32 if placement.exact else lib.GGML_TYPE_F16
         params.abort_callback = ffi.addressof(lib, "lv_should_abort")
-        params.abort_callback_data = cpu.abort_flag.pointer
+        params.abort_callback_data = cpu.abort_flag
         for name, value in (rope or {}).items():
             setattr(params, name, value)
 

@@ -90,7 +90,7 @@ class MtmdEncoder(Handle):
         params.image_min_tokens, params.image_max_tokens = limits
         if not params.device:
             params.cb_eval = ffi.addressof(lib, "lv_encoder_eval_callback")
-            params.cb_eval_user_data = placement.cpu.abort_flag.pointer
+            params.cb_eval_user_data = placement.cpu.abort_flag
         with native_call():
             if not (encoder := lib.mtmd_init_from_file(path_bytes(path), weights.pointer, params)):
                 remedy = 'Use a smaller type of projector, or vision_device="cpu".'

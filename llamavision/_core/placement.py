@@ -40,23 +40,8 @@ class Accelerator(Handle):
         return int(lib.lv_accelerator_operations(self.pointer))
 
 
-class AbortFlag:
-    """Aborts llama.cpp's current computation. Any thread may set it."""
-
-    def __init__(self) -> None:
-        self.pointer = ffi.new("lv_abort_flag *")
-
-    @property
-    def requested(self) -> bool:
-        return bool(self.pointer.requested)
-
-    @requested.setter
-    def requested(self, value: bool) -> None:
-        self.pointer.requested = value
-
-
 class AbortedError(Exception):
-    """A computation ended early because its `AbortFlag` was set."""
+    """A computation ended early because its `abort_flag` was set."""
 
 
 class CpuRuntime:
@@ -65,7 +50,8 @@ class CpuRuntime:
     def __init__(self, threads: int, *, accelerate: bool) -> None:
         device_pointers()  # loads the CPU backend, which makes the pool
         self.threads = threads
-        self.abort_flag = AbortFlag()
+        # Any thread may set its `requested`, which aborts the current computation.
+        self.abort_flag = ffi.new("lv_abort_flag *")
         with native_call():
             if not (pool := lib.lv_threadpool_new(threads)):
                 raise ModelError(
@@ -74,15 +60,14 @@ class CpuRuntime:
                 )
         self.pool = Handle(pool, lib.lv_threadpool_free)
         kernels = kernel_name() if accelerate else None
-        abort_flag = self.abort_flag.pointer
         self.accelerator, self.int8_accelerator = (
-            Accelerator(kernels, pool, threads, abort_flag, int8=int8) if kernels else None
+            Accelerator(kernels, pool, threads, self.abort_flag, int8=int8) if kernels else None
             for int8 in (False, True)
         )
 
     def pointers(self) -> list[Pointer]:
         """What must outlive anything that computes on these threads."""
-        return [self.abort_flag.pointer, *(one.pointer for one in self._handles())]
+        return [self.abort_flag, *(one.pointer for one in self._handles())]
 
     def close(self) -> None:
         for handle in self._handles():

@@ -1,6 +1,7 @@
 """Text to tokens and back."""
 
 import re
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,6 +21,8 @@ _HTML_TAG = re.compile(
     r"|sub|sup|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
 )
 
+_Tables: TypeAlias = tuple[frozenset[int], dict[int, str], dict[str, int]]
+
 
 class Vocab:
     def __init__(self, model: LlamaModel) -> None:
@@ -34,14 +37,27 @@ class Vocab:
         self.adds_bos: bool = self.bos is not None and lib.llama_vocab_get_add_bos(vocab)
         self.end_tokens = frozenset(token for token in tokens if lib.llama_vocab_is_eog(vocab, token))
         attributes = [lib.llama_vocab_get_attr(vocab, token) for token in tokens]
-        self.control_tokens = frozenset(token for token in tokens if attributes[token] & _CONTROL)
+        controls = frozenset(token for token in tokens if attributes[token] & _CONTROL)
         tags = {token for token in tokens if attributes[token] & _USER_DEFINED and _is_tag(self.text(token))}
-        # The tokens that are markup and not text, with their spellings.
-        self.special_tokens = {token: self.text(token) for token in sorted(self.control_tokens | tags)}
-        self.special_ids = {text: token for token, text in self.special_tokens.items() if text.strip()}
+        spellings = {token: self.text(token) for token in sorted(controls | tags)}
+        ids = {text: token for token, text in spellings.items() if text.strip()}
+        model.special_tables = controls, spellings, ids
         count = ffi.new("int32_t *")
         suppressed = lib.llama_vocab_get_suppress_tokens(vocab, count)
         self.suppressed_tokens = [suppressed[i] for i in range(count[0]) if suppressed[i] in tokens]
+
+    @property
+    def control_tokens(self) -> frozenset[int]:
+        return self._tables()[0]
+
+    @property
+    def special_tokens(self) -> dict[int, str]:
+        """The tokens that are markup and not text, with their spellings."""
+        return self._tables()[1]
+
+    @property
+    def special_ids(self) -> dict[str, int]:
+        return self._tables()[2]
 
     def pointers(self) -> tuple[Pointer, Pointer]:
         """The model and its vocabulary; keep the first alive while using the second."""
@@ -84,6 +100,12 @@ class Vocab:
         if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < self.size:
             raise PromptError(f"A token id is an integer from 0 to {self.size - 1}, not {token!r:.60}.")
         return int(token)
+
+    def _tables(self) -> _Tables:
+        tables: _Tables | None = self.model.special_tables
+        if tables is None:
+            raise ModelError("The model is closed.")
+        return tables
 
 
 def _is_tag(text: str) -> bool:

@@ -44,6 +44,11 @@ class LlamaModel(Handle):
         super().__init__(model, lib.llama_model_free, *parents)
         self.trained_context: int = lib.llama_model_n_ctx_train(model)
         self.vocab_size: int = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
+        self.special_tables: Any = None  # `Vocab`'s, which can take megabytes and so go with the weights
+
+    def close(self) -> None:
+        self.special_tables = None
+        super().close()
 
 
 def load_vocab_only(path: Path) -> LlamaModel:

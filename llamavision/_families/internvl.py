@@ -38,9 +38,6 @@ class AspectGridProcessor(TiledProcessor):
         layout[places[0] : places[-1] + 1] = [self.tile_geometry] * (n_tiles + 1 if n_tiles > 1 else 1)
         return layout
 
-    def version_1_layout(self, size: Size, n_tokens: int) -> Layout:
-        return layout_of(self.encoder.layout(*size))
-
     def tiles(self, image: Image.Image, size: Size) -> list[Image.Image]:
         tiles = self.cut(image.resize(self.canvas_size(self._grid(size, self._max_tiles)), self.resample))
         return [*tiles, self.overview(image)] if len(tiles) > 1 else tiles

@@ -1,15 +1,14 @@
 """LLaVA-1.5 and 1.6, and MobileVLM 1 and 2, which all have a CLIP encoder."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from llamavision._core import Floats, Geometry, Integers
+from llamavision._core import Floats, Geometry, Integers, MtmdEncoder, Vocab
 from llamavision._families.common.family import Family
 from llamavision._families.common.image_processor import (
     Detail,
@@ -17,7 +16,6 @@ from llamavision._families.common.image_processor import (
     MergeStep,
     Size,
     TiledProcessor,
-    layout_of,
     scaled,
     within_limits,
 )
@@ -50,14 +48,16 @@ class PaddingProcessor(TiledProcessor):
 class AnyResolutionProcessor(TiledProcessor):
     """LLaVA-1.6: an overview, and then a grid of tiles, joined into rows of tokens without their padding."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self, encoder: MtmdEncoder, vocab: Vocab, mmproj: GgufHeader, caps: Mapping[str, int | None]
+    ) -> None:
+        super().__init__(encoder, vocab, mmproj, caps)
         sides = self.metadata[GRIDS]
         self._canvases: list[Size] = list(zip(sides[1::2], sides[::2], strict=True))
         self._side_tokens = math.isqrt(self.tile_geometry.n_tokens)
         # With no row break in the file, the tiles' tokens follow each other whole, as in its "flat" merge.
-        name = next(filter(self.mmproj.tensors.__contains__, ROW_BREAKS), None)
-        self._row_break = np.frombuffer(self.mmproj.read_tensor(name), np.float32) if name else None
+        name = next(filter(mmproj.tensors.__contains__, ROW_BREAKS), None)
+        self._row_break = np.frombuffer(mmproj.read_tensor(name), np.float32) if name else None
 
     def target_size(self, size: Size, detail: Detail) -> Size:
         size = (2, 2) if size == _OVERVIEW_ONLY else within_limits(size)
@@ -72,9 +72,6 @@ class AnyResolutionProcessor(TiledProcessor):
     def layout(self, size: Size) -> Layout:
         n_tokens = self.tile_geometry.n_tokens
         return [Geometry.sequential(n_tokens + (0 if size == _OVERVIEW_ONLY else self._order(size).size))]
-
-    def version_1_layout(self, size: Size, n_tokens: int) -> Layout:
-        return layout_of(self.encoder.layout(*size))
 
     def merge_step(self, size: Size) -> MergeStep | None:
         if size == _OVERVIEW_ONLY:

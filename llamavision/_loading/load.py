@@ -13,6 +13,7 @@ from llamavision._prompt.builder import PromptBuilder
 from llamavision._prompt.image_encoder import ImageEncoder
 from llamavision._store.adapters import Lora, find_adapters, fitted_to
 from llamavision._store.paths import StrPath
+from llamavision._store.progress import ProgressOption
 from llamavision._store.resolve import download
 from llamavision._tasks.task import Pipeline
 from llamavision.errors import BusyError, DeviceError, ModelError
@@ -41,7 +42,7 @@ def load(
     accelerate: bool = True,
     precision: Precision = "auto",
     speculate: bool = True,
-    progress: bool = True,
+    progress: ProgressOption = True,
 ) -> Model:
     """Load a model from a hub repo, an alias, a folder or a .gguf file; with no source, the default one.
 
@@ -61,6 +62,7 @@ def load(
     precision: how those kernels compute the vision encoder: "16-bit", or "int8", which is faster. "auto" is
         int8 for SmolVLM-256M and 500M.
     speculate: whether to guess an answer's next tokens, and have the model check several in one pass.
+    progress: True for bars on stderr, or a function that gets each `Progress`. Raising in it cancels.
     """
     _check_count("gpu_layers", gpu_layers, 0, 1 << 16)
     _check_count("context_size", context_size, 2, _MAX_CONTEXT)

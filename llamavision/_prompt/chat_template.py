@@ -2,21 +2,22 @@
 
 import json
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import groupby
 from typing import Any, Literal, NoReturn, TypeAlias
 
 from jinja2 import Undefined, UndefinedError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing_extensions import Self
 
 from llamavision._cancellation import check_cancelled
 from llamavision._prompt.messages import PART_FIELDS, Message, Picture, Role, Text
 from llamavision._prompt.prompt_options import THINKING_SWITCHES
 from llamavision._prompt.reasoning_formats import find_formats
-from llamavision._prompt.turn_order import TurnOrder
 from llamavision.errors import ModelError, PromptError
 
 
@@ -56,9 +57,6 @@ CHAT_FORMATS = {
 # Stands for an image in rendered text. A lone surrogate, so no valid text can hold it.
 IMAGE_MARKER = "\udc01"
 
-# A config file is valid Jinja too, and would put its quotes and escapes in every prompt.
-_JSON_CONFIG = re.compile(r'\ufeff?\s*\{\s*(".*)?"chat_template"\s*:', re.DOTALL)
-
 _PIECES_PER_CHECK = 64
 _FIRST, _SECOND = "⁅1⁆", "⁅2⁆"
 
@@ -67,8 +65,7 @@ class ChatTemplate:
     """Templates differ in the messages they understand, so each is probed once, when it is loaded."""
 
     def __init__(self, source: str, bos: str, eos: str, special_tokens: Container[str]) -> None:
-        if _JSON_CONFIG.match(source):
-            raise ModelError('The chat template is a whole JSON file. Pass only its "chat_template" string.')
+        source = source.removeprefix("\ufeff")  # the byte-order mark, which `Path.read_text` keeps
         named = CHAT_FORMATS.get(source, NamedFormat(source))
         try:
             self._template = jinja_environment().from_string(named.source)
@@ -93,6 +90,9 @@ class ChatTemplate:
         self.placeholder = self._probe_placeholder()
         self._turn_order = TurnOrder.probe(self._shows, empty_answer=bool(self._probe(self._exchange(""))))
         turns = self._probe(self._exchange("a"))
+        # A config file is valid Jinja too, and would put its quotes and escapes in every prompt.
+        if '"chat_template"' in turns:
+            raise ModelError('The chat template is a whole JSON file. Pass only its "chat_template" string.')
         self.opens_with_bos = bool(bos) and turns.startswith(bos) and turns.count(bos) == 1
 
         # Some templates put their markers together from pieces, so the source alone may not show them.
@@ -233,6 +233,64 @@ def _refusal(error: Exception) -> PromptError:
 def _undefined_name(error: Exception) -> str | None:
     found = isinstance(error, UndefinedError) and re.fullmatch(r"'(\w+)' is undefined", str(error))
     return found[1] if found else None
+
+
+@dataclass(frozen=True)
+class TurnOrder:
+    """Which orders of roles a template takes. Messages that it would refuse or drop are rearranged."""
+
+    system: bool
+    several_systems: bool
+    late_system: bool
+    repeats: bool
+    greeting: bool
+    empty_answer: bool
+
+    @classmethod
+    def probe(cls, shows: Callable[[Sequence[Role]], bool], *, empty_answer: bool) -> Self:
+        """`shows` says whether the template shows every message of a conversation with these roles."""
+        system = shows(["system", "user"])
+        return cls(
+            system=system,
+            several_systems=shows(["system", "system", "user"]),
+            late_system=shows(["system", "user", "assistant", "system", "user"]),
+            repeats=shows(["user", "user", "assistant", "assistant", "user"]),
+            greeting=shows(["assistant", "user"]) and (not system or shows(["system", "assistant", "user"])),
+            empty_answer=empty_answer,
+        )
+
+    def arrange(self, messages: Sequence[Message]) -> list[Message]:
+        if not self.empty_answer:
+            messages = [one for one in messages if one.parts or one.tool_calls or one.role != "assistant"]
+        n_leading = next((n for n, one in enumerate(messages) if one.role != "system"), len(messages))
+        n_leading = n_leading if self.system else 0
+        leading, turns = list(messages[:n_leading]), list(messages[n_leading:])
+        if not self.several_systems:
+            leading = _merge_neighbours(leading, ["system"])
+        if not self.system or (not self.late_system and any(turn.role == "system" for turn in turns)):
+            # The system's text opens the next user message.
+            turns = [replace(turn, role="user") if turn.role == "system" else turn for turn in turns]
+            turns = _merge_neighbours(turns, ["user"])
+        if not self.repeats:
+            turns = _merge_neighbours(turns, ["user", "assistant"])
+        if not self.greeting and turns and turns[0].role == "assistant":
+            turns.insert(0, Message("user"))
+        return leading + turns
+
+
+def _merge_neighbours(messages: Sequence[Message], roles: Sequence[Role]) -> list[Message]:
+    merged: list[Message] = []
+    for role, run in groupby(messages, key=lambda message: message.role):
+        neighbours = list(run)
+        merged += [_merge(neighbours)] if role in roles else neighbours
+    return merged
+
+
+def _merge(run: Sequence[Message]) -> Message:
+    parts = [part for message in run for part in (Text("\n\n"), *message.parts)]
+    reasoning = "\n\n".join(message.reasoning for message in run if message.reasoning)
+    calls = tuple(call for message in run for call in message.tool_calls)
+    return replace(run[-1], reasoning=reasoning, tool_calls=calls).with_parts(parts[1:])
 
 
 class _GenerationTag(Extension):

@@ -5,40 +5,37 @@ import json
 import os
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from llamavision._core import Floats
 from llamavision._files import atomically
+from llamavision._prompt import encoded_v1
 from llamavision.errors import ImageError
 
 _FORMAT = "llamavision.encoded-image"
-# The two versions have the same fields. They differ in the layout that some families give a size.
 _VERSION = 2
 _MAX_SIDE = 1 << 16
 _MAX_MAGNITUDE = 65504  # what the language model's 16-bit arithmetic can hold
 
 
+class Origin(NamedTuple):
+    size: tuple[int, int]  # the processor's target size, from which the layout is rebuilt
+    n_tiles: int
+    projector: str
+    version: int = _VERSION
+
+
 class EncodedImage:
     """The embeddings of one image. Any model with the same projector accepts it in place of the image."""
 
-    def __init__(
-        self,
-        embeddings: Floats,
-        *,
-        _size: tuple[int, int],
-        _n_tiles: int,
-        _projector: str,
-        _version: int = _VERSION,
-    ) -> None:
+    def __init__(self, embeddings: Floats, _origin: Origin) -> None:
         """Use `Model.encode_image` or `EncodedImage.load`."""
         embeddings.flags.writeable = False
         self._embeddings = embeddings
-        self._size = _size  # the processor's target size, from which the layout is rebuilt
-        self._n_tiles = _n_tiles
-        self._projector = _projector
-        self._version = _version
+        self._origin = _origin
 
     @property
     def embeddings(self) -> Floats:
@@ -55,16 +52,14 @@ class EncodedImage:
     @property
     def n_tiles(self) -> int:
         """The number of encoder passes that made it."""
-        return self._n_tiles
+        return self._origin.n_tiles
 
     def with_embeddings(self, embeddings: ArrayLike) -> "EncodedImage":
         """The same layout with a copy of other embeddings, which must have the same shape."""
         copy = _checked(embeddings)
         if copy.shape != self._embeddings.shape:
             raise ImageError(f"The embeddings must have shape {self._embeddings.shape}, not {copy.shape}.")
-        return EncodedImage(
-            copy, _size=self._size, _n_tiles=self._n_tiles, _projector=self._projector, _version=self._version
-        )
+        return EncodedImage(copy, self._origin)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, whole or not at all."""
@@ -72,9 +67,9 @@ class EncodedImage:
 
         if not isinstance(path, str | os.PathLike):
             raise ImageError(f"An encoded image is saved to a path, not to {type(path).__name__}.")
-        digest = self._digest.hex()
-        layout = json.dumps({"size": self._size, "n_tiles": self._n_tiles, "projector": self._projector})
-        metadata = {"format": _FORMAT, "version": str(self._version), "layout": layout, "sha256": digest}
+        (size, n_tiles, projector, version), digest = self._origin, self._digest.hex()
+        layout = json.dumps({"size": size, "n_tiles": n_tiles, "projector": projector})
+        metadata = {"format": _FORMAT, "version": str(version), "layout": layout, "sha256": digest}
         try:
             with atomically(Path(path)) as partial:
                 partial.write_bytes(save({"embeddings": self._embeddings}, metadata))
@@ -92,19 +87,13 @@ class EncodedImage:
                 metadata = file.metadata() or {}
                 if metadata.get("format") != _FORMAT:
                     raise ValueError("it is another kind of file")
-                if (version := int(metadata["version"])) not in (1, _VERSION):
+                if (version := int(metadata["version"])) not in (encoded_v1.VERSION, _VERSION):
                     raise ValueError(f"it has format version {version}; upgrade llamavision")
                 embeddings = _checked(file.get_tensor("embeddings"))
             layout = json.loads(metadata["layout"])
             (width, height), n_tiles = map(int, layout["size"]), int(layout["n_tiles"])
-            image = cls(
-                embeddings,
-                _size=(width, height),
-                _n_tiles=n_tiles,
-                _projector=layout["projector"],
-                _version=version,
-            )
-            sizes_fit = 0 < min(image._size) <= max(image._size) <= _MAX_SIDE
+            image = cls(embeddings, Origin((width, height), n_tiles, layout["projector"], version))
+            sizes_fit = 0 < min(width, height) <= max(width, height) <= _MAX_SIDE
             if image._digest.hex() != metadata["sha256"] or not sizes_fit:
                 raise ValueError("it is damaged")
         except (OSError, SafetensorError, ArithmeticError, KeyError, TypeError, ValueError) as error:
@@ -113,8 +102,8 @@ class EncodedImage:
 
     @cached_property
     def _digest(self) -> bytes:
-        fields = (self._size, self._n_tiles, self._projector)
-        digest = hashlib.sha256(repr(fields if self._version == 1 else (*fields, self._version)).encode())
+        fields = encoded_v1.hashed_fields(*self._origin)
+        digest = hashlib.sha256(repr(fields).encode())
         digest.update(self._embeddings.data)
         return digest.digest()
 

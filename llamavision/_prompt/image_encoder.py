@@ -32,7 +32,8 @@ from llamavision._families.common.image_processor import (
 from llamavision._gguf.header import GgufHeader
 from llamavision._media.documents.document import Page
 from llamavision._media.images import ImageSource, Pixels, read_image
-from llamavision._prompt.encoded_image import EncodedImage
+from llamavision._prompt.encoded_image import EncodedImage, Origin
+from llamavision._prompt.encoded_v1 import stored_layout
 from llamavision.errors import ImageError, ModelError
 
 # Together, the layouts of these sizes have every delimiter token and the largest tile.
@@ -124,12 +125,10 @@ class ImageEncoder:
         return _with_tiles(layout, _digest(frames, size), preprocess=preprocess)
 
     def tokenize_encoded(self, image: EncodedImage) -> list[Item]:
-        if image._projector != self._fingerprint:
+        size, _, projector, version = image._origin
+        if projector != self._fingerprint:
             raise ImageError("This EncodedImage was made by another projector. Encode the image again.")
-        if image._version == 1:
-            layout = self._processor.version_1_layout(image._size, image.n_tokens)
-        else:
-            layout = self._processor.layout(image._size)
+        layout = stored_layout(self._processor, size, image.n_tokens, version)
         fits = _largest_non_causal_tile(layout) <= self.max_non_causal_tokens
         if not fits or image.embeddings.shape != (count_image_tokens(layout), self._mtmd.width):
             raise ImageError("This EncodedImage does not have the shape that the model gives its size.")
@@ -152,9 +151,7 @@ class ImageEncoder:
     def to_encoded_image(self, tiles: Sequence[Floats], size: Size) -> EncodedImage:
         step = self._processor.merge_step(size)
         n_passes = len(step.passes if step else tiles)
-        return EncodedImage(
-            np.concatenate(tiles), _size=size, _n_tiles=n_passes, _projector=self._fingerprint
-        )
+        return EncodedImage(np.concatenate(tiles), Origin(size, n_passes, self._fingerprint))
 
     def close(self) -> None:
         self._mtmd.close()

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from PyInstaller.utils.hooks import can_import_module, collect_data_files, collect_submodules, copy_metadata
 
 from llamavision._core import LIBRARY_DIR
-from llamavision._core.backends.companions import COMPANIONS, find_companions, find_installed
+from llamavision._core.backends.loader import COMPANIONS, find_companions, find_installed
 
 hiddenimports = ["_cffi_backend", "llamavision._native", *collect_submodules("llamavision._cli.commands")]
 hiddenimports += ["pillow_heif"] if can_import_module("pillow_heif") else []

@@ -1,6 +1,5 @@
 """Lists and deletes the models in the hub's cache and in our own. It never touches the network."""
 
-import dataclasses
 import difflib
 import os
 import shutil
@@ -8,7 +7,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 from llamavision._gguf.model_files import shard_names
@@ -103,7 +101,7 @@ def files_in(folders: list[Path]) -> list[Path]:
 
 
 def converted_from(repo_id: str, commit: str) -> Path:
-    return converted_folder(Checkpoint(Repo(repo_id, commit, ()), False))
+    return converted_folder(Checkpoint(Repo(repo_id, commit, ())))
 
 
 def _repo_entry(repo_id: str) -> CacheEntry:
@@ -174,7 +172,7 @@ def _find(source: StrPath) -> tuple[CacheEntry, str | None]:
         raise ModelError(f"All revisions of a model are removed together. Name {address.location} alone.")
     name = str(address.location)
     if isinstance(address.location, Path) and address.location.is_dir():
-        name = converted_folder(Checkpoint(Folder.scan(address.location), False)).name
+        name = converted_folder(Checkpoint(Folder.scan(address.location))).name
     if name not in entries:
         raise missing
     return entries[name], address.tag
@@ -196,7 +194,7 @@ def _converted_weights(entry: CacheEntry) -> list[Path]:
     """Those of each revision that has a whole conversion."""
     weights, is_converted = [], False
     for snapshot in entry.snapshots():
-        checkpoint = Checkpoint(Folder.scan(snapshot), False)
+        checkpoint = Checkpoint(Folder.scan(snapshot))
         made = [file.name for file in converted_from(entry.source, snapshot.name).glob("*.gguf")]
         if language_models_in(made) and (projectors_in(made) or not checkpoint.has_vision):
             weights += [snapshot / name for name in checkpoint.weight_names]
@@ -234,14 +232,9 @@ def _delete_in_hub_cache(*, repos: Collection[Path] = (), blobs: Collection[Path
     """Through the hub's client, as only it knows which blobs other repositories share."""
     from huggingface_hub import DeleteCacheStrategy
 
-    plan: dict[str, Any] = {
-        "expected_freed_size": 0,
-        "repos": repos,
-        "blobs": blobs,
-        "cache_dir": hub_cache(),
-    }
-    # Its fields differ between versions.
-    fields = {one.name: plan.get(one.name, ()) for one in dataclasses.fields(DeleteCacheStrategy)}
-    DeleteCacheStrategy(**fields).execute()
+    none = frozenset[Path]()
+    DeleteCacheStrategy(
+        0, blobs=frozenset(blobs), refs=none, repos=frozenset(repos), snapshots=none, cache_dir=hub_cache()
+    ).execute()
     if left := next(filter(os.path.lexists, [*repos, *blobs]), None):  # the client only logs a failure
         raise PermissionError(f"{left} is still there. Check its permissions, and that no program uses it")

@@ -1,33 +1,84 @@
-"""Progress bars, on stderr."""
+"""Tells the caller how far a download or a conversion has come, without each function passing that down."""
 
+import inspect
 import sys
-from typing import Any
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypeVar
 
-from tqdm import tqdm
+from llamavision.errors import ModelError
 
+Stage: TypeAlias = Literal["download", "check", "convert", "quantize"]
+Result = TypeVar("Result")
 
-class Bar(tqdm):  # type: ignore[type-arg]
-    """Counts bytes. It updates rarely when stderr is a file, where every update would stay."""
-
-    hidden = False
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        options.pop("name", None)  # Older hub clients pass this, and tqdm refuses it.
-        on_terminal = sys.stderr is not None and sys.stderr.isatty()
-        options |= {"unit": "B", "unit_scale": True, "mininterval": 0.1 if on_terminal else 10}
-        options["disable"] = self.hidden or sys.stderr is None
-        super().__init__(*args, **options)
+_VERBS = {"download": "Downloading", "check": "Checking", "convert": "Converting", "quantize": "Quantising"}
 
 
-class HiddenBar(Bar):
-    hidden = True
+@dataclass(frozen=True)
+class Progress:
+    """How far a stage has come with the file `name`, in bytes. `total` is None while it is unknown."""
+
+    stage: Stage
+    name: str
+    done: int
+    total: int | None
 
 
-def bar_class(progress: bool) -> type[Bar]:
-    return Bar if progress else HiddenBar
+ProgressOption: TypeAlias = bool | Callable[[Progress], object]
+
+_listener: ContextVar[Callable[[Progress], object] | None] = ContextVar("progress", default=None)
 
 
-def announce(step: str, progress: bool) -> None:
-    """For a step that cannot say how far it has come."""
-    if progress and sys.stderr is not None:
-        print(f"{step}...", file=sys.stderr, flush=True)
+class _Cancelled(BaseException):
+    """Carries what the caller's function raised. It is no Exception, so every handler lets it pass."""
+
+
+def with_progress(progress: ProgressOption, work: Callable[[], Result]) -> Result:
+    """While `work` runs, `report` goes where `progress` says."""
+    if not (isinstance(progress, bool) or callable(progress)) or inspect.iscoroutinefunction(progress):
+        raise ModelError(f"progress is True, False or a function that is not async, not {progress!r:.60}.")
+    bars = _Bars()
+    token = _listener.set(progress if callable(progress) else bars.show if progress else None)
+    try:
+        return work()
+    except _Cancelled as cancelled:
+        error: Exception = cancelled.args[0]
+    finally:
+        _listener.reset(token)
+        bars.close()
+    raise error
+
+
+def report(stage: Stage, name: str, done: int, total: int | None) -> None:
+    """Call it on the caller's thread, and only where the work can be abandoned."""
+    if (listener := _listener.get()) is not None:
+        try:
+            listener(Progress(stage, name, done, total))
+        except Exception as error:
+            raise _Cancelled(error) from None
+
+
+class _Bars:
+    """Draws a bar on stderr for each stage of each file."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def show(self, progress: Progress) -> None:
+        from tqdm import tqdm  # slow to import
+
+        if sys.stderr is None:
+            return
+        title = f"{_VERBS[progress.stage]} {progress.name}"
+        if self._bar is None or self._bar.desc != title:
+            self.close()
+            # Where stderr is a file, every update would stay.
+            seconds = 0.1 if sys.stderr.isatty() else 10
+            self._bar = tqdm(desc=title, total=progress.total, unit="B", unit_scale=True, mininterval=seconds)
+        self._bar.total = progress.total
+        self._bar.update(progress.done - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

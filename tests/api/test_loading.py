@@ -129,3 +129,9 @@ def test_a_json_file_is_not_taken_for_a_template(load_tiny, opening, ending):
     assert load_tiny(chat_template=template).prepare("Hi").n_tokens >= 2
     with pytest.raises(lv.ModelError, match="whole JSON file"):
         load_tiny(chat_template=f'{opening}"chat_template": "{template}"{ending}')
+
+
+def test_a_templates_byte_order_mark_is_not_in_the_prompt(load_tiny):
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    clean, marked = (load_tiny(chat_template=mark + template).prepare("Hi") for mark in ("", "\ufeff"))
+    assert marked.tokens.tolist() == clean.tokens.tolist()

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from llamavision._core.backends.companions import find_companions
+from llamavision._core.backends.loader import find_companions
 from tests.packaging.installs import GGML, Install, compile_stand_in
 
 

@@ -6,7 +6,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import llamavision as lv
-from llamavision._core.backends.companions import COMPANIONS
+from llamavision._core.backends.loader import COMPANIONS
 from tests.packaging.installs import ROOT
 
 tomllib = pytest.importorskip("tomllib" if sys.version_info >= (3, 11) else "tomli")

@@ -4,7 +4,9 @@ import hashlib
 import json
 import re
 import threading
+import time
 from collections import Counter
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -27,6 +29,8 @@ class Hub(ThreadingHTTPServer):
         self.refusals = {"listing": [], "HEAD": [], "GET": []}  # each answers one request: (status, headers)
         self.corrupt = Counter()  # for each file's name, how many more downloads get wrong bytes
         self.etag = sha256
+        self.xet_hashes = {}  # of the files that hf_xet is to fetch, by their names
+        self.xet_stores = []  # where it is sent: each answers one request for a token, and the last one all
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, repo, files, revision="main"):
@@ -47,6 +51,11 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, path))
         if hub.is_down:
             return None
+        if path == "/xet-token":
+            store = hub.xet_stores.pop(0) if len(hub.xet_stores) > 1 else hub.xet_stores[0]
+            # The client asks again each time, as this token has expired by its own margin of a minute.
+            expiry = int(time.time()) + 55
+            return self._send(200, X_Xet_Cas_Url=store, X_Xet_Access_Token="t", X_Xet_Token_Expiration=expiry)
         match = _INFO.fullmatch(path) or _FILE.fullmatch(path)
         if match is None or match[1] not in hub.revisions:
             return self._send(404, X_Error_Code="RepoNotFound")
@@ -71,7 +80,10 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET" and self.server.corrupt[name] > 0:
             self.server.corrupt[name] -= 1
             content = bytes(len(content))
-        self._send(200, content, X_Repo_Commit=commit, ETag=f'"{etag}"')
+        xet = {}
+        if xet_hash := self.server.xet_hashes.get(name):
+            xet = {"X_Xet_Hash": xet_hash, "X_Xet_Refresh_Route": f"{self.server.url}/xet-token"}
+        self._send(200, content, X_Repo_Commit=commit, ETag=f'"{etag}"', **xet)
 
     def _send(self, status, body=b"", **headers):
         self.send_response(status)
@@ -79,7 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # the client has cancelled
+                self.wfile.write(body)
 
     def log_message(self, *arguments):
         pass

@@ -10,6 +10,9 @@ import pytest
 from llamavision import convert, download, quantize
 from llamavision._families import check_files
 from llamavision._gguf.header import read_header
+from llamavision._store.convert import llama_cpp_scripts
+from llamavision._store.convert.checkpoint import Checkpoint
+from llamavision._store.hub.sources import Folder
 from llamavision.errors import ModelError
 from tests.store.samples import contents, smolvlm_tensors, write_safetensors, write_smolvlm_checkpoint
 
@@ -125,7 +128,7 @@ def test_processes_that_start_together_convert_once_and_without_torch(checkpoint
     outputs, errors = zip(*(process.communicate() for process in processes), strict=True)
     assert [process.returncode for process in processes] == [0, 0, 0], errors
     assert len(set(outputs)) == 1
-    assert sum(b"Converting the model" in error for error in errors) == 1
+    assert sum(b"Converting tiny-Q8_0.gguf" in error for error in errors) == 1
     check_files(download(checkpoint))
 
 
@@ -164,9 +167,7 @@ def test_a_damaged_checkpoint_leaves_nothing_behind(checkpoint, cache, name, dam
     [
         ("chat_template.json", b'{"chat_template": "Hi",\n}', r"not JSON.*line \d"),
         ("tokenizer_config.json", b'{"chat_template": "Hi",\n}', r"not JSON.*line \d"),
-        ("chat_template.json", '{"chat_template": "Hi"}'.encode("utf-8-sig"), "byte-order mark"),
-        ("chat_template.jinja", "Hi".encode("utf-8-sig"), "byte-order mark"),
-        ("chat_template.jinja", "Hi".encode("utf-16"), "not UTF-8"),
+        ("chat_template.jinja", "Hé!".encode("cp1252"), "not UTF-8"),
     ],
 )
 @pytest.mark.parametrize("model_type", ["idefics3", "gemma3"])  # one for each converter
@@ -176,6 +177,39 @@ def test_a_template_that_would_be_misread_is_named(checkpoint, tmp_path, name, d
     (checkpoint / name).write_bytes(data)
     with pytest.raises(ModelError, match=f"{name}.*{message}"):
         convert(checkpoint, tmp_path / "out")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("chat_template.jinja", "Hé\n!"),
+        ("chat_template.json", '{\n"chat_template": "Hé\\n!"}'),
+        ("tokenizer_config.json", '{\n"chat_template": "Hé\\n!"}'),
+    ],
+)
+def test_files_as_windows_saves_them_convert_like_clean_ones(checkpoint, tmp_path, name, text, encoding):
+    (checkpoint / name).write_text(text, "utf-8")
+    clean = convert(checkpoint, tmp_path / "clean").model
+    assert read_header(clean).metadata["tokenizer.chat_template"] == "Hé\n!"
+    for path in (checkpoint / name, checkpoint / "config.json"):
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    before = contents(checkpoint)
+    assert contents(convert(checkpoint, tmp_path / "out").model.parent) == contents(clean.parent)
+    assert download(checkpoint).model.read_bytes() == clean.read_bytes()
+    assert contents(checkpoint) == before
+
+
+def test_llama_cpps_scripts_are_given_clean_files(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(llama_cpp_scripts, "_EXTRA", ())
+    (checkpoint / "chat_template.jinja").write_text("Hé", "utf-8")
+    (checkpoint / "tokenization.py").write_text("pass")
+    clean = contents(checkpoint)
+    (checkpoint / "chat_template.jinja").write_text("Hé", "utf-16")
+    staged = llama_cpp_scripts.stage(Checkpoint(Folder.scan(checkpoint)), tmp_path / "staged")
+    assert contents(staged.text_folder) == clean
+    llama_cpp_scripts._copy_settings(staged.checkpoint, {}, tmp_path / "split")
+    assert contents(tmp_path / "split")["chat_template.jinja"] == clean["chat_template.jinja"]
 
 
 def test_an_unwritable_cache_names_the_remedy(checkpoint, cache):

@@ -4,6 +4,7 @@ import hashlib
 import os
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,6 +34,16 @@ llamavision.download("owner/m:Q8_0")
 def hub(hub):
     hub.publish("owner/m", {"m-Q8_0.gguf": WEIGHTS, "m-Q4_0.gguf": b"other"})
     return hub
+
+
+@pytest.fixture
+def sleeps(monkeypatch):
+    """The seconds of each pause on this thread, ours or the hub client's. None of them is taken."""
+    asked, thread, sleep = [], threading.get_ident(), time.sleep
+    monkeypatch.setattr(
+        time, "sleep", lambda n: asked.append(n) if threading.get_ident() == thread else sleep(n)
+    )
+    return asked
 
 
 def weights():
@@ -116,19 +127,18 @@ def test_callers_that_start_together_all_get_the_sound_file(hub):
 
 
 @pytest.mark.parametrize(("step", "status"), [("listing", 429), ("HEAD", 429), ("GET", 429), ("HEAD", 503)])
-def test_a_refused_request_is_retried(hub, step, status):
+def test_a_refused_request_is_retried(hub, sleeps, step, status):
     hub.refusals[step].append((status, {}))
     assert weights() == WEIGHTS
     assert not hub.refusals[step]
+    assert len(sleeps) == 1
 
 
 @pytest.mark.parametrize("headers", [{"Retry_After": 2}, {"RateLimit": '"api";r=0;t=2'}])
-def test_it_waits_as_long_as_the_hub_asks(hub, caplog, monkeypatch, headers):
+def test_it_waits_as_long_as_the_hub_asks(hub, sleeps, caplog, headers):
     hub.refusals["listing"].append((429, headers))
-    waits = []
-    monkeypatch.setattr(time, "sleep", waits.append)
     assert weights() == WEIGHTS
-    assert waits == [2]
+    assert sleeps == [2]
     assert "Trying again in 2 s" in caplog.text
 
 

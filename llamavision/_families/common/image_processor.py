@@ -50,8 +50,8 @@ class ImageProcessor:
     ) -> None:
         self.encoder = encoder
         self.vocab = vocab
-        self.mmproj = mmproj
-        self.metadata = mmproj.metadata
+        # The header itself is not kept, as a Prompt keeps this object after its model is closed.
+        self.metadata = {key: value for key, value in mmproj.metadata.items() if key.startswith("clip.")}
         self.tile_side: int = mmproj.metadata["clip.vision.image_size"]
         self._caps = caps
 
@@ -99,10 +99,6 @@ class ImageProcessor:
 
     def layout(self, size: Size) -> Layout:
         return layout_of(self.encoder.layout(*self.input_size(size)))
-
-    def version_1_layout(self, size: Size, n_tokens: int) -> Layout:
-        """The layout of an EncodedImage in format version 1, when libmtmd laid out most families."""
-        return self.layout(size)
 
     def merge_step(self, size: Size) -> MergeStep | None:
         """None if each encoder pass is a tile of the layout."""
@@ -194,14 +190,6 @@ class DynamicProcessor(ImageProcessor, ABC):
 
     def frame_size(self, size: Size, detail: Detail) -> Size:
         return self.target_size(size, detail, is_frame=True)
-
-    def version_1_layout(self, size: Size, n_tokens: int) -> Layout:
-        """Version 1 holds the size before libmtmd's resizing. Its grid is the nearest to that in shape."""
-        grids = [
-            (columns, n_tokens // columns) for columns in range(1, n_tokens + 1) if not n_tokens % columns
-        ]
-        grid = min(grids, key=lambda grid: abs(math.log(grid[0] * size[1] / (grid[1] * size[0]))))
-        return self.layout(self.pixel_size(grid))
 
     def pixel_size(self, grid: Size) -> Size:
         return grid[0] * self.token_side, grid[1] * self.token_side

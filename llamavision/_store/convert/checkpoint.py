@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llamavision._files import read_text
 from llamavision._gguf.checks import refuse_llama_vision
 from llamavision._gguf.header import LFS_POINTER, damaged, lfs_pointer
 from llamavision._store.hub.sources import Source
@@ -24,6 +26,7 @@ _MAX_HEADER_BYTES = 100_000_000
 _SMALL_FILES = re.compile(r"[^/]+\.(json|jinja|txt|model|tiktoken)")
 _SAFETENSORS = re.compile(r"model(\S*-\d+-of-\d+)?\.safetensors")
 _TORCH_FILES = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
+_EDITED_BY_HAND = re.compile(r"chat_template\.(jinja|json)|(tokenizer_|preprocessor_)?config\.json")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,6 @@ class Checkpoint:
     """Files are fetched as they are needed, so an unusable one is refused before its weights download."""
 
     source: Source
-    progress: bool
 
     @property
     def name(self) -> str:
@@ -66,10 +68,41 @@ class Checkpoint:
         return any(isinstance(part, dict) and part.get("vision_config") for part in parts)
 
     def read(self, name: str) -> dict[str, Any] | None:
-        return read_json(self.source.fetch([name], False) / name) if name in self.source.names else None
+        return read_json(self.source.fetch([name]) / name) if name in self.source.names else None
 
     def fetch(self) -> Path:
-        return self.source.fetch(self.file_names, self.progress)
+        return self.source.fetch(self.file_names)
+
+    def recoded_texts(self) -> dict[str, str]:
+        """The files that an editor has saved with a byte-order mark or in UTF-16, which converters misread.
+
+        It also refuses broken JSON, for which their errors name no file. It fetches no weights.
+        """
+        texts = {}
+        for name in filter(_EDITED_BY_HAND.fullmatch, self.source.names):
+            path = self.source.fetch([name]) / name
+            if (text := read_text(path, ModelError)) != path.read_text("utf-8", "replace"):
+                texts[name] = text
+            if path.suffix == ".json":
+                read_json(path)
+        return texts
+
+    def fetch_as_utf8(self, scratch: Path) -> Path:
+        """The checkpoint's own folder, or if any file must be recoded, a copy in `scratch`."""
+        texts, folder = self.recoded_texts(), self.fetch()
+        if not texts:
+            return folder
+        code = [name for name in self.source.names if name.endswith(".py") and self.source.has(name)]
+        for name in [*self.file_names, *code]:
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            if name in texts:
+                (scratch / name).write_text(texts[name], "utf-8")
+                continue
+            try:
+                (scratch / name).hardlink_to((folder / name).resolve())
+            except OSError:  # such as on another disk
+                shutil.copyfile(folder / name, scratch / name)
+        return scratch
 
     def is_smol(self) -> bool:
         """Whether our own converter knows it: a plain Llama with a known tokenizer, alone or in SmolVLM."""
@@ -114,6 +147,11 @@ class Weight:
         if self.dtype == "BF16":
             values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False).reshape(self.shape)
+
+
+def pair_rotary_rows(rows: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
+    """transformers rotates the two halves of a head against each other; llama.cpp rotates neighbours."""
+    return rows.reshape(heads, 2, -1, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -9,13 +9,15 @@ from pathlib import Path
 
 from llamavision import _core
 from llamavision._extras import extra_advice
+from llamavision._families import check_files
 from llamavision._files import atomically, move_into_place, scratch_folder
 from llamavision._gguf.checks import all_tensors
-from llamavision._gguf.header import GgufHeader, read_header
+from llamavision._gguf.header import read_header
 from llamavision._gguf.model_files import ModelFiles
 from llamavision._store.adapters import find_adapters
 from llamavision._store.convert.checkpoint import Checkpoint
 from llamavision._store.convert.peft import is_peft_adapter, write_peft_adapter
+from llamavision._store.convert.quantizer import write_quantized
 from llamavision._store.hub.file_names import FLOAT_TYPES, with_quant
 from llamavision._store.paths import cache_folder, writing_in
 from llamavision.errors import ModelError
@@ -29,6 +31,16 @@ logger = logging.getLogger("llamavision")
 
 DIRECT_QUANTS = ("Q8_0", *FLOAT_TYPES)
 """What the converters write by themselves. Other types are made from F16."""
+
+
+def check_quant(quant: str, *, f32: bool = True) -> str:
+    name = quant.upper() if isinstance(quant, str) else quant
+    if f32 and name in DIRECT_QUANTS:
+        return name
+    names = ["F32"] * f32 + _core.quant_names()
+    if name not in names:
+        raise ModelError(f"Cannot make the type {quant!r:.40}. Choose from {', '.join(names)}.")
+    return name
 
 
 def conversions_folder() -> Path:
@@ -51,17 +63,15 @@ def convert_in_cache(checkpoint: Checkpoint, quant: str, *, with_projector: bool
             f"{label} is a checkpoint that must be converted first. Use a GGUF copy of the model, or "
             f"`llamavision convert {label} FOLDER`, which needs torch. {extra_advice('convert')}"
         )
-    _make_once(model, partial(_write_smol_model, checkpoint, quant))
+    _make_once(model, partial(_write_smol, checkpoint, quant))
     if not with_projector or not (mmproj.exists() or checkpoint.has_vision):
         return ModelFiles(model)
-    _make_once(mmproj, partial(_write_smol_projector, checkpoint, _float_quant(quant)))
+    _make_once(mmproj, partial(_write_smol, checkpoint, _float_quant(quant), projector=True))
     return ModelFiles(model, mmproj)
 
 
-def convert_to_folder(
-    checkpoint: Checkpoint, folder: Path, quant: str, check: Callable[[ModelFiles], object]
-) -> ModelFiles:
-    """Nothing appears in `folder` unless the files pass `check`."""
+def convert_to_folder(checkpoint: Checkpoint, folder: Path, quant: str) -> ModelFiles:
+    """Nothing appears in `folder` unless the files pass the checks of `load`."""
     if is_peft_adapter(checkpoint):
         target = folder / f"{checkpoint.name}-lora-{_float_quant(quant)}.gguf"
         with writing_in(folder), atomically(target) as path:
@@ -75,21 +85,40 @@ def convert_to_folder(
         model = scratch / f"{checkpoint.name}-{quant}.gguf"
         mmproj = scratch / f"mmproj-{checkpoint.name}-{mmproj_quant}.gguf"
         if checkpoint.is_smol():
-            _write_smol_model(checkpoint, quant, model)
+            _write_smol(checkpoint, quant, model)
             if checkpoint.has_vision:
-                _write_smol_projector(checkpoint, mmproj_quant, mmproj)
+                _write_smol(checkpoint, mmproj_quant, mmproj, projector=True)
         else:
             from llamavision._store.convert.llama_cpp_scripts import stage
 
             staged = stage(checkpoint, scratch / "staged")
             mmproj = mmproj.with_name(f"mmproj-{checkpoint.name}-{staged.nearest_quant(mmproj_quant)}.gguf")
             staged.write_projector(mmproj_quant, mmproj)
-            _write_as(staged.write_model, quant, model, checkpoint.progress)
+            _write_as(staged.write_model, quant, model)
         made = ModelFiles(model, mmproj if mmproj.exists() else None)
-        check(made)
+        check_files(made)
         for path in filter(None, (made.mmproj, made.model)):
             move_into_place(path, folder / path.name)
     return ModelFiles(folder / model.name, made.mmproj and folder / mmproj.name)
+
+
+def quantize_to_folder(files: ModelFiles, folder: Path, quant: str) -> ModelFiles:
+    model, mmproj = check_files(files)
+    target = folder / with_quant(model.path.name, quant)
+    if target.exists() and target.samefile(model.path):
+        raise ModelError(f"{target} would replace its own source. Choose another type or folder.")
+    copy = None if mmproj is None else folder / mmproj.path.name
+    if mmproj and copy and copy.exists() and read_header(copy).fingerprint() != mmproj.fingerprint():
+        raise ModelError(f"{copy} is another model's projector, and would be lost. Choose another folder.")
+    if any(one.holds_weights and one.type not in FLOAT_TYPES for one in all_tensors(model).values()):
+        logger.warning("%s is already quantised. Starting from F16 would lose less.", model.path.name)
+
+    with writing_in(folder), atomically(target) as path:
+        write_quantized(model.path, path, quant)
+    if mmproj and copy and not copy.exists():
+        with writing_in(folder), atomically(copy) as path:
+            shutil.copyfile(mmproj.path, path)
+    return ModelFiles(target, copy)
 
 
 def _float_quant(quant: str) -> str:
@@ -115,59 +144,17 @@ def _make_once(target: Path, write: Callable[[Path], None]) -> None:
         raise ModelError(f"Could not write to the cache ({error}). LLAMAVISION_CACHE moves it.") from error
 
 
-def _write_as(write: Callable[[str, Path], None], quant: str, target: Path, progress: bool) -> None:
-    """Most types are quantised from an F16 copy. It is left beside `target`, in a scratch folder."""
+def _write_as(write: Callable[[str, Path], None], quant: str, target: Path) -> None:
+    """Most types are quantised from an F16 copy."""
     if quant in DIRECT_QUANTS:
         write(quant, target)
-    else:
-        write("F16", target.with_suffix(".f16"))
-        write_quantized(target.with_suffix(".f16"), target, quant, progress)
+        return
+    with scratch_folder(target.parent) as scratch:
+        write("F16", scratch / target.name)
+        write_quantized(scratch / target.name, target, quant)
 
 
-def _write_smol_model(checkpoint: Checkpoint, quant: str, target: Path) -> None:
+def _write_smol(checkpoint: Checkpoint, quant: str, target: Path, *, projector: bool = False) -> None:
     from llamavision._store.convert import smol  # gguf is slow to import
 
-    _write_as(partial(smol.write_model, checkpoint), quant, target, checkpoint.progress)
-
-
-def _write_smol_projector(checkpoint: Checkpoint, quant: str, target: Path) -> None:
-    from llamavision._store.convert import smol
-
-    smol.write_projector(checkpoint, quant, target)
-
-
-def check_quant(quant: str, *, f32: bool = True) -> str:
-    name = quant.upper() if isinstance(quant, str) else quant
-    if f32 and name in DIRECT_QUANTS:
-        return name
-    names = ["F32"] * f32 + _core.quant_names()
-    if name not in names:
-        raise ModelError(f"Cannot make the type {quant!r:.40}. Choose from {', '.join(names)}.")
-    return name
-
-
-def write_quantized(source: Path, target: Path, quant: str, progress: bool) -> None:
-    from llamavision._store.progress import announce  # tqdm is slow to import
-
-    announce(f"Quantising to {quant}", progress)
-    _core.quantize(source, target, quant, _core.default_threads())
-
-
-def quantize_to_folder(
-    model: GgufHeader, mmproj: GgufHeader | None, folder: Path, quant: str, progress: bool
-) -> ModelFiles:
-    target = folder / with_quant(model.path.name, quant)
-    if target.exists() and target.samefile(model.path):
-        raise ModelError(f"{target} would replace its own source. Choose another type or folder.")
-    copy = None if mmproj is None else folder / mmproj.path.name
-    if mmproj and copy and copy.exists() and read_header(copy).fingerprint() != mmproj.fingerprint():
-        raise ModelError(f"{copy} is another model's projector, and would be lost. Choose another folder.")
-    if any(one.holds_weights and one.type not in FLOAT_TYPES for one in all_tensors(model).values()):
-        logger.warning("%s is already quantised. Starting from F16 would lose less.", model.path.name)
-
-    with writing_in(folder), atomically(target) as path:
-        write_quantized(model.path, path, quant, progress)
-    if mmproj and copy and not copy.exists():
-        with writing_in(folder), atomically(copy) as path:
-            shutil.copyfile(mmproj.path, path)
-    return ModelFiles(target, copy)
+    _write_as(partial(smol.write, checkpoint, projector=projector), quant, target)

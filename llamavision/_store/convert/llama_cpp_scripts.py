@@ -14,16 +14,17 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from llamavision import _core
+from llamavision._cancellation import MAX_POLL_SECONDS
 from llamavision._extras import extra_advice
-from llamavision._store.convert.chat_templates import check_templates
 from llamavision._store.convert.checkpoint import Checkpoint, read_json
 from llamavision._store.hub.address import Address
-from llamavision._store.progress import announce
+from llamavision._store.progress import report
 from llamavision.errors import ModelError
 
 logger = logging.getLogger("llamavision")
@@ -101,7 +102,8 @@ class Staged:
         if self.legacy_command:
             output = target.parent / "legacy"
             options = ["--output-dir", str(output)] + ["--use-f32"] * (quant == "F32")
-            _run(self.checkpoint, step, _OUR_SCRIPTS / "run_legacy.py", *self.legacy_command, *options)
+            command = [_OUR_SCRIPTS / "run_legacy.py", *self.legacy_command, *options]
+            _run(self.checkpoint, step, command, target)
             next(output.glob("*.gguf")).rename(target)
         elif self.checkpoint.has_vision:
             self._run_main_script(step, self.vision_folder or self.text_folder, quant, target, "--mmproj")
@@ -109,11 +111,11 @@ class Staged:
     def _run_main_script(self, step: str, folder: Path, quant: str, target: Path, *options: str) -> None:
         options += ("--outtype", quant.lower(), f"--model-name={self.checkpoint.name}")
         script = _LLAMA_CPP_SCRIPTS / "convert_hf_to_gguf.py"
-        _run(self.checkpoint, step, script, folder, "--outfile", target, *options)
+        _run(self.checkpoint, step, [script, folder, "--outfile", target, *options], target)
 
 
 def stage(checkpoint: Checkpoint, scratch: Path) -> Staged:
-    check_templates(checkpoint)
+    checkpoint.recoded_texts()  # A broken file is named before torch is asked for.
     if not all(map(importlib.util.find_spec, _EXTRA)):
         raise ModelError(f"Converting {checkpoint.source.label} needs torch. {extra_advice('convert')}")
     config = checkpoint.config
@@ -126,10 +128,12 @@ def stage(checkpoint: Checkpoint, scratch: Path) -> Staged:
         if rules := _VISION_RULES.get(config.get("model_type", "")):
             _split(checkpoint, rules, scratch)
             _copy_settings(checkpoint, config, scratch / "vision")
-            return Staged(checkpoint, checkpoint.fetch(), vision_folder=scratch / "vision")
+            return Staged(
+                checkpoint, checkpoint.fetch_as_utf8(scratch / "text"), vision_folder=scratch / "vision"
+            )
     except (AttributeError, LookupError, TypeError) as error:
         raise ModelError(f"The config.json of {checkpoint.source.label} is malformed: {error!r}.") from error
-    return Staged(checkpoint, checkpoint.fetch())
+    return Staged(checkpoint, checkpoint.fetch_as_utf8(scratch / "text"))
 
 
 def _stage_llava(checkpoint: Checkpoint, scratch: Path) -> Staged:
@@ -163,14 +167,14 @@ def _named_tower(checkpoint: Checkpoint, scratch: Path) -> Checkpoint:
     beside = checkpoint.fetch() / name
 
     def use(tower: Checkpoint) -> Checkpoint:
-        tower.source.fetch(tower.small_names, tower.progress)
+        tower.source.fetch(tower.small_names)
         if not (scratch / "tower").exists():
             _split(tower, _TOWER_RULES, scratch)
         return tower
 
     try:
         address = Address.parse(beside if beside.is_dir() else name)
-        return address.with_source(lambda source: use(Checkpoint(source, checkpoint.progress)))
+        return address.with_source(lambda source: use(Checkpoint(source)))
     except ModelError as error:
         raise ModelError(
             f"Could not get the CLIP model that mm_vision_tower names in config.json. {error}"
@@ -202,7 +206,7 @@ def _split(checkpoint: Checkpoint, rules: _Rules, scratch: Path) -> None:
     folder = checkpoint.fetch()
     weights = [folder / name for name in checkpoint.weight_names]
     step = f"Splitting the weights of {checkpoint.name}"
-    _run(checkpoint, step, _OUR_SCRIPTS / "split_weights.py", json.dumps(rules), scratch, *weights)
+    _run(checkpoint, step, [_OUR_SCRIPTS / "split_weights.py", json.dumps(rules), scratch, *weights])
 
 
 def _describe_text(checkpoint: Checkpoint, config: dict[str, Any], model_type: str, folder: Path) -> None:
@@ -217,9 +221,11 @@ def _describe_text(checkpoint: Checkpoint, config: dict[str, Any], model_type: s
 
 def _copy_settings(checkpoint: Checkpoint, config: dict[str, Any], folder: Path) -> None:
     _write_json(folder / "config.json", config)
-    source = checkpoint.fetch()
-    for name in checkpoint.small_names:
-        if name != "config.json" and not name.endswith(".index.json"):
+    source, texts = checkpoint.fetch(), checkpoint.recoded_texts()
+    for name in set(checkpoint.small_names) - {"config.json"}:
+        if name in texts:
+            (folder / name).write_text(texts[name], "utf-8")
+        elif not name.endswith(".index.json"):
             shutil.copyfile(source / name, folder / name)
 
 
@@ -237,20 +243,35 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value))
 
 
-def _run(checkpoint: Checkpoint, step: str, *command: str | Path) -> None:
-    """In a process of its own, since torch and llama.cpp may each bring an OpenMP runtime."""
-    announce(step, checkpoint.progress)
+def _run(
+    checkpoint: Checkpoint, step: str, command: Sequence[str | Path], target: Path | None = None
+) -> None:
+    """In a process of its own, since torch and llama.cpp may each bring an OpenMP runtime.
+
+    The only sign of its progress is the size of `target`.
+    """
     paths = [str(_LLAMA_CPP_SCRIPTS / "gguf-py"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    result = subprocess.run(
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUTF8": "1"}
+    with subprocess.Popen(
         [sys.executable, *command],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUTF8": "1"},
+        env=environment,
         stdin=subprocess.DEVNULL,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         encoding="utf-8",
         errors="replace",
-    )
-    logger.debug("%s:\n%s%s", step, result.stdout, result.stderr)
-    if result.returncode:
-        last_line = result.stderr.strip().rpartition("\n")[2]
-        reason = last_line if result.returncode > 0 else "it was killed, perhaps for lack of memory"
+    ) as process:
+        try:
+            while True:
+                size = target.stat().st_size if target and target.exists() else 0
+                report("convert", target.name if target else checkpoint.name, size, None)
+                with suppress(subprocess.TimeoutExpired):
+                    output, errors = process.communicate(timeout=MAX_POLL_SECONDS)
+                    break
+        finally:
+            process.kill()
+    logger.debug("%s:\n%s%s", step, output, errors)
+    if process.returncode:
+        last_line = errors.strip().rpartition("\n")[2]
+        reason = last_line if process.returncode > 0 else "it was killed, perhaps for lack of memory"
         raise ModelError(f"{step} failed for {checkpoint.source.label}: {reason}")

@@ -13,8 +13,9 @@ import numpy as np
 
 from llamavision._core import Floats
 from llamavision._store.adapters import PEFT_CONFIG, Deltas, write_adapter
-from llamavision._store.convert.checkpoint import Checkpoint, read_safetensors
+from llamavision._store.convert.checkpoint import Checkpoint, pair_rotary_rows, read_safetensors
 from llamavision._store.hub.address import Address
+from llamavision._store.progress import report
 from llamavision.errors import ModelError
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -61,7 +62,9 @@ def write_peft_adapter(checkpoint: Checkpoint, quant: str, target: Path) -> None
         raise ModelError(f"{label} has no {_WEIGHTS}. Load it with PEFT, and save it again.")
     try:
         architecture, config = _base_model(label, settings.get("base_model_name_or_path"))
-        weights = read_safetensors(checkpoint.source.fetch([_WEIGHTS], checkpoint.progress) / _WEIGHTS)
+        weights = read_safetensors(checkpoint.source.fetch([_WEIGHTS]) / _WEIGHTS)
+        total = sum(weight.n_bytes for weight in weights.values())
+        report("convert", target.name, 0, total)
         tensors = {name: weight.read() for name, weight in weights.items()}
         deltas = _deltas(label, tensors, settings, architecture, config)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, re.error) as error:
@@ -69,6 +72,7 @@ def write_peft_adapter(checkpoint: Checkpoint, quant: str, target: Path) -> None
             f"The adapter in {label} is malformed, or not for its base model: {error!r}."
         ) from error
     write_adapter(target, architecture, deltas, quant)
+    report("convert", target.name, total, total)
 
 
 def _needs_merging(label: str, reason: str) -> ModelError:
@@ -81,7 +85,7 @@ def _needs_merging(label: str, reason: str) -> ModelError:
 def _base_model(label: str, name: Any) -> tuple[str, dict[str, Any]]:
     """Its architecture, and its language model's settings. Only its config.json is fetched."""
     try:
-        config = Address.parse(name).with_source(lambda source: Checkpoint(source, False).config)
+        config = Address.parse(name).with_source(lambda source: Checkpoint(source).config)
     except ModelError as error:
         raise ModelError(
             f"Could not read the base_model_name_or_path of {label}/{PEFT_CONFIG}. {error}"
@@ -131,10 +135,9 @@ def _reordered(
 ) -> tuple[Floats, Floats]:
     """Puts B's rows and A's columns in the order in which llama.cpp's converter puts the weight's."""
     if architecture == "llama" and name in ("attn_q", "attn_k"):
-        # transformers rotates the two halves of a head against each other; llama.cpp rotates neighbours.
         heads = config.get("num_attention_heads", 32)
         heads = heads if name == "attn_q" else config.get("num_key_value_heads") or heads
-        return a, b.reshape(heads, 2, -1, len(a)).swapaxes(1, 2).reshape(b.shape)
+        return a, pair_rotary_rows(b, heads)
     if architecture != "qwen35":
         return a, b
 

@@ -2,82 +2,61 @@
 
 import math
 import struct
-from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import gguf
 import numpy as np
 
-from llamavision._store.convert.chat_templates import check_templates
 from llamavision._store.convert.checkpoint import (
     Checkpoint,
     Weight,
+    pair_rotary_rows,
     pre_tokenizer_name,
     read_json,
     read_weights,
 )
-from llamavision._store.progress import bar_class
+from llamavision._store.progress import report
 from llamavision.errors import ModelError
 
 _ALWAYS_F32 = ("v.patch_embd.weight", "v.position_embd.weight")
 
 
-@dataclass(frozen=True)
-class _Tensor:
-    weight: Weight
-    rotary_heads: int = 0
-
-    def read(self) -> np.ndarray[Any, Any]:
-        values = self.weight.read()
-        if not self.rotary_heads:
-            return values
-        # transformers rotates the two halves of a head against each other; llama.cpp rotates neighbours.
-        halves = values.reshape(self.rotary_heads, 2, -1, *values.shape[1:])
-        return halves.swapaxes(1, 2).reshape(values.shape)
+# A weight, and the number of its rotary heads, if it has any.
+_Tensors: TypeAlias = dict[str, tuple[Weight, int]]
 
 
-_Describe = Callable[[gguf.GGUFWriter, Path], dict[str, _Tensor]]
-
-
-def write_model(checkpoint: Checkpoint, quant: str, target: Path) -> None:
-    check_templates(checkpoint)
-    _write(checkpoint, gguf.GGUFWriter(target, "llama"), _describe_model, quant)
-
-
-def write_projector(checkpoint: Checkpoint, quant: str, target: Path) -> None:
-    _write(checkpoint, gguf.GGUFWriter(target, "clip"), _describe_projector, quant)
-
-
-def _write(checkpoint: Checkpoint, writer: gguf.GGUFWriter, describe: _Describe, quant: str) -> None:
-    folder = checkpoint.fetch()
-    with closing(writer):
+def write(checkpoint: Checkpoint, quant: str, target: Path, *, projector: bool = False) -> None:
+    """Writes the language model or the projector. `target` is in a scratch folder."""
+    folder = checkpoint.fetch_as_utf8(target.with_suffix(".utf8"))
+    architecture, describe = ("clip", _describe_projector) if projector else ("llama", _describe_model)
+    with closing(gguf.GGUFWriter(target, architecture)) as writer:
         writer.add_name(checkpoint.name)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         try:
-            _write_tensors(writer, describe(writer, folder), quant, checkpoint.progress)
+            _write_tensors(writer, describe(writer, folder), quant, target.name)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
             raise ModelError(f"The checkpoint in {folder} is incomplete or malformed: {error!r}.") from error
 
 
-def _write_tensors(writer: gguf.GGUFWriter, tensors: dict[str, _Tensor], quant: str, progress: bool) -> None:
+def _write_tensors(writer: gguf.GGUFWriter, tensors: _Tensors, quant: str, file_name: str) -> None:
     """Declares every tensor, then converts them one by one, so that only one is in memory."""
-    types = {name: _stored_type(name, tensor.weight.shape, quant) for name, tensor in tensors.items()}
-    for name, tensor in tensors.items():
-        n_bytes = math.prod(gguf.quant_shape_to_byte_shape(tensor.weight.shape, types[name]))
-        writer.add_tensor_info(name, tensor.weight.shape, np.dtype(np.float32), n_bytes, types[name])
+    types = {name: _stored_type(name, weight.shape, quant) for name, (weight, _) in tensors.items()}
+    for name, (weight, _) in tensors.items():
+        n_bytes = math.prod(gguf.quant_shape_to_byte_shape(weight.shape, types[name]))
+        writer.add_tensor_info(name, weight.shape, np.dtype(np.float32), n_bytes, types[name])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    part = "projector" if writer.arch == "clip" else "model"
-    total = sum(tensor.weight.n_bytes for tensor in tensors.values())
-    with bar_class(progress)(desc=f"Converting the {part} to {quant}", total=total) as bar:
-        for name, tensor in tensors.items():
-            writer.write_tensor_data(gguf.quantize(tensor.read(), types[name]))
-            bar.update(tensor.weight.n_bytes)
+    done, total = 0, sum(weight.n_bytes for weight, _ in tensors.values())
+    report("convert", file_name, done, total)
+    for name, (weight, heads) in tensors.items():
+        values = pair_rotary_rows(weight.read(), heads) if heads else weight.read()
+        writer.write_tensor_data(gguf.quantize(values, types[name]))
+        done += weight.n_bytes
+        report("convert", file_name, done, total)
 
 
 def _stored_type(name: str, shape: tuple[int, ...], quant: str) -> gguf.GGMLQuantizationType:
@@ -98,7 +77,7 @@ def _renamed_weights(folder: Path, *, vision: bool) -> dict[str, Weight]:
     return renamed
 
 
-def _describe_model(writer: gguf.GGUFWriter, folder: Path) -> dict[str, _Tensor]:
+def _describe_model(writer: gguf.GGUFWriter, folder: Path) -> _Tensors:
     # A config omits values that equal transformers' defaults, so sizes are read from the weights.
     config = read_json(folder / "config.json")
     config = config.get("text_config", config)
@@ -124,7 +103,7 @@ def _describe_model(writer: gguf.GGUFWriter, folder: Path) -> dict[str, _Tensor]
     _describe_vocabulary(writer, folder, vocab_size)
 
     rotary = {"attn_q": heads, "attn_k": kv_heads}
-    return {name: _Tensor(weight, rotary.get(name.split(".")[-2], 0)) for name, weight in weights.items()}
+    return {name: (weight, rotary.get(name.split(".")[-2], 0)) for name, weight in weights.items()}
 
 
 def _describe_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
@@ -147,7 +126,7 @@ def _describe_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> No
     special.add_to_gguf(writer, quiet=True)
 
 
-def _describe_projector(writer: gguf.GGUFWriter, folder: Path) -> dict[str, _Tensor]:
+def _describe_projector(writer: gguf.GGUFWriter, folder: Path) -> _Tensors:
     config = read_json(folder / "config.json")
     vision = config["vision_config"]
     preprocessor = _preprocessor_config(folder)
@@ -175,7 +154,7 @@ def _describe_projector(writer: gguf.GGUFWriter, folder: Path) -> dict[str, _Ten
     }
     for key, size in sizes.items():
         writer.add_uint32(f"clip.vision.{key}", size)
-    return {name: _Tensor(weight) for name, weight in weights.items()}
+    return {name: (weight, 0) for name, weight in weights.items()}
 
 
 def _preprocessor_config(folder: Path) -> dict[str, Any]:

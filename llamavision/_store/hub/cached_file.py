@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from llamavision._files import atomically
 from llamavision._store.paths import writing_in
+from llamavision._store.progress import Stage, report
 from llamavision.errors import ModelError
 
 logger = logging.getLogger("llamavision")
@@ -20,7 +21,8 @@ logger = logging.getLogger("llamavision")
 MARKERS_FOLDER = ".unchecked"
 
 _MIN_TIMEOUT = 60
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 8 << 20
+_WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin")
 _CHECKSUM = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 RATE_LIMITED = (429,)
@@ -51,19 +53,24 @@ class CachedFile:
     def is_ready(self) -> bool:
         return self.path.is_file() and not self._marker.exists()
 
-    def check(self, progress: bool) -> bool:
+    def check(self) -> bool:
         """Finishes any check that is due, with no request. Returns whether a sound file is there."""
         if self._is_unchecked():
             with self._lock():
-                self._check(progress)
+                self._check()
         return self.is_ready()
 
-    def download(self, progress: bool) -> None:
-        from huggingface_hub import hf_hub_download
+    def download(self) -> None:
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-        from llamavision._store.progress import bar_class  # tqdm is slow to import
+        from llamavision._store.hub.transfer import transfer  # slow to import
 
-        etag = self._etag()
+        url = hf_hub_url(self.repo_id, self.name, revision=self.commit)
+        timeout = max(constants.HF_HUB_ETAG_TIMEOUT, _MIN_TIMEOUT)
+        about = with_retries(partial(get_hf_file_metadata, url, timeout=timeout), TRANSIENT)
+        etag, size = about.etag or "", about.size or 0
+        download = partial(hf_hub_download, self.repo_id, self.name, revision=self.commit)
+        on_bytes = partial(self._report, "download", total=size)
         with self._lock():
             # The first try may only link to a corrupt blob that was cached earlier.
             for _ in range(2):
@@ -72,8 +79,10 @@ class CachedFile:
                 if _CHECKSUM.fullmatch(etag):  # A mirror may have ETags of its own.
                     with writing_in(self._marker.parent), atomically(self._marker) as marker:
                         marker.write_text(etag)
-                hf_hub_download(self.repo_id, self.name, revision=self.commit, tqdm_class=bar_class(progress))
-                self._check(progress)
+                on_bytes(0)
+                transfer(download, on_bytes, is_on_xet=about.xet_file_data is not None)
+                on_bytes(size)
+                self._check()
             if not self.is_ready():
                 raise ModelError(
                     f"{self.name} of {self.repo_id} did not match its checksum twice, and was deleted. "
@@ -96,26 +105,36 @@ class CachedFile:
         self._marker.parent.mkdir(parents=True, exist_ok=True)
         return WeakFileLock(self._marker.with_suffix(".lock"))
 
-    def _etag(self) -> str:
-        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+    def _report(self, stage: Stage, done: int, total: int) -> None:
+        if self.name.endswith(_WEIGHT_SUFFIXES):
+            report(stage, self.name, min(done, total), total)
 
-        url = hf_hub_url(self.repo_id, self.name, revision=self.commit)
-        timeout = max(constants.HF_HUB_ETAG_TIMEOUT, _MIN_TIMEOUT)
-        return with_retries(partial(get_hf_file_metadata, url, timeout=timeout), TRANSIENT).etag or ""
-
-    def _check(self, progress: bool) -> None:
+    def _check(self) -> None:
         """Deletes the file if it is corrupt. The caller holds the lock."""
-        from llamavision._store.progress import announce
-
         if not self._is_unchecked():
             return
-        announce(f"Checking {self.name}", progress)
-        if not _matches(self.path, self._marker.read_text()):
+        if not self._matches(self._marker.read_text()):
             logger.warning("%s does not match its checksum, and is deleted.", self.path)
             # The snapshot links to a blob, which would otherwise be linked to again.
             self.path.resolve().unlink()
             self.path.unlink(missing_ok=True)
         self._marker.unlink()
+
+    def _matches(self, etag: str) -> bool:
+        """The hub's ETag is the SHA-256 of a large file, and Git's object id of a small one."""
+        size = self.path.stat().st_size
+        git_header = b"blob %d\0" % size
+        algorithm, headers = ("sha1", [git_header]) if len(etag) == 40 else ("sha256", [b"", git_header])
+        for header in headers:
+            digest = hashlib.new(algorithm, header, usedforsecurity=False)
+            self._report("check", 0, size)
+            with self.path.open("rb") as file:
+                while chunk := file.read(_CHUNK_BYTES):
+                    digest.update(chunk)
+                    self._report("check", file.tell(), size)
+            if digest.hexdigest() == etag:
+                return True
+        return False
 
 
 def hub_cache() -> Path:
@@ -126,22 +145,6 @@ def hub_cache() -> Path:
 
 def repo_folder(repo_id: str) -> Path:
     return hub_cache() / f"models--{repo_id.replace('/', '--')}"
-
-
-def _matches(path: Path, etag: str) -> bool:
-    """The hub's ETag is the SHA-256 of a large file, and Git's object id of a small one."""
-    git_header = b"blob %d\0" % path.stat().st_size
-    if len(etag) == 40:
-        return _digest("sha1", git_header, path) == etag
-    return any(_digest("sha256", header, path) == etag for header in (b"", git_header))
-
-
-def _digest(algorithm: str, header: bytes, path: Path) -> str:
-    digest = hashlib.new(algorithm, header, usedforsecurity=False)
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 def with_retries(request: Callable[[], Result], statuses: Container[int]) -> Result:

@@ -25,11 +25,11 @@ _PREFERENCE = (*FLOAT_TYPES, "Q8_0")
 _SPEECH = re.compile(r"audio[a-z]*|speech[a-z]*|asr|tts|vocoder|whisper")
 
 
-def find_projector(source: Source, model: str, progress: bool) -> Path | None:
+def find_projector(source: Source, model: str) -> Path | None:
     names = source.names
     while matches := _matching_projectors(source.label, names, model, is_repo=isinstance(source, Repo)):
         name = _for_this_cpu(source, matches)
-        path = source.fetch([name], progress) / name
+        path = source.fetch([name]) / name
         if not _lacks_vision(path):
             return path
         # Its other types are no better, and may be a long download.

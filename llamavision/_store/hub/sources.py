@@ -26,7 +26,6 @@ from llamavision.errors import ModelError
 logger = logging.getLogger("llamavision")
 
 _LISTING_TIMEOUT = 15
-_WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin")
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Folder:
     def has(self, name: str) -> bool:
         return True
 
-    def fetch(self, names: Sequence[str], progress: bool) -> Path:
+    def fetch(self, names: Sequence[str]) -> Path:
         return self.path
 
 
@@ -121,24 +120,21 @@ class Repo:
         """Whether this file is on this machine."""
         return CachedFile(self.label, self.commit, name).is_ready()
 
-    def fetch(self, names: Sequence[str], progress: bool) -> Path:
+    def fetch(self, names: Sequence[str]) -> Path:
         """Returns a folder that holds these files."""
         for name in names:
+            file = CachedFile(self.label, self.commit, name)
             try:
-                self._fetch_file(name, progress and name.endswith(_WEIGHT_SUFFIXES))
+                if file.check():
+                    continue
+                if self.offline_reason is not None:
+                    raise NoMatchError(f"{name} of {self.label} is not cached, and {self.offline_reason}.")
+                file.download()
             except ModelError:
                 raise
             except Exception as error:
                 raise ModelError(f"Could not download {name} of {self.label}: {_explain(error)}.") from error
         return repo_folder(self.label) / "snapshots" / self.commit
-
-    def _fetch_file(self, name: str, progress: bool) -> None:
-        file = CachedFile(self.label, self.commit, name)
-        if file.check(progress):
-            return
-        if self.offline_reason is not None:
-            raise NoMatchError(f"{name} of {self.label} is not cached, and {self.offline_reason}.")
-        file.download(progress)
 
 
 Source: TypeAlias = Folder | Repo

@@ -1,0 +1,35 @@
+"""Version 1 of saved encodings, from when libmtmd laid out most families' pictures.
+
+It has the fields of version 2. Its size cannot be upgraded, as its embeddings fit only the old layout.
+"""
+
+import math
+
+from llamavision._families.common.image_processor import (
+    DynamicProcessor,
+    ImageProcessor,
+    Layout,
+    Size,
+    layout_of,
+)
+from llamavision._families.internvl import AspectGridProcessor
+from llamavision._families.llava import AnyResolutionProcessor
+
+VERSION = 1
+
+
+def hashed_fields(size: Size, n_tiles: int, projector: str, version: int) -> tuple[object, ...]:
+    """What a file's checksum covers besides its embeddings. Version 1 left out its own number."""
+    return (size, n_tiles, projector) if version == VERSION else (size, n_tiles, projector, version)
+
+
+def stored_layout(processor: ImageProcessor, size: Size, n_tokens: int, version: int) -> Layout:
+    """The layout that an encoding of this version was made with."""
+    if version == VERSION and isinstance(processor, AspectGridProcessor | AnyResolutionProcessor):
+        return layout_of(processor.encoder.layout(*size))
+    if version == VERSION and isinstance(processor, DynamicProcessor):
+        # The size is from before libmtmd resized the picture. Its grid is the nearest to that in shape.
+        grids = [(width, n_tokens // width) for width in range(1, n_tokens + 1) if not n_tokens % width]
+        grid = min(grids, key=lambda grid: abs(math.log(grid[0] * size[1] / (grid[1] * size[0]))))
+        size = processor.pixel_size(grid)
+    return processor.layout(size)
