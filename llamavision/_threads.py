@@ -1,9 +1,7 @@
-"""Starts the library's background threads, and finds the Python for its helper processes."""
+"""Starts the library's background threads."""
 
-import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from llamavision.errors import BusyError
 
@@ -18,8 +16,3 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
             f"A thread could not start ({error}). Check this process's limits on threads and memory."
         ) from error
     return thread
-
-
-def python_executable() -> str | None:
-    """None in a frozen or embedding program, where the executable is the program itself."""
-    return sys.executable if Path(sys.executable or "").name.lower().startswith("python") else None

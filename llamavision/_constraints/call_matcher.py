@@ -20,7 +20,7 @@ from llamavision._constraints.call_grammar import (
     advance,
 )
 from llamavision._constraints.constraint import TokenMask
-from llamavision._constraints.guidance import check_matcher, json_grammar, new_matcher
+from llamavision._constraints.guidance import check_matcher, json_grammar, new_matcher, new_tokenizer
 from llamavision._constraints.schemas.tightening import Schema, subschemas
 from llamavision._constraints.source import CallSource
 from llamavision._core import Vocab
@@ -45,10 +45,8 @@ class TokenTable:
     """A vocabulary as the grammar's symbols. It is built once, and shared by every worker."""
 
     def __init__(self, vocab: Vocab) -> None:
-        from llguidance import LLTokenizer, TokenizerWrapper
-
         self.vocab = vocab
-        self.byte_tokenizer = LLTokenizer(TokenizerWrapper(_ByteTokenizer()))
+        self.byte_tokenizer = new_tokenizer([*(bytes([n]) for n in range(256)), b"<end>"], 256, [256], list)
         self.by_piece: dict[bytes, list[int]] = defaultdict(list)
         for token in range(vocab.size):
             if token not in vocab.special_tokens and token not in vocab.end_tokens:
@@ -82,7 +80,7 @@ class CallMatcher:
 
     def __init__(self, table: TokenTable, source: CallSource) -> None:
         self._table = table
-        self._json = compile_calls(table.byte_tokenizer, source)
+        self._json = _compile_calls(table.byte_tokenizer, source)
         special = (SPECIAL + token for token in table.vocab.special_tokens)
         grammar = CallGrammar(source.format, table.spell)
         self._readings = [(grammar.answer(source.preamble, special, parallel=source.parallel), b"")]
@@ -150,20 +148,8 @@ def _common_prefix(texts: list[bytes]) -> bytes:
     return first[: next((n for n, byte in enumerate(first) if byte != last[n]), None)]
 
 
-class _ByteTokenizer:
-    """A token for each byte, as llguidance's TokenizerWrapper reads it."""
-
-    def __init__(self) -> None:
-        self.eos_token_id = 256
-        self.bos_token_id = None
-        self.special_token_ids = [256]
-        self.tokens = [*(bytes([byte]) for byte in range(256)), b"<end>"]
-
-    def __call__(self, text: bytes) -> list[int]:
-        return list(text)
-
-
-def compile_calls(tokenizer: "LLTokenizer", source: CallSource) -> "LLMatcher":
+def _compile_calls(tokenizer: "LLTokenizer", source: CallSource) -> "LLMatcher":
+    """For what `call_grammar.py` writes: a tool's name, and then JSON that fits its schema."""
     hook = _sort_keys if source.format.sorts_keys else None
     schemas = {name: json.loads(text, object_hook=hook) for name, text in source.schemas.items()}
     unordered = {name for name, schema in schemas.items() if _is_plain_object(schema)}

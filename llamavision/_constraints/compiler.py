@@ -1,6 +1,5 @@
 """Gives each request its constraint, in a worker process with limits on time and memory."""
 
-import logging
 import os
 import threading
 import weakref
@@ -10,27 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from llamavision import _isolation
 from llamavision._cancellation import check_cancelled, when_ended
 from llamavision._constraints.constraint import Constraint, TokenMask
-from llamavision._constraints.fork_server import ForkServer, NoWorkersError, Worker
 from llamavision._constraints.matchers import Matchers
 from llamavision._constraints.schemas import ReplyParser, parse_schema
 from llamavision._constraints.source import CallSource, ConstraintSource
-from llamavision._constraints.worker import (
-    FOR_GBNF,
-    FOR_LLGUIDANCE,
-    FOR_TOOLS,
-    MAX_CPU_SECONDS,
-    MAX_MEMORY_BYTES,
-)
+from llamavision._constraints.workers import MAX_CPU_SECONDS, MAX_MEMORY_BYTES, Worker, start_fork_server
 from llamavision._core import Vocab
 from llamavision.errors import ModelError, PromptError
 
-logger = logging.getLogger("llamavision")
-
 # Past this many, a request gives up its worker while it waits for the model, and compiles again after.
 _MAX_WAITING_WORKERS = 32
-_WORKER_KINDS = {"grammar": FOR_GBNF, CallSource.kind: FOR_TOOLS}
 
 
 class ConstraintCompiler:
@@ -44,7 +34,7 @@ class ConstraintCompiler:
         self._identity = _identity(model)
         self._process = os.getpid()
         self._lock = threading.RLock()  # a finalizer may close on a thread that holds it
-        self._server: ForkServer | None = None
+        self._server: _isolation.PythonHelper | None = None
         self._in_process: Matchers | None = None
         self._workers: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary()
         self._closed = False
@@ -74,8 +64,8 @@ class ConstraintCompiler:
                 if len(self._workers) > _MAX_WAITING_WORKERS:
                     constraint.release_worker()
                 return constraint
-            except NoWorkersError as reason:
-                logger.warning("Constraints run with no limit on time or memory, because %s.", reason)
+            except _isolation.NoHelperError as reason:
+                _isolation.warn_unlimited("Constraints run", str(reason))
                 self._in_process = Matchers(self._vocab)
         return self._in_process.compile(source, self._looks_ahead)
 
@@ -90,15 +80,15 @@ class ConstraintCompiler:
         with self._lock:
             if self._closed:
                 raise ModelError("The model is closed.")
-            if self._server and not self._server.is_alive:
+            if self._server and self._server.process.poll() is not None:
                 self._server.close()
                 self._server = None
             if not self._server:
                 if _identity(self._model) != self._identity:
-                    raise NoWorkersError("the model's file has been changed or deleted")
-                self._server = ForkServer(self._model)
+                    raise _isolation.NoHelperError("the model's file has been changed or deleted")
+                self._server = start_fork_server(self._model)
             server = self._server
-        worker = server.new_worker(_WORKER_KINDS.get(source.kind, FOR_LLGUIDANCE))
+        worker = Worker(server, source.kind)
         self._workers[id(worker)] = worker
         return worker
 
@@ -111,13 +101,16 @@ class _IsolatedConstraint:
         self._looks_ahead = looks_ahead
         self._new_worker = new_worker
         self._worker: Worker | None = None
+        self._accepted: list[int] = []
         self.forced_tokens: Sequence[int] = ()
         self.call_text = b""
         when_ended(self.release_worker)
-        self._compile()
+        self._call()
 
     def try_accept(self, token: int) -> bool:
         is_allowed, self.forced_tokens, self.call_text = self._call("try_accept", token)
+        if is_allowed:
+            self._accepted.append(token)
         return bool(is_allowed)
 
     def allowed_tokens(self, likeliest: Sequence[int]) -> TokenMask:
@@ -129,26 +122,27 @@ class _IsolatedConstraint:
         if worker:
             worker.kill()
 
-    def _compile(self) -> None:
-        self._worker = self._new_worker()
-        self._call("compile", self._source, self._looks_ahead)
-
-    def _call(self, method: str, *arguments: object) -> Any:
+    def _call(self, *request: object, attempts: int = _isolation.ATTEMPTS) -> Any:
+        """With no request, it only compiles. A new worker is first brought to where the last one was."""
         try:
             check_cancelled()
-            while not (worker := self._worker):
-                self._compile()
-            return worker.call(method, *arguments)
-        except ConnectionError:
+            if not (worker := self._worker):
+                worker = self._worker = self._new_worker()
+                worker.call("compile", self._source, self._looks_ahead)
+                for token in self._accepted:
+                    worker.call("try_accept", token)
+            return worker.call(*request) if request else None
+        except BaseException as error:
             self.release_worker()
-            raise PromptError(
-                f"The {self._source.kind} is too costly to enforce: one step needs more than "
-                f"{MAX_MEMORY_BYTES >> 20} MiB or {MAX_CPU_SECONDS} s of processor time. The usual causes "
-                "are left recursion, and many repeats of what may be empty."
-            ) from None
-        except BaseException:
-            self.release_worker()
-            raise
+            if isinstance(error, _isolation.HelperCrashError):
+                raise PromptError(
+                    f"The {self._source.kind} is too costly to enforce: one step needs more than "
+                    f"{MAX_MEMORY_BYTES >> 20} MiB or {MAX_CPU_SECONDS} s of processor time. The usual "
+                    "causes are left recursion, and many repeats of what may be empty."
+                ) from None
+            if attempts == 1 or not isinstance(error, _isolation.HelperLostError):
+                raise
+        return self._call(*request, attempts=attempts - 1)
 
 
 def _identity(path: Path) -> tuple[int, ...] | None:

@@ -1,6 +1,7 @@
 """Starts llguidance's matchers, and raises the errors that they only record."""
 
 import re
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from llamavision._constraints.schemas.tightening import keep_to_real_dates
@@ -23,6 +24,19 @@ _OF_NO_USE = re.compile(r" (Enable 'coerce_one_of'|<backtrace>).*")
 
 def json_grammar(schema: dict[str, Any], **options: object) -> dict[str, Any]:
     return {"json_schema": keep_to_real_dates(schema) | {"x-guidance": _JSON_OPTIONS | options}}
+
+
+def new_tokenizer(
+    pieces: list[bytes], end: int, special: Iterable[int], tokenize: Callable[[Any], list[int]]
+) -> "LLTokenizer":
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    class Adapter:
+        tokens, special_token_ids = pieces, sorted(special)
+        bos_token_id, eos_token_id = None, end
+        __call__ = staticmethod(tokenize)
+
+    return LLTokenizer(TokenizerWrapper(Adapter()))
 
 
 def new_matcher(tokenizer: "LLTokenizer", grammar: str, subject: str) -> "LLMatcher":

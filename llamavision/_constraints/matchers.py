@@ -10,7 +10,7 @@ import numpy as np
 
 from llamavision._constraints.call_matcher import CallMatcher, TokenTable
 from llamavision._constraints.constraint import Constraint, TokenMask
-from llamavision._constraints.guidance import check_matcher, json_grammar, new_matcher
+from llamavision._constraints.guidance import check_matcher, json_grammar, new_matcher, new_tokenizer
 from llamavision._constraints.source import CallSource, ConstraintSource
 from llamavision._core import Grammar, Vocab
 from llamavision.errors import PromptError
@@ -34,13 +34,19 @@ class Matchers:
 
     @cached_property
     def tokenizer(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer, TokenizerWrapper
-
-        return LLTokenizer(TokenizerWrapper(_TokenizerAdapter(self._vocab)))
+        vocab = self._vocab
+        pieces = [vocab.piece(token) for token in range(vocab.size)]
+        special = vocab.control_tokens | vocab.end_tokens
+        return new_tokenizer(pieces, min(vocab.end_tokens), special, self._tokenize)
 
     @cached_property
     def token_table(self) -> TokenTable:
         return TokenTable(self._vocab)
+
+    def prepare(self, kind: str) -> None:
+        """Builds what all constraints of a kind share, so that workers that are forked later inherit it."""
+        if kind != "grammar":
+            _ = self.token_table if kind == CallSource.kind else self.tokenizer
 
     def compile(self, source: ConstraintSource | CallSource, looks_ahead: bool) -> Constraint:
         if isinstance(source, CallSource):
@@ -48,6 +54,11 @@ class Matchers:
         if source.kind == "grammar":
             return _GbnfMatcher(self._vocab, source.text)
         return _GuidanceMatcher(self._vocab, self.tokenizer, source, looks_ahead)
+
+    def _tokenize(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise TypeError("text only")  # llguidance tries bytes first, and passes text if that fails
+        return self._vocab.tokenize_continuation(text)
 
 
 class _GbnfMatcher:
@@ -118,19 +129,3 @@ class _GuidanceMatcher:
 
 def _grammar_from_schema(text: str) -> str:
     return json.dumps({"grammars": [json_grammar(json.loads(text), whitespace_pattern=_JSON_WHITESPACE)]})
-
-
-class _TokenizerAdapter:
-    """The vocabulary, as llguidance's TokenizerWrapper reads it."""
-
-    def __init__(self, vocab: Vocab) -> None:
-        self._vocab = vocab
-        self.eos_token_id = min(vocab.end_tokens)
-        self.bos_token_id = None
-        self.special_token_ids = sorted(vocab.control_tokens | vocab.end_tokens)
-        self.tokens = [vocab.piece(token) for token in range(vocab.size)]
-
-    def __call__(self, text: str) -> list[int]:
-        if not isinstance(text, str):
-            raise TypeError("text only")  # llguidance tries bytes first, and passes text if that fails
-        return self._vocab.tokenize_continuation(text)

@@ -1,9 +1,8 @@
 """The constraint that a request's options ask for, as text. What is past a limit is refused here."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn
 
 from llamavision._constraints.call_grammar import Preamble
 from llamavision._constraints.tool_format import ToolFormat
@@ -31,15 +30,13 @@ class ConstraintSource:
     @classmethod
     def from_schema(cls, schema: dict[str, Any]) -> "ConstraintSource":
         try:
-            _check_length("schema", _least_length(schema))
+            _check_schema(schema)
             text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-            source = cls("schema", text)
-            check_schema(json.loads(text))
         except PromptError:
             raise
         except (TypeError, ValueError, RecursionError) as error:
             raise PromptError(f"The schema is not JSON: {error}") from error
-        return source
+        return cls("schema", text)
 
 
 @dataclass(frozen=True)
@@ -59,36 +56,29 @@ def _check_length(kind: str, length: int) -> None:
         raise PromptError(f"The {kind} is over the limit of {MAX_CHARACTERS:,} characters.")
 
 
-def _least_length(schema: object) -> int:
-    """A small dict whose parts are shared can spell a vast text, so this stops counting at the limit."""
-    waiting, length = [schema], 0
-    while waiting and length <= MAX_CHARACTERS:
-        match part := waiting.pop():
-            case str():
-                length += len(part) + 2
-            case dict():
-                length += 2 * len(part) + 1
-                waiting += [*part, *part.values()]
-            case list() | tuple():
-                length += len(part) + 1
-                waiting += part
-            case int() | float():
-                length += len(str(part))
-    return length
+def _check_schema(schema: dict[str, Any]) -> None:
+    """Refuses what llguidance would accept and not enforce, or could not compile in reason.
 
-
-class _Part(NamedTuple):
-    keywords: dict[str, Any]
-    base: int  # which `$id` it is under. Under another, the same reference means another part
-    depth: int
-
-
-def check_schema(schema: Any) -> None:
-    depths: dict[tuple[int, str], int] = {}
-    for keywords, base, depth in _parts(schema):
-        _check_keywords(keywords)
-        if isinstance(target := keywords.get("$ref"), str):
-            depths[base, target] = max(depth, depths.get((base, target), 0))
+    A reference can lead anywhere, so this visits every value. A small dict whose parts are shared can spell
+    a vast text, so it also counts the least length of that.
+    """
+    # With each part go its depth, and which `$id` it is under. Under another, a reference means another part.
+    waiting: list[tuple[object, int, int]] = [(schema, 0, 0)]
+    length, depths = 0, dict[tuple[int, str], int]()
+    while waiting:
+        part, depth, base = waiting.pop()
+        if isinstance(part, dict):
+            _check_keywords(part)
+            base = id(part) if any(isinstance(part.get(key), str) for key in ("$id", "id")) else base
+            if isinstance(target := part.get("$ref"), str):
+                depths[base, target] = max(depth, depths.get((base, target), 0))
+            part = [*part, *part.values()]
+        if isinstance(part, list | tuple):
+            length += len(part) + 1
+            waiting += [(inner, depth + 1, base) for inner in part]
+        elif isinstance(part, str | int | float):
+            length += len(part) + 2 if isinstance(part, str) else len(str(part))
+        _check_length("schema", length)
     # A chain follows each reference at most once, so the sum of their depths bounds its depth.
     if sum(depths.values()) > _MAX_LEVELS:
         _refuse(f"it refers to too many parts ({len(depths):,}).")
@@ -96,26 +86,14 @@ def check_schema(schema: Any) -> None:
 
 def _check_keywords(part: dict[str, Any]) -> None:
     least, required = part.get("minProperties"), part.get("required")
-    if isinstance(least, int) and least > max(1, len(required) if isinstance(required, list) else 0):
+    if isinstance(least, int) and least > max(1, len(required) if isinstance(required, list | tuple) else 0):
         _refuse("a repeated key would count towards minProperties.")
-    choices = part["enum"] if isinstance(part.get("enum"), list) else [part.get("const")]
+    choices = part["enum"] if isinstance(part.get("enum"), list | tuple) else [part.get("const")]
     if any(isinstance(choice, int) and abs(choice) > 2**53 for choice in choices):
         _refuse("integers beyond 2**53 would be rounded. Use strings.")
     patterns = part.get("patternProperties")
     if isinstance(patterns, dict) and len(patterns) > MAX_PATTERN_PROPERTIES:
         _refuse(f"an object has {len(patterns):,} patternProperties; the limit is {MAX_PATTERN_PROPERTIES}.")
-
-
-def _parts(schema: Any) -> Iterator[_Part]:
-    waiting = [(schema, 0, 0)]
-    while waiting:
-        part, base, depth = waiting.pop()
-        if isinstance(part, dict):
-            base = id(part) if any(isinstance(part.get(key), str) for key in ("$id", "id")) else base
-            yield _Part(part, base, depth)
-            part = list(part.values())
-        if isinstance(part, list):
-            waiting += [(inner, base, depth + 1) for inner in part]
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -95,7 +95,7 @@ def _parse_tool(given: object) -> Tool:
             "commas, backslashes, or brackets other than square ones."
         )
     try:
-        shown = _as_text(_describe_callable(given) if callable(given) else parameters)
+        shown = _as_text(_describe_arguments(given) if callable(given) else parameters)
         enforced = (tighten if callable(given) else tighten_parameters)(json.loads(shown))
         if enforced.setdefault("type", "object") != "object":
             raise PromptError('Its parameters must have the type "object".')
@@ -138,16 +138,12 @@ def _docstring(tool: Callable[..., Any]) -> str:
     return "" if isinstance(tool, type) and text.startswith(f"{tool.__name__}(") else text
 
 
-def _describe_callable(tool: Callable[..., Any]) -> Schema:
-    try:
-        return _describe_arguments(tool)
-    except Exception as error:
-        raise PromptError(f"Its parameters have no JSON Schema: {error}") from error
-
-
 def _describe_arguments(function: Callable[..., Any]) -> Schema:
     """Their JSON Schema, with the properties at the top, where chat templates look for them."""
-    schema = describe_class(function if isinstance(function, type) else _arguments_class(function))
+    try:
+        schema = describe_class(function if isinstance(function, type) else _arguments_class(function))
+    except Exception as error:
+        raise PromptError(f"Its parameters have no JSON Schema: {error}") from error
     for part in subschemas(schema):
         # Gemma 4's template shows the choices only of what is called a string.
         if "enum" in part and all(isinstance(choice, str) for choice in part["enum"]):

@@ -1,6 +1,6 @@
 """Opens a file that a caller gives as a path, a URL, bytes or an open file."""
 
-import binascii
+import base64
 import inspect
 import io
 import os
@@ -19,14 +19,7 @@ FileSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview 
 
 MAX_BYTES = 1 << 30
 _READ_SIZE = 1 << 20
-
-# Pasted URLs come with a byte-order mark, quotes, or the url(...) of a style sheet.
-_DATA_START = re.compile(r"""[\s\ufeff]{0,64}(?:url\(|b(?=["']))?["'`<\u201c\u2018]?data:""", re.IGNORECASE)
-_DATA_END = " \t\r\n\"'`>);\u201d\u2019\xa0\u200b"
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
-# Escapes that are left when a URL is copied out of JSON, and spaces that editors add.
-_LEFTOVERS = {b"\\/": b"/", b"\\r": b"\r", b"\\n": b"\n", b"\xc2\xa0": b"\n", b"\xe2\x80\x8b": b""}
 
 
 class FileContents(bytes):
@@ -41,10 +34,8 @@ def open_file(source: FileSource, noun: str) -> Iterator[tuple[BinaryIO, str]]:
 
     `noun` is "image" or "document".
     """
-    if isinstance(source, str) and is_data_url(source):
-        yield io.BytesIO(decode_data_url(source, MAX_BYTES)), "the data URL"
-    elif isinstance(source, str) and is_http_url(source):
-        yield io.BytesIO(fetch_blocking(source)), redact_url(source)
+    if opened := open_url(source):
+        yield opened
     elif isinstance(source, str | os.PathLike):
         text = os.fsdecode(source)
         name = repr(text if len(text) <= 200 else text[:60] + "...")
@@ -63,8 +54,19 @@ def open_file(source: FileSource, noun: str) -> Iterator[tuple[BinaryIO, str]]:
         yield io.BytesIO(read_contents(source)), f"the {noun} data"
 
 
+def open_url(source: object) -> tuple[BinaryIO, str] | None:
+    """What `open_file` gives for a data or http(s) URL. None for any other source."""
+    if isinstance(source, str) and is_data_url(source):
+        return io.BytesIO(_decode_data_url(source)), "the data URL"
+    if isinstance(source, str) and is_http_url(source):
+        return io.BytesIO(fetch_blocking(source)), redact_url(source)
+    return None
+
+
 def _path_hint(text: str) -> str:
     """Advice for a string that named no file."""
+    if "data:" in text[:80].lower():
+        return 'If this is a data URL, remove the quotes, spaces or hidden characters before "data:".'
     if re.match(r"[A-Za-z][\w+.-]+://", text):
         return "Only data, http and https URLs are read: pass a path, or the file's bytes."
     if re.match(r"[\w+/=\s-]{64,256}", text) and "." not in text:
@@ -120,35 +122,25 @@ def check_bytes(size: int) -> None:
 
 def is_data_url(text: str) -> bool:
     """Whether `read_image` takes `text` as a data URL, and so opens no file and no connection for it."""
-    return isinstance(text, str) and _DATA_START.match(text) is not None
+    return isinstance(text, str) and text[:5].lower() == "data:"
 
 
-def decode_data_url(url: str, limit: int) -> bytes:
-    """The bytes in a data URL. Its media type is ignored, as it is often wrong."""
-    if len(url) > limit * 4 // 3:
-        raise ImageError(f"The data URL is over the limit of {limit:,} bytes. Shrink or compress the image.")
-    header, comma, body = url.rstrip(_DATA_END).partition(",")
+def _decode_data_url(url: str) -> bytes:
+    """Its media type is ignored, as it is often wrong."""
+    check_bytes(len(url) * 3 // 4)
+    header, comma, body = url.partition(",")
     if not comma:
         raise ImageError('The data URL has no comma. It should begin like "data:image/png;base64,".')
-    data = body.encode("utf-8", "replace")
-    if b"%" in data:
-        data = unquote_to_bytes(data)
-    return _from_base64(data) if "base64" in header.lower() else data
-
-
-def _from_base64(text: bytes) -> bytes:
-    text = text.strip().removeprefix(b"b'")  # from formatting the bytes that b64encode returns
-    for leftover, meant in _LEFTOVERS.items():
-        text = text.replace(leftover, meant)
-    if not any(sign in text for sign in (b"+", b"-", b"\n", b"\r")):
-        text = text.replace(b" ", b"+")  # a web form has read each plus as a space
-    text = text.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    if stray := text.translate(None, _BASE64):
-        found = stray[:8].decode("utf-8", "replace")
-        raise ImageError(f"The data URL is not valid base64: it holds {found!r}. Copy it again, whole.")
-    if len(text) % 4 == 1:
-        raise ImageError("The data URL's base64 is cut short. Copy it again, whole.")
-    return binascii.a2b_base64(text + b"=" * (-len(text) % 4))
+    data = unquote_to_bytes(body.encode(errors="replace"))
+    if "base64" not in header.lower():
+        return data
+    text = data.strip().translate(_URL_SAFE, b"\r\n")
+    try:
+        return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        raise ImageError(
+            "The data URL is not valid base64: it is cut short, or holds quotes, spaces or backslashes."
+        ) from None
 
 
 def blocking_file(file: Any, kind: str) -> BinaryIO:

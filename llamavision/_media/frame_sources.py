@@ -15,6 +15,7 @@ from typing import TypeAlias
 import numpy as np
 from PIL import Image
 
+from llamavision._cancellation import MAX_POLL_SECONDS
 from llamavision._media.cameras import LiveInput, live_input, open_live
 from llamavision._media.gstreamer import GstPipeline
 from llamavision._media.images import Channels, ImageSource, Pixels, read_image, snapshot
@@ -29,7 +30,6 @@ WatchSource: TypeAlias = int | str | os.PathLike[str] | Iterable[ImageSource]
 Frames: TypeAlias = Generator[Frame, None, None]
 Capture: TypeAlias = Callable[[threading.Event], Frames]
 
-_POLL_SECONDS = 0.25
 # How long to wait for the thread at the end. If the source hangs, the thread closes it later.
 _RELEASE_SECONDS = 2.0
 _FIRST_RETRY, _MAX_RETRY = 0.25, 8.0
@@ -40,23 +40,9 @@ _SMALLEST_CELL = 8  # pixels a side
 _THRESHOLD = 10  # levels of 255, in any colour of any cell
 
 
-def latest_frames(capture: Capture, every: float, check_open: Callable[[], None]) -> Frames:
-    """Yields the newest frame, at most once in `every` seconds. The source's last frame is never dropped.
-
-    `capture` is given an event that is set when it should stop. `check_open` is polled, and may raise.
-    """
-    thread = _CaptureThread(capture)
-    try:
-        while frame := thread.take(check_open):
-            due = time.perf_counter() + every
-            yield frame
-            while (left := due - time.perf_counter()) > 0 and not thread.ended.wait(min(left, _POLL_SECONDS)):
-                check_open()
-    finally:
-        thread.close()
-
-
 class _CaptureThread:
+    """Takes every frame beside inference, and keeps only the newest."""
+
     def __init__(self, capture: Capture) -> None:
         self.ended = threading.Event()
         self._stop = threading.Event()
@@ -67,7 +53,7 @@ class _CaptureThread:
 
     def take(self, check_open: Callable[[], None]) -> Frame | None:
         with self._changed:
-            while not self._changed.wait_for(lambda: self._frame or self.ended.is_set(), _POLL_SECONDS):
+            while not self._changed.wait_for(lambda: self._frame or self.ended.is_set(), MAX_POLL_SECONDS):
                 check_open()
             frame, self._frame = self._frame, None
         if frame is None and self._error:
@@ -81,13 +67,16 @@ class _CaptureThread:
             self._thread.join(_RELEASE_SECONDS)
 
     def _capture(self, frames: Frames) -> None:
+        """Frames are timed by arrival, as a stream's own timestamps start again after a reconnection."""
+        started = None
         try:
             with closing(frames):
                 for frame in frames:
                     if self._stop.is_set():
                         break
+                    started = started or frame.arrived
                     with self._changed:
-                        self._frame = frame
+                        self._frame = replace(frame, time=frame.arrived - started)
                         self._changed.notify()
         except BaseException as error:
             self._error = error
@@ -107,7 +96,18 @@ class FrameSelector:
         return default if self.live is None else self.live
 
     def latest(self, capture: Capture) -> Frames:
-        return latest_frames(lambda stop: _timed_by_arrival(capture(stop)), self.every or 0, self.check_open)
+        """Yields the newest frame, at most once in `every` seconds. The source's last frame is never dropped.
+
+        `capture` is given an event that is set when it should stop.
+        """
+        with closing(_CaptureThread(capture)) as thread:
+            while frame := thread.take(self.check_open):
+                due = time.perf_counter() + (self.every or 0)
+                yield frame
+                while (left := due - time.perf_counter()) > 0:
+                    if thread.ended.wait(min(left, MAX_POLL_SECONDS)):
+                        break
+                    self.check_open()
 
     def sample(self, frames: Frames) -> Frames:
         """The first frame at or after each multiple of `every`."""
@@ -209,15 +209,6 @@ def _reconnecting(video: LiveInput, reader: VideoReader | None, stop: threading.
         if stop.wait(delay):
             return
         reader, delay, lost = None, min(2 * delay, _MAX_RETRY), True
-
-
-def _timed_by_arrival(frames: Frames) -> Frames:
-    """Unlike a stream's own timestamps, arrival times do not start again after a reconnection."""
-    started = None
-    with closing(frames):
-        for frame in frames:
-            started = started or frame.arrived
-            yield replace(frame, time=frame.arrived - started)
 
 
 class Scene:

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from shutil import which
 
+from llamavision._isolation import run_program, was_killed
 from llamavision._media.video_reader import Frame, VideoInput, VideoReader
 from llamavision.errors import ImageError
 
@@ -113,23 +114,22 @@ class PipelineReader(VideoReader):
             # FFmpeg keeps to its timeout only if a read cannot block.
             os.set_blocking(ours, False)
             _enlarge(ours)
-            self._process = subprocess.Popen(
+            running = run_program(
                 [_LAUNCHER, "--quiet", *self._pipeline.words, *_OUTPUT.format(theirs).split()],
-                stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs],
                 env=os.environ | {"LC_ALL": "C.UTF-8", "LANGUAGE": ""},  # its errors are read in English
-                start_new_session=True,  # Ctrl-C is the caller's to handle
             )
-            self._resources.callback(self._stop, ours)
+            self._process = self._resources.enter_context(running)
+            self._resources.callback(self._interrupt, ours)
         except OSError as error:
             raise ImageError(f"Cannot start {_LAUNCHER}: {error.strerror}.") from None
         finally:
             os.close(theirs)
         return ours
 
-    def _stop(self, pipe: int) -> None:
+    def _interrupt(self, pipe: int) -> None:
         """An interrupt lets it release the camera, which Argus may otherwise keep."""
         self._process.send_signal(signal.SIGINT)
         deadline = time.monotonic() + _EXIT_SECONDS
@@ -137,8 +137,6 @@ class PipelineReader(VideoReader):
             with suppress(BlockingIOError):
                 os.read(pipe, _PIPE_BYTES)  # it may be in the middle of writing a frame
             time.sleep(0.005)
-        self._process.kill()
-        self._process.wait()
 
     def _exit_status(self) -> int | None:
         with suppress(subprocess.TimeoutExpired):
@@ -151,12 +149,13 @@ class PipelineReader(VideoReader):
         try:
             yield
         except ImageError:
-            self._exit_status()
+            name, remedy = self._pipeline.name, self._pipeline.remedy
+            if was_killed(status := self._exit_status() or 0):
+                raise ImageError(f"{_LAUNCHER} was killed ({status}) while it ran {name}.") from None
             log = os.pread(self._log.fileno(), _LOG_BYTES, 0).decode(errors="replace")
             if not (error := _ERROR.search(log)):
                 raise
             reason = re.sub(r"://\S+", "://...", error[1].replace("/GstPipeline:pipeline0/", ""))
-            name, remedy = self._pipeline.name, self._pipeline.remedy
             raise ImageError(f"Cannot read {name}: {reason.rstrip('.')}. {remedy}") from None
 
 

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import IO
 
 from PIL import ExifTags, Image, TiffImagePlugin
@@ -135,7 +136,8 @@ def _tiff_aspect(picture: TiffImagePlugin.TiffImageFile) -> float:
 
 def _primary_properties(file: IO[bytes]) -> dict[bytes, bytes]:
     """An AVIF's or HEIC's properties, by type. A `colr` goes by its own kind, as a picture may have two."""
-    meta = dict(_boxes(_read_meta(file)[4:]))
+    first = islice(_box_headers(file), _MAX_BOXES_BEFORE_META)
+    meta = dict(_boxes(next((file.read(size) for kind, size in first if kind == b"meta"), b"")[4:]))
     if b"pitm" not in meta or b"iprp" not in meta:  # a sequence need not have a primary picture
         return {}
     primary, groups = int.from_bytes(meta[b"pitm"][4:], "big"), list(_boxes(meta[b"iprp"]))
@@ -157,33 +159,23 @@ def _clean_aperture(body: bytes, width: int, height: int) -> tuple[int, int, int
     return box if 0 <= left < box[2] <= width and 0 <= top < box[3] <= height else None
 
 
-def _read_meta(file: IO[bytes]) -> bytes:
-    end = file.seek(0, io.SEEK_END)
-    file.seek(0)
-    for _ in range(_MAX_BOXES_BEFORE_META):
-        if (header := _read_header(file, end)) is None:
-            break
-        kind, size = header
-        if kind == b"meta":
-            return file.read(size)
-        file.seek(size, io.SEEK_CUR)
-    return b""
-
-
 def _boxes(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     file = io.BytesIO(data)
-    while header := _read_header(file, len(data)):
-        yield header[0], file.read(header[1])
+    return ((kind, file.read(size)) for kind, size in _box_headers(file))
 
 
-def _read_header(file: IO[bytes], end: int) -> tuple[bytes, int] | None:
-    """The next box's type and the size of its body, if it ends by `end`."""
-    start = file.tell()
-    size, kind = int.from_bytes(file.read(4), "big") or end - start, file.read(4)
-    if size == 1:
-        size = int.from_bytes(file.read(8), "big")
-    left = start + size - file.tell()
-    return (kind, left) if len(kind) == 4 and left >= 0 and start + size <= end else None
+def _box_headers(file: IO[bytes]) -> Iterator[tuple[bytes, int]]:
+    """Each whole box's type and the size of its body, with the file at that body."""
+    start, end = 0, file.seek(0, io.SEEK_END)
+    while True:
+        file.seek(start)
+        size, kind = int.from_bytes(file.read(4), "big") or end - start, file.read(4)
+        if size == 1:
+            size = int.from_bytes(file.read(8), "big")
+        start += size
+        if len(kind) < 4 or not file.tell() <= start <= end:
+            return
+        yield kind, start - file.tell()
 
 
 def _associations(body: bytes, item: int) -> list[int]:

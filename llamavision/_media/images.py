@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from llamavision._checks import check_number
 from llamavision._media import image_formats, pixels, tiff
 from llamavision._media.documents.document import Document, Page
 from llamavision._media.file_sources import FileSource, check_bytes, open_file, read_contents
@@ -67,8 +68,8 @@ def check_channels(channels: object) -> None:
 
 
 def check_max_pixels(max_pixels: object) -> None:
-    if max_pixels is not None and (type(max_pixels) is not int or max_pixels < 0):
-        raise ImageError(f"max_pixels must be a number of pixels, not {max_pixels!r:.60}.")
+    if max_pixels is not None:
+        check_number("max_pixels", max_pixels, int, 0, error=ImageError)
 
 
 def is_image_source(value: object) -> TypeGuard[ImageSource]:

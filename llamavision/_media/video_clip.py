@@ -8,19 +8,20 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from numbers import Integral, Real
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
 from PIL import Image
 
-from llamavision._media.fetch import fetch_blocking, is_http_url, redact_url
-from llamavision._media.file_sources import MAX_BYTES, blocking_file, decode_data_url, is_data_url
+from llamavision._checks import check_number
+from llamavision._media.file_sources import (
+    FileSource,
+    blocking_file,
+    open_url,
+)
 from llamavision._media.images import Channels, ImageSource, Pixels, check_max_pixels, read_image
 from llamavision._media.video_reader import TIME_SLACK, Frame, VideoInput, VideoReader, video_file
 from llamavision.errors import ImageError, PixelLimitError
-
-VideoSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 
 MAX_FRAMES = 999
 # No model looks at a video more closely, and a few dozen 4K frames would fill a gigabyte.
@@ -39,7 +40,7 @@ class Clip:
 
     def __init__(
         self,
-        source: VideoSource | Iterable[ImageSource],
+        source: FileSource | Iterable[ImageSource],
         *,
         max_frames: int = 8,
         start: float = 0,
@@ -49,9 +50,12 @@ class Clip:
         max_pixels: int | None = None,
     ) -> None:
         check_max_pixels(max_pixels)
-        if not _is_number(max_frames, Integral) or not 1 <= max_frames <= MAX_FRAMES:
-            raise ImageError(f"max_frames is an integer from 1 to {MAX_FRAMES}, not {max_frames!r:.60}.")
-        pick = _Picker(max_frames, start, math.inf if end is None else end)
+        check_number("max_frames", max_frames, int, 1, MAX_FRAMES, ImageError)
+        start = check_number("start", start, float, 0, error=ImageError)
+        end = math.inf if end is None else check_number("end", end, float, 0, error=ImageError)
+        if start >= end:
+            raise ImageError(f"start and end are seconds, in that order, not {start:g} and {end:g}.")
+        pick = _Picker(max_frames, start, end)
         if isinstance(source, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "read"):
             if fps is not None:
                 raise ImageError("fps is for a list of frames; a video knows its own. Use max_frames.")
@@ -99,11 +103,6 @@ class _Picker:
     start: float
     end: float
 
-    def __post_init__(self) -> None:
-        if not (_is_number(self.start, Real) and _is_number(self.end, Real) and 0 <= self.start < self.end):
-            given = f"{self.start!r:.30} and {self.end!r:.30}"
-            raise ImageError(f"start and end are seconds from 0 up, in that order, not {given}.")
-
     def __call__(self, times: list[float]) -> list[float]:
         """The times to keep. A video's first need not be 0."""
         within = [time for time in times if self.start <= time - times[0] + TIME_SLACK < self.end]
@@ -134,8 +133,7 @@ def _sample_video(video: VideoInput, pick: _Picker) -> _Sample:
 def _sample_list(
     source: object, pick: _Picker, fps: float, channels: Channels, max_pixels: int | None
 ) -> _Sample:
-    if not _is_number(fps, Real) or not 1e-3 <= fps < math.inf:
-        raise ImageError(f"fps is a number from 0.001 up, not {fps!r:.60}.")
+    fps = check_number("fps", fps, float, 0.001, 1_000_000, ImageError)
     images = list_frames(source)
     if not isinstance(images, list | tuple | np.ndarray):
         raise ImageError(f"A Clip's frames come in a list, not a {type(source).__name__}, which may not end.")
@@ -181,11 +179,9 @@ def _load_frame(frame: Frame) -> tuple[float, Pixels]:
 
 
 @contextmanager
-def _opened(source: VideoSource) -> Iterator[VideoInput]:
-    if isinstance(source, str) and is_data_url(source):
-        yield VideoInput(io.BytesIO(decode_data_url(source, MAX_BYTES)), "the data URL")
-    elif isinstance(source, str) and is_http_url(source):
-        yield VideoInput(io.BytesIO(fetch_blocking(source)), redact_url(source))
+def _opened(source: FileSource) -> Iterator[VideoInput]:
+    if opened := open_url(source):
+        yield VideoInput(*opened)
     elif isinstance(source, str) and "://" in source:
         raise ImageError("A Clip is a video with an end. For a stream, use Model.watch.")
     elif isinstance(source, str | os.PathLike):
@@ -206,7 +202,3 @@ def _seekable(file: BinaryIO) -> BinaryIO:
         raise
     except (OSError, TypeError, ValueError) as error:
         raise ImageError(f"Cannot read the video: {error}. Pass an open binary file or its bytes.") from error
-
-
-def _is_number(value: object, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)

@@ -5,9 +5,12 @@ import base64
 import io
 import math
 import pickle
+import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -16,6 +19,7 @@ import pytest
 from reportlab.lib.pdfencrypt import StandardEncryption
 
 import llamavision as lv
+from llamavision._cancellation import working_for
 from llamavision._media.documents import pdfium_helpers
 from tests.documents.samples import (
     drawn,
@@ -27,7 +31,7 @@ from tests.documents.samples import (
     scanned,
     with_broken_page,
 )
-from tests.engine.tools import paused, wait_until
+from tests.engine.tools import has_ended, paused, run_python, wait_until
 
 PDF = numbered(5)
 
@@ -90,6 +94,8 @@ def test_choosing_pages(pages, numbers):
         ({"pages": iter(lambda: 1, 0)}, "more than"),
         ({"pages": "3-1"}, "backwards"),
         ({"pages": "1 2"}, "written like"),
+        ({"pages": "\ufeff1-3"}, r"in ASCII, not '\\ufeff1-3'"),
+        ({"pages": "1,2\u22123"}, r"in ASCII, not '2\\u22123'"),
         ({"pages": []}, "no page"),
         ({"pages": 1.5}, "pages is a number"),
         ({"pages": True}, "pages is a number"),
@@ -271,19 +277,116 @@ def test_streams_that_wait_for_the_model_do_not_hold_the_helpers(load_tiny):
     asyncio.run(main())
 
 
-def test_a_crash_in_pdfium_is_an_error():
+@pytest.mark.parametrize("number", [1, 2], ids=["a good page", "a broken page"])
+def test_requests_that_wait_for_a_turn_do_not_hold_the_helpers(number):
+    document = lv.Document(with_broken_page(3, 2))
+    waiting, turn = threading.Semaphore(0), threading.Event()
+
+    @contextmanager
+    def step_aside():
+        yield
+        waiting.release()
+        turn.wait()
+
+    def read():
+        with working_for(SimpleNamespace(done=False, poll_timeout=lambda: 0.25), step_aside):
+            return document[number - 1].text
+
+    with ThreadPoolExecutor(4) as pool:
+        try:
+            for _ in range(4):  # more than there are helpers
+                pool.submit(read)
+                assert waiting.acquire(timeout=120)
+            assert lv.Document(PDF)[0].text == "Page 1"
+        finally:
+            turn.set()
+
+
+def busy_helper():
+    """Waits for one that is drawing `endless()`."""
+
     def seconds(helper):
         with suppress(psutil.NoSuchProcess):  # an idle one may leave at any moment
-            return helper.cpu_times().user
+            return helper.cpu_times().user - before.get(helper, 0)
         return 0
 
-    document = lv.Document(endless())
+    before = {}
+    before |= {helper: seconds(helper) for helper in helpers()}
+    wait_until(lambda: any(seconds(one) > 1 for one in helpers()), interval=0.05)
+    return max(helpers(), key=seconds)
+
+
+def test_a_crash_in_pdfium_is_an_error():
     with ThreadPoolExecutor() as pool:
-        drawing = pool.submit(lv.read_image, document)
-        wait_until(lambda: any(seconds(one) > 1 for one in helpers()), seconds=30)
-        max(helpers(), key=seconds).kill()
+        drawing = pool.submit(lv.read_image, lv.Document(endless()))
+        busy_helper().send_signal(signal.SIGSEGV)
         with pytest.raises(lv.ImageError, match="crashed"):
             drawing.result()
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGHUP", "SIGSEGV"])
+def test_a_helper_that_is_killed_while_idle_fails_no_page(name):
+    document = lv.Document(PDF)
+    for helper in helpers():
+        with suppress(psutil.NoSuchProcess):
+            helper.send_signal(getattr(signal, name))
+        wait_until(lambda: has_ended(helper.pid))  # noqa: B023
+    assert document[1].text == "Page 2"
+
+
+@pytest.mark.parametrize("kills", [2, 3])
+def test_a_helper_that_is_killed_at_work_is_replaced_twice(monkeypatch, kills):
+    document, killed, wait = lv.Document(PDF), [], pdfium_helpers._Helper.wait
+    ask = pdfium_helpers._Helper.ask
+
+    def ask_while_stopped(helper, *arguments):
+        if len(killed) < kills:
+            helper.process.send_signal(signal.SIGSTOP)
+            killed.append(helper)
+        return ask(helper, *arguments)
+
+    def kill_and_wait(helper, ready):
+        if helper in killed:
+            helper.process.kill()
+        wait(helper, ready)
+
+    monkeypatch.setattr(pdfium_helpers._Helper, "ask", ask_while_stopped)
+    monkeypatch.setattr(pdfium_helpers._Helper, "wait", kill_and_wait)
+    if kills == 3:
+        with pytest.raises(lv.ImageError, match="was killed on every attempt"):
+            lv.read_image(document[1])
+    assert document[1].text == "Page 2"
+    assert len(killed) == kills
+
+
+def test_a_helper_that_cannot_start_is_not_blamed_on_the_file(monkeypatch, tmp_path):
+    (failing := tmp_path / "python").write_text("#!/bin/sh\nexit 1\n")
+    failing.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(failing))
+    pdfium_helpers._forget_helpers()
+    with pytest.raises(lv.BusyError, match=r"could not start.*status 1"):
+        lv.Document(PDF)
+
+
+def test_a_busy_helper_ends_when_its_program_is_killed_and_a_fork_lives_on():
+    source = """
+        import os, threading, time
+        import llamavision as lv
+        from tests.documents.test_pdf import busy_helper, endless
+        threading.Thread(target=lv.read_image, args=[lv.Document(endless())]).start()
+        helper = busy_helper()
+        if not (fork := os.fork()):
+            os.closerange(1, 3)
+            time.sleep(300)
+            os._exit(0)
+        print(helper.pid, fork, flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    helper, fork = map(int, run_python(source).stdout.split())
+    try:
+        wait_until(lambda: has_ended(helper), seconds=30)
+    finally:
+        psutil.Process(fork).kill()
 
 
 def test_an_idle_helper_leaves_and_another_starts():
@@ -293,10 +396,12 @@ def test_an_idle_helper_leaves_and_another_starts():
     assert document[2].text == "Page 3"
 
 
-def test_a_frozen_program_reads_in_its_own_process(monkeypatch):
+def test_a_frozen_program_reads_in_its_own_process(monkeypatch, caplog):
     expected = lv.read_image(lv.Document(PDF, pages=2))
     monkeypatch.setattr(sys, "executable", "/opt/app")
+    pdfium_helpers._forget_helpers()
     assert np.array_equal(lv.read_image(lv.Document(PDF, pages=2)), expected)
+    assert caplog.text.count("no limit on time or memory, because this program has no Python") == 1
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -38,6 +38,13 @@ def descendants(word):
     return found
 
 
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 @contextmanager
 def paused(model):
     """Holds the scheduler between two computations, so that what is submitted meanwhile arrives together."""

@@ -7,6 +7,8 @@ import re
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -18,6 +20,7 @@ from tests.engine.tools import (
     assert_fresh,
     assert_idle,
     descendants,
+    has_ended,
     paused,
     run_python,
     wait_until,
@@ -174,6 +177,57 @@ def test_a_fork_server_that_was_killed_is_started_again(tiny):
 
 
 @needs_workers
+@pytest.mark.parametrize("victims", [slice(1, 2), slice(0, 2)], ids=["the worker", "the server too"])
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"regex": "[a-z]{9}[0-9]{9}"},
+        {"grammar": "root ::= [a-z]{9} [0-9]{9}"},
+        {"tools": [{"name": "lookup"}], "tool_choice": "lookup"},
+    ],
+    ids=["regex", "grammar", "tools"],
+)
+def test_a_worker_that_is_killed_is_replaced_and_the_answer_goes_on(tiny, constraint, victims):
+    expected = tiny.generate("?", **constraint, max_tokens=100)
+    wait_until(lambda: len(helpers()) == 1)
+    killed = []
+
+    def kill_midway():
+        if len(generation.logprobs) >= 5 and not killed:
+            killed.extend(helpers()[victims])
+            for process in killed:
+                process.kill()
+
+    with paused(tiny):
+        stream = tiny.stream("?", **constraint, max_tokens=100, logprobs=0)
+        generation = stream._generation
+        generation.listeners.append(kill_midway)
+    assert stream.reply.tokens == expected.tokens
+    assert killed
+
+
+@needs_workers
+def test_workers_that_are_killed_again_and_again_are_not_blamed_on_the_grammar(tiny):
+    def slow_workers():
+        with suppress(psutil.NoSuchProcess):
+            return [worker for worker in helpers()[1:] if worker not in killed and worker.nice() == 19]
+        return []
+
+    killed = []
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(tiny.generate, "?", **ENDLESS)
+        while not reply.done():
+            wait_until(lambda: reply.done() or slow_workers(), interval=0.02)
+            for worker in slow_workers():
+                worker.kill()
+                killed.append(worker)
+        with pytest.raises(lv.BusyError, match="was killed"):
+            reply.result()
+    assert len(killed) >= 3
+    assert_constrains(tiny)
+
+
+@needs_workers
 def test_workers_end_when_their_program_is_killed(tiny_files):
     source = f"""
         import os, sys, threading, time, psutil
@@ -187,13 +241,6 @@ def test_workers_end_when_their_program_is_killed(tiny_files):
     """
     orphans = list(map(int, run_python(source, tiny_files().model).stdout.split()))
     assert len(orphans) == 2
-
-    def has_ended(pid):
-        try:
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     wait_until(lambda: all(map(has_ended, orphans)), seconds=10)
 
 

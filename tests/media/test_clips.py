@@ -209,8 +209,15 @@ def test_start_and_end_choose_a_part_and_keep_the_videos_clock(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "part", [{"start": -1}, {"start": 2, "end": 2}, {"end": "1:30"}, {"start": float("nan")}, {"end": True}]
+    ("part", "words"),
+    [
+        ({"start": -1}, "start is a number from 0 up, not -1"),
+        ({"start": 2, "end": 2}, "start and end are seconds, in that order"),
+        ({"end": "1:30"}, "end is a number from 0 up, not '1:30'"),
+        ({"start": float("nan")}, "start is a number"),
+        ({"end": True}, "end is a number"),
+    ],
 )
-def test_a_bad_start_or_end_is_refused(part):
-    with pytest.raises(lv.ImageError, match="start and end are seconds"):
+def test_a_bad_start_or_end_is_refused(part, words):
+    with pytest.raises(lv.ImageError, match=words):
         lv.Clip([noise(0)], **part)

@@ -9,11 +9,12 @@ from contextlib import closing
 from itertools import islice
 
 import numpy as np
+import psutil
 import pytest
 
 import llamavision as lv
 from llamavision._media.cameras import live_input, open_live
-from tests.engine.tools import descendants, wait_until
+from tests.engine.tools import descendants, has_ended, run_python, wait_until
 from tests.media.videos import number_of, numbered
 
 LAUNCHER = shutil.which("gst-launch-1.0")
@@ -98,6 +99,38 @@ def test_closing_lets_the_pipeline_end_by_itself(monkeypatch):
     with closing(open_live(live_input("gst://videotestsrc ! video/x-raw,width=1280,height=720"))) as reader:
         next(reader.frames())
     assert reader._process.returncode == 0
+
+
+@pytest.mark.parametrize("state", ["silent", "stopped"])
+def test_a_pipeline_ends_when_its_program_is_killed_and_a_fork_lives_on(state):
+    source = """
+        import os, sys, time, psutil
+        from llamavision._media.cameras import live_input, open_live
+        reader = open_live(live_input("gst://videotestsrc is-live=true ! video/x-raw,framerate=1/600"))
+        children = [child.pid for child in psutil.Process().children()]
+        if sys.argv[1] == "stopped":  # so that it cannot heed an interrupt
+            psutil.Process(reader._process.pid).suspend()
+        if not (fork := os.fork()):
+            os.closerange(1, 3)
+            time.sleep(300)
+            os._exit(0)
+        print(fork, *children, flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    fork, *children = map(int, run_python(source, state).stdout.split())
+    try:
+        assert len(children) == 2  # the pipeline, and the shell that watches for it
+        wait_until(lambda: all(map(has_ended, children)), seconds=30)
+    finally:
+        psutil.Process(fork).kill()
+
+
+def test_a_launcher_that_is_killed_is_not_blamed_on_the_pipeline(tmp_path, monkeypatch):
+    (launcher := tmp_path / "gst-launch-1.0").write_text("#!/bin/sh\nkill -9 $$\n")
+    launcher.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(lv.ImageError, match=r"^gst-launch-1\.0 was killed"):
+        frames_of(ORANGE)
 
 
 def test_a_pipeline_that_ends_ends_the_watch(tiny):

@@ -152,30 +152,49 @@ def test_too_many_bytes(monkeypatch, tmp_path):
 
 
 WRAPPED = "data:image/png;base64," + base64.encodebytes(DATA).decode()
-PASTED = {
+VALID = {
     "plain": URL,
     "wrong type": "data:image/jpeg;base64," + TEXT,
     "no type": "data:;base64," + TEXT,
     "parameters": "DATA:image/PNG;charset=utf-8;name=a.png;BASE64, " + TEXT,
-    "surrounded": f"\ufeff  {URL} \r\n",
-    "quoted": f'"{URL}"',
-    "style sheet": f"url('{URL}');",
-    "wrapped": WRAPPED.replace("\n", "\r\n    "),
-    "from JSON": json.dumps(WRAPPED).replace("/", "\\/"),
+    "wrapped": WRAPPED,
+    "wrapped on Windows": WRAPPED.replace("\n", "\r\n"),
     "unpadded": URL.rstrip("="),
     "URL-safe": "data:image/png;base64," + base64.urlsafe_b64encode(DATA).decode(),
     "escaped": "data:image/png;base64," + quote(TEXT, safe=""),
-    "from a form": URL.replace("+", " "),
-    "formatted bytes": f"data:image/png;base64,{base64.b64encode(DATA)}",
     "not base64": "data:image/png," + quote(DATA),
 }
 
 
-@pytest.mark.parametrize("name", PASTED)
-def test_data_urls_as_people_paste_them(name):
+@pytest.mark.parametrize("name", VALID)
+def test_data_urls(name):
     assert set("+/=") < set(TEXT)
-    assert is_data_url(PASTED[name])
-    assert np.array_equal(read_image(PASTED[name]), PIXELS)
+    assert is_data_url(VALID[name])
+    assert np.array_equal(read_image(VALID[name]), PIXELS)
+
+
+@pytest.mark.parametrize("text", [f"\ufeff{URL}", f" {URL}", f'"{URL}"', f"url('{URL}');"], ids=range(4))
+def test_text_around_a_data_url_is_named_and_is_refused_in_a_message(tiny, text):
+    assert not is_data_url(text)
+    with pytest.raises(ImageError, match='remove the quotes, spaces or hidden characters before "data:"'):
+        read_image(text)
+    with pytest.raises(ImageError, match="must be a data URL"):
+        tiny.prepare([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": text}}]}])
+
+
+MANGLED = {
+    "from JSON": json.dumps(WRAPPED).strip('"'),
+    "from a form": URL.replace("+", " "),
+    "formatted bytes": f"data:image/png;base64,{base64.b64encode(DATA)}",
+    "indented": WRAPPED.replace("\n", "\n    "),
+    "not ASCII": URL[:40] + "\ud800\u200b" + URL[40:],
+}
+
+
+@pytest.mark.parametrize("name", MANGLED)
+def test_mangled_base64_is_refused_and_never_guessed_at(name):
+    with pytest.raises(ImageError, match=r"not valid base64.*quotes, spaces or backslashes"):
+        read_image(MANGLED[name])
 
 
 class Site(BaseHTTPRequestHandler):

@@ -3,14 +3,13 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from itertools import islice
-from numbers import Real
 from typing import TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llamavision._checks import check_number
 from llamavision._media.documents.pages import MAX_PAGES, Pages, Size, StoredFile, open_pages
 from llamavision._media.file_sources import FileSource, open_file
 from llamavision.errors import ImageError
@@ -32,21 +31,27 @@ class Page:
         """Use `Document`, which is a sequence of them."""
         self._pages = pages
         self._number = number
+        # Before Python 3.12, `cached_property` has one lock for all pages, so one that waits blocks all.
+        self._size: Size | None = None
+        self._text: str | None = None
 
     @property
     def number(self) -> int:
         """Its place in the file, from 1."""
         return self._number
 
-    @cached_property
+    @property
     def size(self) -> Size:
         """The width and height of what `read_image` gives for it."""
-        return self._pages.size(self._number - 1)
+        self._size = self._size or self._pages.size(self._number - 1)
+        return self._size
 
-    @cached_property
+    @property
     def text(self) -> str:
         """The text layer, or "" if there is none. No model runs."""
-        return self._pages.text(self._number - 1)
+        if self._text is None:
+            self._text = self._pages.text(self._number - 1)
+        return self._text
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Page) and (self._pages, self._number) == (other._pages, other._number)
@@ -92,10 +97,8 @@ class Document(Sequence[Page]):
         pages: which to take, counted from 1: a number, a list, a range, or text such as "1-3,7,10-".
         dpi: draw a PDF at this resolution. By default it is drawn at the size that the model will use.
         """
-        if dpi is not None and (
-            isinstance(dpi, bool) or not isinstance(dpi, Real) or not 1 <= dpi <= _MAX_DPI
-        ):
-            raise ImageError(f"dpi is a number from 1 to {_MAX_DPI:,}, not {dpi!r:.60}.")
+        if dpi is not None:
+            dpi = check_number("dpi", dpi, float, 1, _MAX_DPI, ImageError)
         if password is not None and not (isinstance(password, str) and _is_unicode(password)):
             raise ImageError("The password must be a string of valid Unicode.")
         if not isinstance(source, _FILE_TYPES) and not hasattr(source, "read"):
@@ -172,7 +175,8 @@ def _listed(wanted: object, first: int, last: int) -> Iterator[object]:
         return
     for piece in filter(str.strip, wanted.split(",")):
         if not (found := _RANGE.fullmatch(" ".join(piece.split()))):
-            raise ImageError(f'Pages are written like "1-3,7,10-", not {wanted!r:.60}.')
+            # The escapes show a character that is invisible, or that only looks like one of these.
+            raise ImageError(f'Pages are written like "1-3,7,10-", in ASCII, not {piece.strip()!a:.60}.')
         start = int(found[1] or first)
         end = int(found[3] or max(last, start)) if found[2] else start
         if end < start:

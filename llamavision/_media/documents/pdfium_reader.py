@@ -1,17 +1,17 @@
-"""The only code that calls pdfium. A helper process runs this file alone, so it imports nothing of ours."""
+"""The only code that calls pdfium. It imports little, so that a helper process starts soon."""
 
 import math
 import os
-import pickle
 import queue
-import sys
 import threading
 from collections import Counter
-from contextlib import closing
-from typing import Any, BinaryIO
+from contextlib import closing, suppress
+from typing import Any, NoReturn
 
 import pypdfium2 as pdfium
 from pypdfium2 import raw
+
+from llamavision import _isolation
 
 _MAX_MEMORY = 4 << 30
 _IDLE_SECONDS = 3
@@ -108,33 +108,22 @@ class Reader:
         return closing(self._pdf[index])
 
 
-def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
-    """Ends with status 0 when it has been idle for a while, which frees the file and the memory."""
+def run_helper(channel: _isolation.Channel) -> NoReturn:
+    """Leaves when it has been idle for a while, which frees the file and the memory."""
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def receive() -> None:
         try:
             while True:
-                inbox.put(pickle.load(requests))
+                inbox.put(channel.recv())
         finally:
             os._exit(1)  # the parent is gone, and the main thread may be stuck in pdfium
 
+    def next_request() -> Any:
+        with suppress(queue.Empty):
+            return inbox.get(timeout=_IDLE_SECONDS)
+        os._exit(0)
+
+    _isolation.limit_resources("RLIMIT_DATA", _MAX_MEMORY)
     threading.Thread(target=receive, daemon=True).start()
-    reader = Reader()
-    while True:
-        try:
-            request = inbox.get(timeout=_IDLE_SECONDS)
-        except queue.Empty:
-            os._exit(0)
-        pickle.dump(reader.answer(*request), answers)
-        answers.flush()
-
-
-if __name__ == "__main__":
-    if sys.platform == "linux":
-        import resource
-
-        limits = resource.getrlimit(resource.RLIMIT_DATA)
-        lowest = min(limit for limit in (*limits, _MAX_MEMORY) if limit != resource.RLIM_INFINITY)
-        resource.setrlimit(resource.RLIMIT_DATA, (lowest, lowest))
-    _serve(sys.stdin.buffer, sys.stdout.buffer)
+    _isolation.serve(channel, Reader().answer, next_request)

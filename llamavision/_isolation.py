@@ -1,0 +1,315 @@
+"""Helper processes, for work that cannot be interrupted or that may crash: constraints and pdfium.
+
+A helper greets with its process id, and then answers one request at a time. It ends when this program does.
+"""
+
+import logging
+import mmap
+import os
+import pickle
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from errno import EAGAIN, EMFILE, ENFILE, ENOMEM
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeAlias
+
+from llamavision._cancellation import wait_until
+from llamavision.errors import BusyError
+
+logger = logging.getLogger("llamavision")
+
+# Blocks for at most so many seconds, and says whether what is waited for has happened.
+Ready: TypeAlias = Callable[[float], object]
+
+# How many helpers a call is given to, if each is killed before it answers.
+ATTEMPTS = 3
+
+# In its own process group, Ctrl-C does not reach it. A service manager signals every process at once, and the
+# program may still want to finish its answers. Skipping the package's `__init__` makes it start sooner.
+_BOOTSTRAP = """
+import os, signal, sys
+if os.name == "posix":
+    os.setpgid(0, 0)
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+sys.path[:] = {path!a}
+sys.modules["llamavision"] = package = type(sys)("llamavision")
+package.__path__ = {package_path!a}
+try:
+    from llamavision._isolation import inherited_channel
+    from {module} import {function}
+except ModuleNotFoundError:
+    sys.exit({not_importable})
+{function}(inherited_channel(int(sys.argv[1])), *sys.argv[2:])
+"""
+# A helper's exit statuses. On Windows, `abort` gives 3 too, and a fault gives its exception's code.
+_FAILED, _NOT_IMPORTABLE = 3, 4
+_WINDOWS_FAULTS = range(0x8000_0000, 0xFFFF_FFFF)
+# What a process gets for its own doing. Any other signal was sent from outside.
+_FAULT_SIGNALS = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGPROF", "SIGSEGV", "SIGTRAP")
+# A program may have given SIGPIPE back its default action, and writing to a dead helper would then end it.
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+class NoHelperError(BusyError):
+    """This program can never start a helper, so the work must run in it. The message says why."""
+
+
+class HelperLostError(BusyError):
+    """A helper was killed from outside, or had left. That says nothing of the request."""
+
+
+class HelperCrashError(Exception):
+    """The request crashed a helper, or took it past a limit. The message is the exit status."""
+
+
+def cannot_start(reason: object) -> BusyError:
+    return BusyError(
+        f"A helper process could not start ({reason}). Check the limits on processes, open files and memory."
+    )
+
+
+def warn_unlimited(subject: str, reason: str) -> None:
+    logger.warning("%s with no limit on time or memory, because %s.", subject, reason)
+
+
+def was_killed(status: int) -> bool:
+    """Whether a process with this exit status was ended by a signal from outside."""
+    return status < 0 and all(-status != getattr(signal, name) for name in _FAULT_SIGNALS)
+
+
+class Channel:
+    """One end of a socket, on which the two ends take turns. It is closed when it is dropped.
+
+    It stands in for `multiprocessing`'s Connection, which is slower and lets SIGPIPE through.
+    """
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)
+        self.socket = end
+        self._selector = selectors.PollSelector()
+        self._selector.register(end, selectors.EVENT_READ)
+        self.close = weakref.finalize(self, end.close)
+        # At exit the model closes first, so that a request ends with that error, not with a lost helper's.
+        self.close.atexit = False
+        _channels.add(self)
+
+    def send(self, message: object) -> None:
+        self.socket.sendall(pickle.dumps(message), NO_SIGPIPE)
+
+    def poll(self, seconds: float) -> bool:
+        return bool(self._selector.select(seconds))
+
+    def recv(self) -> Any:
+        with self.socket.makefile("rb") as file:
+            return pickle.load(file)
+
+
+def channel_pair() -> tuple[Channel, socket.socket]:
+    """Our end, and the end to hand to another process."""
+    ours, theirs = socket.socketpair()
+    return Channel(ours), theirs
+
+
+def _close_channels() -> None:
+    """A forked child's copies would keep the other ends from seeing that their owner has gone."""
+    for channel in list(_channels):
+        channel.close()
+
+
+_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_channels)
+
+
+class Helper(ABC):
+    """One thread may call it, and any other may kill it."""
+
+    channel: Channel
+    pid: int | None = None  # known once it has greeted
+
+    @abstractmethod
+    def kill(self) -> None: ...
+
+    @abstractmethod
+    def exit_status(self) -> int:
+        """Waits for it, once the channel has ended."""
+
+    def wait(self, ready: Ready) -> None:
+        wait_until(ready)
+
+    def call(self, *request: object) -> Any:
+        """Raises what the helper answers with, if that is an error. Any error ends the helper."""
+        is_at_work = False
+        try:
+            self.pid = self.pid or self._receive()
+            self.channel.send(request)
+            is_at_work = True
+            return self._receive()
+        except (ConnectionError, EOFError, pickle.UnpicklingError):
+            try:
+                raise self.explain_exit(is_at_work) from None
+            finally:
+                self.close()
+        except BaseException:
+            # The error's traceback holds this object, and a caller may keep thousands of errors.
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.kill()
+        self.channel.close()
+
+    def explain_exit(self, is_at_work: bool = False) -> Exception:
+        status = self.exit_status()
+        if status == _NOT_IMPORTABLE:
+            return NoHelperError(f"{sys.executable} cannot import llamavision or a package that it needs")
+        if not self.pid and not was_killed(status):
+            # This may be a passing lack of memory, so the next request tries again.
+            return cannot_start(f"it ended with status {status}")
+        is_fault = status == _FAILED or status in _WINDOWS_FAULTS or (status < 0 and not was_killed(status))
+        if is_at_work and is_fault:
+            return HelperCrashError(status)
+        return HelperLostError(f"A helper process was killed ({status}), perhaps to free memory.")
+
+    def _receive(self) -> Any:
+        self.wait(self.channel.poll)
+        if isinstance(reply := self.channel.recv(), Exception):
+            raise reply
+        return reply
+
+
+class PythonHelper(Helper):
+    """Runs `function(channel, *arguments)` in a new Python."""
+
+    def __init__(self, module: str, function: str, *arguments: str | Path) -> None:
+        # In a frozen or embedding program, the executable is the program itself.
+        if not Path(sys.executable or "").name.lower().startswith("python"):
+            raise NoHelperError("this program has no Python executable")
+        bootstrap = _BOOTSTRAP.format(
+            path=[entry for entry in sys.path if isinstance(entry, str)],
+            package_path=list(sys.modules["llamavision"].__path__),
+            not_importable=_NOT_IMPORTABLE,
+            module=module,
+            function=function,
+        )
+        try:
+            with _inheritable_channel() as (self.channel, handle, options):
+                self.process = subprocess.Popen(
+                    [sys.executable, "-c", bootstrap, str(handle), *arguments],
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                    **options,
+                )
+        except OSError as error:
+            is_passing = error.errno in (EAGAIN, ENOMEM, EMFILE, ENFILE)
+            raise (cannot_start if is_passing else NoHelperError)(error) from error
+
+    def kill(self) -> None:
+        """Ends the processes that it has forked too."""
+        if sys.platform != "win32" and self.process.poll() is None:
+            with suppress(OSError):  # it may not have its group yet
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.wait()
+
+    def exit_status(self) -> int:
+        def has_exited(seconds: float) -> bool:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(seconds)
+            return self.process.returncode is not None
+
+        self.wait(has_exited)
+        return int(self.process.returncode)
+
+
+@contextmanager
+def _inheritable_channel() -> Iterator[tuple[Channel, int, dict[str, Any]]]:
+    """Our end, the other end's number in the child, and the options of `Popen` that pass it on."""
+    if sys.platform == "win32":
+        from multiprocessing import Pipe
+
+        ours, theirs = Pipe()
+        os.set_handle_inheritable(handle := theirs.fileno(), True)
+        startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})
+        options = {"stdin": subprocess.DEVNULL, "startupinfo": startup}
+    else:
+        ours, theirs = channel_pair()
+        handle, options = 0, {"stdin": theirs}
+    with theirs:
+        try:
+            yield ours, handle, options
+        except BaseException:
+            ours.close()
+            raise
+
+
+def inherited_channel(handle: int) -> Channel:
+    if sys.platform == "win32":
+        from multiprocessing.connection import PipeConnection
+
+        return PipeConnection(handle)
+    return Channel(socket.socket(fileno=handle))
+
+
+def serve(channel: Channel, answer: Callable[..., object], next_request: Callable[[], Any]) -> NoReturn:
+    """A helper's side of `Helper.call`. If `answer` raises, the caller is told of a crash."""
+    try:
+        channel.send(os.getpid())
+        while True:
+            channel.send(answer(*next_request()))
+    finally:
+        os._exit(_FAILED)
+
+
+def limit_resources(kind: Literal["RLIMIT_AS", "RLIMIT_DATA"], n_bytes: int) -> None:
+    """Forbids core dumps, and on Linux limits memory. A limit on address space is on top of that in use."""
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux":
+        with suppress(OSError):  # /proc may be missing, or read-only
+            if kind == "RLIMIT_AS":
+                n_bytes += int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+            limit = min({n_bytes, *resource.getrlimit(getattr(resource, kind))} - {resource.RLIM_INFINITY})
+            resource.setrlimit(getattr(resource, kind), (limit, limit))
+            # If the machine runs out of memory all the same, helpers go first.
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+@contextmanager
+def run_program(command: list[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs another maker's program on Linux or macOS, until the block ends or this process dies.
+
+    Such a program watches no channel, so a shell does that for it. When the channel ends, the shell
+    interrupts the program, which may hold a camera, and a second later kills it.
+    """
+    announce = 'echo $$ >&0; exec "$@" </dev/null'
+    watch = "trap '' TERM; read id || exit; read _; kill -s INT -- -$id && sleep 1; kill -s KILL -- -$id"
+    ours, theirs = channel_pair()
+    with (
+        closing(ours),
+        theirs,
+        _shell(watch, stdin=theirs, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL),
+        _shell(announce, "sh", *command, stdin=ours.socket, **options) as process,
+    ):
+        yield process
+
+
+@contextmanager
+def _shell(*arguments: str, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """It has its own session, because Ctrl-C is the caller's to handle."""
+    with subprocess.Popen(["/bin/sh", "-c", *arguments], start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
