@@ -22,7 +22,7 @@ from benchmarks.documents import real_pages
 from benchmarks.harness import SMOLVLM, chat, data_url, interleave, llama_server, question, seconds
 from llamavision import _core
 from llamavision._tasks.parse.doctags import read_doctags
-from llamavision._tasks.parse.framing import FramedPage
+from llamavision._tasks.parse.parser import FramedPage
 from tests.documents.samples import PROSE
 from tests.documents.similarity import word_similarity
 from tests.pictures import CAT, COFFEE, ROCKET

@@ -15,8 +15,7 @@ import llamavision as lv
 from benchmarks.full_width import PAIRS, pair_files
 from llamavision import _core
 from llamavision._families import check_files
-from llamavision._loading.memory_estimate import LoadPlan, context_settings
-from llamavision._loading.placement import place_model
+from llamavision._loading.plan import LoadPlan, context_settings, place_model
 from tests.pictures import noise
 
 

@@ -8,8 +8,8 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from llamavision._constraints.tools import ToolCall, Tools
 from llamavision._core import Device, Floats, Integers, devices
 from llamavision._engine.engine import Stats
-from llamavision._families.common.family import PageFormat
-from llamavision._families.common.image_processor import Detail
+from llamavision._families.family import PageFormat
+from llamavision._families.processors import Detail
 from llamavision._generation.options import OPTIONS, Options, OptionSpec, Schema, check_options
 from llamavision._generation.reply import (
     FinishReason,
@@ -25,10 +25,9 @@ from llamavision._generation.reply import (
 )
 from llamavision._gguf.model_files import ModelFiles
 from llamavision._loading.load import load
-from llamavision._loading.placement import Precision
+from llamavision._loading.plan import Precision
 from llamavision._media.documents.document import Document, Page, PageNumbers
-from llamavision._media.fetch import fetch
-from llamavision._media.file_sources import is_data_url
+from llamavision._media.file_sources import fetch, is_data_url
 from llamavision._media.frame_sources import WatchSource, check_watch_source
 from llamavision._media.images import Channels, ImageSource, Pixels, read_image
 from llamavision._media.video_clip import Clip
@@ -44,11 +43,12 @@ from llamavision._requests.stream import Stream, StreamEvents
 from llamavision._requests.watch import Observation, Watch
 from llamavision._store.adapters import Lora
 from llamavision._store.cached import CachedModel, cached_models, remove
+from llamavision._store.paths import StrPath
 from llamavision._store.progress import Progress
 from llamavision._store.resolve import convert, download, quantize
-from llamavision._tasks.boxes import Box, Region
+from llamavision._tasks.boxes import Block, Box, Region
 from llamavision._tasks.extract.form import Extraction
-from llamavision._tasks.parse.results import Block, ParsedPage
+from llamavision._tasks.parse.parser import ParsedPage
 from llamavision.errors import (
     BusyError,
     ContextOverflowError,
@@ -121,6 +121,7 @@ __all__ = [
     "Schema",
     "Sequence",
     "Stats",
+    "StrPath",
     "Stream",
     "StreamEvent",
     "StreamEvents",

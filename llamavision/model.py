@@ -10,8 +10,8 @@ from llamavision._constraints.tools import Tools
 from llamavision._core import Floats
 from llamavision._engine.engine import Stats
 from llamavision._engine.job import Job, Result
-from llamavision._families.common.family import PageFormat
-from llamavision._families.common.image_processor import Detail
+from llamavision._families.family import PageFormat
+from llamavision._families.processors import Detail
 from llamavision._generation.options import Options, Schema
 from llamavision._generation.reply import Reply, T
 from llamavision._gguf.model_files import ModelFiles
@@ -36,7 +36,7 @@ from llamavision._tasks.extract.extractor import Extract
 from llamavision._tasks.extract.form import Extraction
 from llamavision._tasks.keywords import task_for
 from llamavision._tasks.locate import Locate
-from llamavision._tasks.parse.results import ParsedPage
+from llamavision._tasks.parse.parser import ParsedPage
 from llamavision._tasks.task import Pipeline, Task
 from llamavision.errors import Error, PromptError
 

@@ -19,12 +19,11 @@ from llamavision._constraints.call_grammar import (
     Symbol,
     advance,
 )
-from llamavision._constraints.constraint import TokenMask
 from llamavision._constraints.guidance import check_matcher, json_grammar, new_matcher, new_tokenizer
 from llamavision._constraints.schemas.tightening import Schema, subschemas
-from llamavision._constraints.source import CallSource
+from llamavision._constraints.source import CallSource, TokenMask
 from llamavision._core import Vocab
-from llamavision._core.detokenizer import marker_symbols
+from llamavision._core.vocab import marker_symbols
 from llamavision.errors import PromptError
 
 if TYPE_CHECKING:

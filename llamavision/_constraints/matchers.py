@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from llamavision._constraints.call_matcher import CallMatcher, TokenTable
-from llamavision._constraints.constraint import Constraint, TokenMask
 from llamavision._constraints.guidance import check_matcher, json_grammar, new_matcher, new_tokenizer
-from llamavision._constraints.source import CallSource, ConstraintSource
+from llamavision._constraints.source import CallSource, Constraint, ConstraintSource, TokenMask
 from llamavision._core import Grammar, Vocab
 from llamavision.errors import PromptError
 

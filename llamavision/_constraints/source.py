@@ -1,13 +1,19 @@
-"""The constraint that a request's options ask for, as text. What is past a limit is refused here."""
+"""A constraint as a request gives it, checked against the limits, and what the sampler needs of it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from llamavision._constraints.call_grammar import Preamble
 from llamavision._constraints.tool_format import ToolFormat
 from llamavision._core import encode_text
 from llamavision.errors import PromptError
+
+TokenMask: TypeAlias = NDArray[np.bool_]
 
 MAX_CHARACTERS = 2_000_000
 
@@ -16,6 +22,35 @@ MAX_CHARACTERS = 2_000_000
 _MAX_LEVELS = 800
 # Each pair of them is checked for overlap, which for this many takes seconds.
 MAX_PATTERN_PROPERTIES = 300
+
+
+class Constraint(Protocol):
+    forced_tokens: Sequence[int]  # the text that must follow the last accepted token, as far as is known
+    call_text: bytes  # what that token added to the tool calls, in the output of `call_grammar.py`
+
+    def try_accept(self, token: int) -> bool:
+        """Moves past the token, if it may come next. An end token may once the match is whole."""
+
+    def allowed_tokens(self, likeliest: Sequence[int]) -> TokenMask:
+        """It may leave out some that are not among the model's `likeliest`."""
+
+
+class Either:
+    """Two constraints that no token can start both of. The first token decides which one holds."""
+
+    def __init__(self, first: Constraint, second: Constraint) -> None:
+        self._open = [first, second]
+        self.forced_tokens: Sequence[int] = ()
+        self.call_text = b""
+
+    def try_accept(self, token: int) -> bool:
+        if chosen := next((one for one in self._open if one.try_accept(token)), None):
+            self._open, self.forced_tokens, self.call_text = [chosen], chosen.forced_tokens, chosen.call_text
+        return bool(chosen)
+
+    def allowed_tokens(self, likeliest: Sequence[int]) -> TokenMask:
+        allowed: TokenMask = np.logical_or.reduce([one.allowed_tokens(likeliest) for one in self._open])
+        return allowed
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Text to tokens and back."""
 
+import codecs
 import re
+from itertools import groupby
 from typing import TypeAlias
 
 import numpy as np
@@ -22,6 +24,11 @@ _HTML_TAG = re.compile(
 )
 
 _Tables: TypeAlias = tuple[frozenset[int], dict[int, str], dict[str, int]]
+
+# One character, or a special token's id.
+Symbol: TypeAlias = str | int
+
+_TAG_IN_MARKER = re.compile(r"(<[^<>]+>|\[[^\[\]]+])")
 
 
 class Vocab:
@@ -120,3 +127,35 @@ def encode_text(text: str) -> bytes:
     if len(data) > _MAX_TEXT_BYTES:
         raise PromptError(f"The text has {len(data):,} bytes; the limit is {_MAX_TEXT_BYTES:,}.")
     return data
+
+
+class Detokenizer:
+    """Holds back an incomplete character."""
+
+    def __init__(self, vocab: Vocab) -> None:
+        self._vocab = vocab
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token: int) -> list[Symbol]:
+        if token in self._vocab.special_tokens:
+            return [*self.flush(), token]
+        return list(self._utf8.decode(self._vocab.piece(token)))
+
+    def flush(self) -> list[Symbol]:
+        return list(self._utf8.decode(b"", final=True))
+
+
+def marker_symbols(vocab: Vocab, marker: str) -> list[Symbol]:
+    """How the model writes a marker: with special tokens where it has them, and otherwise as text."""
+    symbols: list[Symbol] = []
+    for piece in _TAG_IN_MARKER.split(marker):
+        symbols += [vocab.special_ids[piece]] if piece in vocab.special_ids else piece
+    return symbols
+
+
+def tokenize_marker(vocab: Vocab, marker: str) -> list[int]:
+    tokens: list[int] = []
+    for is_text, run in groupby(marker_symbols(vocab, marker), key=lambda symbol: isinstance(symbol, str)):
+        symbols = list(run)
+        tokens += vocab.tokenize_continuation("".join(map(str, symbols))) if is_text else map(int, symbols)
+    return tokens

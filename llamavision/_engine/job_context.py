@@ -12,8 +12,7 @@ import numpy as np
 from llamavision._cancellation import working_for
 from llamavision._core import Floats
 from llamavision._engine.content import Content, Tile, count_tokens, tiles_of
-from llamavision._engine.encoder import TileInputs
-from llamavision._engine.encoder_cache import EncoderCache
+from llamavision._engine.encoder import EncoderCache, TileInputs
 from llamavision._engine.job import Call, Decode, DecodeRequest, Encode, Job, Result, Steps, Wait
 from llamavision._engine.kv_cache import KVCache, Slot, keys_of
 from llamavision._threads import start_thread

@@ -12,8 +12,7 @@ from typing import Any
 from llamavision._core import AbortedError, Context, InvalidBatchError
 from llamavision._engine.batch import Batch
 from llamavision._engine.draft_planner import DraftPlanner
-from llamavision._engine.encoder import Encoder, encode_next
-from llamavision._engine.encoder_cache import EncoderCache
+from llamavision._engine.encoder import Encoder, EncoderCache, encode_next
 from llamavision._engine.fairness import EncoderSharing
 from llamavision._engine.job import Call, Decode, DecodeRequest, Encode, Job, Steps, Wait
 from llamavision._engine.kv_cache import KVCache

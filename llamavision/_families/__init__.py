@@ -3,8 +3,8 @@
 import re
 
 from llamavision._families import gemma, internvl, lfm2, llava, minicpm, qwen, smolvlm
-from llamavision._families.common.family import Family
-from llamavision._families.common.projector import check_projector
+from llamavision._families.family import Family
+from llamavision._families.projector import check_projector
 from llamavision._gguf.checks import check_gguf_pair
 from llamavision._gguf.header import GgufHeader
 from llamavision._gguf.model_files import ModelFiles

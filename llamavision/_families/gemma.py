@@ -14,9 +14,9 @@ from llamavision._constraints.tool_format import (
     Quoting,
     ToolFormat,
 )
-from llamavision._families.common.family import Family, json_boxes
-from llamavision._families.common.image_processor import Detail, DynamicProcessor, ImageProcessor, Size
-from llamavision._families.common.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, norm
+from llamavision._families.family import Family, json_boxes
+from llamavision._families.processors import Detail, DynamicProcessor, ImageProcessor, Size
+from llamavision._families.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, norm
 from llamavision._gguf.checks import check_rotary_size
 from llamavision._gguf.header import GgufHeader
 

@@ -5,16 +5,9 @@ from itertools import chain
 
 from PIL import Image
 
-from llamavision._families.common.family import Family
-from llamavision._families.common.image_processor import (
-    Detail,
-    Layout,
-    Size,
-    TiledProcessor,
-    layout_of,
-    within_limits,
-)
-from llamavision._families.common.projector import POSITIONS, ProjectorSpec, Sizes, linear, norm
+from llamavision._families.family import Family
+from llamavision._families.processors import Detail, Layout, Size, TiledProcessor, layout_of, within_limits
+from llamavision._families.projector import POSITIONS, ProjectorSpec, Sizes, linear, norm
 from llamavision._gguf.header import GgufHeader
 
 

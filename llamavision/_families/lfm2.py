@@ -7,8 +7,8 @@ from llamavision._constraints.tool_format import (
     Quoting,
     ToolFormat,
 )
-from llamavision._families.common.family import Family
-from llamavision._families.common.projector import POSITIONS, ProjectorSpec, linear, norm
+from llamavision._families.family import Family
+from llamavision._families.projector import POSITIONS, ProjectorSpec, linear, norm
 from llamavision._gguf.checks import check_rotary_size
 
 _PROJECTOR = ProjectorSpec(

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from llamavision._core import Floats, Geometry, Integers, MtmdEncoder, Vocab
-from llamavision._families.common.family import Family
-from llamavision._families.common.image_processor import (
+from llamavision._families.family import Family
+from llamavision._families.processors import (
     Detail,
     Layout,
     MergeStep,
@@ -19,7 +19,7 @@ from llamavision._families.common.image_processor import (
     scaled,
     within_limits,
 )
-from llamavision._families.common.projector import POSITIONS, ProjectorSpec, Shapes, Sizes, linear, norm
+from llamavision._families.projector import POSITIONS, ProjectorSpec, Shapes, Sizes, linear, norm
 from llamavision._gguf.header import GgufHeader
 
 GRIDS = "clip.vision.image_grid_pinpoints"

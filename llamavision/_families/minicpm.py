@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from llamavision._families.common.family import Family
-from llamavision._families.common.projector import POSITIONS, ProjectorSpec, Sizes, linear, norm
+from llamavision._families.family import Family
+from llamavision._families.projector import POSITIONS, ProjectorSpec, Sizes, linear, norm
 from llamavision._gguf.checks import check_equal_head_sizes
 from llamavision._gguf.header import GgufHeader
 

@@ -6,19 +6,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from llamavision._constraints.constraint import Constraint
 from llamavision._constraints.schemas import ReplyParser
-from llamavision._constraints.source import CallSource
+from llamavision._constraints.source import CallSource, Constraint
 from llamavision._core import Floats, Vocab
 from llamavision._engine.content import Content, count_tokens, tiles_of
 from llamavision._engine.job import NO_DRAFT, DecodeRequest, Draft, Job, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
-from llamavision._generation.call_parser import CallParser
-from llamavision._generation.drafts.drafter import MAX_DRAFT_TOKENS, Drafter
+from llamavision._generation.drafts import MAX_DRAFT_TOKENS, Drafter
 from llamavision._generation.loops import is_looping
 from llamavision._generation.options import GenerationParams
-from llamavision._generation.output_parser import OutputParser
+from llamavision._generation.output_parser import CallParser, OutputParser
 from llamavision._generation.reasoning import ReasoningParser, ReasoningSampler
 from llamavision._generation.reply import (
     FinishReason,

@@ -13,9 +13,9 @@ from typing_extensions import Self, TypedDict, Unpack
 from llamavision._checks import check_number
 from llamavision._constraints.tools import Tools, chosen_tools, parse_choice, parse_tools
 from llamavision._core import encode_text
-from llamavision._families.common.image_processor import Detail, check_detail
+from llamavision._families.processors import Detail, check_detail
 from llamavision._generation.reply import T
-from llamavision._prompt.prompt_options import PromptOptions, check_variables, take_switches
+from llamavision._prompt.prompt import PromptOptions, check_variables, take_switches
 from llamavision.errors import PromptError
 
 # A class, whose instances the results then hold, or a JSON Schema.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from llamavision._core import Floats, Vocab
-from llamavision._core.detokenizer import Symbol, marker_symbols, tokenize_marker
+from llamavision._core.vocab import Symbol, marker_symbols, tokenize_marker
 from llamavision._generation.sampler import Sampler
 from llamavision._prompt.reasoning_formats import PendingReasoning
 

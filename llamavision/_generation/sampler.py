@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
-from llamavision._constraints.constraint import Constraint
+from llamavision._constraints.source import Constraint
 from llamavision._core import Floats, Vocab, softmax_weights, top_tokens
 from llamavision._engine.logits import NonFiniteLogitsError, log_softmax
 from llamavision._generation.options import GenerationParams

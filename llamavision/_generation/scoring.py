@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from llamavision._cancellation import check_cancelled
 from llamavision._core import Vocab
-from llamavision._core.detokenizer import tokenize_marker
+from llamavision._core.vocab import tokenize_marker
 from llamavision._engine.branches import Answering, Branch, Tokens, run_branches
 from llamavision._engine.content import Content
 from llamavision._engine.job import Result, Steps

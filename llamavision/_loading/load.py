@@ -7,8 +7,7 @@ from llamavision import _core
 from llamavision._engine.engine import Engine
 from llamavision._families import check_files, find_family
 from llamavision._gguf.model_files import ModelFiles
-from llamavision._loading.memory_estimate import LoadPlan, context_settings
-from llamavision._loading.placement import Precision, place_encoder, place_model
+from llamavision._loading.plan import LoadPlan, Precision, context_settings, place_encoder, place_model
 from llamavision._prompt.builder import PromptBuilder
 from llamavision._prompt.image_encoder import ImageEncoder
 from llamavision._store.adapters import Lora, find_adapters, fitted_to

@@ -14,11 +14,7 @@ import numpy as np
 from PIL import Image
 
 from llamavision._checks import check_number
-from llamavision._media.file_sources import (
-    FileSource,
-    blocking_file,
-    open_url,
-)
+from llamavision._media.file_sources import FileSource, blocking_file, open_url
 from llamavision._media.images import Channels, ImageSource, Pixels, check_max_pixels, read_image
 from llamavision._media.video_reader import TIME_SLACK, Frame, VideoInput, VideoReader, video_file
 from llamavision.errors import ImageError, PixelLimitError

@@ -1,30 +1,28 @@
 """Builds a Prompt from messages: it reads the images, renders the template and tokenizes. No model runs."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import count, pairwise
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from llamavision._cancellation import check_cancelled
 from llamavision._core import Vocab, encode_text
 from llamavision._engine.content import Content, Item, count_tokens
-from llamavision._families.common.family import Family
-from llamavision._families.common.image_processor import Detail, Size
+from llamavision._families.family import Family
+from llamavision._families.processors import Detail, Size
 from llamavision._media.documents.document import Page
 from llamavision._media.video_clip import Clip
-from llamavision._prompt.answer_start import render_prompt
 from llamavision._prompt.chat_template import CHAT_FORMATS, IMAGE_MARKER, ChatTemplate
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.image_encoder import ImageEncoder
 from llamavision._prompt.messages import Message, Part, Picture, Text
-from llamavision._prompt.prompt import Prompt
-from llamavision._prompt.prompt_options import PromptOptions, count_characters, map_strings
+from llamavision._prompt.parsing import link_results
+from llamavision._prompt.prompt import Prompt, PromptOptions, count_characters, map_strings
 from llamavision._prompt.reasoning_formats import PendingReasoning, find_formats
 from llamavision._prompt.special_tokens import SpecialTokenEscaper
-from llamavision._prompt.tool_messages import link_results
 from llamavision._prompt.tool_template import ToolTemplate
 from llamavision.errors import ContextOverflowError, ImageError, PromptError
 
@@ -39,6 +37,9 @@ _RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
 # A picture's own size, and the size at which the model sees it.
 _Sizing: TypeAlias = tuple[Size, Size]
+
+# Marks the end of a started answer in rendered text. A lone surrogate, so no valid text can hold it.
+_ANSWER_END = "\udc02"
 
 
 class PromptBuilder:
@@ -241,3 +242,53 @@ def check_text_length(subject: str, length: int, context_size: int) -> None:
             length // _MAX_CHARACTERS_PER_TOKEN + 1,
             context_size,
         )
+
+
+def render_prompt(
+    template: ChatTemplate, messages: Sequence[Message], thinking: bool, variables: Mapping[str, Any]
+) -> tuple[str, PendingReasoning | None]:
+    """The prompt's text, and the reasoning that may come before the answer."""
+    *history, started = messages if messages[-1].role == "assistant" else [*messages, Message("assistant")]
+    reasoning = started.reasoning or ""
+    if not started.parts:
+        return _open_turn(template, history, reasoning, thinking, variables)
+    text = _continue_answer(template, history, started, {**template.switches(thinking), **variables})
+    if text is None:
+        text = _open_turn(template, history, reasoning, False, variables)[0] + started.text(IMAGE_MARKER)
+    return text, None
+
+
+def _continue_answer(
+    template: ChatTemplate, history: Sequence[Message], started: Message, variables: Mapping[str, Any]
+) -> str | None:
+    """As transformers' `continue_final_message`. None if the template drops it, or takes it for reasoning."""
+    marked = started.with_parts([*started.parts, Text(f"{_ANSWER_END} ")])
+    rendered = template.render([*history, marked], {**variables, "add_generation_prompt": False})
+    text, found, rest = rendered.partition(_ANSWER_END)
+    if not found or any(text.rfind(f.start) > text.rfind(f.end) for f in template.reasoning_formats):
+        return None
+    # A template that trimmed the space after the mark would have trimmed the answer's own too.
+    return text if rest.startswith(" ") else text.rstrip()
+
+
+def _open_turn(
+    template: ChatTemplate,
+    history: Sequence[Message],
+    reasoning: str,
+    thinking: bool,
+    variables: Mapping[str, Any],
+) -> tuple[str, PendingReasoning | None]:
+    text = template.render(history, {**template.switches(thinking or bool(reasoning)), **variables})
+    if not (formats := template.reasoning_formats):
+        return text, None
+    form = next((form for form in formats if form.is_opened_by(text)), formats[0])
+    if form.is_closed_by(text):
+        return text, None
+    is_open = form.is_opened_by(text)
+    if not is_open and not text.endswith(form.turn):
+        text += form.turn
+    if reasoning:
+        text, is_open = text + ("" if is_open else form.opening) + reasoning, True
+    if not thinking and (is_open or form.direct):
+        return text + (form.closing if is_open else form.direct), None
+    return text, PendingReasoning(form, is_open, thinking)

@@ -16,7 +16,7 @@ from typing_extensions import Self
 
 from llamavision._cancellation import check_cancelled
 from llamavision._prompt.messages import PART_FIELDS, Message, Picture, Role, Text
-from llamavision._prompt.prompt_options import THINKING_SWITCHES
+from llamavision._prompt.prompt import THINKING_SWITCHES
 from llamavision._prompt.reasoning_formats import find_formats
 from llamavision.errors import ModelError, PromptError
 

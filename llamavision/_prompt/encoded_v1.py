@@ -5,15 +5,9 @@ It has the fields of version 2. Its size cannot be upgraded, as its embeddings f
 
 import math
 
-from llamavision._families.common.image_processor import (
-    DynamicProcessor,
-    ImageProcessor,
-    Layout,
-    Size,
-    layout_of,
-)
 from llamavision._families.internvl import AspectGridProcessor
 from llamavision._families.llava import AnyResolutionProcessor
+from llamavision._families.processors import DynamicProcessor, ImageProcessor, Layout, Size, layout_of
 
 VERSION = 1
 

@@ -20,15 +20,8 @@ from llamavision._core import (
     Weights,
 )
 from llamavision._engine.content import Item, Tile
-from llamavision._families.common.family import Family
-from llamavision._families.common.image_processor import (
-    Detail,
-    Layout,
-    Size,
-    count_image_tokens,
-    inputs_of,
-    layout_of,
-)
+from llamavision._families.family import Family
+from llamavision._families.processors import Detail, Layout, Size, count_image_tokens, inputs_of, layout_of
 from llamavision._gguf.header import GgufHeader
 from llamavision._media.documents.document import Page
 from llamavision._media.images import ImageSource, Pixels, read_image

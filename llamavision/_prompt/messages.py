@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, Literal, TypeAlias
 
 from llamavision._constraints.tools import ToolCall
-from llamavision._families.common.image_processor import Detail
+from llamavision._families.processors import Detail
 from llamavision._media.documents.document import Document
 from llamavision._media.images import ImageSource, Pixels, is_image_source
 from llamavision._media.video_clip import Clip

@@ -9,7 +9,7 @@ from typing import Any
 from llamavision._constraints.tools import ToolCall
 from llamavision._core import Vocab, encode_text
 from llamavision._prompt.messages import Message, Part, SpecialToken, Text
-from llamavision._prompt.prompt_options import map_strings
+from llamavision._prompt.prompt import map_strings
 
 # These marks go inside a spelling, which hides it from the template too. Each is a lone surrogate, so no
 # valid text can hold it.

@@ -11,7 +11,7 @@ from llamavision._constraints.tools import ToolCall
 from llamavision._families import TOOL_FORMATS
 from llamavision._prompt.chat_template import ChatTemplate
 from llamavision._prompt.messages import Message, Text
-from llamavision._prompt.prompt_options import map_strings
+from llamavision._prompt.prompt import map_strings
 from llamavision.errors import PromptError
 
 _HEADING = "You can call these tools:"

@@ -15,8 +15,7 @@ from llamavision._generation.generation import Generation
 from llamavision._generation.options import GenerationParams, Options
 from llamavision._generation.reply import Reply, T
 from llamavision._media.documents.document import KeptPage, Page
-from llamavision._media.images import ImageSource, read_image
-from llamavision._media.snapshots import shared_snapshot
+from llamavision._media.images import ImageSource, read_image, shared_snapshot
 from llamavision._prompt.messages import Message, Part, Picture, Text
 from llamavision._prompt.parsing import Images, PromptLike, parse_messages
 from llamavision._prompt.prompt import Prompt

@@ -17,13 +17,11 @@ from llamavision._checks import check_number
 from llamavision._engine.job import Job, Result, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._media.documents.document import Page
-from llamavision._media.images import ImageSource
-from llamavision._media.snapshots import read_now
+from llamavision._media.images import ImageSource, read_now
 from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
 from llamavision._requests.handle import in_thread, start
-from llamavision._tasks.parse.parser import ReadPage, list_pages, unread_page
-from llamavision._tasks.parse.results import ParsedPage
+from llamavision._tasks.parse.parser import ParsedPage, ReadPage, list_pages, unread_page
 from llamavision._tasks.task import Compute, Pipeline, Request, Task
 from llamavision._threads import start_thread
 from llamavision.errors import (

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, Generic
 
 from llamavision._cancellation import working_for
+from llamavision._engine.engine import is_prepared_by_caller
 from llamavision._engine.job import Job, Result
-from llamavision._engine.preparer import is_prepared_by_caller
-from llamavision._media.snapshots import shared_snapshot
+from llamavision._media.images import shared_snapshot
 from llamavision._tasks.task import Pipeline, Request, Task
 from llamavision._threads import start_thread
 

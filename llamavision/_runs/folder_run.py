@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import llamavision as lv
-from llamavision._runs.journal import Entry, ForeignLine, Journal, open_journal
-from llamavision._runs.output import locked
+from llamavision._runs.journal import Entry, ForeignLine, Journal, locked, open_journal
 from llamavision._runs.scan import Fingerprint, Folder, Reading, name_bytes, name_text, stat_of
 from llamavision._runs.upgrade import VERSION, Upgrader
 

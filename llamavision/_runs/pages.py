@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeAlias
 
 import llamavision as lv
-from llamavision._runs.journal import Entry, Journal, open_journal
-from llamavision._runs.output import OutputFile
+from llamavision._runs.journal import Entry, Journal, OutputFile, open_journal
 
 Record: TypeAlias = dict[str, Any]
 

@@ -15,7 +15,7 @@ import numpy as np
 from llamavision._core import Floats
 from llamavision._gguf.checks import all_tensors
 from llamavision._gguf.header import GgufHeader, read_header
-from llamavision._store.hub.address import check_text
+from llamavision._store.hub.sources import check_text
 from llamavision._store.paths import StrPath, absolute
 from llamavision.errors import ModelError
 

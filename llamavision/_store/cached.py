@@ -12,10 +12,9 @@ from urllib.parse import unquote
 from llamavision._gguf.model_files import shard_names
 from llamavision._store.convert.checkpoint import Checkpoint
 from llamavision._store.convert.conversion import conversions_folder, converted_folder
-from llamavision._store.hub.address import Address, check_text
 from llamavision._store.hub.cached_file import MARKERS_FOLDER, hub_cache, repo_folder
 from llamavision._store.hub.file_names import language_models_in, pick_model, projectors_in, quant_of
-from llamavision._store.hub.sources import Folder, Repo, listings_folder
+from llamavision._store.hub.sources import Address, Folder, Repo, check_text, listings_folder
 from llamavision._store.paths import StrPath
 from llamavision.errors import ModelError
 

@@ -15,9 +15,8 @@ from llamavision._store.convert.conversion import (
 )
 from llamavision._store.convert.peft import is_peft_adapter
 from llamavision._store.hub import file_names
-from llamavision._store.hub.address import DEFAULT_MODEL, Address, check_text
 from llamavision._store.hub.projector import find_projector, pick_named_projector, warn_of_unused_projectors
-from llamavision._store.hub.sources import Folder, Source
+from llamavision._store.hub.sources import DEFAULT_MODEL, Address, Folder, Source, check_text
 from llamavision._store.paths import StrPath, absolute
 from llamavision._store.progress import ProgressOption, with_progress
 from llamavision.errors import ModelError

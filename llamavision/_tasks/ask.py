@@ -8,12 +8,11 @@ from typing import Any
 from typing_extensions import Self
 
 from llamavision._constraints.call_grammar import Preamble
-from llamavision._constraints.constraint import Either
-from llamavision._constraints.source import CallSource
+from llamavision._constraints.source import CallSource, Either
 from llamavision._constraints.tools import chosen_tools
 from llamavision._engine.job import Steps
 from llamavision._engine.job_context import JobContext
-from llamavision._generation.drafts.drafter import Drafter, list_sources
+from llamavision._generation.drafts import Drafter, list_sources
 from llamavision._generation.generation import Generation
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply

@@ -24,6 +24,13 @@ class Box:
     bottom: float
 
 
+@dataclass(frozen=True)
+class Block(Box):
+    """A part of a page, such as a paragraph or a table. `label` says which kind."""
+
+    text: str
+
+
 Region: TypeAlias = Box | Sequence[float]
 
 

@@ -13,18 +13,16 @@ from typing_extensions import Self
 from llamavision._engine.job import Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._families import POINTING_MODELS
-from llamavision._families.common.family import LocateTask, PageTask
-from llamavision._families.common.image_processor import Size
+from llamavision._families.family import LocateTask, PageTask
+from llamavision._families.processors import Size
 from llamavision._generation.loops import is_looping
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
-from llamavision._media.documents.document import Document, Page
-from llamavision._media.documents.pages import DecodedPage
+from llamavision._media.documents.document import DecodedPage, Document, Page
 from llamavision._media.images import is_image_source, read_image
 from llamavision._tasks.ask import Ask
 from llamavision._tasks.boxes import Box
-from llamavision._tasks.parse.framing import FramedPage
-from llamavision._tasks.parse.parser import MAX_PAGE_TOKENS, answer_reader
+from llamavision._tasks.parse.parser import MAX_PAGE_TOKENS, FramedPage, answer_reader
 from llamavision._tasks.task import Pipeline, Request, Task, one_picture, picture_in
 from llamavision.errors import ImageError, IncompleteError, ModelError, PromptError
 

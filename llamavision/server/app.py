@@ -16,16 +16,10 @@ from starlette.types import Scope
 
 import llamavision as lv
 from llamavision.server import page
+from llamavision.server.body import Limits
 from llamavision.server.errors import APIError, check_open, json_response
-from llamavision.server.http.access import CheckHostAndOrigin, RequireKey
-from llamavision.server.http.exchange import ReportErrors
-from llamavision.server.http.limits import Limits
-from llamavision.server.protocols.ollama import routes as ollama
-from llamavision.server.protocols.ollama.response import error_body as ollama_error
-from llamavision.server.protocols.openai_chat import routes as openai_chat
-from llamavision.server.protocols.openai_common import error_body as openai_error
-from llamavision.server.protocols.openai_responses import routes as openai_responses
-from llamavision.server.protocols.openai_responses.response import error_body as responses_error
+from llamavision.server.middleware import CheckHostAndOrigin, ReportErrors, RequireKey
+from llamavision.server.protocols import common, ollama, openai_chat, openai_responses
 from llamavision.server.service import Service
 
 _NAME = r"[a-z0-9_.-]+"
@@ -40,7 +34,7 @@ _ENTRIES = {
 # Each has `routes(service)`.
 _PROTOCOLS = (openai_chat, openai_responses, ollama, page)
 # By how a path begins. Any other error has the shape of chat completions.
-_ERROR_BODIES = {"/api/": ollama_error, "/v1/responses": responses_error}
+_ERROR_BODIES = {"/api/": ollama.error_body, "/v1/responses": openai_responses.error_body}
 
 
 def create_app(
@@ -108,7 +102,7 @@ async def _reraise(request: Request, error: Exception) -> NoReturn:
 def _error_body(scope: Scope, error: APIError) -> object:
     path = scope["path"].removeprefix(scope.get("root_path", ""))
     shapes = (shape for start, shape in _ERROR_BODIES.items() if path.startswith(start))
-    return next(shapes, openai_error)(error)
+    return next(shapes, common.error_body)(error)
 
 
 def _check_entries(argument: str, given: Iterable[str]) -> list[str]:

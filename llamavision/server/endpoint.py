@@ -10,13 +10,11 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 import llamavision as lv
-from llamavision.server.answers import Answers, Piece
+from llamavision.server.body import Json, parse_object, read_body
 from llamavision.server.errors import APIError, json_response
-from llamavision.server.http.exchange import STREAM_FAILURE, SUMMARY, AsgiEndpoint, cancel_on_disconnect
-from llamavision.server.http.json_body import Json, parse_object
-from llamavision.server.http.limits import read_body
+from llamavision.server.middleware import STREAM_FAILURE, SUMMARY, AsgiEndpoint, cancel_on_disconnect
 from llamavision.server.query import Query
-from llamavision.server.service import Service, Ticket
+from llamavision.server.service import Answers, Piece, Service, Ticket
 
 
 class Responder(ABC):

@@ -1,12 +1,22 @@
-"""What a request asks, in no protocol's terms."""
+"""What a request asks, in no protocol's terms, and reading its attachments within the limits."""
 
+import threading
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import llamavision as lv
+from llamavision._cancellation import poll, stepping_aside
+from llamavision.errors import PixelLimitError
+from llamavision.server.body import Limits, raise_with
+from llamavision.server.errors import APIError, invalid
 
 # For `max_tokens`: the library ends an answer with the context in any case.
 NO_LIMIT = 2**31
+
+FETCH_SECONDS = 30.0
+
+# A video may take a minute. While it does, it gives up its turn, so that pictures and text do not wait.
+_video_turns = threading.BoundedSemaphore(4)
 
 
 @dataclass
@@ -42,3 +52,86 @@ def text_part(text: str) -> dict[str, str]:
 def as_data_url(data: str) -> str:
     """From plain base64, or from a data URL."""
     return data if lv.is_data_url(data) else f"data:;base64,{data}"
+
+
+class AttachmentReader:
+    def __init__(
+        self, limits: Limits, hosts: list[str], attachments: list[Attachment], body_bytes: int
+    ) -> None:
+        self._limits = limits
+        self._hosts = hosts
+        self._attachments = attachments
+        self._bytes_left = limits.max_body_bytes - body_bytes
+        self._pixels_left = limits.max_pixels
+        self._n_images = 0
+        self._count(len(attachments))
+
+    async def fetch(self) -> None:
+        for attachment in self._attachments:
+            # The library would take any other string for a file's name, or fetch it from any host.
+            if isinstance(url := attachment.source, str) and not lv.is_data_url(url):
+                attachment.source = await self._fetch(url, attachment.param)
+                self._bytes_left -= len(attachment.source)
+
+    def decode(self) -> list[lv.ImageLike]:
+        """It is slow, so call it while a request is prepared."""
+        return list(map(self._decode, self._attachments))
+
+    def _decode(self, attachment: Attachment) -> lv.ImageLike:
+        """The attachment gives up its source, which may be large."""
+        source, attachment.source = attachment.source, b""
+        try:
+            if attachment.kind == "document":
+                return self._open_document(lv.Document(source, **attachment.keywords))
+            if attachment.kind == "video":
+                return self._open_video(source, attachment.keywords)
+            pixels = lv.read_image(source, max_pixels=self._pixels_left)
+            self._pixels_left -= pixels.size // 3
+            return pixels
+        except lv.ImageError as error:
+            advice = f" {raise_with('max_pixels')}" if isinstance(error, PixelLimitError) else ""
+            raise invalid(attachment.param, f"{error}{advice}", "invalid_image") from None
+
+    def _open_video(self, source: str | bytes, keywords: dict[str, Any]) -> lv.Clip:
+        with stepping_aside():
+            poll(lambda seconds: _video_turns.acquire(timeout=seconds))
+            try:
+                clip = lv.Clip(source, max_pixels=self._pixels_left, **keywords)
+            finally:
+                _video_turns.release()
+        self._count(len(clip.frames) - 1)
+        self._pixels_left -= sum(frame.size // 3 for frame in clip.frames)
+        return clip
+
+    def _open_document(self, document: lv.Document) -> lv.Document:
+        """The pages are drawn later, at the size that the model takes."""
+        self._count(len(document) - 1)
+        n_pixels = sum(width * height for width, height in (page.size for page in document))
+        if n_pixels > self._pixels_left:
+            limit = f"over the limit of {self._pixels_left:,} pixels"
+            raise PixelLimitError(f"Its pages have {n_pixels:,} pixels, {limit}. Send fewer.")
+        self._pixels_left -= n_pixels
+        return document
+
+    def _count(self, n_more: int) -> None:
+        self._n_images += n_more
+        if self._n_images > (limit := self._limits.max_images):
+            problem = f"The request holds {self._n_images} images, pages or frames, and the limit is {limit}."
+            raise APIError(400, "too_many_images", f"{problem} {raise_with('max_images')}", "messages")
+
+    async def _fetch(self, url: str, param: str) -> bytes:
+        try:
+            return await lv.fetch(
+                url, allowed_hosts=self._hosts, max_bytes=self._bytes_left, timeout=FETCH_SECONDS
+            )
+        except lv.FetchError as error:
+            if error.reason == "size":
+                problem = f"{param}: With this image the request is over the limit on its size."
+                raise APIError(
+                    413, "request_too_large", f"{problem} {raise_with('max_body_bytes')}", param
+                ) from None
+            if error.reason == "host":
+                problem = f"{error} Send a data URL, or list the host with --image-host."
+                raise invalid(param, problem, "image_host_not_allowed") from None
+            problem = f'{error} Send a data URL, like "data:image/png;base64,...".'
+            raise invalid(param, problem, "invalid_image") from None

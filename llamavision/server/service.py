@@ -1,21 +1,20 @@
 """What every protocol needs: admission, preparing within the limits, generating, and metrics."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 import llamavision as lv
 from llamavision._requests.handle import start
+from llamavision._tasks.ask import Ask
 from llamavision._tasks.encode import Prepare
 from llamavision._tasks.task import Compute
-from llamavision.server.answers import Answers, total_usage
-from llamavision.server.attachments import AttachmentReader
+from llamavision.server.body import Limits, raise_with
 from llamavision.server.errors import APIError, check_open, invalid
-from llamavision.server.http.limits import Limits, raise_with
 from llamavision.server.metrics import Metrics
-from llamavision.server.query import Attachment, Query
+from llamavision.server.query import Attachment, AttachmentReader, Query
 
 Result = TypeVar("Result")
 
@@ -26,6 +25,9 @@ _PAGE_MAX_TOKENS = 8192
 # Tokenising megabytes takes long, only to find that they do not fit. Prose has about 4 characters a token.
 _MAX_CHARACTERS_PER_TOKEN = 16
 _MIN_TEXT_LIMIT = 1_000_000
+
+# Pieces of a call's arguments are not sent. Clients such as LangChain would mend half a call, and run it.
+Event: TypeAlias = lv.ReasoningEvent | lv.TextEvent | lv.ToolCallEvent | lv.Reply
 
 
 @dataclass(eq=False)
@@ -75,7 +77,7 @@ class Service:
         return await start(self.model._pipeline, Prepare.parse({}), await self._request(ticket, query))
 
     @asynccontextmanager
-    async def generate(self, ticket: Ticket, query: Query) -> AsyncIterator[Answers]:
+    async def generate(self, ticket: Ticket, query: Query) -> AsyncIterator["Answers"]:
         """Leaving the block cancels the answers that are unfinished, and records them all in the metrics."""
         self._widen(ticket, query.n_answers)
         answers = Answers(
@@ -150,3 +152,76 @@ class Service:
         if length > limit:
             problem = f"The messages hold {length:,} characters, and the limit is {limit:,}."
             raise APIError(413, "request_too_large", f"{problem} It grows with --context-size.", "messages")
+
+
+@dataclass(frozen=True)
+class Piece:
+    index: int  # of its answer
+    event: Event  # an answer's last piece is its Reply
+    logprobs: Sequence[lv.TokenLogprob]  # those that no earlier piece has given
+
+
+class Answers:
+    def __init__(
+        self, model: lv.Model, build: Callable[[], lv.Prompt], options: lv.Options, count: int
+    ) -> None:
+        self._model = model
+        self._build = build
+        self._options = options
+        self._count = count
+        self._streams: list[lv.Stream] = []
+
+    async def pieces(self) -> AsyncIterator[Piece]:
+        """The answers take turns. The others start once the first has begun, and so reuse its prompt."""
+        running = [self._pieces(0, self._start())]
+        piece = await anext(running[0])
+        running += [self._pieces(index, self._start()) for index in range(1, self._count)]
+        yield piece
+        while running:
+            if next_piece := await anext(answer := running.pop(0), None):
+                running.append(answer)
+                yield next_piece
+
+    async def replies(self) -> list[lv.Reply]:
+        if self._count == 1:  # with no one waiting for them, its pieces need not wake the event loop
+            return [await self._start()]
+        ends = {piece.index: piece.event async for piece in self.pieces()}
+        return [cast(lv.Reply, ends[index]) for index in range(self._count)]
+
+    async def close(self) -> list[lv.Reply]:
+        """Cancels the unfinished ones. Returns the replies of all that did not fail."""
+        replies = []
+        for stream in self._streams:
+            stream.close()
+        for stream in self._streams:
+            with suppress(lv.Error, APIError):
+                replies.append(await stream)
+        self._streams.clear()
+        del self._build  # an error's traceback may keep this object, but need not keep the pictures
+        return replies
+
+    def _start(self) -> lv.Stream:
+        seed = self._options.get("seed")
+        options = self._options | {"seed": None if seed is None else seed + len(self._streams)}
+        self._streams.append(
+            lv.Stream(self._model._pipeline, Ask.parse(options), self._build, blocking=False)
+        )
+        return self._streams[-1]
+
+    async def _pieces(self, index: int, stream: lv.Stream) -> AsyncIterator[Piece]:
+        n_logprobs = 0
+        async for event in stream.events():
+            if isinstance(event, lv.ToolArgumentsEvent):
+                continue
+            logprobs = stream.logprobs[n_logprobs:]
+            n_logprobs += len(logprobs)
+            yield Piece(index, event, logprobs)
+        yield Piece(index, await stream, stream.logprobs[n_logprobs:])
+
+
+def total_usage(replies: Sequence[lv.Reply]) -> lv.Usage:
+    """The prompt counts once."""
+    names = ("completion_tokens", "draft_tokens", "accepted_draft_tokens", "reasoning_tokens")
+    return replace(
+        replies[0].usage, **{name: sum(getattr(one.usage, name) for one in replies) for name in names}
+    )

@@ -9,7 +9,7 @@ from PIL import Image
 
 import llamavision as lv
 from llamavision._cli import main
-from llamavision._families.common.image_processor import ImageProcessor
+from llamavision._families.processors import ImageProcessor
 from tests.documents.samples import drawn, numbered
 from tests.engine.tools import assert_idle
 from tests.pictures import noise

@@ -7,7 +7,7 @@ import pytest
 
 from llamavision import _core
 from llamavision._engine.draft_planner import DraftPlanner
-from llamavision._generation.drafts import drafter
+from llamavision._generation import drafts
 from tests.engine.tools import MEMORY_KINDS, TOLERANCE, assert_idle, paused
 from tests.pictures import noise
 from tests.scripted import ANSWER, REASONED
@@ -38,7 +38,7 @@ def reckless(monkeypatch):
     def plan(_, requests):
         return [chance.choice([n := len(one.draft.tokens), chance.randint(0, n)]) for one in requests]
 
-    monkeypatch.setattr(drafter, "_MIN_CHANCE", 0)
+    monkeypatch.setattr(drafts, "_MIN_CHANCE", 0)
     monkeypatch.setattr(DraftPlanner, "plan", plan)
     monkeypatch.setattr(DraftPlanner, "record", lambda *_: None)
 
@@ -147,7 +147,7 @@ def test_a_model_that_cannot_go_back_gets_no_draft(load_tiny, family):
 def test_reasoning_and_its_end_go_through_a_draft(scripted, monkeypatch, thinking, constraint):
     model, options = scripted(), {"thinking": thinking, "logprobs": 0, **constraint}
     drafted = model.generate("?", prediction="".join(REASONED if thinking else ANSWER) + "More.", **options)
-    monkeypatch.setattr(drafter, "MAX_DRAFT_TOKENS", 0)
+    monkeypatch.setattr(drafts, "MAX_DRAFT_TOKENS", 0)
     assert_same(drafted, model.generate("?", **options))
     assert drafted.usage.draft_tokens
 

@@ -9,9 +9,8 @@ from reportlab.lib.utils import ImageReader
 
 import llamavision as lv
 from llamavision._cli import main
-from llamavision._generation.drafts import sources as text_layer
-from llamavision._generation.drafts.drafter import Drafter
-from llamavision._generation.drafts.sources import Quoted, as_written
+from llamavision._generation import drafts
+from llamavision._generation.drafts import Drafter, Quoted, as_written
 from tests.documents.samples import PROSE, TITLE, drawn, report
 from tests.pictures import noise
 from tests.scripted import END, write_scripted
@@ -82,7 +81,7 @@ def test_a_text_layer_that_is_slow_to_read_is_left_out(speller, monkeypatch):
         for index in range(20_000):
             canvas.drawString(590 - index / 40, 400, str(index))
 
-    monkeypatch.setattr(text_layer, "_MAX_SECONDS", 0.05)
+    monkeypatch.setattr(drafts, "_MAX_SECONDS", 0.05)
     assert accepted(speller.generate("?", lv.Document(drawn(paint)))) == 0
 
 

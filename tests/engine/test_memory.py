@@ -9,7 +9,7 @@ import pytest
 import llamavision as lv
 from llamavision._core import OutOfMemoryError
 from llamavision._core.resources import host_memory
-from llamavision._store.hub.address import ALIASES, MEMORY_GIB
+from llamavision._store.hub.sources import ALIASES, MEMORY_GIB
 from tests.engine.tools import MEMORY_KINDS, TOLERANCE, assert_fresh, assert_idle, fresh_logits, paused
 from tests.pictures import noise
 from tests.tiny import build_family, vocabulary

@@ -10,7 +10,7 @@ import pytest
 from typing_extensions import NotRequired, TypedDict
 
 import llamavision as lv
-from llamavision._families.common.family import QuestionStyle
+from llamavision._families.family import QuestionStyle
 from llamavision._tasks.extract.form import FieldAnswer, Form
 
 TERSE = QuestionStyle("", "", names_options=False)

@@ -6,7 +6,7 @@ import pytest
 
 import llamavision as lv
 from llamavision._prompt.chat_template import CHAT_FORMATS
-from llamavision.server.protocols.openai_chat.request import read_chat, to_query
+from llamavision.server.protocols.openai_chat import read_chat, to_query
 from tests.release.surface import describe_command
 
 

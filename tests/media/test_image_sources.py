@@ -19,7 +19,7 @@ import pytest
 from PIL import Image
 from starlette.datastructures import UploadFile
 
-from llamavision._media import fetch, file_sources
+from llamavision._media import file_sources
 from llamavision._media.file_sources import is_data_url
 from llamavision._media.http_client import HttpClient
 from llamavision._media.images import is_image_source, read_image, snapshot
@@ -262,7 +262,7 @@ def test_downloads(site, path):
     ],
 )
 def test_bad_downloads(site, path, why, monkeypatch):
-    monkeypatch.setattr(fetch, "MAX_DOWNLOAD_BYTES", 1 << 20)
+    monkeypatch.setattr(file_sources, "MAX_DOWNLOAD_BYTES", 1 << 20)
     with pytest.raises(ImageError, match=why) as caught:
         read_image(site + path)
     assert "secret" not in str(caught.value)
@@ -270,14 +270,14 @@ def test_bad_downloads(site, path, why, monkeypatch):
 
 @pytest.mark.parametrize("path", ["/slow-body", "/slow-head"])
 def test_the_time_limit_is_on_the_whole_download(site, path, monkeypatch):
-    monkeypatch.setattr(fetch, "DOWNLOAD_SECONDS", 0.2)
+    monkeypatch.setattr(file_sources, "DOWNLOAD_SECONDS", 0.2)
     with pytest.raises(ImageError, match=r"more than 0\.2 seconds"):
         read_image(site + path)
 
 
 def test_fetch_keeps_to_its_hosts_and_size(site):
     def get(**limits):
-        return asyncio.run(fetch.fetch(site + "/moved", **limits))
+        return asyncio.run(file_sources.fetch(site + "/moved", **limits))
 
     host = site.removeprefix("http://")
     assert get() == get(allowed_hosts=[host], max_bytes=len(DATA)) == get(allowed_hosts=host) == DATA
@@ -297,7 +297,7 @@ def test_fetch_keeps_to_its_hosts_and_size(site):
 def test_a_cancelled_fetch_hangs_up(site, path):
     async def cancel():
         with pytest.raises(asyncio.TimeoutError):
-            await asyncio.wait_for(fetch.fetch(site + path, timeout=600), 0.1)
+            await asyncio.wait_for(file_sources.fetch(site + path, timeout=600), 0.1)
 
     earlier = set(threading.enumerate())
     asyncio.run(cancel())

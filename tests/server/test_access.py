@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from llamavision.server import attachments, create_app
+from llamavision.server import create_app, query
 from tests.pictures import noise
 from tests.server.running import CHAT, COUNT, HELLO, about, data_url, png, refusal
 
@@ -201,6 +201,6 @@ def test_a_fetch_has_limits(serve, hosts, monkeypatch):
     refusal(ask("/endless"), 413)
     assert ask("/a", "/b").status_code == 200
     refusal(ask("/a", "/b", "/c"), 413)
-    monkeypatch.setattr(attachments, "FETCH_SECONDS", 0.2)
+    monkeypatch.setattr(query, "FETCH_SECONDS", 0.2)
     assert "0.2 seconds" in refusal(ask("/stalled"), 400).message
     assert server.ask(HELLO).status_code == 200

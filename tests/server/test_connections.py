@@ -12,8 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import pytest
 
+from llamavision.server import body as limits
 from llamavision.server import create_app, runner
-from llamavision.server.http import limits
 from tests.engine.tools import paused
 from tests.server.running import ENDLESS, HELLO, Server, about, in_process, wait_until
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from llamavision.server import body as limits
 from llamavision.server import create_app
-from llamavision.server.http import limits
 from tests.documents.samples import endless, helpers
 from tests.server.routes import NEVER_ENDING, RESPONSES, VALID, error_of
 from tests.server.running import CHAT, COUNT, encoded, in_process, wait_until

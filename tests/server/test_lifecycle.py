@@ -16,8 +16,8 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 import llamavision as lv
+from llamavision.server import body as limits
 from llamavision.server import create_app
-from llamavision.server.http import limits
 from tests.server.running import (
     CHAT,
     ENDLESS,

@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 
 import llamavision as lv
 from llamavision._cli import main
-from llamavision._store.hub.address import ALIASES
+from llamavision._store.hub.sources import ALIASES
 from tests.store.samples import contents, write_smolvlm_checkpoint
 
 FILES = {

@@ -7,7 +7,7 @@ from huggingface_hub import constants, hf_hub_download
 
 from llamavision import download
 from llamavision._families import check_files
-from llamavision._store.hub.address import ALIASES
+from llamavision._store.hub.sources import ALIASES
 from llamavision.errors import ModelError
 from tests.store.samples import contents, write_shards, write_smolvlm_checkpoint
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from llamavision import ModelFiles, download
-from llamavision._store.hub.address import ALIASES
+from llamavision._store.hub.sources import ALIASES
 from llamavision.errors import ModelError
 
 

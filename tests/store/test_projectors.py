@@ -7,7 +7,7 @@ import pytest
 
 import llamavision as lv
 from llamavision._cli import main
-from llamavision._store.hub.address import ALIASES
+from llamavision._store.hub.sources import ALIASES
 from tests.pictures import noise
 from tests.store.test_local import touch
 from tests.tiny import build_family, write_family

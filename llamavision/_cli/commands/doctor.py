@@ -9,7 +9,7 @@ from llamavision import _core
 from llamavision._cli import output
 from llamavision._cli.device_check import MAX_ERROR, check_devices
 from llamavision._core.backends.devices import installed_backends, unused_gpu_advice
-from llamavision._store.hub.address import MEMORY_GIB
+from llamavision._store.hub.sources import MEMORY_GIB
 from llamavision._store.paths import cache_folder
 
 _GIB = 2**30

@@ -1,6 +1,5 @@
 """The commands for model files: `pull`, `list`, `rm`, `convert` and `quantize`."""
 
-import inspect
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
@@ -82,11 +81,7 @@ def add_convert_arguments(parser: ArgumentParser) -> None:
         "source", metavar="CHECKPOINT", help="a folder or a hub repo, of a model or a PEFT adapter"
     )
     parser.add_argument("out_dir", metavar="FOLDER", help="where the model and its projector go")
-    # convert's own default gives way to a tag on the source, where an explicit Q8_0 would conflict.
-    quant = inspect.signature(lv.convert).parameters["quant"].default
-    parser.add_argument(
-        "-q", "--quant", default=quant, help="F16, Q4_K_M and the like (default: Q8_0, or F16 for an adapter)"
-    )
+    parser.add_argument("-q", "--quant", help="F16, Q4_K_M and the like (default: Q8_0; F16 for an adapter)")
     parser.add_argument("--json", action="store_true", help="print the files' paths as JSON")
 
 

@@ -12,7 +12,7 @@ import llamavision as lv
 from llamavision._cli import flags, inputs
 from llamavision._cli.output import draw_boxes, progress_bar
 from llamavision._runs import pages
-from llamavision._runs.output import locked
+from llamavision._runs.journal import locked
 from llamavision._runs.scan import Reading
 
 _DEFAULT_MODEL = "granite-docling"

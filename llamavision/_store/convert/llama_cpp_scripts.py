@@ -23,7 +23,7 @@ from llamavision import _core
 from llamavision._cancellation import MAX_POLL_SECONDS
 from llamavision._extras import extra_advice
 from llamavision._store.convert.checkpoint import Checkpoint, read_json
-from llamavision._store.hub.address import Address
+from llamavision._store.hub.sources import Address
 from llamavision._store.progress import report
 from llamavision.errors import ModelError
 

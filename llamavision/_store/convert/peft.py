@@ -14,7 +14,7 @@ import numpy as np
 from llamavision._core import Floats
 from llamavision._store.adapters import PEFT_CONFIG, Deltas, write_adapter
 from llamavision._store.convert.checkpoint import Checkpoint, pair_rotary_rows, read_safetensors
-from llamavision._store.hub.address import Address
+from llamavision._store.hub.sources import Address
 from llamavision._store.progress import report
 from llamavision.errors import ModelError
 

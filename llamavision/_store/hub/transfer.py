@@ -48,7 +48,7 @@ def _abort_all() -> None:
 
     global _aborts
     _aborts += 1
-    abort_xet_session()
+    abort_xet_session()  # type: ignore[no-untyped-call]
 
 
 def _counter(on_bytes: Callable[[int], None]) -> type:

@@ -11,7 +11,7 @@ from unicodedata import normalize
 
 from llamavision._constraints.schemas import parse_schema
 from llamavision._constraints.source import ConstraintSource
-from llamavision._families.common.family import QuestionStyle
+from llamavision._families.family import QuestionStyle
 from llamavision._generation.reply import T
 from llamavision._tasks.extract.shapes import Shape
 from llamavision._tasks.extract.wording import Wording

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamavision._constraints.constraint import Constraint
-from llamavision._constraints.source import ConstraintSource
+from llamavision._constraints.source import Constraint, ConstraintSource
 from llamavision._engine.branches import Answering, Tokens
 from llamavision._tasks.extract.form import FieldAnswer, Question
 from llamavision._tasks.extract.plain_values import readings, without_markup

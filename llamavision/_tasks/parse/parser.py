@@ -1,11 +1,11 @@
-"""Asks a model to read a page, and makes a ParsedPage of its answer."""
+"""Shows a model a page, and makes a ParsedPage of its answer."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeAlias, cast
+from functools import cached_property, partial
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from PIL import Image
@@ -14,19 +14,95 @@ from typing_extensions import Self
 from llamavision._engine.job import Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._extras import extra_advice
-from llamavision._families.common.family import PageFormat, PageTask
+from llamavision._families.family import PageFormat, PageTask
 from llamavision._generation.loops import is_looping, without_repeats
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
-from llamavision._media.documents.document import Document, Page, select_pages
-from llamavision._media.documents.pages import DecodedPage
+from llamavision._media.documents.document import DecodedPage, Document, Page, Size, select_pages
 from llamavision._media.file_sources import FileSource
-from llamavision._media.images import ImageSource, read_image
+from llamavision._media.images import ImageSource, Pixels, read_image
 from llamavision._tasks.ask import Ask
-from llamavision._tasks.parse.framing import FramedPage
-from llamavision._tasks.parse.results import Block, ParsedPage
+from llamavision._tasks.boxes import Block, Box
 from llamavision._tasks.task import Pipeline, Request, Task, one_picture, picture_in
 from llamavision.errors import Error, ImageError, ModelError
+
+AnyBox = TypeVar("AnyBox", bound=Box)
+
+# A page that would need more than this keeps its shape.
+_MAX_LENGTHENING = 1.08
+
+
+@dataclass(frozen=True)
+class ParsedPage:
+    """One page. It prints as its Markdown."""
+
+    number: int
+    markdown: str
+    blocks: tuple[Block, ...]
+    # The width and height that the boxes refer to; (0, 0) if the page could not be measured.
+    size: tuple[int, int]
+    # None if the page was never answered.
+    reply: Reply | None
+    # Why the page is incomplete. The other fields hold what was read of it.
+    error: str | None = None
+
+    def __str__(self) -> str:
+        return self.markdown
+
+
+class FramedPage(Page):
+    """A page with a white margin, turned level if its text layer shows that it lies sideways."""
+
+    def __init__(self, page: Page, task: PageTask) -> None:
+        super().__init__(page._pages, page.number)
+        self.original = page
+        self._task = task
+
+    @cached_property
+    def size(self) -> Size:
+        (width, height), (across, down) = self.original.size, self._margins
+        return self._turned(width * (1 + 2 * across), height * (1 + 2 * down))
+
+    def on_page(self, box: AnyBox) -> AnyBox:
+        """From fractions of what the model saw, to pixels of the original."""
+        left, top, right, bottom = box.left, box.top, box.right, box.bottom
+        for _ in range(self._turns):
+            left, top, right, bottom = 1 - bottom, left, 1 - top, right
+        edges = zip((left, top, right, bottom), self._margins * 2, self.original.size * 2, strict=True)
+        left, top, right, bottom = (
+            round(min(max(edge * (1 + 2 * margin) - margin, 0.0), 1.0) * side, 1)
+            for edge, margin, side in edges
+        )
+        return replace(box, left=left, top=top, right=right, bottom=bottom)
+
+    def _render(self, at_least: Size | None = None) -> Pixels:
+        across, down = self._margins
+        if at_least:
+            width, height = self._turned(*at_least)
+            at_least = round(width / (1 + 2 * across)), round(height / (1 + 2 * down))
+        pixels = self.original._render(at_least)
+        rows, columns = round(pixels.shape[0] * down), round(pixels.shape[1] * across)
+        framed = np.pad(pixels, [(rows, rows), (columns, columns), (0, 0)], constant_values=255)
+        return np.ascontiguousarray(np.rot90(framed, self._turns))
+
+    @cached_property
+    def _margins(self) -> tuple[float, float]:
+        """Beside the original and above it, as fractions of its width and its height."""
+        (width, height), margin = self.original.size, self._task.margin
+        lengthening = min(width, height) / max(width, height) / self._task.side_ratio
+        if not 1 < lengthening <= _MAX_LENGTHENING:
+            return margin, margin
+        at_the_ends = ((1 + 2 * margin) * lengthening - 1) / 2
+        return (margin, at_the_ends) if height > width else (at_the_ends, margin)
+
+    @cached_property
+    def _turns(self) -> int:
+        """Anticlockwise quarter turns."""
+        return self._pages.text_turns(self.number - 1)
+
+    def _turned(self, width: float, height: float) -> Size:
+        return (round(height), round(width)) if self._turns % 2 else (round(width), round(height))
+
 
 # Gives an answer's Markdown, and its blocks in fractions of the page.
 _AnswerReader: TypeAlias = Callable[[str], tuple[str, list[Block]]]

@@ -10,9 +10,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 import llamavision as lv
+from llamavision.server.body import Json, read_struct
 from llamavision.server.endpoint import Call, post_route
-from llamavision.server.http.json_body import Json, read_struct
-from llamavision.server.protocols.fields import Strict
+from llamavision.server.protocols.common import Strict
 from llamavision.server.query import Attachment, as_data_url
 from llamavision.server.service import Service
 

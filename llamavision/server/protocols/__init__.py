@@ -1,1 +1,1 @@
-"""One package for each API. Its `routes(service)` are added in `app.py`."""
+"""One module for each API. Its `routes(service)` are added in `app.py`."""

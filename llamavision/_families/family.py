@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from llamavision._constraints.tool_format import ToolFormat
-from llamavision._families.common.image_processor import Detail, ImageProcessor
-from llamavision._families.common.projector import ProjectorSpec
+from llamavision._families.processors import Detail, ImageProcessor
+from llamavision._families.projector import ProjectorSpec
 from llamavision._gguf.header import GgufHeader
 from llamavision._media.images import Pixels
 from llamavision._media.video_clip import Clip

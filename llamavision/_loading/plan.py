@@ -1,20 +1,40 @@
-"""Sizes a model's context and estimates its memory, from its headers. Refuses a model that cannot fit."""
+"""Decides from a model's headers how it is to run: its kernels, its context, and whether it fits."""
 
 import os
 from dataclasses import dataclass
+from typing import Literal
 
 from llamavision import _core
 from llamavision._core import MemoryUse
 from llamavision._families import find_family
-from llamavision._gguf.checks import all_tensors
+from llamavision._families.family import Family
+from llamavision._gguf.checks import all_tensors, is_all_f32
 from llamavision._gguf.header import GgufHeader
 from llamavision.errors import DeviceError, ModelError
+
+Precision = Literal["auto", "16-bit", "int8"]
 
 _DEFAULT_CONTEXT = 8192
 _FLOAT = 4
 _LOOKUP_TABLE = "per_layer_token_embd.weight"
 # A token's text and merge rule, in llama.cpp's tables and ours.
 _VOCABULARY_BYTES_PER_TOKEN = 400
+
+
+def place_model(header: GgufHeader, device: str, cpu: _core.CpuRuntime) -> _core.Placement:
+    quantised = [one for one in all_tensors(header).values() if one.type not in ("F32", "F16", "BF16", "I32")]
+    # Experts are stacked along a third dimension, and only the stock kernels take those.
+    has_experts = any(len(one.shape) > 2 for one in quantised)
+    repack = has_experts or not _core.can_skip_repacking(one.type for one in quantised)
+    return _core.Placement(device, cpu, exact=is_all_f32(header), needs_repacking=repack)
+
+
+def place_encoder(
+    projector: GgufHeader, family: Family, device: str, cpu: _core.CpuRuntime, precision: Precision
+) -> _core.Placement:
+    checked = projector.metadata.get("clip.vision.embedding_length") in family.int8_widths
+    int8 = checked if precision == "auto" else precision == "int8"
+    return _core.Placement(device, cpu, exact=is_all_f32(projector), int8=int8)
 
 
 def context_settings(model: GgufHeader, size: int | None, max_sequences: int | None) -> _core.ContextSettings:

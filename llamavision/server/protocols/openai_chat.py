@@ -1,38 +1,26 @@
-"""Reads the body of a chat request."""
+"""OpenAI's chat completions API."""
 
 import re
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 import llamavision as lv
-from llamavision.server.errors import invalid
-from llamavision.server.http.json_body import Json, read_struct, without_nulls
-from llamavision.server.protocols.fields import (
-    MAX_MESSAGES,
-    Count,
-    Effort,
-    Stop,
-    Strict,
-    TopLogprobs,
-    Typed,
-    read_effort,
-    sampling_options,
-    stop_strings,
-)
-from llamavision.server.protocols.openai_common import (
-    IGNORED,
-    AnyText,
-    Detail,
-    File,
-    Function,
-    Sampling,
-    read_detail,
-    read_file,
-    read_tool_choice,
-)
+from llamavision.server.body import Json, read_struct, without_nulls
+from llamavision.server.endpoint import Responder
+from llamavision.server.errors import APIError, invalid, json_response
+from llamavision.server.protocols import common
+from llamavision.server.protocols.common import AnyText, Count, Detail, Effort, File, Function, Strict, Typed
 from llamavision.server.query import NO_LIMIT, Attachment, Query, text_part
+from llamavision.server.service import Piece, Service, total_usage
 
 # These are refused, except with the values here, which ask for nothing and which many clients send.
 _NEUTRAL: dict[str, list[object]] = {
@@ -73,23 +61,13 @@ class _FilePart(_Part, tag="file"):
     file: File
 
 
-class _CalledFunction(Struct):
-    name: str
-    arguments: str | dict[str, Any] | None = None
-
-
-class _ToolCall(Struct):
-    function: _CalledFunction
-    id: str | None = None
-
-
 class _Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_TextPart | _ImagePart | _VideoPart | _FilePart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # as some other servers name it
     name: str | None = None
-    tool_calls: list[_ToolCall] = msgspec.field(default_factory=list)
+    tool_calls: list[common.ToolCall] = msgspec.field(default_factory=list)
     tool_call_id: str | None = None
     # Clients send an earlier answer back whole.
     annotations: Any = None
@@ -127,8 +105,8 @@ class _StreamOptions(Strict):
     include_obfuscation: bool | None = None
 
 
-class Chat(Sampling):  # type: ignore[misc]
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+class Chat(common.Sampling):  # type: ignore[misc]
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=common.MAX_MESSAGES)]
     model: str = ""
     n: Count = 1
     stream: bool = False
@@ -137,9 +115,9 @@ class Chat(Sampling):  # type: ignore[misc]
     max_completion_tokens: int | None = None
     repetition_penalty: Annotated[float, Meta(gt=0)] | None = None  # vLLM's name
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = msgspec.field(default_factory=dict)
-    stop: Stop = ""
+    stop: common.Stop = ""
     logprobs: bool = False
-    top_logprobs: TopLogprobs = 0
+    top_logprobs: common.TopLogprobs = 0
     response_format: AnyText | _JsonObject | _JsonSchema | None = None
     tools: list[_Tool] = msgspec.field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
@@ -152,12 +130,12 @@ class Chat(Sampling):  # type: ignore[misc]
 
 def read_chat(fields: Json) -> Chat:
     fields["messages"] = without_nulls(fields.get("messages"))
-    return read_struct(fields, Chat, ignored=IGNORED, neutral=_NEUTRAL)
+    return read_struct(fields, Chat, ignored=common.IGNORED, neutral=_NEUTRAL)
 
 
 def to_query(chat: Chat, vocab_size: int) -> Query:
     messages = [_read_message(message, f"messages[{turn}]") for turn, message in enumerate(chat.messages)]
-    choice, tools = read_tool_choice(
+    choice, tools = common.read_tool_choice(
         chat.tool_choice, [msgspec.structs.asdict(one.function) for one in chat.tools]
     )
     options = _read_options(chat, vocab_size) | {"tool_choice": choice}
@@ -177,14 +155,14 @@ def _read_options(chat: Chat, vocab_size: int) -> lv.Options:
         "max_tokens": NO_LIMIT if max_tokens == -1 else max_tokens,
         "repeat_penalty": _either(chat, "repetition_penalty", "repeat_penalty"),
         "logit_bias": {int(key): bias for key, bias in chat.logit_bias.items()},
-        "stop": stop_strings(chat.stop),
+        "stop": common.stop_strings(chat.stop),
         "logprobs": chat.top_logprobs if chat.logprobs else None,
         "schema": _schema(chat),
         "parallel_tool_calls": chat.parallel_tool_calls,
         "prediction": _prediction(chat),
         "skip_special_tokens": chat.skip_special_tokens,
     }
-    return sampling_options(chat) | options
+    return common.sampling_options(chat) | options
 
 
 def _either(chat: Chat, name: str, other_name: str) -> Any:
@@ -216,22 +194,24 @@ def _read_part(part: _TextPart | _ImagePart | _VideoPart | _FilePart, param: str
     if isinstance(part, _TextPart):
         return text_part(part.text)
     if isinstance(part, _FilePart):
-        return read_file(part.file, f"{param}.file")
+        return common.read_file(part.file, f"{param}.file")
     if isinstance(part, _ImagePart):
         image = _ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url
-        return Attachment(f"{param}.image_url", image.url.strip(), "image", read_detail(image.detail))
+        return Attachment(f"{param}.image_url", image.url.strip(), "image", common.read_detail(image.detail))
     video = _VideoUrl(part.video_url) if isinstance(part.video_url, str) else part.video_url
     keywords = {"max_frames": video.max_frames} if video.max_frames else {}
-    return Attachment(f"{param}.video_url", video.url.strip(), "video", read_detail(video.detail), keywords)
+    return Attachment(
+        f"{param}.video_url", video.url.strip(), "video", common.read_detail(video.detail), keywords
+    )
 
 
 def _read_thinking(chat: Chat) -> tuple[bool | None, Json]:
-    """Like `read_effort`, with what chat_template_kwargs say."""
+    """Like `common.read_effort`, with what chat_template_kwargs say."""
     variables = dict(chat.chat_template_kwargs)
     effort = variables.pop("reasoning_effort", chat.reasoning_effort)
     if chat.reasoning_effort not in (None, effort):
         raise invalid("reasoning_effort", "It differs from the one in chat_template_kwargs. Send only one.")
-    thinking, for_effort = read_effort(effort)
+    thinking, for_effort = common.read_effort(effort)
     if (
         thinking is None
         and (switch := variables.get("enable_thinking", variables.get("thinking"))) is not None
@@ -263,3 +243,125 @@ def _prediction(chat: Chat) -> str | None:
     except (msgspec.ValidationError, UnicodeError, lv.PromptError):
         return None
     return text
+
+
+class Completion(Responder):
+    def __init__(self, model_name: str, chat: Chat) -> None:
+        self.is_streamed = chat.stream
+        self._head = {"id": common.new_id("chatcmpl-"), "created": int(time.time()), "model": model_name}
+        self._has_logprobs = chat.logprobs
+        self._includes_usage = chat.stream_options.include_usage
+        self._n_choices = chat.n
+        self._opened: set[int] = set()
+        self._n_calls: Counter[int] = Counter()
+        self._replies: dict[int, lv.Reply] = {}
+
+    def whole(self, replies: list[lv.Reply]) -> Json:
+        choices = [
+            self._choice(index, {"message": _message(reply)}, reply.logprobs or (), reply.finish_reason)
+            for index, reply in enumerate(replies)
+        ]
+        counts = {"usage": _usage(total_usage(replies)), "timings": asdict(replies[0].timings)}
+        return self._head | {"object": "chat.completion", "choices": choices, **counts}
+
+    def piece(self, piece: Piece) -> bytes:
+        index, event, opening = piece.index, piece.event, b""
+        if index not in self._opened:
+            self._opened.add(index)
+            opening = self._chunk([self._choice(index, {"delta": {"role": "assistant", "content": ""}}, ())])
+        if not isinstance(event, lv.Reply):
+            return opening + self._chunk(
+                [self._choice(index, {"delta": self._delta(index, event)}, piece.logprobs)]
+            )
+        self._replies[index] = event
+        choice = self._choice(index, {"delta": {}}, piece.logprobs, event.finish_reason)
+        return opening + self._chunk([choice], timings=asdict(event.timings)) + self._closing()
+
+    def failure(self, error: APIError) -> bytes:
+        return common.server_sent_event(common.error_body(error))
+
+    def _delta(self, index: int, event: lv.ReasoningEvent | lv.TextEvent | lv.ToolCallEvent) -> Json:
+        if isinstance(event, lv.ReasoningEvent):
+            return {"reasoning_content": event.text}
+        if isinstance(event, lv.TextEvent):
+            return {"content": event.text}
+        self._n_calls[index] += 1
+        return {"tool_calls": [{"index": self._n_calls[index] - 1, **_call(event.call)}]}
+
+    def _closing(self) -> bytes:
+        if len(self._replies) < self._n_choices:
+            return b""
+        usage = total_usage([self._replies[index] for index in range(self._n_choices)])
+        return (self._chunk([], usage=_usage(usage)) if self._includes_usage else b"") + b"data: [DONE]\n\n"
+
+    def _chunk(self, choices: list[Json], **fields: Json) -> bytes:
+        usage = {"usage": None} if self._includes_usage else {}
+        return common.server_sent_event(
+            self._head | {"object": "chat.completion.chunk", "choices": choices, **usage, **fields}
+        )
+
+    def _choice(
+        self, index: int, content: Json, logprobs: Sequence[lv.TokenLogprob], finish: str | None = None
+    ) -> Json:
+        listed = (
+            {"content": list(map(common.logprob_json, logprobs)), "refusal": None}
+            if self._has_logprobs
+            else None
+        )
+        return {"index": index, **content, "logprobs": listed, "finish_reason": finish}
+
+
+def _message(reply: lv.Reply) -> Json:
+    message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
+    message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+    if reply.tool_calls:
+        message |= {"content": reply.text or None, "tool_calls": list(map(_call, reply.tool_calls))}
+    return message
+
+
+def _call(call: lv.ToolCall) -> Json:
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": common.arguments_text(call)},
+    }
+
+
+def _usage(usage: lv.Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {
+            "cached_tokens": usage.cached_tokens,
+            "image_tokens": usage.image_tokens,
+            "text_tokens": usage.prompt_tokens - usage.image_tokens,
+        },
+        "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning_tokens,
+            "accepted_prediction_tokens": usage.accepted_draft_tokens,
+            "rejected_prediction_tokens": usage.draft_tokens - usage.accepted_draft_tokens,
+        },
+    }
+
+
+def routes(service: Service) -> list[Route]:
+    model = service.model
+    card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "llamavision"}
+    card |= {"context_size": model.context_size, "max_model_len": model.context_size}  # the second is vLLM's
+    card |= {"device": model.device, "vision_device": model.vision_device}
+
+    async def list_models(request: Request) -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    async def show_model(request: Request) -> Response:
+        if request.path_params["name"] != service.name:
+            raise APIError(404, "model_not_found", f"This server's one model is {service.name!r}.", "model")
+        return json_response(card)
+
+    def read(fields: Json) -> tuple[Query, Responder]:
+        chat = read_chat(fields)
+        return to_query(chat, model.vocab_size), Completion(service.name, chat)
+
+    described = Route("/v1/models", list_models), Route("/v1/models/{name:path}", show_model)
+    return [*common.openai_routes(service, "/v1/chat/completions", read), *described]

@@ -1,14 +1,79 @@
-"""What OpenAI's two APIs share."""
+"""The fields and shapes that several protocols share."""
 
 import json
-from typing import Any, Literal
+import math
+import secrets
+from collections.abc import Callable
+from itertools import starmap
+from typing import Annotated, Any, Literal, cast
+
+import msgspec
+from msgspec import Meta, Struct
+from starlette.routing import Route
 
 import llamavision as lv
-from llamavision.server.endpoint import Call
+from llamavision.server.body import Json
+from llamavision.server.endpoint import Call, Responder, post_route
 from llamavision.server.errors import APIError, invalid, to_json, unsupported
-from llamavision.server.http.json_body import Json
-from llamavision.server.protocols.fields import Count, ShortText, Strict, Typed, sampling_struct
 from llamavision.server.query import Attachment, Query, as_data_url
+from llamavision.server.service import Service
+
+Count = Annotated[int, Meta(ge=1)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ShortText = Annotated[str, Meta(max_length=1000)]
+Stop = ShortText | Annotated[list[ShortText], Meta(max_length=64)]
+MAX_MESSAGES = 10_000
+
+_Reader = Callable[[Json], tuple[Query, Responder]]
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_SAMPLING = {name: spec for name, spec in lv.OPTIONS.items() if spec.sampling}
+
+
+class Strict(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Typed(Strict, tag_field="type"):
+    pass
+
+
+def sampling_struct(**ranges: tuple[float, float]) -> Any:
+    """A base class with a field for each of the library's sampling options. `ranges` replace their own."""
+
+    def field(name: str, spec: lv.OptionSpec) -> tuple[str, Any, None]:
+        low, high = ranges.get(name, (spec.minimum, spec.maximum))
+        limits = Meta(ge=low if math.isfinite(low) else None, le=high if math.isfinite(high) else None)
+        return name, Annotated[spec.number, limits] | None, None
+
+    return msgspec.defstruct("Sampling", starmap(field, _SAMPLING.items()), kw_only=True)
+
+
+def sampling_options(request: object) -> lv.Options:
+    return cast(lv.Options, {name: getattr(request, name) for name in _SAMPLING})
+
+
+def stop_strings(stop: str | list[str]) -> list[str]:
+    return [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+
+
+def read_effort(effort: str | None) -> tuple[bool | None, Json]:
+    """Whether the model is to reason, and the template's variables, which say how hard."""
+    if effort is None:
+        return None, {}
+    return (False, {}) if effort == "none" else (True, {"reasoning_effort": effort})
+
+
+def logprob_json(entry: lv.TokenLogprob, *, with_top: bool = True) -> Json:
+    top = {"top_logprobs": [logprob_json(other, with_top=False) for other in entry.top]} if with_top else {}
+    return {
+        "token": entry.text,
+        "bytes": list(entry.piece),
+        "logprob": max(entry.logprob, _LOWEST_LOGPROB),
+        **top,
+    }
+
 
 Detail = Literal["low", "auto", "high", "original"] | Count | None
 Sampling: Any = sampling_struct(temperature=(0, 2), frequency_penalty=(-2, 2), presence_penalty=(-2, 2))
@@ -47,6 +112,16 @@ class Function(Strict):
     strict: bool | None = None
 
 
+class _CalledFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(Struct):
+    function: _CalledFunction
+    id: str | None = None
+
+
 class AnyText(Typed, tag="text"):
     pass
 
@@ -79,12 +154,21 @@ def read_tool_choice(choice: str | Json, tools: list[Json]) -> tuple[str | Json,
     return choice if isinstance(choice, str) else {"name": _tool_name(choice, tools)}, tools
 
 
-async def count_tokens(call: Call, query: Query) -> None:
-    prompt = await call.service.prepare(call.ticket, query)
-    counts = {"input_tokens": prompt.n_tokens, "image_tokens": prompt.image_tokens}
-    await call.send_json(
-        {"object": "response.input_tokens", **counts, "context_size": call.service.model.context_size}
-    )
+def openai_routes(service: Service, path: str, read: _Reader) -> list[Route]:
+    """One answers a request, and the other counts its tokens."""
+
+    async def count_tokens(call: Call) -> None:
+        prompt = await service.prepare(call.ticket, read(call.take_fields())[0])
+        counts = {"input_tokens": prompt.n_tokens, "image_tokens": prompt.image_tokens}
+        counts["context_size"] = service.model.context_size
+        await call.send_json({"object": "response.input_tokens", **counts})
+
+    answer = post_route(service, path, lambda call: call.answer(*read(call.take_fields())))
+    return [answer, post_route(service, f"{path}/input_tokens", count_tokens)]
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
 
 
 def arguments_text(call: lv.ToolCall) -> str:

@@ -1,17 +1,23 @@
-"""One request's ASGI exchange: noticing a disconnect, and reporting errors."""
+"""What surrounds every route: the rules of access, and the reporting of errors."""
 
+import hmac
+import ipaddress
+import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeAlias
 
 import anyio
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from llamavision.server import body
 from llamavision.server.errors import APIError, json_response, log, to_api_error
-from llamavision.server.http import limits
 from llamavision.server.metrics import Metrics
+
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::\d*)?")
 
 _DRAIN_SECONDS = 5.0
 _CLIENT_LEFT = 499  # nginx's convention
@@ -25,6 +31,64 @@ STREAM_FAILURE = "llamavision.stream_failure"
 
 # Gives an error the shape of the protocol that the request is for.
 ErrorBody: TypeAlias = Callable[[Scope, APIError], object]
+
+
+class CheckHostAndOrigin:
+    """Keeps other sites' pages from using the server through a visitor's browser."""
+
+    def __init__(self, app: ASGIApp, hosts: list[str], origins: list[str]) -> None:
+        self._app = app
+        self._hosts = hosts
+        self._origins = origins
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            headers = Headers(scope=scope)
+            host = headers.get("host", "localhost").lower()
+            if not self._allows_host(host):
+                message = f"This server does not answer to {host!r:.100}. Add it with --allow-host."
+                raise APIError(403, "host_not_allowed", message)
+            if not self._allows_origin(headers, host):
+                message = "Pages from other origins may not use this server. Add yours with --allow-origin."
+                raise APIError(403, "origin_not_allowed", message)
+        await self._app(scope, receive, send)
+
+    def _allows_host(self, host: str) -> bool:
+        """Names must be listed, against DNS rebinding. That attack cannot use an IP address."""
+        if not (match := _HOST.fullmatch(host)):
+            return False
+        name = match[1] or match[2]
+        return name == "localhost" or _is_address(name) or name in self._hosts or "*" in self._hosts
+
+    def _allows_origin(self, headers: Headers, host: str) -> bool:
+        origin = headers.get("origin")
+        return (
+            origin in (None, f"http://{host}", f"https://{host}", *self._origins)
+            or "*" in self._origins
+            # Pages cannot set this one, and it survives a proxy that rewrites Host.
+            or headers.get("sec-fetch-site") == "same-origin"
+        )
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        self._key = key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self._key):
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            raise APIError(401, "invalid_api_key", message)
+        await self._app(scope, receive, send)
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
 
 
 async def cancel_on_disconnect(receive: Receive, work: Callable[[], Awaitable[None]]) -> None:
@@ -111,7 +175,7 @@ class _Exchange:
 
     async def send(self, message: Message) -> None:
         try:
-            with anyio.fail_after(limits.CLIENT_SECONDS):
+            with anyio.fail_after(body.CLIENT_SECONDS):
                 await self._send(message)
         except OSError:  # TimeoutError is one too
             raise ClientDisconnect from None

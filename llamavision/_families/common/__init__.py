@@ -1,1 +1,0 @@
-"""The Family record, and the parts that families' records are made of."""

@@ -1,1 +1,0 @@
-"""What every route shares: access rules, limits, and reporting errors."""

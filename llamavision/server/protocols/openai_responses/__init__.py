@@ -1,1 +1,0 @@
-"""OpenAI's Responses API, with no stored state."""
