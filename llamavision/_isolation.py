@@ -1,4 +1,4 @@
-"""Helper processes, for work that cannot be interrupted or that may crash: constraints and pdfium.
+"""Helper processes, for work that cannot be interrupted or that may crash, such as constraints and pdfium.
 
 A helper greets with its process id, and then answers one request at a time. It ends when this program does.
 """
@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from errno import EAGAIN, EMFILE, ENFILE, ENOMEM
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeAlias
 
-from llamavision._cancellation import wait_until
+from llamavision._cancellation import poll, wait_until
 from llamavision.errors import BusyError
 
 logger = logging.getLogger("llamavision")
@@ -229,6 +230,23 @@ class PythonHelper(Helper):
 
         self.wait(has_exited)
         return int(self.process.returncode)
+
+
+class TimedHelper(PythonHelper):
+    """For work that may hang. The caller's request, if there is one, must have stepped aside."""
+
+    def call_within(self, seconds: float, *request: object) -> Any:
+        """Raises TimeoutError if there is no answer in time."""
+        self._started, self._max_seconds = time.monotonic(), seconds
+        return self.call(*request)
+
+    def wait(self, ready: Ready) -> None:
+        def is_ready(seconds: float) -> object:
+            if not (done := ready(seconds)) and time.monotonic() - self._started > self._max_seconds:
+                raise TimeoutError(f"it took over {self._max_seconds:g} seconds")
+            return done
+
+        poll(is_ready)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from functools import partial, wraps
 from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, cast, overload
 
-from typing_extensions import Self, Unpack
+from typing_extensions import Unpack
 
 from llamavision._constraints.tools import Tools
 from llamavision._core import Floats
@@ -24,7 +24,7 @@ from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
 from llamavision._requests.conversation import Conversation, Overflow
 from llamavision._requests.each import CONCURRENCY, BatchRequest, Results, read_pages, run_each
-from llamavision._requests.handle import Handle, in_thread, is_in_event_loop, start
+from llamavision._requests.handle import Closing, Handle, in_thread, is_in_event_loop, start
 from llamavision._requests.sequence import Items, Sequence, decode_batch, decode_batch_async, list_tokens
 from llamavision._requests.stream import Stream
 from llamavision._requests.watch import Watch, observe
@@ -201,7 +201,7 @@ class _Iterating:
         return begin
 
 
-class Model(_Iterating):
+class Model(_Iterating, Closing):
     """A loaded model. Any number of threads and tasks may use it at once."""
 
     def __init__(self, pipeline: Pipeline, files: ModelFiles, device: str, vision_device: str | None) -> None:
@@ -419,12 +419,6 @@ class Model(_Iterating):
     def close(self) -> None:
         """Free the model. Requests still running raise ModelError."""
         self._pipeline.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         state = "" if self._pipeline.close.alive else ", closed"

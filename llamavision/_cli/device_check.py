@@ -1,23 +1,31 @@
 """`doctor --check`: runs a tiny generated model on every device, and compares each with the CPU."""
 
-import multiprocessing
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-import llamavision as lv
+from llamavision import _isolation
+from llamavision._core import devices
+from llamavision._gguf.model_files import ModelFiles
+from llamavision._loading.load import load
+from llamavision.errors import Error
 
 # Rounding gives up to a third of this, and another picture ten times as much.
 MAX_ERROR = 0.05
 _QUANTS = ("F16", "Q8_0")
 _TIMEOUT_SECONDS = 300  # a driver may first have to compile its kernels
+
+TILE_SIDE = 64
+_WIDTH, _HEADS, _PATCH, _MERGE, _LAYERS = 128, 2, 8, 2, 2
+_CONTROL_TOKENS = ["<s>", "</s>", "<fake_token_around_image>", "<global-img>", "<image>"]
+_CONTROL_TOKENS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 
 _Results = dict[str, NDArray[np.float32]]
 
@@ -37,9 +45,9 @@ def check_devices() -> Iterator[DeviceCheck]:
     with tempfile.TemporaryDirectory() as folder:
         models = {quant: write_tiny_model(Path(folder), quant) for quant in _QUANTS}
         reference = run_steps(models, "cpu", accelerate=False)
-        for device in lv.devices():
+        for device in devices():
             started = time.perf_counter()
-            results = _run_in_child(models, device.name)
+            results = _run_in_helper(models, device.name)
             seconds = round(time.perf_counter() - started, 1)
             if isinstance(results, str):
                 yield DeviceCheck(device.name, False, seconds, problem=results)
@@ -49,13 +57,13 @@ def check_devices() -> Iterator[DeviceCheck]:
 
 
 def run_steps(
-    models: dict[str, lv.ModelFiles], device: str, *, accelerate: bool = True, seed: int = 0
+    models: dict[str, ModelFiles], device: str, *, accelerate: bool = True, seed: int = 0
 ) -> _Results:
     """A GPU has other kernels for many tokens than for one, and for each type of weights."""
     picture = np.random.default_rng(seed).integers(0, 256, (2 * TILE_SIDE, 2 * TILE_SIDE, 3), np.uint8)
     results = {}
     for quant, files in models.items():
-        model = lv.load(files, device=device, accelerate=accelerate, chat_template="chatml", threads=2)
+        model = load(files, device=device, accelerate=accelerate, chat_template="chatml", threads=2)
         with model, model.sequence() as sequence:
             image = model.encode_image(picture, detail="high")
             results["encoder"] = image.embeddings
@@ -70,45 +78,38 @@ def relative_error(found: NDArray[np.float32], expected: NDArray[np.float32]) ->
     return float(f"{np.nan_to_num(error, nan=1e9, posinf=1e9):.2g}")
 
 
-def _run_in_child(models: dict[str, lv.ModelFiles], device: str) -> _Results | str:
+def _run_in_helper(models: dict[str, ModelFiles], device: str) -> _Results | str:
     """The results, or what went wrong. A driver that crashes or hangs must not take the report with it."""
-    context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_send_results, args=(models, device, sender), daemon=True)
-    with receiver:
-        with sender:
-            child.start()
-        try:
-            return (
-                receiver.recv() if receiver.poll(_TIMEOUT_SECONDS) else f"It hung for {_TIMEOUT_SECONDS} s."
-            )
-        except EOFError:
-            child.join()
-            return f"It crashed, with status {child.exitcode}."
-        finally:
-            child.kill()
-            child.join()
-
-
-def _send_results(models: dict[str, lv.ModelFiles], device: str, sender: Connection) -> None:
     try:
-        sender.send(run_steps(models, device))
-    except lv.Error as error:
-        sender.send(str(error))
+        with closing(helper := _isolation.TimedHelper(__name__, "run_helper")):
+            results: _Results = helper.call_within(_TIMEOUT_SECONDS, models, device)
+    except _isolation.NoHelperError:
+        return run_steps(models, device)
+    except (_isolation.HelperCrashError, _isolation.HelperLostError):
+        return f"It crashed, with status {helper.process.returncode}."
+    except TimeoutError:
+        return f"It hung for {_TIMEOUT_SECONDS} s."
+    except Error as error:
+        return str(error)
+    return results
 
 
-TILE_SIDE = 64
-_WIDTH, _HEADS, _PATCH, _MERGE, _LAYERS = 128, 2, 8, 2, 2
-_CONTROL_TOKENS = ["<s>", "</s>", "<fake_token_around_image>", "<global-img>", "<image>"]
-_CONTROL_TOKENS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+def run_helper(channel: _isolation.Channel) -> None:
+    def answer(models: dict[str, ModelFiles], device: str) -> _Results | Error:
+        try:
+            return run_steps(models, device)
+        except Error as error:
+            return error
+
+    _isolation.serve(channel, answer, channel.recv)
 
 
-def write_tiny_model(folder: Path, quant: str) -> lv.ModelFiles:
+def write_tiny_model(folder: Path, quant: str) -> ModelFiles:
     """A small SmolVLM of random weights, whose logits depend on every pixel. Its projector is always F16."""
     files = folder / f"model-{quant}.gguf", folder / "mmproj.gguf"
     _write_language_model(_RandomFile(files[0], "llama", quant))
     _write_projector(_RandomFile(files[1], "clip", "F16"))
-    return lv.ModelFiles(*files)
+    return ModelFiles(*files)
 
 
 class _RandomFile(gguf.GGUFWriter):

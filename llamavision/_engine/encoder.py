@@ -1,4 +1,4 @@
-"""What the scheduler needs from a vision encoder: readying a prompt's tiles, and keeping their embeddings."""
+"""What the scheduler needs from a vision encoder, how tiles are readied for it, and its cache."""
 
 import threading
 from collections import OrderedDict

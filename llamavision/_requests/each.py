@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import closing
 from functools import partial
@@ -20,7 +20,7 @@ from llamavision._media.documents.document import Page
 from llamavision._media.images import ImageSource, read_now
 from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
-from llamavision._requests.handle import in_thread, start
+from llamavision._requests.handle import Closing, in_thread, start
 from llamavision._tasks.parse.parser import ParsedPage, ReadPage, list_pages, unread_page
 from llamavision._tasks.task import Compute, Pipeline, Request, Task
 from llamavision._threads import start_thread
@@ -48,7 +48,7 @@ _RELEASE_SECONDS = 5.0
 _SMALLEST_SHAPES = ((1, 1, 3), (1, 100, 3), (100, 1, 3))
 
 
-class Results(Generic[Result]):
+class Results(Iterator[Result], AsyncIterator[Result], Closing, Generic[Result]):
     """Gives results to `for` or `async for` as they come. Closing or dropping it cancels the rest."""
 
     def __init__(self, begin: Callable[[Job[Any]], Generator[Result, None, None]]) -> None:
@@ -71,9 +71,6 @@ class Results(Generic[Result]):
         self._group.cancel()
         await in_thread(lambda _: self._close_and_wait())
 
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> Result:
         try:
             with self._reading, working_for(self._group):
@@ -83,9 +80,6 @@ class Results(Generic[Result]):
         finally:
             if self._group.done:
                 self.close()
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> Result:
         try:
@@ -97,12 +91,6 @@ class Results(Generic[Result]):
         if result is None:
             raise StopAsyncIteration
         return result
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     async def __aenter__(self) -> Self:
         return self

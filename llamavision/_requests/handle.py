@@ -2,10 +2,13 @@
 
 import asyncio
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Generic
+
+from typing_extensions import Self
 
 from llamavision._cancellation import working_for
 from llamavision._engine.engine import is_prepared_by_caller
@@ -13,6 +16,19 @@ from llamavision._engine.job import Job, Result
 from llamavision._media.images import shared_snapshot
 from llamavision._tasks.task import Pipeline, Request, Task
 from llamavision._threads import start_thread
+
+
+class Closing(ABC):
+    """Leaving a `with` block closes it."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 class Handle(Generic[Result]):

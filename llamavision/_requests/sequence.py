@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
-from typing_extensions import Self
 
 from llamavision._checks import check_number
 from llamavision._core import Floats
@@ -20,14 +19,14 @@ from llamavision._engine.kv_cache import Slot
 from llamavision._engine.logits import check_logits
 from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.prompt import Prompt
-from llamavision._requests.handle import in_thread, start
+from llamavision._requests.handle import Closing, in_thread, start
 from llamavision._tasks.task import Compute, Pipeline
 from llamavision.errors import ContextOverflowError, Error, PromptError
 
 Items: TypeAlias = Prompt | Iterable[int | EncodedImage]
 
 
-class Sequence:
+class Sequence(Closing):
     """A sequence for `Model.decode_batch`. It takes up context until it is closed or dropped."""
 
     def __init__(
@@ -83,12 +82,6 @@ class Sequence:
     def close(self) -> None:
         with self._lock:
             self._release()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _fork(self, group: Job[Any] | None) -> "Sequence":
         with self._in_use():

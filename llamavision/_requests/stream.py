@@ -1,7 +1,7 @@
 """An answer as it is written."""
 
 import weakref
-from collections.abc import Generator
+from collections.abc import AsyncIterator, Generator, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic
@@ -10,12 +10,12 @@ from typing_extensions import Self
 
 from llamavision._generation.generation import Generation
 from llamavision._generation.reply import Reply, StreamEvent, T, TextEvent, TokenLogprob
-from llamavision._requests.handle import start
+from llamavision._requests.handle import Closing, start
 from llamavision._tasks.ask import Ask
 from llamavision._tasks.task import Pipeline, Request
 
 
-class Stream(Generic[T]):
+class Stream(Iterator[str], AsyncIterator[str], Closing, Generic[T]):
     """Gives pieces of text to `for` or `async for`; they join to exactly `reply.text`.
 
     `await stream` gives the Reply. Closing or dropping the stream cancels it.
@@ -52,14 +52,8 @@ class Stream(Generic[T]):
         """Stop generating. `reply` then holds the text so far, with the finish reason "cancelled"."""
         self._handle.cancel()
 
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> str:
         return next(event.text for event in self.events() if isinstance(event, TextEvent))
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> str:
         async for event in self.events():
@@ -69,12 +63,6 @@ class Stream(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, Reply[T]]:
         return (yield from self._handle.__await__())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -93,22 +81,16 @@ class Stream(Generic[T]):
         return self._generation.events[self._n_read - 1]
 
 
-class StreamEvents:
+class StreamEvents(Iterator[StreamEvent], AsyncIterator[StreamEvent]):
     """An iterator of both kinds. It shares its position with the stream, and keeps that alive."""
 
     def __init__(self, stream: Stream) -> None:
         """Use `Stream.events`."""
         self._stream = stream
 
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> StreamEvent:
         self._stream._handle.block_until(self._stream._readable)
         return self._stream._take(StopIteration)
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> StreamEvent:
         await self._stream._handle.until(self._stream._readable)

@@ -211,7 +211,7 @@ class _PdfPages(Pages):
         try:
             file = self._stored.location, self._password
             return pdfium_helpers.call(file, self._key, method, *arguments, max_seconds=max_seconds)
-        except pdfium_helpers.PdfError as error:
+        except ValueError as error:
             page = f"page {arguments[0] + 1} of " if arguments else ""
             raise ImageError(f"Cannot read {page}{self.name}: {error}.") from None
 

@@ -3,7 +3,6 @@
 import os
 import queue
 import threading
-import time
 from contextlib import closing, suppress
 from functools import cache
 from typing import Any, TypeAlias
@@ -23,19 +22,18 @@ _in_process = threading.Lock()
 _warn_once = cache(_isolation.warn_unlimited)
 
 
-class PdfError(Exception):
-    """Its text is the reason, as a clause."""
-
-
 def call(file: PdfFile, key: object, *request: Any, max_seconds: float | None = None) -> Any:
-    """Calls a method of `pdfium_reader.Reader`. A helper keeps the file open while `key` stays the same."""
+    """Calls a method of `pdfium_reader.Reader`. A helper keeps the file open while `key` stays the same.
+
+    A failure raises ValueError, whose text is the reason, as a clause.
+    """
     # Errors are raised only after this block, so that a caller who handles one has its turn back.
     with stepping_aside():
         try:
             answer = _call_helper(file, key, request, max_seconds or MAX_SECONDS)
         except _isolation.HelperCrashError as status:
             answer = ValueError(f"pdfium crashed or ran out of memory ({status})")
-        except (ValueError, _isolation.NoHelperError) as error:
+        except (ValueError, TimeoutError, _isolation.NoHelperError) as error:
             answer = error
     if isinstance(answer, _isolation.NoHelperError):
         from llamavision._media.documents.pdfium_reader import Reader
@@ -43,12 +41,12 @@ def call(file: PdfFile, key: object, *request: Any, max_seconds: float | None = 
         _warn_once("PDFs are read", str(answer))
         with _in_process, closing(Reader()) as reader:
             answer = reader.answer(file, *request)
-    if isinstance(answer, ValueError):
-        raise PdfError(answer)
+    if isinstance(answer, Exception):
+        raise ValueError(answer)
     return answer
 
 
-class _Helper(_isolation.PythonHelper):
+class _Helper(_isolation.TimedHelper):
     """An error ends it, which suits pdfium: that would report its last error again for the next file."""
 
     def __init__(self) -> None:
@@ -62,16 +60,7 @@ class _Helper(_isolation.PythonHelper):
 
     def ask(self, file: PdfFile, key: object, request: tuple[object, ...], max_seconds: float) -> Any:
         is_open, self._key = key == self._key, key
-        self._started, self._max_seconds = time.monotonic(), max_seconds
-        return self.call(None if is_open else file, *request)
-
-    def wait(self, ready: _isolation.Ready) -> None:
-        def is_ready(seconds: float) -> object:
-            if not (done := ready(seconds)) and time.monotonic() - self._started > self._max_seconds:
-                raise ValueError(f"it took over {self._max_seconds:g} seconds")
-            return done
-
-        poll(is_ready)
+        return self.call_within(max_seconds, None if is_open else file, *request)
 
 
 def _call_helper(file: PdfFile, key: object, request: tuple[object, ...], max_seconds: float) -> Any:
