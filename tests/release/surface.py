@@ -26,6 +26,29 @@ def signature(function):
     return inspect.Signature(parameters)
 
 
+def own_classes(kind):
+    return [base for base in kind.__mro__ if base.__module__.startswith("llamavision")]
+
+
+def methods(kind):
+    """The names of the public methods and properties, inherited ones included."""
+    bases, names = own_classes(kind), []
+    sources = set(map(inspect.getsourcefile, bases))
+    members = {member: value for base in reversed(bases) for member, value in vars(base).items()}
+    for member, value in sorted(members.items()):
+        if isinstance(value, cached_property):
+            value = property(value.func)
+        function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+        # What dataclasses and typing generate differs between versions of Python.
+        if not inspect.isfunction(function) or function.__code__.co_filename not in sources:
+            continue
+        private = member.startswith("_") and not member.endswith("__")
+        made_by_others = (function.__doc__ or "").startswith("Use `")
+        if not private and not made_by_others:
+            names.append(member)
+    return names
+
+
 def describe_class(name, kind):
     bases = [base.__name__ for base in kind.__bases__ if base is not object]
     yield f"{name}: class" + (f" ({', '.join(bases)})" if issubclass(kind, Exception) else "")
@@ -33,20 +56,9 @@ def describe_class(name, kind):
     fields = list(kind.__annotations__) if issubclass(kind, dict) else fields
     yield from (f"{name}.{field}" for field in fields if not field.startswith("_"))
 
-    source = inspect.getsourcefile(kind)
-    for member, value in sorted(vars(kind).items()):
-        if isinstance(value, cached_property):
-            value = property(value.func)
-        function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
-        # What dataclasses and typing generate differs between versions of Python.
-        if not inspect.isfunction(function) or function.__code__.co_filename != source:
-            continue
-        private = member.startswith("_") and not member.endswith("__")
-        made_by_others = (function.__doc__ or "").startswith("Use `")
-        if not private and not made_by_others:
-            yield f"{name}.{member}" + (
-                "" if isinstance(value, property) else str(signature(getattr(kind, member)))
-            )
+    for member in methods(kind):
+        value = getattr(kind, member)
+        yield f"{name}.{member}" + (str(signature(value)) if callable(value) else "")
 
 
 def describe_command(name):
