@@ -14,6 +14,7 @@ alerting = False
 
 with lv.load() as model:
     for seen in model.watch(camera, f"{question} Answer yes or no.", options=["yes", "no"]):
+        assert seen.scores is not None  # it is None only without options=
         chance = seen.scores["yes"]
         # Two thresholds, so that a score that hovers around one does not raise an alert on every frame.
         if not alerting and chance > 0.7:
