@@ -1,7 +1,10 @@
-"""The docs' examples run, their links lead somewhere, and the reference leaves nothing out."""
+"""The docs' examples run and are well typed, their links lead somewhere, and no public name is left out."""
 
+import json
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +15,56 @@ from tests.release.surface import describe
 
 ROOT = Path(__file__).parents[1]
 README, DOCS = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+CHANGELOG = ROOT / "CHANGELOG.md"
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
+
+# Some examples show other libraries that the tests do not install.
+MYPY_CONFIG = """
+[mypy]
+follow_imports = silent
+
+[mypy-cv2.*,docling.*,llama_cpp.*]
+ignore_missing_imports = True
+"""
+# Each line that ends in a comment has one mistake, and the comment is the code of mypy's error.
+MISSPELT = """
+from dataclasses import dataclass
+
+import llamavision as lv
+
+
+@dataclass
+class Pet:
+    animal: str
+
+
+def blocking(model: lv.Model) -> None:
+    print(model.generate("Which?", "cat.png", schema=Pet, max_tokens=9).parsed.animal)
+    print(model.generate("Which?", "cat.png", schema=Pet).parsed.aminal)  # attr-defined
+    print(model.stream("Which?", "cat.png", schema=Pet).reply.parsed.aminal)  # attr-defined
+    print(model.chat().ask("Which?", "cat.png", schema=Pet).parsed.aminal)  # attr-defined
+    print(model.generate_batch(["Which?"], schema=Pet)[0].parsed.aminal)  # attr-defined
+    print(model.extract("cat.png", schema=Pet).value.animal)
+    print(model.extract("cat.png", schema=Pet).value.aminal)  # attr-defined
+    print(model.generate("Which?", "cat.png").txet)  # attr-defined
+    print(model.generate("Which?", "cat.png", max_tokesn=9))  # call-arg
+    for _, result in model.generate_each(["cat.png"], extract=Pet):
+        print(result.value.aminal)  # attr-defined
+    for seen in model.watch(0, extract=Pet):
+        assert seen.extraction
+        print(seen.extraction.value.aminal)  # attr-defined
+
+
+async def awaiting(model: lv.Model) -> None:
+    print((await model.aio.generate("Which?", "cat.png", schema=Pet, max_tokens=9)).parsed.animal)
+    print((await model.aio.generate("Which?", "cat.png", schema=Pet)).parsed.aminal)  # attr-defined
+    print((await model.aio.stream("Which?", "cat.png", schema=Pet)).parsed.aminal)  # attr-defined
+    print((await model.aio.extract("cat.png", schema=Pet)).value.animal)
+    print((await model.aio.extract("cat.png", schema=Pet)).value.aminal)  # attr-defined
+    print(await model.aio.generate("Which?", "cat.png", max_tokesn=9))  # call-arg
+    async for _, reply in model.aio.generate_each(["Which?"], schema=Pet):
+        print(reply.parsed.aminal)  # attr-defined
+"""
 
 
 def read(page):
@@ -27,6 +79,15 @@ def examples(page):
         for block in BLOCK.finditer(text)
         if block[2] == "python" and not block[1]
     ]
+
+
+def as_module(page):
+    """All of a page's Python blocks, run or not, each on the lines that it has in the page."""
+    text, source = read(page), ""
+    for block in BLOCK.finditer(text):
+        if block[2] == "python":
+            source += "\n" * (text.count("\n", 0, block.start(3)) - source.count("\n")) + block[3]
+    return source
 
 
 def anchors(page):
@@ -49,7 +110,34 @@ def test_examples_run(page, tmp_path, monkeypatch):
         namespace.clear()
 
 
-@pytest.mark.parametrize("page", [README, *DOCS], ids=lambda page: page.name)
+@pytest.mark.long
+def test_examples_pass_strict_mypy_and_misspelt_names_fail_it(tmp_path):
+    modules = {f"{page.stem}_md.py": as_module(page) for page in [README, *DOCS]}
+    modules |= {script.name: read(script) for script in (ROOT / "examples").glob("*.py")}
+    assert [name for name, source in modules.items() if re.search(r"# *(type|mypy):", source)] == []
+    for name, source in {**modules, "misspelt.py": MISSPELT, "mypy.ini": MYPY_CONFIG}.items():
+        (tmp_path / name).write_text(source, encoding="utf-8")
+
+    flags = [
+        "--strict",
+        "--output=json",
+        f"--config-file={tmp_path}/mypy.ini",
+        f"--cache-dir={tmp_path}/cache",
+    ]
+    command = [sys.executable, "-m", "mypy", *flags, *tmp_path.glob("*.py")]
+    checked = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert checked.returncode == 1, checked.stdout + checked.stderr
+
+    errors = [json.loads(line) for line in checked.stdout.splitlines()]
+    found = [
+        (Path(one["file"]).name, one["line"], one["code"]) for one in errors if one["severity"] == "error"
+    ]
+    lines = enumerate(MISSPELT.splitlines(), 1)
+    expected = [("misspelt.py", number, line.partition("# ")[2]) for number, line in lines if "# " in line]
+    assert found == expected, checked.stdout
+
+
+@pytest.mark.parametrize("page", [README, CHANGELOG, *DOCS], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", read(page))):
         target = page.parent / path if path else page
