@@ -27,9 +27,10 @@ from llamavision._gguf.model_files import ModelFiles
 from llamavision._loading.load import load
 from llamavision._loading.plan import Precision
 from llamavision._media.documents.document import Document, Page, PageNumbers
-from llamavision._media.file_sources import fetch, is_data_url
+from llamavision._media.file_sources import FileSource, fetch, is_data_url
 from llamavision._media.frame_sources import WatchSource, check_watch_source
 from llamavision._media.images import Channels, ImageSource, Pixels, read_image
+from llamavision._media.pixels import Size
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.chat_template import ChatFormat
 from llamavision._prompt.encoded_image import EncodedImage
@@ -44,7 +45,7 @@ from llamavision._requests.watch import Observation, Watch
 from llamavision._store.adapters import Lora
 from llamavision._store.cached import CachedModel, cached_models, remove
 from llamavision._store.paths import StrPath
-from llamavision._store.progress import Progress
+from llamavision._store.progress import Progress, ProgressOption, Stage
 from llamavision._store.resolve import convert, download, quantize
 from llamavision._tasks.boxes import Block, Box, Region
 from llamavision._tasks.extract.form import Extraction
@@ -87,6 +88,7 @@ __all__ = [
     "Error",
     "Extraction",
     "FetchError",
+    "FileSource",
     "FinishReason",
     "Floats",
     "ImageError",
@@ -111,6 +113,7 @@ __all__ = [
     "Pixels",
     "Precision",
     "Progress",
+    "ProgressOption",
     "Prompt",
     "PromptError",
     "PromptLike",
@@ -120,6 +123,8 @@ __all__ = [
     "Results",
     "Schema",
     "Sequence",
+    "Size",
+    "Stage",
     "Stats",
     "StrPath",
     "Stream",

@@ -6,9 +6,10 @@ from itertools import chain
 from PIL import Image
 
 from llamavision._families.family import Family
-from llamavision._families.processors import Detail, Layout, Size, TiledProcessor, layout_of, within_limits
+from llamavision._families.processors import Detail, Layout, TiledProcessor, layout_of, within_limits
 from llamavision._families.projector import POSITIONS, ProjectorSpec, Sizes, linear, norm
 from llamavision._gguf.header import GgufHeader
+from llamavision._media.pixels import Size
 
 
 class AspectGridProcessor(TiledProcessor):

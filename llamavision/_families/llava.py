@@ -10,17 +10,10 @@ from PIL import Image
 
 from llamavision._core import Floats, Geometry, Integers, MtmdEncoder, Vocab
 from llamavision._families.family import Family
-from llamavision._families.processors import (
-    Detail,
-    Layout,
-    MergeStep,
-    Size,
-    TiledProcessor,
-    scaled,
-    within_limits,
-)
+from llamavision._families.processors import Detail, Layout, MergeStep, TiledProcessor, scaled, within_limits
 from llamavision._families.projector import POSITIONS, ProjectorSpec, Shapes, Sizes, linear, norm
 from llamavision._gguf.header import GgufHeader
+from llamavision._media.pixels import Size
 
 GRIDS = "clip.vision.image_grid_pinpoints"
 # The row break's embedding. llama.cpp's converter gives it the first name, and its loader expects the second.

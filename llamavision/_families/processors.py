@@ -15,10 +15,10 @@ from PIL import Image
 from llamavision._core import Chunk, Floats, Geometry, MtmdEncoder, TileInput, TokenLimits, Vocab
 from llamavision._gguf.header import GgufHeader
 from llamavision._media.images import Pixels
+from llamavision._media.pixels import Size
 from llamavision.errors import PromptError
 
 Detail: TypeAlias = Literal["low", "auto", "high"] | int
-Size: TypeAlias = tuple[int, int]  # width, height
 # An image in a prompt, without its pixels: delimiter tokens, and each tile's geometry.
 Layout: TypeAlias = list[int | Geometry]
 

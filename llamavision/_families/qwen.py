@@ -16,10 +16,11 @@ from llamavision._constraints.tool_format import (
     ToolFormat,
 )
 from llamavision._families.family import Family, LocateTask, VideoParts, json_boxes
-from llamavision._families.processors import DynamicProcessor, Size
+from llamavision._families.processors import DynamicProcessor
 from llamavision._families.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, Sizes, linear, norm
 from llamavision._gguf.checks import check_equal_head_sizes, check_rotary_size, head_sizes
 from llamavision._gguf.header import GgufHeader
+from llamavision._media.pixels import Size
 from llamavision._media.video_clip import Clip
 
 

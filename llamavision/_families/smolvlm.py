@@ -9,9 +9,10 @@ from PIL import Image
 
 from llamavision._core import TokenLimits
 from llamavision._families.family import Family, PageTask, QuestionStyle, VideoParts, minutes_and_seconds
-from llamavision._families.processors import MAX_SIDE, Detail, Layout, Size, TiledProcessor
+from llamavision._families.processors import MAX_SIDE, Detail, Layout, TiledProcessor
 from llamavision._families.projector import POSITIONS, ProjectorSpec
 from llamavision._gguf.checks import check_equal_head_sizes
+from llamavision._media.pixels import Size
 from llamavision._media.video_clip import Clip
 from llamavision.errors import ModelError
 

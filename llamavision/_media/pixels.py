@@ -4,7 +4,7 @@ The work goes band by band, so that a large photo costs little more than itself 
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,8 @@ from PIL import ExifTags, Image, ImageChops, ImageOps
 from llamavision._media.image_metadata import Metadata, orientation
 from llamavision._media.tone_mapping import tone_map
 from llamavision.errors import ImageError, PixelLimitError
+
+Size: TypeAlias = tuple[int, int]  # width, height
 
 MAX_PIXELS = 250_000_000
 MAX_SIDE = 1_000_000

@@ -12,8 +12,9 @@ from llamavision._cancellation import check_cancelled
 from llamavision._core import Vocab, encode_text
 from llamavision._engine.content import Content, Item, count_tokens
 from llamavision._families.family import Family
-from llamavision._families.processors import Detail, Size
+from llamavision._families.processors import Detail
 from llamavision._media.documents.document import Page
+from llamavision._media.pixels import Size
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.chat_template import CHAT_FORMATS, IMAGE_MARKER, ChatTemplate
 from llamavision._prompt.encoded_image import EncodedImage

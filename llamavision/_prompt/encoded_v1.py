@@ -7,7 +7,8 @@ import math
 
 from llamavision._families.internvl import AspectGridProcessor
 from llamavision._families.llava import AnyResolutionProcessor
-from llamavision._families.processors import DynamicProcessor, ImageProcessor, Layout, Size, layout_of
+from llamavision._families.processors import DynamicProcessor, ImageProcessor, Layout, layout_of
+from llamavision._media.pixels import Size
 
 VERSION = 1
 

@@ -21,10 +21,11 @@ from llamavision._core import (
 )
 from llamavision._engine.content import Item, Tile
 from llamavision._families.family import Family
-from llamavision._families.processors import Detail, Layout, Size, count_image_tokens, inputs_of, layout_of
+from llamavision._families.processors import Detail, Layout, count_image_tokens, inputs_of, layout_of
 from llamavision._gguf.header import GgufHeader
 from llamavision._media.documents.document import Page
 from llamavision._media.images import ImageSource, Pixels, read_image
+from llamavision._media.pixels import Size
 from llamavision._prompt.encoded_image import EncodedImage, Origin
 from llamavision._prompt.encoded_v1 import stored_layout
 from llamavision.errors import ImageError, ModelError

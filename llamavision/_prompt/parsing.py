@@ -18,7 +18,7 @@ from llamavision._prompt.prompt import Prompt, PromptOptions, map_strings
 from llamavision.errors import ImageError, PromptError
 
 Images: TypeAlias = ImageLike | Iterable[ImageLike] | None
-PromptLike: TypeAlias = str | Sequence[ImageLike] | Sequence[Mapping[str, Any]] | Prompt
+PromptLike: TypeAlias = str | Sequence[ImageLike | Mapping[str, Any]] | Prompt
 
 _ROLES: dict[str, Role] = {
     "system": "system",

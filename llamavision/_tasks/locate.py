@@ -14,12 +14,12 @@ from llamavision._engine.job import Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._families import POINTING_MODELS
 from llamavision._families.family import LocateTask, PageTask
-from llamavision._families.processors import Size
 from llamavision._generation.loops import is_looping
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
 from llamavision._media.documents.document import DecodedPage, Document, Page
 from llamavision._media.images import is_image_source, read_image
+from llamavision._media.pixels import Size
 from llamavision._tasks.ask import Ask
 from llamavision._tasks.boxes import Box
 from llamavision._tasks.parse.parser import MAX_PAGE_TOKENS, FramedPage, answer_reader

@@ -23,9 +23,8 @@ from llamavision._extras import extra_advice
 from llamavision._media import image_formats, tiff
 from llamavision._media.documents import pdfium_helpers
 from llamavision._media.file_sources import FileSource, check_bytes, open_file, read_contents
+from llamavision._media.pixels import Size
 from llamavision.errors import ImageError
-
-Size: TypeAlias = tuple[int, int]
 
 MAX_PAGES = 100_000
 _POINTS_PER_INCH = 72

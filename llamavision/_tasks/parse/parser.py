@@ -18,9 +18,10 @@ from llamavision._families.family import PageFormat, PageTask
 from llamavision._generation.loops import is_looping, without_repeats
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
-from llamavision._media.documents.document import DecodedPage, Document, Page, Size, select_pages
+from llamavision._media.documents.document import DecodedPage, Document, Page, select_pages
 from llamavision._media.file_sources import FileSource
 from llamavision._media.images import ImageSource, Pixels, read_image
+from llamavision._media.pixels import Size
 from llamavision._tasks.ask import Ask
 from llamavision._tasks.boxes import Block, Box
 from llamavision._tasks.task import Pipeline, Request, Task, one_picture, picture_in
