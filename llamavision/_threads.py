@@ -1,9 +1,14 @@
-"""Starts the library's background threads."""
+"""Starts the library's background threads, and keeps them from waiting on each other's properties."""
 
+import functools
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TypeVar
 
 from llamavision.errors import BusyError
+
+Value = TypeVar("Value")
 
 
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
@@ -16,3 +21,9 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
             f"A thread could not start ({error}). Check this process's limits on threads and memory."
         ) from error
     return thread
+
+
+class cached_property(functools.cached_property[Value]):  # noqa: TID251
+    """Before Python 3.12, the standard one has one lock for all objects. A getter that waits can deadlock."""
+
+    lock = property(lambda self: nullcontext(), lambda self, lock: None)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +12,7 @@ from llamavision._constraints.call_matcher import CallMatcher, TokenTable
 from llamavision._constraints.guidance import check_matcher, json_grammar, new_matcher, new_tokenizer
 from llamavision._constraints.source import CallSource, Constraint, ConstraintSource, TokenMask
 from llamavision._core import Grammar, Vocab
+from llamavision._threads import cached_property
 from llamavision.errors import PromptError
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from llamavision._engine.content import Content, Tile, count_tokens, tiles_of
 from llamavision._engine.encoder import EncoderCache, TileInputs
 from llamavision._engine.job import Call, Decode, DecodeRequest, Encode, Job, Result, Steps, Wait
 from llamavision._engine.kv_cache import KVCache, Slot, keys_of
-from llamavision._threads import start_thread
+from llamavision._threads import cached_property, start_thread
 from llamavision.errors import BusyError, ContextOverflowError
 
 Part = TypeVar("Part")

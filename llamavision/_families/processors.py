@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from llamavision._core import Chunk, Floats, Geometry, MtmdEncoder, TileInput, T
 from llamavision._gguf.header import GgufHeader
 from llamavision._media.images import Pixels
 from llamavision._media.pixels import Size
+from llamavision._threads import cached_property
 from llamavision.errors import PromptError
 
 Detail: TypeAlias = Literal["low", "auto", "high"] | int

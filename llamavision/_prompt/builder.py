@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import count, pairwise
 from typing import Any, TypeAlias
 
@@ -25,6 +25,7 @@ from llamavision._prompt.prompt import Prompt, PromptOptions, count_characters, 
 from llamavision._prompt.reasoning_formats import PendingReasoning, find_formats
 from llamavision._prompt.special_tokens import SpecialTokenEscaper
 from llamavision._prompt.tool_template import ToolTemplate
+from llamavision._threads import cached_property
 from llamavision.errors import ContextOverflowError, ImageError, PromptError
 
 # Resizing is put off, as a cached image needs none. Past this many bytes it is done at once, to save memory.

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike
 from llamavision._core import Floats
 from llamavision._files import atomically
 from llamavision._prompt import encoded_v1
+from llamavision._threads import cached_property
 from llamavision.errors import ImageError
 
 _FORMAT = "llamavision.encoded-image"

@@ -24,6 +24,7 @@ from llamavision._media import image_formats, tiff
 from llamavision._media.documents import pdfium_helpers
 from llamavision._media.file_sources import FileSource, check_bytes, open_file, read_contents
 from llamavision._media.pixels import Size
+from llamavision._threads import cached_property
 from llamavision.errors import ImageError
 
 MAX_PAGES = 100_000
@@ -222,27 +223,21 @@ class Page:
         """Use `Document`, which is a sequence of them."""
         self._pages = pages
         self._number = number
-        # Before Python 3.12, `cached_property` has one lock for all pages, so one that waits blocks all.
-        self._size: Size | None = None
-        self._text: str | None = None
 
     @property
     def number(self) -> int:
         """Its place in the file, from 1."""
         return self._number
 
-    @property
+    @cached_property
     def size(self) -> Size:
         """The width and height of what `read_image` gives for it."""
-        self._size = self._size or self._pages.size(self._number - 1)
-        return self._size
+        return self._pages.size(self._number - 1)
 
-    @property
+    @cached_property
     def text(self) -> str:
         """The text layer, or "" if there is none. No model runs."""
-        if self._text is None:
-            self._text = self._pages.text(self._number - 1)
-        return self._text
+        return self._pages.text(self._number - 1)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Page) and (self._pages, self._number) == (other._pages, other._number)

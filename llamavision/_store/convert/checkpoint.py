@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from llamavision._files import read_text
 from llamavision._gguf.checks import refuse_llama_vision
 from llamavision._gguf.header import LFS_POINTER, damaged, lfs_pointer
 from llamavision._store.hub.sources import Source
+from llamavision._threads import cached_property
 from llamavision.errors import ModelError
 
 # numpy has no bfloat16, which is also why the safetensors package cannot read these files without torch.

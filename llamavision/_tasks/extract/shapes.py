@@ -3,12 +3,12 @@
 import copy
 import json
 from dataclasses import dataclass
-from functools import cached_property
 from operator import ge, gt, le, lt
 from typing import Any
 from urllib.parse import unquote
 
 from llamavision._constraints.schemas.tightening import Schema, subschemas
+from llamavision._threads import cached_property
 from llamavision.errors import PromptError
 
 # Those that restrict a value. By the standard, any other is only a note.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -25,6 +25,7 @@ from llamavision._media.pixels import Size
 from llamavision._tasks.ask import Ask
 from llamavision._tasks.boxes import Block, Box
 from llamavision._tasks.task import Pipeline, Request, Task, one_picture, picture_in
+from llamavision._threads import cached_property
 from llamavision.errors import Error, ImageError, ModelError
 
 AnyBox = TypeVar("AnyBox", bound=Box)
