@@ -201,7 +201,7 @@ def test_a_worker_that_is_killed_is_replaced_and_the_answer_goes_on(tiny, constr
     with paused(tiny):
         stream = tiny.stream("?", **constraint, max_tokens=100, logprobs=0)
         generation = stream._generation
-        generation.listeners.append(kill_midway)
+        stream._handle.job.listeners.append(kill_midway)
     assert stream.reply.tokens == expected.tokens
     assert killed
 

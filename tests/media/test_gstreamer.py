@@ -95,7 +95,7 @@ def test_leaving_the_loop_ends_the_pipeline(tiny):
 
 
 def test_closing_lets_the_pipeline_end_by_itself(monkeypatch):
-    monkeypatch.setattr("llamavision._media.cameras._EXIT_SECONDS", 60)
+    monkeypatch.setattr("llamavision._media.gstreamer._EXIT_SECONDS", 60)
     with closing(open_live(live_input("gst://videotestsrc ! video/x-raw,width=1280,height=720"))) as reader:
         next(reader.frames())
     assert reader._process.returncode == 0
@@ -139,7 +139,7 @@ def test_a_pipeline_that_ends_ends_the_watch(tiny):
 
 @pytest.mark.parametrize("fault", ["error", "killed", "silent"])
 def test_a_pipeline_that_fails_is_started_again(tiny, caplog, monkeypatch, fault):
-    monkeypatch.setattr("llamavision._media.cameras._READ_TIMEOUT", 2.0)
+    monkeypatch.setattr("llamavision._media.gstreamer._READ_TIMEOUT", 2.0)
     source = "gst://videotestsrc is-live=true" + " ! identity error-after=9" * (fault == "error")
     with closing(tiny.watch(source, "?", max_tokens=1)) as watching:
         next(watching)

@@ -58,7 +58,7 @@ def test_prepare_counts_image_rows_and_runs_no_model(tiny):
     assert (prompt.n_tokens, prompt.image_tokens) == (len(prompt.tokens), (prompt.tokens == -1).sum())
     assert prompt.image_tokens == 4 + 17 * 4
     assert tiny.stats.tiles_encoded == tiny.stats.tokens_decoded == 0
-    assert tiny.generate(prompt, max_tokens=2).usage == lv.Usage(prompt.n_tokens, 72, 0, 2)
+    assert tiny.generate(prompt, max_tokens=2).usage == lv.Usage(prompt.n_tokens, 72, 0, 2, 0, 0, 0)
 
 
 def test_a_prompt_keeps_the_pixels_it_was_made_from(tiny):

@@ -47,8 +47,8 @@ def test_refusals_under_a_memory_cap(tiny_files, tmp_path):
     command = [sys.executable, "-c", _UNDER_A_CAP, tiny_files().model, tmp_path / "vast.png"]
     child = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert child.stdout.splitlines() == [
-        "pixels in a file: ImageError: True",
-        "pixels in an array: ImageError: True",
+        "pixels in a file: PixelLimitError: True",
+        "pixels in an array: PixelLimitError: True",
         "bytes at a path: ImageError: True",
         "bytes in a file: ImageError: True",
         "text: ContextOverflowError: True",

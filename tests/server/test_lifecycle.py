@@ -73,14 +73,15 @@ def test_the_models_own_limit_is_a_429_too(serve, load_tiny):
 
 
 def test_pictures_are_freed_with_their_request(serve, tiny, monkeypatch):
-    server, prepare, prompts = serve(tiny), tiny.prepare, []
+    builder = tiny._pipeline.builder
+    server, build, prompts = serve(tiny), builder.build, []
 
-    def watched(messages, **options):
-        prompt = prepare(messages, **options)
+    def watched(*arguments):
+        prompt = build(*arguments)
         prompts.append(weakref.ref(prompt))
         return prompt
 
-    monkeypatch.setattr(tiny, "prepare", watched)
+    monkeypatch.setattr(builder, "build", watched)
     gc.disable()
     try:
         assert server.ask(about(picture(0))).status_code == 200
@@ -142,7 +143,7 @@ def test_a_closed_model_is_a_503(serve, roomy):
 
 
 def test_a_failure_is_a_500_whose_text_stays_out_of_the_log(serve, tiny, monkeypatch, caplog):
-    monkeypatch.setattr(tiny, "prepare", lambda messages, **options: {}[messages[0]["content"][0]["text"]])
+    monkeypatch.setattr(tiny._pipeline.builder, "build", lambda messages, *_: {}[messages[0].text()])
     assert refusal(serve(tiny).ask(about(text="zanzibar")), 500).type == "server_error"
     assert "KeyError" in caplog.text
     assert "zanzibar" not in caplog.text

@@ -8,6 +8,8 @@ import pytest
 import llamavision as lv
 from llamavision._cancellation import RequestEnded, working_for
 from llamavision._prompt.chat_template import jinja_environment
+from llamavision._prompt.parsing import parse_messages
+from llamavision._prompt.prompt import PromptOptions
 from tests.pictures import noise
 from tests.prompt.test_real_templates import NAMES, VARIABLES
 from tests.prompt.tools import shown
@@ -90,8 +92,10 @@ def test_a_template_that_is_slow_with_many_calls_can_be_cancelled(load_kind):
             self.n_checks += 1
 
     calls = [lv.ToolCall(str(number), "f", {}) for number in range(512)]
+    builder, options = load_kind("gemma-4")._pipeline.builder, PromptOptions()
+    messages = parse_messages(after_calls(calls, *[""] * 512), (), options)
     with working_for(Request()), pytest.raises(RequestEnded):
-        load_kind("gemma-4").prepare(after_calls(calls, *[""] * 512))
+        builder.build(messages, options, 4096)
     with pytest.raises(lv.PromptError, match="limit is 512"):
         load_kind("gemma-4").prepare(after_calls([*calls, calls[0]], ""))
 

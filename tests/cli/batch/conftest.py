@@ -1,6 +1,6 @@
 import pytest
 
-import llamavision as lv
+from llamavision._cli.commands import batch
 
 
 @pytest.fixture
@@ -27,13 +27,13 @@ def answer(tiny):
 @pytest.fixture
 def meanwhile(monkeypatch):
     """`meanwhile(n, action)` calls it in the next run, once `n` results have been written."""
-    generate_each = lv.Model.generate_each
+    run_each = batch.run_each
 
     def plan(n, action):
         def interrupted(*arguments, **options):
-            monkeypatch.setattr(lv.Model, "generate_each", generate_each)
+            monkeypatch.setattr(batch, "run_each", run_each)
             count = 0
-            for outcome in generate_each(*arguments, **options):
+            for outcome in run_each(*arguments, **options):
                 if count == n:
                     action()
                 yield outcome
@@ -41,6 +41,6 @@ def meanwhile(monkeypatch):
             if count == n:
                 action()
 
-        monkeypatch.setattr(lv.Model, "generate_each", interrupted)
+        monkeypatch.setattr(batch, "run_each", interrupted)
 
     return plan
