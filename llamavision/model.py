@@ -197,7 +197,7 @@ class _Iterating:
         return Results(self._checked(partial(read_pages, self._pipeline, source, pages, ordered, options)))
 
     def _checked(self, begin: _Begin[Result]) -> _Begin[Result]:
-        """Decides when an iterator's arguments are checked: here, at the call."""
+        """An iterator's arguments are checked at the call. `AsyncModel` overrides this to check later."""
         return begin
 
 

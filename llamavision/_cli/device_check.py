@@ -1,5 +1,6 @@
 """`doctor --check`: runs a tiny generated model on every device, and compares each with the CPU."""
 
+import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from llamavision import _isolation
 from llamavision._core import devices
 from llamavision._gguf.model_files import ModelFiles
 from llamavision._loading.load import load
+from llamavision._threads import start_thread
 from llamavision.errors import Error
 
 # Rounding gives up to a third of this, and another picture ten times as much.
@@ -95,7 +97,14 @@ def _run_in_helper(models: dict[str, ModelFiles], device: str) -> _Results | str
 
 
 def run_helper(channel: _isolation.Channel) -> None:
+    def leave_with_the_parent() -> None:
+        """It sends nothing more, so the channel stirs only when it ends. By then a driver may have hung."""
+        while not channel.poll(1):
+            pass
+        os._exit(1)
+
     def answer(models: dict[str, ModelFiles], device: str) -> _Results | Error:
+        start_thread("llamavision-parent", leave_with_the_parent)
         try:
             return run_steps(models, device)
         except Error as error:

@@ -62,6 +62,8 @@ class Engine:
         # More pictures at once than there are cores would only take more memory.
         n_turns = min(max(2, context.weights.placement.cpu.threads), 4)
         self._preparer = Preparer(n_turns)
+        # For jobs that run no model, which must not queue behind those that wait for it.
+        self._side_preparer = Preparer(n_turns)
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._pending: set[Job[Any]] = set()
@@ -105,9 +107,8 @@ class Engine:
             else:
                 job.prepared.set_result(True)
 
-        # A job in a batch queues behind the batch's other jobs, which must not use up its timeout.
-        job.clock.run_at(0 if job.group else 1)
-        self._preparer.submit(job, prepare, blocking=blocking)
+        preparer = self._preparer if job in self._pending else self._side_preparer
+        preparer.submit(job, prepare, blocking=blocking)
 
     def preprocess(self, content: Content) -> Content:
         """Resizes the images that are not cached, so that the scheduler's thread does not have to."""
@@ -163,6 +164,7 @@ class Preparer:
         self._changed = threading.Condition()
         self._queue: deque[tuple[Job[Any], Prepare]] = deque()
         self._turns: set[Job[Any]] = set()
+        self._timed_in_groups: set[Job[Any]] = set()  # those of the queue that have a group and a timeout
         self._n_returning = 0  # jobs that stepped aside, and go before the queue
         self._is_dispatching = False
 
@@ -181,17 +183,27 @@ class Preparer:
                 start_thread("llamavision-dispatch", self._dispatch)
                 self._is_dispatching = True
             self._queue.append((job, prepare))
+            if job.group and job.timeout is not None:
+                job.clock.run_at(0)
+                self._timed_in_groups.add(job)
 
     def _dispatch(self) -> None:
         with self._changed:
             while self._queue:
-                if self._queue[0][0].done:
-                    self._queue.popleft()
-                elif self._free_threads and not self._n_returning and self._has_free_turn():
+                job = self._queue[0][0]
+                if job.done or (self._free_threads and not self._n_returning and self._has_free_turn()):
+                    self._timed_in_groups.discard(job)
                     self._start(*self._queue.popleft())
                 else:
+                    self._set_clocks()
                     self._changed.wait(MAX_POLL_SECONDS)
             self._is_dispatching = False
+
+    def _set_clocks(self) -> None:
+        """A queued job's timeout counts the wait for other callers, and not that for its own group."""
+        served = {job.group for job in self._turns}
+        for job in self._timed_in_groups:
+            job.clock.run_at(job.group not in served)
 
     def _has_free_turn(self) -> bool:
         """A job that has ended holds none, even if its thread is stuck in a read."""
@@ -200,6 +212,8 @@ class Preparer:
         return sum(not (job.done or job.waits_for_prefix) for job in self._turns) < self._n_turns
 
     def _start(self, job: Job[Any], prepare: Prepare) -> None:
+        if job.done:
+            return
         try:
             start_thread("llamavision-prepare", partial(self._run, job, [prepare]))
         except BusyError as error:

@@ -131,7 +131,6 @@ class Job(Generic[Result]):
     decode_seconds: float = 0
 
     def __post_init__(self) -> None:
-        # The callback must not refer to the job, or its result would wait for the cycle collector.
         self.on_done(partial(_call_each, self.listeners))
 
     @property

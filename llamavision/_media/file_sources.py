@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias, cast
 from urllib.parse import unquote_to_bytes
 
-from llamavision._cancellation import wait_until
+from llamavision._cancellation import stepping_aside, wait_until
 from llamavision._threads import start_thread
 from llamavision.errors import FetchError, ImageError
 
@@ -47,9 +47,9 @@ def open_file(source: FileSource, noun: str) -> Iterator[tuple[BinaryIO, str]]:
         text = os.fsdecode(source)
         name = repr(text if len(text) <= 200 else text[:60] + "...")
         try:
-            with Path(os.path.expanduser(text)).open("rb") as file:  # noqa: PTH111 (Path's raises for "~a.png")
-                is_ordinary = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-                yield file if is_ordinary else io.BytesIO(_read_to_end(file)), name
+            path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for "~a.png")
+            with path.open("rb") if stat.S_ISREG(path.stat().st_mode) else _read_pipe(path) as file:
+                yield file, name
         except ImageError:
             raise
         except (OSError, ValueError) as error:
@@ -59,6 +59,12 @@ def open_file(source: FileSource, noun: str) -> Iterator[tuple[BinaryIO, str]]:
         yield io.BytesIO(source), source.name
     else:
         yield io.BytesIO(read_contents(source)), f"the {noun} data"
+
+
+def _read_pipe(path: Path) -> BinaryIO:
+    """Even opening one waits for its writer, so other requests go first."""
+    with stepping_aside(), path.open("rb") as pipe:
+        return io.BytesIO(_read_to_end(pipe))
 
 
 def open_url(source: object) -> tuple[BinaryIO, str] | None:
@@ -106,7 +112,8 @@ def _read_file(file: BinaryIO) -> bytes:
         size = file.tell()
         file.seek(0)
     except (AttributeError, OSError):  # a pipe, a socket or a response
-        return _read_to_end(file)
+        with stepping_aside():
+            return _read_to_end(file)
     try:
         check_bytes(size)
         return _read_to_end(file)

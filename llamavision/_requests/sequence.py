@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from llamavision._cancellation import check_cancelled
 from llamavision._checks import check_number
 from llamavision._core import Floats
 from llamavision._engine.content import Content, Item, Tile, count_tokens, item_tokens
@@ -21,9 +22,12 @@ from llamavision._prompt.encoded_image import EncodedImage
 from llamavision._prompt.prompt import Prompt
 from llamavision._requests.handle import Closing, in_thread, start
 from llamavision._tasks.task import Compute, Pipeline
-from llamavision.errors import ContextOverflowError, Error, PromptError
+from llamavision.errors import ContextOverflowError, PromptError
 
 Items: TypeAlias = Prompt | Iterable[int | EncodedImage]
+
+# Ample time for a finished `decode_batch` to let go of its sequences.
+_COMMIT_SECONDS = 0.1
 
 
 class Sequence(Closing):
@@ -68,16 +72,7 @@ class Sequence(Closing):
     def truncate(self, n_tokens: int) -> None:
         """Keep the first `n_tokens`, which must not end inside an image."""
         with self._in_use():
-            n_tokens = check_number("n_tokens", n_tokens, int, 0, self._n_tokens)
-            n_items, end = len(self._content), self._n_tokens
-            while end > n_tokens:
-                n_items -= 1
-                end -= item_tokens(self._content[n_items])
-            if end < n_tokens or self._splits_image(n_items):
-                raise PromptError(f"Token {n_tokens} is inside an image, which is kept or dropped whole.")
-            del self._content[n_items:]
-            self._n_tokens = n_tokens
-            self._engine.rewind_later(self._slot, n_items)
+            self._truncate(check_number("n_tokens", n_tokens, int, 0, self._n_tokens))
 
     def close(self) -> None:
         with self._lock:
@@ -86,6 +81,24 @@ class Sequence(Closing):
     def _fork(self, group: Job[Any] | None) -> "Sequence":
         with self._in_use():
             return Sequence(self._pipeline, self, group)
+
+    def _truncate(self, n_tokens: int) -> None:
+        n_items, end = len(self._content), self._n_tokens
+        while end > n_tokens:
+            n_items -= 1
+            end -= item_tokens(self._content[n_items])
+        if end < n_tokens or self._splits_image(n_items):
+            raise PromptError(f"Token {n_tokens} is inside an image, which is kept or dropped whole.")
+        del self._content[n_items:]
+        self._n_tokens = n_tokens
+        self._engine.rewind_later(self._slot, n_items)
+
+    def _take_back(self, tokens: range) -> None:
+        """Removes these last tokens, unless another call has gone on from them. It never waits for one."""
+        if self._lock.acquire(timeout=_COMMIT_SECONDS):
+            if self._release.alive and self._n_tokens == tokens.stop:
+                self._truncate(tokens.start)
+            self._lock.release()
 
     def _splits_image(self, n_items: int) -> bool:
         following = next((item for item in self._content[n_items:] if isinstance(item, Tile)), None)
@@ -105,9 +118,9 @@ def decode_batch(
     batch: Mapping[Sequence, Items],
     all_logits: bool,
     group: Job[Any] | None = None,
-    on_start: Callable[[dict[Sequence, int]], object] = len,
+    on_commit: Callable[[dict[Sequence, range]], object] = len,
 ) -> Floats | list[Floats]:
-    """Appends to every sequence or to none. `on_start` is given their lengths before that."""
+    """Appends to every sequence or to none. `on_commit` is told the new tokens, and may still refuse."""
     engine = pipeline.engine
     engine.check_usable()
     if not isinstance(batch, Mapping) or not all(
@@ -134,9 +147,9 @@ def decode_batch(
                 check_logits(rows)
             return list(logits.values())
 
-        on_start({sequence: sequence._n_tokens for sequence in added})
         try:
             logits = start(pipeline, Compute(decode, is_counted=True), blocking=True, group=group).result()
+            on_commit({one: range(one._n_tokens, totals[one._slot]) for one in added})
         except BaseException:
             for sequence in additions:
                 engine.rewind_later(sequence._slot, len(sequence._content))
@@ -150,14 +163,18 @@ def decode_batch(
 async def decode_batch_async(
     pipeline: Pipeline, batch: Mapping[Sequence, Items], all_logits: bool
 ) -> Floats | list[Floats]:
-    lengths: dict[Sequence, int] = {}
+    appended: dict[Sequence, range] = {}
+
+    def on_commit(tokens: dict[Sequence, range]) -> None:
+        appended.update(tokens)
+        check_cancelled()
+
     try:
-        return await in_thread(partial(decode_batch, pipeline, batch, all_logits, on_start=lengths.update))
+        return await in_thread(partial(decode_batch, pipeline, batch, all_logits, on_commit=on_commit))
     except asyncio.CancelledError:
         # The cancel may have come just after the other thread finished.
-        for sequence, n_tokens in lengths.copy().items():
-            with suppress(Error):
-                sequence.truncate(n_tokens)
+        for sequence, tokens in appended.copy().items():
+            sequence._take_back(tokens)
         raise
 
 

@@ -64,6 +64,7 @@ class _Bars:
 
     def __init__(self) -> None:
         self._bar: Any = None
+        self._title = ""
 
     def show(self, progress: Progress) -> None:
         from tqdm import tqdm  # slow to import
@@ -71,8 +72,9 @@ class _Bars:
         if sys.stderr is None:
             return
         title = f"{_VERBS[progress.stage]} {progress.name}"
-        if self._bar is None or self._bar.desc != title:
+        if title != self._title:
             self.close()
+            self._title = title
             # Where stderr is a file, every update would stay.
             seconds = 0.1 if sys.stderr.isatty() else 10
             self._bar = tqdm(desc=title, total=progress.total, unit="B", unit_scale=True, mininterval=seconds)

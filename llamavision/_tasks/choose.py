@@ -66,7 +66,7 @@ class Score(Task[list[float]]):
         return cls(GenerationParams.parse({**settings, "thinking": False}), listed)
 
     def plan(self, pipeline: Pipeline, request: Request, context: JobContext) -> Steps[list[float]]:
-        """An answer counts in each form that gives it as `reply.text`: with the leading space or without."""
+        """An answer counts both with one leading space and without, however the caller wrote it."""
         check_text_length("An answer", max(map(len, self.answers)), pipeline.engine.context_size)
         vocab, prompt, variants = pipeline.vocab, self.build(pipeline, request), {}
         if not vocab.end_tokens:

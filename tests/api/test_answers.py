@@ -40,7 +40,7 @@ def test_a_callers_own_loop_reproduces_generate(smolvlm):
             while len(tokens) < 16 and (token := int(logits[0].argmax())) not in model.end_tokens:
                 tokens.append(token)
                 logits = model.decode_batch({sequence: [token]})
-    assert (tuple(tokens), smolvlm.detokenize(tokens)) == (reply.tokens, reply.text)
+    assert (tuple(tokens), smolvlm.detokenize(tokens)) == (reply.tokens, f" {reply.text}")
 
 
 def test_choose_picks_what_is_there(smolvlm):

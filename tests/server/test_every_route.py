@@ -1,7 +1,7 @@
 """Every route has the same access rules and limits, and lets go of a client that leaves."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -100,6 +100,12 @@ def test_a_client_that_leaves_cancels_its_answer(serve, roomy, route, stream):
     assert 0 < server.metric("completion_tokens_total") < 30_000
 
 
+def is_busy(helper):
+    with suppress(psutil.NoSuchProcess):  # an idle one may leave at any moment
+        return helper.cpu_percent(0.1) > 50
+    return False
+
+
 @pytest.mark.parametrize("route", [COUNT, f"{RESPONSES}/input_tokens", "/page/preview"])
 def test_a_client_that_leaves_cancels_the_drawing_of_its_page(serve, route):
     server, file = serve(), encoded(endless())
@@ -108,7 +114,7 @@ def test_a_client_that_leaves_cancels_the_drawing_of_its_page(serve, route):
         "/page/preview": {"file": file},
     }.get(route, {"input": [{"role": "user", "content": [{"type": "input_file", "file_data": file}]}]})
     with server.send_raw(json.dumps(body).encode(), route=route):
-        wait_until(lambda: any(helper.cpu_percent(0.1) > 50 for helper in helpers()))
+        wait_until(lambda: any(map(is_busy, helpers())))
     wait_until(lambda: server.metric("requests_total", status="499") == 1, seconds=20)
     assert server.metric("pending_requests") == 0
 

@@ -18,6 +18,7 @@ import llamavision as lv
 from llamavision._gguf.header import read_header
 from llamavision._store.convert import quantizer
 from llamavision._store.hub.transfer import transfer
+from tests.engine.tools import run_python
 from tests.store.samples import write_smolvlm_checkpoint
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -237,3 +238,10 @@ def test_another_value_is_refused(checkpoint, tmp_path, progress):
     for call in (lv.load, lv.download, *writers):
         with pytest.raises(lv.ModelError, match="progress is True, False or a function"):
             call(checkpoint, progress=progress)
+
+
+def test_bars_that_the_environment_turns_off_do_no_harm(tiny_files, tmp_path, monkeypatch):
+    monkeypatch.setenv("TQDM_DISABLE", "1")
+    source = "import sys, llamavision as lv; print(lv.quantize(*sys.argv[1:], quant='Q8_0').model.exists())"
+    child = run_python(source, tiny_files().model, tmp_path)
+    assert (child.stdout, child.stderr) == ("True\n", "")
