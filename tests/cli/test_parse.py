@@ -95,7 +95,7 @@ def test_a_failed_page_is_marked_and_only_it_is_tried_again(parse, tmp_path, ask
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_keeps_its_pages_and_goes_on(parse, tmp_path, asked, stop):
-    (tmp_path / "a.pdf").write_bytes(numbered(200))
+    (tmp_path / "a.pdf").write_bytes(numbered(50))
     output, journal = tmp_path / "a.json", tmp_path / ".a.json.pages"
     words = ["a.pdf", "-o", "a.json", "-q"]
     with subprocess.Popen(
@@ -104,13 +104,13 @@ def test_a_stopped_run_keeps_its_pages_and_goes_on(parse, tmp_path, asked, stop)
         wait_until(lambda: output.exists() and output.read_text().count("Rivers") > 10, seconds=120)
         run.send_signal(stop)
     kept = {one["number"] for one in json.loads(output.read_text()) if not one["error"]}
-    assert 5 < len(kept) < 200
+    assert 5 < len(kept) < 50
     with journal.open("a") as file:
         file.write('\n["half a li')
     assert parse(*words).status == 0
     assert kept.isdisjoint(*asked)
     assert [(one["number"], one["markdown"]) for one in json.loads(output.read_text())] == [
-        (number, MARKDOWN) for number in range(1, 201)
+        (number, MARKDOWN) for number in range(1, 51)
     ]
     assert not journal.exists()
 

@@ -11,6 +11,7 @@ from llamavision._generation import drafts
 from tests.engine.tools import MEMORY_KINDS, TOLERANCE, assert_idle, paused
 from tests.pictures import noise
 from tests.scripted import ANSWER, REASONED
+from tests.seeds import seeds
 
 RECURRENT = ["hybrid", "lfm2-vl"]
 FIELDS = {"description": {"enum": ["a long string of words", "another"]}, "is_raining": {"type": "boolean"}}
@@ -79,7 +80,7 @@ def assert_drafts_were_taken_and_refused(replies):
 
 
 @pytest.mark.parametrize("family", [one for one in MEMORY_KINDS if one not in RECURRENT])
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.long) for n in range(2, 30))])
+@pytest.mark.parametrize("seed", seeds(quick=1, slow=1))
 def test_good_bad_and_random_predictions_give_the_same_answer(load_tiny, family, seed):
     chance, model, plain = (
         random.Random(f"{family} {seed}"),

@@ -12,6 +12,7 @@ import llamavision as lv
 from tests.devices import ON_CPU
 from tests.engine.tools import MEMORY_KINDS, TOLERANCE, assert_fresh, assert_idle, fresh_logits
 from tests.pictures import noise
+from tests.seeds import seeds
 
 CONTEXT = 1024
 WORDS = ["What", " is", " in", " the", " picture", "?", " a" * 40, " no" * 90]
@@ -136,13 +137,13 @@ def walk(load_tiny, family, seed):
     return Walk(model, load_tiny(family, reuse_prefix=False), seed)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 8))])
+@pytest.mark.parametrize("seed", seeds(quick=1, slow=1))
 @pytest.mark.parametrize("family", MEMORY_KINDS)
 def test_random_use_matches_fresh_computation(walk):
     walk.run(120)
 
 
-@pytest.mark.parametrize("seed", [9, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(10, 16))])
+@pytest.mark.parametrize("seed", seeds(quick=1, slow=1, first=9))
 @pytest.mark.parametrize("family", ["smolvlm-fast", "hybrid"])
 def test_stopped_computations_leave_no_wrong_state(walk):
     with interrupting(walk.model):

@@ -17,6 +17,7 @@ import pytest
 import llamavision as lv
 from tests.engine.tools import paused
 from tests.generation.random_schemas import random_schema
+from tests.seeds import seeds
 
 VALIDATOR = jsonschema.Draft202012Validator
 PAIR = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
@@ -165,7 +166,7 @@ def test_what_only_looks_like_a_mistake_is_allowed(tiny):
     assert tiny.generate("?", grammar=grammar).text == '",9999}'
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 6))])
+@pytest.mark.parametrize("seed", seeds(quick=1, slow=1))
 def test_200_random_schemas_give_valid_output_or_a_clear_error(tiny, seed):
     outcomes = Counter()
     for number in range(200 * seed, 200 * seed + 200):

@@ -15,6 +15,7 @@ import pytest
 
 import llamavision as lv
 from tests.scripted import END, write_scripted
+from tests.seeds import DEPTH
 
 T = TypeVar("T")
 
@@ -149,7 +150,7 @@ def tiny(tiny_files):
         yield model
 
 
-@pytest.mark.parametrize("n_replies", [8, pytest.param(100, marks=pytest.mark.long)])
+@pytest.mark.parametrize("n_replies", [8, pytest.param(30 * DEPTH, marks=pytest.mark.fuzz)])
 @pytest.mark.parametrize(("make", "kind"), CASES, ids=lambda value: getattr(value, "__name__", None))
 def test_random_replies_all_parse(tiny, make, kind, n_replies):
     schema, bias = make(kind), {ord('"'): 4, ord("}"): 1, ord("]"): 1, ord("n"): 1}

@@ -14,6 +14,7 @@ from tests.pictures import noise
 from tests.scripted import BOTH, CALLS, LOOK, WEATHER
 
 
+@pytest.mark.long
 def test_two_workers_of_a_real_ray(tiny, fill, tmp_path):
     folder = fill(*(f"{number}.png" for number in range(11)))
     (folder / "broken.png").write_bytes(b"no picture")

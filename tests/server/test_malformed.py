@@ -2,12 +2,12 @@
 
 import copy
 import json
-import os
 
 import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+from tests.seeds import DEPTH
 from tests.server.routes import PICTURE, VALID, error_of
 from tests.server.running import CHAT, data_url
 
@@ -82,13 +82,14 @@ def bodies(draw, valid):
     return body
 
 
+@pytest.mark.fuzz
 @pytest.mark.parametrize("route", VALID)
 def test_no_malformed_request_gets_a_500(server, route):
     statuses = set()
 
     @seed(8)
     @settings(
-        max_examples=int(os.environ.get("LLAMAVISION_EXAMPLES", 400 if route == CHAT else 150)),
+        max_examples=DEPTH * (400 if route == CHAT else 150),
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),

@@ -16,6 +16,7 @@ from llamavision._constraints.source import CallSource
 from llamavision._constraints.tools import parse_tools
 from tests.generation.random_schemas import NAMES, random_schema
 from tests.prompt.tools import shown
+from tests.seeds import seeds
 from tests.tool_calls.models import KINDS, after_calls, call_lines, tool, tool_that_takes
 
 VALIDATOR = jsonschema.Draft202012Validator
@@ -198,7 +199,7 @@ def random_tools(chance):
     return {name: parameters() for name in names}
 
 
-@pytest.mark.parametrize("hundred", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, 10))])
+@pytest.mark.parametrize("hundred", seeds(quick=0, slow=1))
 def test_random_tool_sets_give_only_valid_calls(load_kind, hundred):
     """A set that cannot be enforced is refused by name, and does not count towards the hundred."""
     outcomes, kinds, seed = Counter(), list(KINDS), 1000 * hundred

@@ -10,6 +10,7 @@ import pytest
 
 from llamavision._cli import main
 from tests.cli.batch.tools import records
+from tests.seeds import DEPTH
 from tests.tiny import write_family
 
 
@@ -159,7 +160,7 @@ def test_a_folder_without_pictures(fill, words, tmp_path, capsys):
     assert "no pictures" in second
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(40, marks=pytest.mark.long)])
+@pytest.mark.parametrize("kills", [3, pytest.param(8 * DEPTH, marks=pytest.mark.fuzz)])
 def test_killed_at_random_it_ends_with_every_picture_once(fill, words, output, kills):
     names = [f"{number}.png" for number in range(60 * kills)]
     command, chance = words(fill(*names), "-q"), random.Random(kills)

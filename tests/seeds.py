@@ -1,0 +1,14 @@
+"""How many random cases a test gets."""
+
+import os
+
+import pytest
+
+# Multiplies the number of slow cases, for a search that is longer than CI has time for.
+DEPTH = int(os.environ.get("LLAMAVISION_FUZZ_DEPTH", "1"))
+
+
+def seeds(*, quick, slow, first=0):
+    """Parameters for a test: so many always run, and so many more in the fuzz tier."""
+    numbers = range(first, first + quick + slow * DEPTH)
+    return [*numbers[:quick], *(pytest.param(seed, marks=pytest.mark.fuzz) for seed in numbers[quick:])]
