@@ -16,7 +16,7 @@ from tests.tiny import build_family, write_family
 
 # A test with one of these marks is in a slow tier, and gets the mark `long` too.
 TIERS = ["real", "browser", "packaging", "native", "fuzz", "emulated"]
-FIXTURE_TIERS = {"smolvlm": "real", "docling": "real", "install": "packaging"}
+FIXTURE_TIERS = {"smolvlm": "real", "smolvlm2": "real", "docling": "real", "install": "packaging"}
 # Each worker loads the real models for itself.
 MAX_WORKERS = 8
 

@@ -8,10 +8,10 @@ import pytest
 from llamavision import _core
 from llamavision._engine.draft_planner import DraftPlanner
 from llamavision._generation import drafts
+from tests.cases import seeds
 from tests.engine.tools import MEMORY_KINDS, TOLERANCE, assert_idle, paused
 from tests.pictures import noise
 from tests.scripted import ANSWER, REASONED
-from tests.seeds import seeds
 
 RECURRENT = ["hybrid", "lfm2-vl"]
 FIELDS = {"description": {"enum": ["a long string of words", "another"]}, "is_raining": {"type": "boolean"}}

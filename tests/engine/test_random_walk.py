@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import llamavision as lv
+from tests.cases import seeds
 from tests.devices import ON_CPU
 from tests.engine.tools import MEMORY_KINDS, TOLERANCE, assert_fresh, assert_idle, fresh_logits
 from tests.pictures import noise
-from tests.seeds import seeds
 
 CONTEXT = 1024
 WORDS = ["What", " is", " in", " the", " picture", "?", " a" * 40, " no" * 90]

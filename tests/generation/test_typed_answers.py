@@ -15,9 +15,9 @@ import pydantic
 import pytest
 
 import llamavision as lv
+from tests.cases import seeds
 from tests.engine.tools import paused
 from tests.generation.random_schemas import random_schema
-from tests.seeds import seeds
 
 VALIDATOR = jsonschema.Draft202012Validator
 PAIR = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}

@@ -14,8 +14,8 @@ import pydantic
 import pytest
 
 import llamavision as lv
+from tests.cases import DEPTH
 from tests.scripted import END, write_scripted
-from tests.seeds import DEPTH
 
 T = TypeVar("T")
 

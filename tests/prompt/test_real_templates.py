@@ -4,6 +4,7 @@ import pytest
 
 import llamavision as lv
 from llamavision._prompt.chat_template import jinja_environment
+from tests.cases import mostly_long
 from tests.pictures import noise
 from tests.prompt.tools import shown, started, turns
 from tests.real_templates import FOLDER, real_template
@@ -13,6 +14,7 @@ TRANSLATE = "google-translategemma-4b-it"
 LANGUAGES = {"source_lang_code": "cs", "target_lang_code": "de-DE"}
 # The others are for speech, and take no messages.
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("-tts"))
+EVERY_TEMPLATE = mostly_long(NAMES, quick=["Qwen3.5-4B", "google-gemma-4-31B-it", "LFM2.5-VL", TRANSLATE])
 VARIABLES = {
     TRANSLATE: LANGUAGES,
     "fireworks-ai-llama-3-firefunction-v2": {"functions": "[]", "datetime": "now"},
@@ -34,7 +36,7 @@ def test_the_templates_are_there():
     assert len(NAMES) >= 78
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EVERY_TEMPLATE)
 def test_every_message_is_shown_in_any_order_of_roles(load, name):
     model, variables = load(name), VARIABLES.get(name)
     for roles in ["u", "su", "uau", "uu", "suu", "ssu", "au", "sau", "uaau", "uasu", "suasu"]:
@@ -48,14 +50,14 @@ def test_every_message_is_shown_in_any_order_of_roles(load, name):
     )
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EVERY_TEMPLATE)
 def test_a_started_answer_ends_the_prompt_outside_any_reasoning(load, name):
     text = shown(load(name), started("It is"), template_variables=VARIABLES.get(name))
     assert text.endswith("It is")
     assert text.rfind("<think>") <= text.rfind("</think>")
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EVERY_TEMPLATE)
 def test_a_callers_control_tokens_stay_text(load, name):
     model, variables = load(name), VARIABLES.get(name)
     (token,) = model.tokenize("<|endoftext|>", special=True)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cases import mostly_long
 from tests.reference.families import cases
 from tests.reference.families.expected import Result, converted_pair, expected_result, load
 from tests.tiny.files import write_pair
@@ -25,7 +26,7 @@ def model(family, tmp_path_factory):
         yield model
 
 
-@pytest.mark.parametrize("prompt", cases.PROMPTS)
+@pytest.mark.parametrize("prompt", mostly_long(cases.PROMPTS, quick=["landscape"]))
 def test_tokens_embeddings_and_logits(model, family, prompt):
     assert_as_expected(model, family, prompt)
 

@@ -1,4 +1,4 @@
-"""No request gets a 500. For a long run: LLAMAVISION_EXAMPLES=20000 pytest tests/server/test_malformed.py"""
+"""No request gets a 500."""
 
 import copy
 import json
@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from tests.seeds import DEPTH
+from tests.cases import DEPTH
 from tests.server.routes import PICTURE, VALID, error_of
 from tests.server.running import CHAT, data_url
 

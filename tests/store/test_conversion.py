@@ -32,6 +32,7 @@ def tensor_digest(path):
     return digest.hexdigest()[:16]
 
 
+@pytest.mark.real
 def test_the_real_model_gets_the_tensors_of_the_cores_converter():
     # The digests are of `convert_hf_to_gguf.py --outtype q8_0`, and of `--mmproj --outtype f16`.
     files = download("smolvlm-256m")

@@ -14,9 +14,9 @@ import llamavision as lv
 from llamavision._constraints.call_matcher import CallMatcher, TokenTable
 from llamavision._constraints.source import CallSource
 from llamavision._constraints.tools import parse_tools
+from tests.cases import seeds
 from tests.generation.random_schemas import NAMES, random_schema
 from tests.prompt.tools import shown
-from tests.seeds import seeds
 from tests.tool_calls.models import KINDS, after_calls, call_lines, tool, tool_that_takes
 
 VALIDATOR = jsonschema.Draft202012Validator

@@ -9,8 +9,8 @@ import filelock
 import pytest
 
 from llamavision._cli import main
+from tests.cases import DEPTH
 from tests.cli.batch.tools import records
-from tests.seeds import DEPTH
 from tests.tiny import write_family
 
 

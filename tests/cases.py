@@ -1,4 +1,4 @@
-"""How many random cases a test gets."""
+"""Which of a test's cases always run, and which run only with --long."""
 
 import os
 
@@ -12,3 +12,9 @@ def seeds(*, quick, slow, first=0):
     """Parameters for a test: so many always run, and so many more in the fuzz tier."""
     numbers = range(first, first + quick + slow * DEPTH)
     return [*numbers[:quick], *(pytest.param(seed, marks=pytest.mark.fuzz) for seed in numbers[quick:])]
+
+
+def mostly_long(values, *, quick):
+    """Parameters for a test, of which only those in `quick` run without --long."""
+    assert set(quick) <= set(values)
+    return [value if value in quick else pytest.param(value, marks=pytest.mark.long) for value in values]
