@@ -14,7 +14,11 @@ def seeds(*, quick, slow, first=0):
     return [*numbers[:quick], *(pytest.param(seed, marks=pytest.mark.fuzz) for seed in numbers[quick:])]
 
 
+def long(value):
+    return pytest.param(value, marks=pytest.mark.long)
+
+
 def mostly_long(values, *, quick):
     """Parameters for a test, of which only those in `quick` run without --long."""
     assert set(quick) <= set(values)
-    return [value if value in quick else pytest.param(value, marks=pytest.mark.long) for value in values]
+    return [value if value in quick else long(value) for value in values]

@@ -10,6 +10,7 @@ from PIL import Image
 import llamavision as lv
 from llamavision._cli import main
 from llamavision._families.processors import ImageProcessor
+from tests.cases import long
 from tests.documents.samples import drawn, numbered
 from tests.engine.tools import assert_idle
 from tests.pictures import noise
@@ -95,7 +96,7 @@ def edges_of(box):
     return box.left, box.top, box.right, box.bottom
 
 
-@pytest.mark.parametrize("detail", ["low", "auto", "high", 80])
+@pytest.mark.parametrize("detail", ["low", *map(long, ["auto", "high", 80])])
 @pytest.mark.parametrize("family", WRITERS)
 def test_boxes_map_back_within_a_pixel(pointing, monkeypatch, family, detail):
     """The model writes where the mark is in the very picture that its encoder is given."""

@@ -8,7 +8,7 @@ import pytest
 from llamavision import _core
 from llamavision._engine.draft_planner import DraftPlanner
 from llamavision._generation import drafts
-from tests.cases import seeds
+from tests.cases import long, seeds
 from tests.engine.tools import MEMORY_KINDS, TOLERANCE, assert_idle, paused
 from tests.pictures import noise
 from tests.scripted import ANSWER, REASONED
@@ -100,8 +100,8 @@ def test_good_bad_and_random_predictions_give_the_same_answer(load_tiny, family,
     assert_idle(model)
 
 
-@pytest.mark.parametrize("family", ["smolvlm-fast", "qwen2-vl", "sliding"])
-@pytest.mark.parametrize("context_size", [400, 4096])
+@pytest.mark.parametrize("family", ["smolvlm-fast", "qwen2-vl", long("sliding")])
+@pytest.mark.parametrize("context_size", [400, long(4096)])
 def test_answers_that_share_batches_are_the_same(load_tiny, family, context_size):
     chance, plain = random.Random(family), load_tiny(family, speculate=False, context_size=context_size)
     model = load_tiny(family, context_size=context_size)

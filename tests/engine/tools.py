@@ -39,8 +39,10 @@ def descendants(word):
 
 
 def has_ended(pid):
+    """A process shows as a zombie while its other threads are still ending, and they hold its files open."""
     try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
     except psutil.NoSuchProcess:
         return True
 

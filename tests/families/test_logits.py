@@ -5,6 +5,7 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
+from tests.cases import long
 from tests.families.reference import IMAGE, TOLERANCE, evaluate, last_logits
 from tests.pictures import noise
 
@@ -32,7 +33,7 @@ FORMATS = {
 }
 
 
-@pytest.mark.parametrize("family", FORMATS)
+@pytest.mark.parametrize("family", [long(one) if one == "gemma4" else one for one in FORMATS])
 def test_a_question_about_an_image(load_tiny, tiny_files, family):
     question, mark, size = FORMATS[family]
     model, image = load_tiny(family, dtype="F32"), noise(1, *size)
@@ -47,7 +48,7 @@ def test_a_question_about_an_image(load_tiny, tiny_files, family):
         assert np.abs(last_logits(model, model.prepare("What is it?", wrong)) - logits).max() > 1
 
 
-@pytest.mark.parametrize("family", ["qwen2-vl", "qwen3-vl", "hybrid", "gemma4", "smolvlm-fast"])
+@pytest.mark.parametrize("family", ["qwen2-vl", "qwen3-vl", "hybrid", long("gemma4"), "smolvlm-fast"])
 def test_adjacent_images_of_one_size_stay_two(load_tiny, tiny_files, family):
     question, mark, size = FORMATS[family]
     model, images = load_tiny(family), [noise(seed, *size) for seed in (1, 2, 2)]

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import llamavision as lv
+from tests.cases import long, mostly_long
 from tests.engine.tools import (
     MEMORY_KINDS,
     assert_fresh,
@@ -92,7 +93,7 @@ def test_running_out_of_memory_fails_only_that_request(tiny, capfd):
 @needs_workers
 @pytest.mark.parametrize(
     "constraint",
-    [pytest.param(ENDLESS, marks=pytest.mark.long), KNOWN["hidden left recursion"]],
+    [long(ENDLESS), KNOWN["hidden left recursion"]],
     ids=["repeats of nothing", "hidden left recursion"],
 )
 def test_an_endless_grammar_ends_with_no_timeout(tiny, constraint):
@@ -129,7 +130,7 @@ def test_an_endless_grammar_holds_up_no_one_and_stops_with_its_request(load_tiny
 
 
 @needs_workers
-@pytest.mark.parametrize("family", MEMORY_KINDS)
+@pytest.mark.parametrize("family", mostly_long(MEMORY_KINDS, quick=["smolvlm-fast", "hybrid"]))
 @pytest.mark.parametrize("reuse_prefix", [True, False])
 def test_a_request_that_made_room_for_another_goes_on_where_it_was(load_tiny, family, reuse_prefix):
     model = load_tiny(family, reuse_prefix=reuse_prefix, cache_bytes=0, context_size=512)

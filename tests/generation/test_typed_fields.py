@@ -150,12 +150,12 @@ def tiny(tiny_files):
         yield model
 
 
-@pytest.mark.parametrize("n_replies", [8, pytest.param(30 * DEPTH, marks=pytest.mark.fuzz)])
+@pytest.mark.fuzz
 @pytest.mark.parametrize(("make", "kind"), CASES, ids=lambda value: getattr(value, "__name__", None))
-def test_random_replies_all_parse(tiny, make, kind, n_replies):
+def test_random_replies_all_parse(tiny, make, kind):
     schema, bias = make(kind), {ord('"'): 4, ord("}"): 1, ord("]"): 1, ord("n"): 1}
     replies = tiny.generate_batch(
-        ["?"] * n_replies, schema=schema, temperature=1, logit_bias=bias, max_tokens=300
+        ["?"] * 30 * DEPTH, schema=schema, temperature=1, logit_bias=bias, max_tokens=300
     )
     whole = [reply for reply in replies if reply.finish_reason == "stop"]
     assert whole

@@ -107,7 +107,10 @@ def reasoned_turn(name):
 
 
 # Qwen3-ASR uses the field for the language that it heard.
-@pytest.mark.parametrize("name", [name for name in NAMES if reasoned_turn(name) and name != "Qwen3-ASR"])
+REASONING = [name for name in NAMES if reasoned_turn(name) and name != "Qwen3-ASR"]
+
+
+@pytest.mark.parametrize("name", mostly_long(REASONING, quick=["Qwen3.5-4B"]))
 def test_a_reply_in_the_templates_own_form_is_split(load, scripted, name):
     opening = shown(load(name), "Wet?", thinking=True).rpartition("Wet?")[2].rstrip()
     turn = reasoned_turn(name).rpartition("Wet?")[2]

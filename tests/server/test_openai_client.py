@@ -228,6 +228,7 @@ def test_401_413_and_429(tiny_files):
         assert patient.chat.completions.create(model="any", messages=HELLO, max_tokens=1).choices
 
 
+@pytest.mark.long
 def test_8_clients_make_200_requests_and_none_is_lost_or_crossed(create, server, twin):
     """Each answer must spell its own number, and have the count and first logprob of its own picture."""
 

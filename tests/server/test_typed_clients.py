@@ -10,6 +10,7 @@ import openai
 import pydantic
 import pytest
 
+from tests.cases import long
 from tests.pictures import CAT
 from tests.scripted import END
 from tests.server.running import about, data_url
@@ -72,9 +73,7 @@ def with_langchain(tool_choice="any"):
     return Photo(**call["args"])
 
 
-OTHERS = [
-    pytest.param(one, marks=pytest.mark.long) for one in (with_instructor, with_pydantic_ai, with_langchain)
-]
+OTHERS = [long(one) for one in (with_instructor, with_pydantic_ai, with_langchain)]
 
 
 @pytest.mark.parametrize("ask", [with_openai_chat, with_openai_responses, with_ollama, *OTHERS])
