@@ -259,6 +259,8 @@ def test_8_clients_make_200_requests_and_none_is_lost_or_crossed(create, server,
 def test_a_real_model_sees_the_picture(serve, smolvlm):
     messages = about(data_url(CAT.read_bytes()), text="What animal is this?", detail="low")
     create = serve(smolvlm, name=SMOLVLM).client().chat.completions.create
+    # A computed prompt and a reused one are rounded differently, so both answers below reuse it.
+    create(model="any", messages=messages, max_tokens=1)
     whole = create(model="any", messages=messages, max_tokens=12)
     assert "cat" in content(whole).lower()
     assert not content(whole).startswith(" ")

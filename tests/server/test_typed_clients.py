@@ -1,6 +1,6 @@
 """Clients at their defaults get a typed answer about a picture from a real model.
 
-Those that `.[test]` does not install need: pip install instructor langchain-openai "pydantic-ai-slim[openai]"
+`pip install --group clients` installs the clients that `.[test]` leaves out.
 """
 
 from typing import Literal
