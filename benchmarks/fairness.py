@@ -34,9 +34,8 @@ def compare_waits(rounds: int) -> bool:
     cat, changes = np.asarray(Image.open(CAT).convert("RGB").resize((1024, 1024))), itertools.count()
 
     def new_picture() -> np.ndarray:
-        picture = cat.copy()
-        picture[0, next(changes)] ^= 1
-        return picture
+        """Every tile differs, since tiles are cached one by one."""
+        return np.roll(cat, next(changes), axis=1)
 
     with lv.load(SMOLVLM, progress=False) as model:
         small = partial(model.generate, QUESTION, detail="low", max_tokens=16)
