@@ -524,5 +524,6 @@ class AsyncModel(_Iterating):
 def _in_order(
     pipeline: Pipeline, requests: Iterable[BatchRequest], keep_errors: bool, options: Options, group: Job[Any]
 ) -> list[Any]:
-    results = dict(run_each(pipeline, task_for(options), requests, group, keep_errors=keep_errors))
+    task = task_for(options)
+    results = dict(run_each(pipeline, task, requests, group, keep_errors=keep_errors, blocking=True))
     return [results[index] for index in range(len(results))]

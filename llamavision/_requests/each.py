@@ -111,8 +111,12 @@ def run_each(
     group: Job[Any],
     concurrency: int = CONCURRENCY,
     keep_errors: bool = False,
+    blocking: bool = False,
 ) -> Generator[tuple[int, Result | Error], None, None]:
-    """Checks its arguments at once. Yields each request's index and result as it finishes."""
+    """Checks its arguments at once. Yields each request's index and result as it finishes.
+
+    If `blocking`, requests are prepared one at a time, which takes less memory but may hold results back.
+    """
     pipeline.engine.check_usable()
     if isinstance(requests, str | bytes | Mapping) or not np.iterable(requests):
         raise PromptError(f"A batch is a list of requests, not {type(requests).__name__}.")
@@ -121,7 +125,7 @@ def run_each(
 
     def read(given: Any) -> Request:
         request = task.read(pipeline, *(_split(given) if task.takes_prompt else (None, given)))
-        if callable(request) or isinstance(requests, list | tuple):
+        if blocking or callable(request) or isinstance(requests, list | tuple):
             return request
         # An iterator runs the caller's code between requests, which may overwrite this one's file.
         return [message.map_images(read_now) for message in request]
@@ -141,7 +145,8 @@ def run_each(
                     request = read(given)
                     while index not in running.values():
                         try:
-                            running[start(pipeline, task, request, group=group).job] = index
+                            handle = start(pipeline, task, request, blocking=blocking, group=group)
+                            running[handle.job] = index
                         except BusyError:
                             if not running:
                                 raise

@@ -29,17 +29,18 @@ def test_pipes_may_be_written_in_any_order(tiny, tmp_path):
     for pipe in pipes:
         os.mkfifo(pipe)
     with ThreadPoolExecutor(1) as pool:
-        replies = pool.submit(tiny.generate_batch, [("What?", pipe) for pipe in pipes], max_tokens=1)
+        replies = pool.submit(list, tiny.generate_each([("What?", pipe) for pipe in pipes], max_tokens=1))
         for pipe in reversed(pipes):
             pipe.write_bytes(saved(noise(0), "PNG"))
-        assert [len(reply.tokens) for reply in replies.result()] == [1] * N_WAITING
+        assert [len(reply.tokens) for _, reply in replies.result()] == [1] * N_WAITING
 
 
-def test_a_batchs_timeout_counts_its_wait_for_other_callers(tiny):
+@pytest.mark.parametrize("method", ["generate_batch", "generate_each"])
+def test_a_batchs_timeout_counts_its_wait_for_other_callers(tiny, method):
     with paused(tiny):
         streams = fill_the_queue(tiny)
         with pytest.raises(lv.DeadlineError):
-            tiny.generate_batch(["Hello"], timeout=0.05)
+            list(getattr(tiny, method)(["Hello"], timeout=0.05))
     assert [len(stream.reply.tokens) for stream in streams] == [1] * N_WAITING
 
 

@@ -46,7 +46,7 @@ def test_a_bad_request_in_a_batch_raises_or_is_returned(tiny):
     results = tiny.generate_batch(requests, max_tokens=2, return_exceptions=True)
     assert list(map(type, results)) == [lv.Reply, lv.ImageError, lv.ContextOverflowError, lv.Reply]
     with pytest.raises(lv.ImageError):
-        tiny.generate_batch(requests[:2], max_tokens=ENDLESS)
+        tiny.generate_batch(requests, max_tokens=ENDLESS)
     assert tiny.stats.pending == 0
     with pytest.raises(lv.PromptError, match="list of requests"):
         tiny.generate_batch("What?")
