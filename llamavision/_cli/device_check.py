@@ -98,7 +98,7 @@ def _run_in_helper(models: dict[str, ModelFiles], device: str) -> _Results | str
 
 def run_helper(channel: _isolation.Channel) -> None:
     def leave_with_the_parent() -> None:
-        """It sends nothing more, so the channel stirs only when it ends. By then a driver may have hung."""
+        """Exits when the parent closes the channel, even if the main thread is stuck in a driver."""
         while not channel.poll(1):
             pass
         os._exit(1)

@@ -62,7 +62,7 @@ def open_file(source: FileSource, noun: str) -> Iterator[tuple[BinaryIO, str]]:
 
 
 def _read_pipe(path: Path) -> BinaryIO:
-    """Even opening one waits for its writer, so other requests go first."""
+    """Opening a pipe waits for its writer, so other requests may go first meanwhile."""
     with stepping_aside(), path.open("rb") as pipe:
         return io.BytesIO(_read_to_end(pipe))
 

@@ -94,7 +94,7 @@ class Sequence(Closing):
         self._engine.rewind_later(self._slot, n_items)
 
     def _take_back(self, tokens: range) -> None:
-        """Removes these last tokens, unless another call has gone on from them. It never waits for one."""
+        """Removes these last tokens, unless another call is using the sequence or has changed it."""
         if self._lock.acquire(timeout=_COMMIT_SECONDS):
             if self._release.alive and self._n_tokens == tokens.stop:
                 self._truncate(tokens.start)
@@ -120,7 +120,10 @@ def decode_batch(
     group: Job[Any] | None = None,
     on_commit: Callable[[dict[Sequence, range]], object] = len,
 ) -> Floats | list[Floats]:
-    """Appends to every sequence or to none. `on_commit` is told the new tokens, and may still refuse."""
+    """Appends to every sequence or to none.
+
+    `on_commit` is given the range of each sequence's new tokens. If it raises, nothing is appended.
+    """
     engine = pipeline.engine
     engine.check_usable()
     if not isinstance(batch, Mapping) or not all(
