@@ -17,7 +17,8 @@ Symbol: TypeAlias = int
 END = -1
 SPECIAL = 256
 
-# Written where a number must be whole. The JSON engine skips it as whitespace, and it is then dropped.
+# This is written after a value, so that the JSON engine takes a number as finished. The engine skips it as
+# whitespace, and it is dropped from the calls' text.
 VALUE_END = b"\t"
 
 # What may come in place of calls, or before them: nothing, an answer in JSON, or any text.
@@ -32,7 +33,8 @@ class Choice:
 
 
 class Mark(Enum):
-    # A reading that gets here is the only one. So a delimiter is not also kept as part of a string.
+    # A reading that reaches this mark discards all others, so a delimiter is not also read as part of a
+    # string.
     CUT = "cut"
     # The text looks like the end of a value, and is refused unless some reading can take it as that.
     # Otherwise a string that is too short, say, would run on into the arguments after it.
@@ -40,7 +42,7 @@ class Mark(Enum):
     CLOSES = "closes"
 
 
-# Bytes are written. A mapping reads one symbol, and writes what it has for that.
+# A bytes item is written to the output. A mapping reads one symbol, and writes that symbol's bytes.
 Item: TypeAlias = bytes | Mapping[Symbol, bytes] | Choice | Mark
 Items: TypeAlias = tuple[Item, ...]
 
@@ -50,7 +52,8 @@ _IN_JSON_STRING |= {byte: json.dumps(chr(byte))[1:-1].encode() for byte in [*ran
 _GAPS = ("", " ", "\n", "\n\n")
 # How much of a value's closing tag is enough to tell it from text: a line break and "</".
 _CLOSING_START = 3
-# A longer number must be an integer. With this and a two-digit exponent, any other fits a float.
+# A number with more digits than this must be an integer. Any other number then fits a float, as its exponent
+# has at most two digits.
 _MAX_WHOLE_DIGITS = 200
 
 
@@ -95,7 +98,8 @@ class CallGrammar:
         rest = (form.opening + form.before_name).removeprefix(form.marker)
         calls = (*self._literal(form.marker), Mark.CUT, *self._literal(rest), *call)
         if preamble != "text":
-            # Before JSON, a space would decide for a call.
+            # If the answer may be JSON instead, no gap is allowed, as a space would commit the model to a
+            # call.
             return (gap, *calls) if preamble == "nothing" else calls
         text = Choice()
         text.options += [calls, (dict.fromkeys([*range(256), *special_symbols], b""), text), (end,)]
@@ -112,7 +116,7 @@ class CallGrammar:
         return _separated(member, (b",", *self._literal(notation.comma)), closing)
 
     def _value(self, notation: Notation) -> Choice:
-        """Strings come last: one with no quotes is a string only if the schema takes it as nothing else."""
+        """Strings come last, so unquoted text is a string only if the schema refuses its other readings."""
         constants = [
             (word.encode(), *self._literal(spelling))
             for spellings in notation.constants
@@ -122,7 +126,7 @@ class CallGrammar:
         return Choice([*constants, _NUMBER, (self._containers,), *strings])
 
     def _text(self, quoting: Quoting, ending: bytes, closing_tag: str = "") -> Items:
-        """A name, a key or a string. `ending` is written where it closes: at its own quote, or at the tag."""
+        """Reads a name, key or string, and writes `ending` at its closing quote or at `closing_tag`."""
         body = Choice()
         if quoting.closing:
             body.options += [(ending, *self._literal(quoting.closing), Mark.CUT)]

@@ -34,7 +34,7 @@ _Reading: TypeAlias = tuple[Items, bytes]
 
 # A search of the vocabulary tries this many beginnings of tokens, shortest first. That takes about 0.1 s.
 _MAX_PREFIXES = 5000
-# A rule's parameter has a bit for each key that has been written.
+# Keys that may come in any order are tracked in a rule's parameter, with one bit for each key.
 _MAX_UNORDERED_KEYS = 64
 _DEFINITIONS = ("$defs", "definitions")
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "title", "description", "$schema"}
@@ -58,13 +58,13 @@ class TokenTable:
         return [SPECIAL + token] if token in self.vocab.special_tokens else self.vocab.piece(token)
 
     def spell(self, text: str) -> list[Symbol]:
-        """Formats are ASCII."""
+        """The symbols for a piece of a tool format. Formats are ASCII, so each character is one byte."""
         return [
             ord(one) if isinstance(one, str) else SPECIAL + one for one in marker_symbols(self.vocab, text)
         ]
 
     def extensions(self, prefix: bytes) -> Iterator[bytes]:
-        """The beginnings of tokens that are one byte longer."""
+        """Each way to add one byte to `prefix` so that some token still starts with it."""
         length = len(prefix) + 1
         index = bisect_right(self._pieces, prefix)
         while index < len(self._pieces) and self._pieces[index].startswith(prefix):
@@ -73,7 +73,11 @@ class TokenTable:
 
 
 class CallMatcher:
-    """Text may have several readings for a while, such as string and number. What all share is settled."""
+    """The constraint for tool calls.
+
+    Text may have several readings for a while, such as a string and a number. The JSON that all readings
+    share is settled, and is passed to llguidance.
+    """
 
     forced_tokens: Sequence[int] = ()
 
@@ -98,7 +102,7 @@ class CallMatcher:
         return True
 
     def allowed_tokens(self, likeliest: Sequence[int]) -> TokenMask:
-        """Not all of them: a string allows most of the vocabulary, which would take seconds to try."""
+        """Only some of the allowed tokens, as trying the whole vocabulary in a string would take seconds."""
         vocab = self._table.vocab
         if self._has_called and self._read(self._readings, END):
             tokens = list(vocab.end_tokens)  # the model wanted to write something other than a further call
@@ -148,13 +152,13 @@ def _common_prefix(texts: list[bytes]) -> bytes:
 
 
 def _compile_calls(tokenizer: "LLTokenizer", source: CallSource) -> "LLMatcher":
-    """For what `call_grammar.py` writes: a tool's name, and then JSON that fits its schema."""
+    """A matcher for what `call_grammar.py` writes: a tool's name, and then JSON that fits its schema."""
     hook = _sort_keys if source.format.sorts_keys else None
     schemas = {name: json.loads(text, object_hook=hook) for name, text in source.schemas.items()}
     unordered = {name for name, schema in schemas.items() if _is_plain_object(schema)}
     with suppress(PromptError):
         return new_matcher(tokenizer, _grammar(schemas, unordered), "The tools")
-    # Find the tool at fault. If only an optional key of it cannot be written, the schema's order still works.
+    # Find the tool at fault. A tool with an impossible optional key still compiles with its keys in order.
     for name, schema in schemas.items():
         subject = f"The schema of the tool {name!r}"
         new_matcher(tokenizer, _grammar({name: schema}, set()), subject)
@@ -179,7 +183,7 @@ def _grammar(schemas: dict[str, Schema], unordered: set[str]) -> str:
             calls.append(_literal(name + "\n") + f" @{rule}")
             parts[rule] = schema
     lark = "\n".join([f'start: (({" | ".join(calls)}) "\\n")+', *rules])
-    # Unless it is allowed, a model that begins \u00fc could go on only to a control character.
+    # Without general Unicode escapes, a model that begins \u00fc could only finish it as a control character.
     options = {"whitespace_pattern": VALUE_END.decode(), "json_allow_general_unicode_escapes": True}
     grammars = [{"name": name, **json_grammar(part, **options)} for name, part in parts.items()]
     return json.dumps({"grammars": [{"lark_grammar": lark}, *grammars]})
@@ -205,7 +209,7 @@ def _in_any_order(rule: str, schema: Schema, parts: dict[str, Schema]) -> str:
 
 
 def _is_plain_object(schema: Schema) -> bool:
-    """Whether each of its values can be checked on its own."""
+    """Whether the schema is an object whose values can each be checked alone, and so in any order."""
     properties, required = schema.get("properties"), schema.get("required", [])
     if not isinstance(properties, dict) or not isinstance(required, list):
         return False

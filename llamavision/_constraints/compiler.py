@@ -1,7 +1,7 @@
 """Gives each request its constraint, in a worker that is forked from a server which holds the vocabulary.
 
 Neither llguidance nor llama.cpp can be interrupted, and both abort when memory runs out. A worker has limits
-on time and memory, can be killed, and takes nothing with it.
+on time and memory, and can crash or be killed without harming the caller's process.
 """
 
 import array
@@ -36,7 +36,8 @@ _KINDS = ("schema", "regex", "grammar", "set of tools")
 _QUICK_SECONDS = 0.2
 _LOWEST_PRIORITY = 19
 
-# Past this many, a request gives up its worker while it waits for the model, and compiles again after.
+# When there are more workers than this, a new request gives up its worker while it waits for the model, and
+# compiles its constraint again afterwards.
 _MAX_WAITING_WORKERS = 32
 
 
@@ -47,7 +48,11 @@ def start_fork_server(model: Path) -> PythonHelper:
 
 
 class Worker(Helper):
-    """Its lifeline is a second channel. When that ends, the server kills it, and sends back its status."""
+    """A process that follows one constraint.
+
+    Its lifeline is a second channel, which leads to the fork server. When the lifeline closes, the server
+    kills the worker and sends back its exit status.
+    """
 
     def __init__(self, server: PythonHelper, kind: str) -> None:
         self._server = server
@@ -143,7 +148,7 @@ def _fork(matchers: Matchers, end: socket.socket) -> int | None:
 
 
 def _run_worker(matchers: Matchers, channel: Channel) -> NoReturn:
-    """The first call compiles the constraint, and the later ones go to that."""
+    """Serves calls. The first compiles the constraint, and later calls go to that constraint's methods."""
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     _isolation.limit_resources("RLIMIT_AS", MAX_MEMORY_BYTES)
@@ -160,7 +165,7 @@ def _run_worker(matchers: Matchers, channel: Channel) -> NoReturn:
             return error if isinstance(error, Error) else ModelError(f"The constraint failed: {error!r}")
         if target is matchers:
             target, reply = reply, None
-        # The two attributes go along, which spares a call for each token.
+        # The two attributes are sent with the reply, which saves a round trip for each token.
         return (reply, target.forced_tokens, target.call_text) if method == "try_accept" else reply
 
     _isolation.serve(channel, answer, channel.recv)
@@ -266,7 +271,7 @@ class _IsolatedConstraint:
             worker.kill()
 
     def _call(self, *request: object, attempts: int = _isolation.ATTEMPTS) -> Any:
-        """With no request, it only compiles. A new worker is first brought to where the last one was."""
+        """Calls the worker, starting one if needed. A new worker compiles and replays the accepted tokens."""
         try:
             check_cancelled()
             if not (worker := self._worker):

@@ -10,7 +10,7 @@ from llamavision.errors import PromptError
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# The last two would weaken the schema.
+# `coerce_one_of` and `lenient` stay off, as they would weaken the schema.
 _JSON_OPTIONS = {
     "whitespace_flexible": True,
     "item_separator": ",",
@@ -18,7 +18,7 @@ _JSON_OPTIONS = {
     "coerce_one_of": False,
     "lenient": False,
 }
-# In its errors: advice on an option that callers cannot set, and a stack trace.
+# These are cut from llguidance's errors: advice on an option that callers cannot set, and a stack trace.
 _OF_NO_USE = re.compile(r" (Enable 'coerce_one_of'|<backtrace>).*")
 
 
@@ -60,5 +60,5 @@ def new_matcher(tokenizer: "LLTokenizer", grammar: str, subject: str) -> "LLMatc
 
 def check_matcher(matcher: "LLMatcher") -> None:
     if matcher.is_error():
-        # Its later lines quote the reply so far, which must stay out of errors and logs.
+        # The error's later lines quote the reply so far, which must stay out of errors and logs.
         raise PromptError(f"The constraint cannot be followed: {matcher.get_error().splitlines()[0]}")

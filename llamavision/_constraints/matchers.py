@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 
 # Unlimited whitespace would let a model pad its answer for ever.
 _JSON_WHITESPACE = "[ ]?"
-# About as much as a draft holds.
+# This is about as much text as a draft holds.
 _MAX_FORCED_BYTES = 128
-# Looking through much more uses up the limits of a matcher, and of its copies. So it is then made anew.
+# Looking much further ahead than this uses up the limits of a matcher and of its copies. After a longer
+# stretch of forced text, the matcher is therefore rebuilt, and stops looking ahead.
 _MAX_SAFE_FORCED_BYTES = 4096
 
 

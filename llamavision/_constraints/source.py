@@ -20,23 +20,23 @@ MAX_CHARACTERS = 2_000_000
 # llguidance follows references by recursion. A level takes up to 2 KB of stack, and threads on Windows have
 # 2 MB. This allows well over 100 classes.
 _MAX_LEVELS = 800
-# Each pair of them is checked for overlap, which for this many takes seconds.
+# Each pair of patterns is checked for overlap, which for this many takes seconds.
 MAX_PATTERN_PROPERTIES = 300
 
 
 class Constraint(Protocol):
     forced_tokens: Sequence[int]  # the text that must follow the last accepted token, as far as is known
-    call_text: bytes  # what that token added to the tool calls, in the output of `call_grammar.py`
+    call_text: bytes  # what that token added to the tool calls, as `call_grammar.py` writes them
 
     def try_accept(self, token: int) -> bool:
-        """Moves past the token, if it may come next. An end token may once the match is whole."""
+        """Moves past the token if it is allowed, and says whether it was. End tokens need a whole match."""
 
     def allowed_tokens(self, likeliest: Sequence[int]) -> TokenMask:
-        """It may leave out some that are not among the model's `likeliest`."""
+        """A mask of the tokens that may come next. It may omit tokens that are not in `likeliest`."""
 
 
 class Either:
-    """Two constraints that no token can start both of. The first token decides which one holds."""
+    """Follows whichever of two constraints accepts the first token. No token may be able to start both."""
 
     def __init__(self, first: Constraint, second: Constraint) -> None:
         self._open = [first, second]
@@ -92,12 +92,12 @@ def _check_length(kind: str, length: int) -> None:
 
 
 def _check_schema(schema: dict[str, Any]) -> None:
-    """Refuses what llguidance would accept and not enforce, or could not compile in reason.
+    """Refuses a schema that llguidance would accept but not enforce, or that is too costly to compile.
 
-    A reference can lead anywhere, so this visits every value. A small dict whose parts are shared can spell
-    a vast text, so it also counts the least length of that.
+    A reference can lead anywhere, so this visits every value. A small dict with shared parts can expand into
+    a vast JSON text, so this also checks a lower bound on that text's length.
     """
-    # With each part go its depth, and which `$id` it is under. Under another, a reference means another part.
+    # Each entry is a part, its depth and the `$id` that it is under, as a reference is relative to its `$id`.
     waiting: list[tuple[object, int, int]] = [(schema, 0, 0)]
     length, depths = 0, dict[tuple[int, str], int]()
     while waiting:

@@ -39,9 +39,12 @@ class Quoting:
 
 @dataclass(frozen=True)
 class Notation:
-    """How an object's members are written. Of each tuple, all are read and the first is written."""
+    """How an object's members are written.
 
-    keys: tuple[Quoting, ...]  # a key's closing includes what parts it from its value
+    Each tuple lists alternatives. The model may use any of them, and `ToolFormat.write` uses the first.
+    """
+
+    keys: tuple[Quoting, ...]  # a key's closing includes the separator before its value, such as ":"
     strings: tuple[Quoting, ...]
     comma: str = ", "
     after_value: str = ""
@@ -65,9 +68,9 @@ class ToolFormat:
     closing: str = ""
     # Whether keys come in alphabetical order, and not in the schema's.
     sorts_keys: bool = False
-    # What identifies a template that lists tools, and leaves it to the caller to write earlier calls.
+    # The heading that identifies a template which lists the tools but does not write earlier calls.
     tool_list_heading: str | None = None
-    # What ends a turn, what starts one, and the model's role; if the template may leave out such a start.
+    # The end of a turn, the start of a turn and the model's role, for templates that may omit that start.
     turn_break: tuple[str, str, str] | None = None
 
     @property
@@ -77,7 +80,7 @@ class ToolFormat:
         return tag + bracket
 
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
-        """From each call's name and arguments."""
+        """Writes calls in this format, given the name and arguments of each."""
         written = (
             self.before_name + name + self.after_name + self._members(given, self.arguments) + self.after_call
             for name, given in calls
@@ -102,5 +105,5 @@ class ToolFormat:
         return str(getattr(notation.constants[0], text, text))
 
 
-# Hermes began it, and Qwen and many others took it up. So it is also what a model with no format is taught.
+# This is the Hermes format, which Qwen and many others use. A model with no format of its own is taught it.
 JSON_CALLS = ToolFormat('<tool_call>\n{"name": "', '", "arguments": {', "}}\n</tool_call>", JSON, JSON)

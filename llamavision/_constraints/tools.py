@@ -38,9 +38,10 @@ class ToolCall:
 Tools: TypeAlias = Sequence[Mapping[str, Any] | Callable[..., Any]]
 
 _MAX_TOOLS = 512
-_MAX_PARAMETERS = 4096  # of all the tools. Twice as many are past the size of a grammar in llguidance
+# The limit for all the tools together. Twice as many would exceed llguidance's limit on a grammar's size.
+_MAX_PARAMETERS = 4096
 _MODES = ("auto", "none", "required")
-# Any of these could be taken for part of a format.
+# A name may not hold these characters, as they could be taken for part of a tool format.
 _NAME = re.compile(r"""[^\s"'\\<>(){},]{1,128}""")
 
 
@@ -63,7 +64,7 @@ def parse_tools(given: object) -> tuple[Tool, ...]:
 
 
 def parse_choice(given: object) -> str | Mapping[str, str]:
-    """A mode, or {"name": ...}. In OpenAI's form, a name is never taken for a mode."""
+    """Returns a mode, or {"name": ...}. A name inside a dict is never taken for a mode."""
     match given:
         case str() if given in _MODES:
             return given
@@ -73,7 +74,7 @@ def parse_choice(given: object) -> str | Mapping[str, str]:
 
 
 def chosen_tools(tools: Sequence[Tool], choice: str | Mapping[str, str]) -> Sequence[Tool]:
-    """Those that the model may call."""
+    """The tools that `choice` lets the model call."""
     if isinstance(choice, Mapping):
         if not (tools := [tool for tool in tools if tool.name == choice["name"]]):
             raise PromptError(f"tool_choice names {choice['name']!r:.60}, which is not among the tools.")
@@ -133,19 +134,19 @@ def _read_definition(given: Mapping[Any, Any]) -> tuple[object, str, Schema]:
 
 
 def _docstring(tool: Callable[..., Any]) -> str:
-    """Not an inherited one, or the signature that a dataclass is given in place of one."""
+    """The tool's own docstring. An inherited one does not count, nor a dataclass's generated signature."""
     text = inspect.cleandoc(tool.__doc__) if isinstance(tool.__doc__, str) else ""
     return "" if isinstance(tool, type) and text.startswith(f"{tool.__name__}(") else text
 
 
 def _describe_arguments(function: Callable[..., Any]) -> Schema:
-    """Their JSON Schema, with the properties at the top, where chat templates look for them."""
+    """The JSON Schema of a function's arguments, with the properties at the top, as chat templates expect."""
     try:
         schema = describe_class(function if isinstance(function, type) else _arguments_class(function))
     except Exception as error:
         raise PromptError(f"Its parameters have no JSON Schema: {error}") from error
     for part in subschemas(schema):
-        # Gemma 4's template shows the choices only of what is called a string.
+        # Gemma 4's template shows an enum's choices only if its type is given as "string".
         if "enum" in part and all(isinstance(choice, str) for choice in part["enum"]):
             part.setdefault("type", "string")
     definitions = schema.pop("$defs", {})

@@ -23,7 +23,7 @@ _BATCH_TOKENS = 512
 _SEQUENCES = 64
 _RECURRENT_SEQUENCES = 16  # fewer, as each needs a whole recurrent state
 _FIRST_STATES_BYTES, _FEWEST_FIRST_STATES = 256 << 20, 4
-# Rows enough for every decode step and draft. A batch that asks for more makes the buffers grow.
+# This many rows of logits cover every decode step and draft. A batch that needs more grows the buffers.
 _RESERVED_LOGITS = 64
 _ABORTED, _INVALID = 2, -1
 _LOWER = "Lower context_size or max_sequences."
@@ -62,7 +62,10 @@ class ContextSettings:
 
     @property
     def first_sequences(self) -> int:
-        """Large recurrent states are added as they are needed, unless the caller has said how many."""
+        """How many sequences to start with.
+
+        A model with large recurrent states starts with few and adds more, unless `max_sequences` is set.
+        """
         if self.max_sequences or not self.state_bytes:
             return self.max_sequences or _SEQUENCES
         return max(_FEWEST_FIRST_STATES, _FIRST_STATES_BYTES // self.state_bytes)
@@ -110,9 +113,9 @@ class Context(Handle):
         return int(self._params.n_seq_max)
 
     def add_sequences(self) -> None:
-        """Doubles them, within the limit and if there is memory for it. Each keeps what it holds.
+        """Doubles the number of sequences, up to the limit, if there is memory. Each keeps its content.
 
-        That takes a second context for a moment, so that this one is still there if anything fails.
+        The state is copied into a second context, so that the first is still there if anything fails.
         """
         before, previous = self.n_sequences, (self._pointer, self._batch)
         if (wanted := min(2 * before, self._max_sequences)) == before:
@@ -138,7 +141,7 @@ class Context(Handle):
             self._params.n_seq_max = self._max_sequences = before
 
     def memory_use(self) -> dict[str, MemoryUse]:
-        """Its own and its model's, by device. The CPU is always there."""
+        """The memory of this context and its model, by device. The result always has the key "cpu"."""
         placement = self.weights.placement
         on_device, on_host = ffi.new("lv_memory_use *"), ffi.new("lv_memory_use *")
         device = ffi.NULL if placement.on_cpu else placement.ggml_device
@@ -191,7 +194,7 @@ class Context(Handle):
         lib.llama_memory_seq_cp(self._memory, source, target, 0, end)
 
     def remove(self, sequence: int, start: int) -> bool:
-        """Forget the positions from `start` on. Recurrent memory may refuse, unless that is all of them."""
+        """Forget the positions from `start` on. Returns False if recurrent memory refuses a partial cut."""
         return bool(lib.llama_memory_seq_rm(self._memory, sequence, start, -1))
 
     def first_position(self, sequence: int) -> int:
@@ -241,7 +244,7 @@ def parse_rope(option: object, metadata: Mapping[str, Any], context_size: int) -
     def stored(key: str, default: Any = None) -> Any:
         return metadata.get(f"{metadata['general.architecture']}.{key}", default)
 
-    # Dynamic NTK raises the base as a sequence grows. llama.cpp's is fixed, so use that of a full context.
+    # Dynamic NTK raises the base as a sequence grows. llama.cpp's base is fixed, so use a full context's.
     stretch = max(1, factor * context_size / (original or stored("context_length")) - (factor - 1))
     n_rotary = stored("rope.dimension_count") or stored("embedding_length") // stored("attention.head_count")
     base = (base or stored("rope.freq_base", 10_000)) * math.pow(stretch, n_rotary / (n_rotary - 2))

@@ -61,7 +61,7 @@ def _grammar_error(problem: str) -> PromptError:
 
 
 def check_gbnf(source: str) -> None:
-    """llama.cpp prints a grammar's mistakes to stderr, and returns no message."""
+    """Raises PromptError for the usual mistakes, which llama.cpp would only print to stderr."""
 
     def refuse(token: re.Match[str], problem: str) -> NoReturn:
         line, rest = source.count("\n", 0, token.start()) + 1, source[token.start() :].partition("\n")[0]

@@ -17,11 +17,14 @@ _FUNCTION_NAME = re.compile(r"^(\w+_\w+: )+")
 
 
 class OutOfMemoryError(DeviceError, ModelError):
-    """An allocation failed. It is both, as it ends a load or a request just as any other failure does."""
+    """An allocation failed. This is a ModelError too, as it ends a load or request like any failure."""
 
 
 def forward_logs(*, expected: bool = False) -> None:
-    """llama.cpp logs an abort as an error. With `expected`, every line is logged at debug level."""
+    """Passes llama.cpp's queued log lines to `logging`.
+
+    llama.cpp logs an abort as an error, so with `expected` every line is logged at debug level.
+    """
     level = ffi.new("enum ggml_log_level *")
     while line := lib.lv_take_log(level):
         severity = logging.DEBUG if expected else _LEVELS.get(level[0], logging.DEBUG)

@@ -44,10 +44,10 @@ class Chunk:
     pointer: Pointer
     owner: Pointer  # keeps `pointer` alive
     geometry: Geometry
-    picture_size: tuple[int, int]  # of what it was made from
+    picture_size: tuple[int, int]  # the size of the picture that this tile was made from
 
     def is_shaped_as(self, other: "Chunk") -> bool:
-        """libmtmd compares only their tokens, and so would batch a tall picture with a wide one."""
+        """Whether the two can share a pass. libmtmd compares only token counts, and would mix shapes."""
         return (self.picture_size, self.geometry.n_tokens) == (other.picture_size, other.geometry.n_tokens)
 
 
@@ -62,7 +62,7 @@ class TileInput:
     """A tile's resized pixels. Any thread may normalise them; if two do at once, one has worked in vain."""
 
     def __init__(self, make_chunk: Callable[[], Chunk], key: bytes | None = None) -> None:
-        self.key = key  # a hash of its own pixels, if it is one of several that we cut
+        self.key = key  # a hash of the tile's pixels, set if we cut its picture into several tiles
         self._make_chunk = make_chunk
         self._chunk: Chunk | None = None
 
@@ -85,7 +85,7 @@ class MtmdEncoder(Handle):
         params.n_threads = 1 if placement.accelerator else placement.cpu.threads
         params.flash_attn_type = placement.flash_attention
         params.print_timings = False
-        # Warming up would reserve memory for the largest picture. Without it, the buffers grow as they must.
+        # Warming up would reserve memory for the largest picture. Without it, buffers grow as needed.
         params.warmup = False
         params.image_min_tokens, params.image_max_tokens = limits
         if not params.device:
@@ -115,7 +115,7 @@ class MtmdEncoder(Handle):
         return bool(lib.lv_can_batch(self.pointer, chunk.pointer))
 
     def encode(self, chunks: Sequence[Chunk]) -> list[Floats]:
-        """The embeddings of as many of the first chunks as libmtmd takes in one pass."""
+        """Encodes as many leading chunks as libmtmd takes in one pass, and returns their embeddings."""
         inputs = [chunk.pointer for chunk in takewhile(chunks[0].is_shaped_as, chunks)]
         results = [np.empty((chunks[0].geometry.n_tokens, self.width), np.float32) for _ in inputs]
         with native_call():

@@ -16,14 +16,14 @@ from llamavision.errors import ModelError
 
 Pointer: TypeAlias = Any
 
-# ggml reads this as it loads. Otherwise it takes over the process's terminate handler, and forks gdb.
+# Without this variable, ggml takes over the process's terminate handler as it loads, and forks gdb.
 os.environ.setdefault("GGML_NO_BACKTRACE", "1")
 
 
 def open_library(path: Path) -> ctypes.CDLL:
-    """Loads it by full path, so that neither a search path nor another package supplies it.
+    """Loads a library by its full path, so that neither a search path nor another package supplies it.
 
-    Later loads of it, by path or by name, get this copy. A failure raises OSError.
+    Later loads of the library, by path or by name, get this copy. A failure raises OSError.
     """
     if sys.platform == "win32":
         try:
@@ -94,9 +94,10 @@ def return_freed_memory() -> None:
 
 
 class Handle:
-    """Owns a pointer. It is freed once it is closed and unused, and keeps its `parents` alive until then.
+    """Owns a pointer, and frees it once the handle is closed and nothing uses the pointer.
 
-    Whoever reads `pointer` holds a reference, so closing never frees it under a call in another thread.
+    The `parents` stay alive until then. Whoever reads `pointer` holds a reference, so closing never frees the
+    memory under a call in another thread.
     """
 
     def __init__(self, pointer: Pointer, free: Callable[[Pointer], None], *parents: Pointer) -> None:

@@ -16,7 +16,7 @@ def kernel_names() -> list[str]:
 
 
 def kernel_name() -> str | None:
-    """The set to use: the best, unless LLAMAVISION_KERNELS names another. None if there is none."""
+    """The best kernel set, or the one that LLAMAVISION_KERNELS names. None if the processor runs none."""
     names, wanted = kernel_names(), os.environ.get("LLAMAVISION_KERNELS")
     if wanted and wanted not in names:
         raise DeviceError(
@@ -50,7 +50,7 @@ class CpuRuntime:
     def __init__(self, threads: int, *, accelerate: bool) -> None:
         device_pointers()  # loads the CPU backend, which makes the pool
         self.threads = threads
-        # Any thread may set its `requested`, which aborts the current computation.
+        # Any thread may set `abort_flag.requested` to abort the current computation.
         self.abort_flag = ffi.new("lv_abort_flag *")
         with native_call():
             if not (pool := lib.lv_threadpool_new(threads)):

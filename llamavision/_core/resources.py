@@ -18,7 +18,7 @@ _FEW_CPUS = 4
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """In bytes. `context` is the attention cache and recurrent states, and `compute` what a pass works in."""
+    """Bytes of memory. `context` is the KV cache and recurrent states, and `compute` is scratch space."""
 
     weights: int = 0
     context: int = 0
@@ -38,7 +38,8 @@ def available_memory(device: str) -> int | None:
     if device == "cpu":
         return host_memory() or described.total_memory
     if shares_host_memory(device):
-        # A GPU's memory cannot be swapped. The firmware may have set some aside that the system does not see.
+        # Swap is left out, as a GPU cannot use it. The driver's figure may be the larger one, because the
+        # firmware can set aside memory that the system does not see.
         return max(described.free_memory, host_memory(swap=False) or 0)
     return described.free_memory if described.total_memory else None
 
@@ -53,7 +54,7 @@ def host_memory(root: Path = Path("/"), *, swap: bool = True) -> int | None:
 
 
 def _room_in_groups(root: Path) -> Iterator[int]:
-    """A group's cached files are not counted, as the kernel drops them to make room."""
+    """The bytes left in each control group. Cached files count as free, as the kernel can drop them."""
     for folder in _control_groups(root):
         limit = _read_setting(folder / "memory.max") or _read_setting(folder / "memory.limit_in_bytes")
         if limit.isdigit():
@@ -92,7 +93,7 @@ def _quotas(root: Path) -> Iterator[float]:
 
 
 def _control_groups(root: Path) -> Iterator[Path]:
-    """The folders of this process's groups and their parents, of either version."""
+    """The folders of this process's control groups and their parents, under cgroup v1 or v2."""
     for line in _read_setting(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         group = PurePosixPath(name.lstrip("/"))
@@ -101,7 +102,7 @@ def _control_groups(root: Path) -> Iterator[Path]:
 
 
 def _read_setting(path: Path) -> str:
-    """Empty where the system has no such file."""
+    """The file's text, or an empty string if it cannot be read."""
     try:
         return path.read_text().strip()
     except OSError:

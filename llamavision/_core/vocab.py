@@ -130,7 +130,7 @@ def encode_text(text: str) -> bytes:
 
 
 class Detokenizer:
-    """Holds back an incomplete character."""
+    """Turns tokens into symbols, and holds back the bytes of a character until it is complete."""
 
     def __init__(self, vocab: Vocab) -> None:
         self._vocab = vocab

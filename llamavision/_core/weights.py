@@ -44,7 +44,8 @@ class LlamaModel(Handle):
         super().__init__(model, lib.llama_model_free, *parents)
         self.trained_context: int = lib.llama_model_n_ctx_train(model)
         self.vocab_size: int = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
-        self.special_tables: Any = None  # `Vocab`'s, which can take megabytes and so go with the weights
+        # `Vocab` keeps its tables here, as they can take megabytes and must be freed with the weights.
+        self.special_tables: Any = None
 
     def close(self) -> None:
         self.special_tables = None
@@ -80,7 +81,7 @@ class Weights(LlamaModel):
         self.adapters: list[tuple[Pointer, float]] = []  # with their scales
 
     def add_adapter(self, path: Path, scale: float) -> None:
-        """For the contexts that are made afterwards. It is freed with the weights."""
+        """Loads a LoRA adapter for the contexts that are made afterwards. It is freed with the weights."""
         with native_call():
             if not (adapter := lib.lv_load_adapter(self.pointer, path_bytes(path))):
                 raise failure(f"Could not load the adapter {path.name}", "Use fewer gpu_layers.")
@@ -88,10 +89,10 @@ class Weights(LlamaModel):
 
 
 def can_skip_repacking(quantised_types: Iterable[str]) -> bool:
-    """Whether our kernels multiply matrices of all these types faster than the stock ones do, repacked."""
+    """Whether our kernels are faster on all these types than the stock kernels are on repacked weights."""
     features = cpu_features()
     ours = {name for kind, (name, *_) in TENSOR_TYPES.items() if lib.lv_kernels_take(kind)}
-    # Against AMX they are not always faster, and on Arm that has not been measured.
+    # Our kernels do not always beat the stock ones with AMX, and the two have not been compared on Arm.
     return "AVX2" in features and "AMX_INT8" not in features and ours.issuperset(quantised_types)
 
 

@@ -24,12 +24,12 @@ class Batch:
 
     @property
     def mixed(self) -> bool:
-        """Whether it has both token ids and embeddings, which a few architectures refuse."""
+        """Whether the batch has both token ids and embeddings, which a few architectures refuse."""
         return len(self._kinds) > 1
 
     @property
     def may_abort(self) -> bool:
-        """Whether aborting it would lose no other sequence's state; see `decode`."""
+        """Whether the batch can be aborted without spoiling a sequence outside it; see `decode`."""
         return not self._context.weights.recurrent or len(self._computed_before) == len(self._kv_cache.active)
 
     def add(self, request: DecodeRequest, embeddings: dict[bytes, Floats], max_tokens: int) -> int:

@@ -30,7 +30,7 @@ def no_draft(start: Tokens) -> Tokens:
 
 @dataclass(eq=False, slots=True)
 class Branch:
-    """One continuation, from where its prompt leaves the others'."""
+    """One continuation of the shared prompt: the rest of its own prompt, and then an answer."""
 
     answering: Answering[None]
     max_answer_tokens: int
@@ -40,9 +40,9 @@ class Branch:
     # Another branch's answer may make this one needless.
     is_needed: Callable[[], bool] = lambda: True
 
-    start: Tokens = field(init=False)  # of the answer, after which the next logits are wanted
+    start: Tokens = field(init=False)  # the answer so far, after which the next logits are wanted
     is_finished: bool = False
-    computed: Tokens = ()  # what its slot holds of the answer
+    computed: Tokens = ()  # the tokens of the answer that the branch's slot holds
 
     def __post_init__(self) -> None:
         self.start = next(self.answering)
@@ -66,7 +66,7 @@ class Branch:
             self.is_finished = True
 
     def advance(self, logits: Floats) -> None:
-        """Takes a row for `start`, and one for each token of the draft."""
+        """`logits` has one row for the token after `start`, and one more for each token of the draft."""
         check_logits(logits)
         self.computed, n_known = (*self.start, *self.draft), len(self.start)
         for offset, row in enumerate(logits):
@@ -75,11 +75,11 @@ class Branch:
 
 
 def run_branches(context: JobContext, shared: Content, branches: Sequence[Branch]) -> Steps[None]:
-    """There may be any number of branches, so call this while preparing the job."""
+    """Call this while preparing the job, as many branches would hold up the scheduler's thread."""
     least = max(one.capacity for one in branches)
     total = sum(one.capacity for one in branches[:_MAX_RESERVED_BRANCHES])
     ends_prompt = not all(one.rest_of_prompt for one in branches)
-    # A single question saves a pass by not forking, if its slot can go back.
+    # A single branch saves a pass by running in the trunk's slot, provided that the slot can be rewound.
     may_fork = len(branches) > 1 or ends_prompt or context.kv_cache.is_recurrent
     waiting = deque(branches)
 
@@ -110,7 +110,7 @@ def run_branches(context: JobContext, shared: Content, branches: Sequence[Branch
 
 
 def _begin_each(branches: Sequence[Branch], logits: Floats) -> None:
-    """A branch with no prompt of its own takes its first row from the shared one."""
+    """Gives the shared prompt's last logits to each branch that adds nothing to that prompt."""
     check_logits(logits)
     logprobs = log_softmax(logits[0])
     for branch in branches:
@@ -135,7 +135,7 @@ class _Forks:
         self._may_fork = may_fork
 
     def open(self, branch: Branch) -> bool:
-        """Whether there was room. With no slot to spare, the branches take turns in the trunk's."""
+        """Gives the branch a slot, or returns False. With none to spare, branches take turns in the trunk."""
         trunk, n_tokens = self._trunk, self._n_shared_tokens + branch.capacity
         n_rows = sum(1 + len(one.draft) for one in [*self.running, branch])
         if trunk in self.running.values() or n_rows > _MAX_ROWS:
@@ -166,7 +166,7 @@ class _Forks:
             self._kv_cache.rewind(slot, len(self._shared) + len(branch.rest_of_prompt) + n_kept)
             if not slot.n_computed:
                 self._release(branch)
-                branch.guess = no_draft  # or each wrong draft might cost as much again
+                branch.guess = no_draft  # otherwise each wrong draft might lose the slot again
                 lost.append(branch)
         return lost
 

@@ -19,9 +19,9 @@ class Tile:
     embeddings: Floats | None = None  # set for an EncodedImage, which has nothing to preprocess
     # Returns the encoder's input for every tile of the image. It resizes on the first call, on any thread.
     preprocess: Callable[[], Sequence[TileInput]] = list
-    input: TileInput | None = None  # its own, which the engine puts in place of `preprocess`
-    cacheable: bool = True  # if not, its embeddings are kept only among the last few
-    # If it is merged: the passes that are encoded and cached in its place, and how to merge their embeddings.
+    input: TileInput | None = None  # this tile's pixels, which the engine sets in place of `preprocess`
+    cacheable: bool = True  # if false, the cache keeps the tile only while it is among the last few
+    # A merged tile is not encoded itself. Its `passes` are encoded and cached, and `merge` joins them.
     passes: Sequence["Tile"] = ()
     merge: Callable[[Sequence[Floats]], Floats] = np.concatenate
 

@@ -23,7 +23,7 @@ _FIRST_WEIGHTS = np.array([0.12, 0.15, 0.2, 0.3, 0.5, 0.7, 0.8])
 _FIRST_COVARIANCE = np.diag([0.1, *[0.3] * 6]) ** 2
 _DOUBLINGS = np.clip(np.log2([1, *range(1, MAX_ROWS + 1)])[:, None] - np.arange(6), 0, 1)  # by rows, from 0
 _MEASUREMENT_VARIANCE = 0.25**2
-# Costs that rule out drafts would never be measured again, so what was learnt slowly fades.
+# What was learnt slowly fades, because a cost so high that it stops all drafts would never be measured again.
 _FORGETTING_RATE = 0.0005
 
 
@@ -40,7 +40,10 @@ class _Pass:
 
 
 class PassCosts:
-    """Times drift, and grow with the context. So it compares only consecutive passes of the same slots."""
+    """Learns how the time of a pass depends on its number of rows.
+
+    Times drift, and grow with the context, so only consecutive passes of the same slots are compared.
+    """
 
     def __init__(self, *, timed: bool) -> None:
         self._timed = timed
@@ -53,7 +56,8 @@ class PassCosts:
         self._weights += _FORGETTING_RATE * (_FIRST_WEIGHTS - self._weights)
         self._covariance += _FORGETTING_RATE * (_FIRST_COVARIANCE - self._covariance)
         exponents = _DOUBLINGS[n_rows : n_rows + max_extra_rows + 1] @ self._weights[1:]
-        # Further rows make the pass after this one change size. This one may have to change in any case.
+        # Extra rows cost one change of size, as the following pass must shrink again. They cost a second if
+        # this pass would otherwise have kept the size of the last.
         exponents[1:] += self._weights[0] * (2 if n_rows == self._last.n_rows else 1)
         costs: Doubles = np.exp2(exponents)
         return costs
@@ -66,7 +70,7 @@ class PassCosts:
             self._learn(this.features - last.features, math.log2(seconds / last.seconds))
 
     def _learn(self, features: Doubles, measured: float) -> None:
-        """A Kalman filter. Another program may delay any pass, so the error is clipped."""
+        """One step of a Kalman filter. The error is clipped, as another program may delay any pass."""
         shared = self._covariance @ features
         variance = features @ shared + _MEASUREMENT_VARIANCE
         limit = 2 * math.sqrt(variance)
@@ -84,7 +88,7 @@ class DraftPlanner:
         self._costs = PassCosts(timed=timed)
 
     def plan(self, requests: Sequence[DecodeRequest]) -> list[int]:
-        """For requests that each need one row, the lengths of draft that promise most tokens a second."""
+        """The length of draft for each single-token request that promises the most tokens a second."""
         lengths, n_rows = [0] * len(requests), len(requests)
         offers = [(chance, index) for index, one in enumerate(requests) for chance in one.draft.chances]
         if not (offers := sorted(offers, reverse=True)[: max(0, MAX_ROWS - n_rows)]):
@@ -97,6 +101,6 @@ class DraftPlanner:
         return lengths
 
     def record(self, requests: Sequence[DecodeRequest], seconds: float) -> None:
-        """Takes the time of every batch. One with a prefill comes with no requests."""
+        """Call this with the time of every batch. For a batch with a prefill, `requests` is empty."""
         n_rows = sum(1 + one.n_drafted for one in requests)
         self._costs.record({one.slot.id for one in requests}, n_rows, seconds)

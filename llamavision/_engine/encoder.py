@@ -16,9 +16,11 @@ from llamavision._engine.content import Content, Item, Tile, item_tokens, tiles_
 from llamavision._threads import start_thread
 from llamavision.errors import BusyError, Error
 
-# Of a run of frames or pages, only this many tiles are kept. That is about the last two pictures' worth.
+# Watched frames and parsed pages are not `cacheable`, so the cache keeps only this many of their tiles. That
+# is about the last two pictures' worth.
 _MAX_RECENT_TILES = 32
-# And only this share of the cache, as some families' tiles are whole pictures. The newest is always kept.
+# Those tiles are also limited to this share of the cache, as in some families a tile is a whole picture. The
+# newest tile is always kept.
 _MAX_RECENT_SHARE = 0.25
 
 
@@ -28,7 +30,7 @@ class EncoderCache:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._tiles: OrderedDict[bytes, Floats] = OrderedDict()
-        self._recent: dict[bytes, None] = {}  # those that are not cacheable, least recently used first
+        self._recent: dict[bytes, None] = {}  # keys of uncacheable tiles, least recently used first
         self.n_bytes = 0
 
     def peek(self, key: bytes) -> Floats | None:
@@ -71,11 +73,11 @@ class EncoderCache:
 
 
 class Encoder(Protocol):
-    # The most tokens of several tiles that one pass takes. With 0, every tile goes alone.
+    # The most tokens that one pass takes when it holds several tiles. With 0, each tile has its own pass.
     pass_tokens: int
 
     def encode(self, tiles: Sequence[Tile]) -> list[Floats]:
-        """The embeddings of one or more of the first tiles. Raises AbortedError if it is aborted."""
+        """Encodes one or more leading tiles, and returns their embeddings. May raise AbortedError."""
 
     def close(self) -> None: ...
 
@@ -86,15 +88,15 @@ def next_pass(encoder: Encoder, tiles: Sequence[Tile]) -> Sequence[Tile]:
 
 
 def normalize(tiles: Sequence[Tile]) -> None:
-    """Normalised pixels take three times the memory, so each job has only its next pass's."""
+    """Call this for one pass at a time, as normalised pixels take three times the memory."""
     for tile in tiles:
-        with suppress(Error):  # the encoder meets it again, and reports it
+        with suppress(Error):  # the encoder will hit the same error, and report it
             assert tile.input is not None
             tile.input.normalize()
 
 
 def encode_next(encoder: Encoder, tiles: Sequence[Tile]) -> list[Floats]:
-    """Encodes one pass of the first tiles. Meanwhile another thread normalises the next."""
+    """Encodes the leading tiles that fit in one pass, while another thread normalises the next pass."""
     current = next_pass(encoder, tiles)
     with ExitStack() as stack:
         if upcoming := next_pass(encoder, tiles[len(current) :]):
@@ -107,20 +109,21 @@ _MAX_OWN_KEYS = 4096
 
 
 class TileInputs:
-    """Any thread may use it."""
+    """Resizes tiles for the encoder, and shares the results between jobs. Any thread may use it."""
 
     def __init__(self, encoder: Encoder | None, encoder_cache: EncoderCache) -> None:
         self._encoder = encoder
         self._encoder_cache = encoder_cache
         self._resized: WeakValueDictionary[bytes, TileInput] = WeakValueDictionary()
-        # From a tile's key in its picture to the hash of its own pixels, which it takes a resize to find.
+        # Maps a tile's key within its picture to the hash of its own pixels, which costs a resize to find.
         self._own_keys: dict[bytes, bytes] = {}
         self._lock = threading.Lock()
 
     def preprocess(self, content: Content) -> tuple[list[Item], bool]:
-        """The same content without the pictures at full size, and whether it holds pixels of its own.
+        """Returns the content without its full-size pictures, and whether it holds newly resized pixels.
 
-        A cached tile keeps only its embeddings. Any other is resized now, unless another job holds it so.
+        A cached tile keeps only its embeddings. Any other tile is resized now, unless another job already
+        holds the resized pixels.
         """
         holds_pixels = False
 
@@ -144,7 +147,7 @@ class TileInputs:
         return [ready(item) if isinstance(item, Tile) else item for item in content], holds_pixels
 
     def normalize_first_pass(self, content: Content) -> None:
-        """For content from `preprocess`. Each later pass is normalised while the one before it is encoded."""
+        """Takes content from `preprocess`. Each later pass is normalised while the one before is encoded."""
         passes = {one.key: one for tile in tiles_of(content) for one in tile.passes or [tile] if one.input}
         unencoded = [tile for key, tile in passes.items() if self._encoder_cache.peek(key) is None]
         if self._encoder:

@@ -26,7 +26,7 @@ Plan: TypeAlias = Callable[[JobContext], Steps[Result]]
 # Prepares a job and submits it, or fails it.
 Prepare: TypeAlias = Callable[[StepAside], None]
 
-# The most queued jobs that are prepared at once. One that waits for a download counts too.
+# The most threads that prepare queued jobs at once. A job that waits for a download still holds its thread.
 _MAX_THREADS = 32
 
 
@@ -62,7 +62,7 @@ class Engine:
         # More pictures at once than there are cores would only take more memory.
         n_turns = min(max(2, context.weights.placement.cpu.threads), 4)
         self._preparer = Preparer(n_turns)
-        # For jobs that run no model, which must not queue behind those that wait for it.
+        # Jobs that run no model have their own preparer, so they never queue behind jobs that wait for it.
         self._side_preparer = Preparer(n_turns)
         self._process = os.getpid()
         self._lock = threading.Lock()
@@ -89,7 +89,7 @@ class Engine:
         job.on_done(lambda: self._pending.discard(job))
 
     def start(self, job: Job[Result], plan: Plan[Result], *, blocking: bool) -> None:
-        """Has `plan` called, which may be slow, and submits its steps. An error in it fails the job."""
+        """Arranges for the slow `plan` to run, and submits its steps. An error in `plan` fails the job."""
 
         def prepare(step_aside: StepAside) -> None:
             job.clock.run_at(1)
@@ -153,9 +153,10 @@ def is_prepared_by_caller(job: Job[Any], *, blocking: bool) -> bool:
 
 
 class Preparer:
-    """A job takes a turn to be prepared, and keeps it until the scheduler admits its pictures.
+    """Limits how many jobs are prepared at once, by handing out a fixed number of turns.
 
-    It gives up the turn while it waits for the network, another process or a shared prefix, and as it ends.
+    A job keeps its turn until the scheduler admits its pictures, or until the job ends. It gives the turn up
+    while it waits for the network, another process or a shared prefix.
     """
 
     def __init__(self, n_turns: int) -> None:
@@ -164,8 +165,8 @@ class Preparer:
         self._changed = threading.Condition()
         self._queue: deque[tuple[Job[Any], Prepare]] = deque()
         self._turns: set[Job[Any]] = set()
-        self._timed_in_groups: set[Job[Any]] = set()  # those of the queue that have a group and a timeout
-        self._n_returning = 0  # jobs that stepped aside, and go before the queue
+        self._timed_in_groups: set[Job[Any]] = set()  # the queued jobs that have a group and a timeout
+        self._n_returning = 0  # jobs that gave up a turn and want one back; they go before the queue
         self._is_dispatching = False
 
     def submit(self, job: Job[Any], prepare: Prepare, *, blocking: bool) -> None:
@@ -200,13 +201,13 @@ class Preparer:
             self._is_dispatching = False
 
     def _set_clocks(self) -> None:
-        """A queued job's timeout counts the wait for other callers, and not that for its own group."""
+        """Stops a queued job's clock while its own group has a turn. Waiting for other callers counts."""
         served = {job.group for job in self._turns}
         for job in self._timed_in_groups:
             job.clock.run_at(job.group not in served)
 
     def _has_free_turn(self) -> bool:
-        """A job that has ended holds none, even if its thread is stuck in a read."""
+        """A job that has ended holds no turn, even if its thread is stuck in a read."""
         for job in self._turns:
             job.poll_timeout()
         return sum(not (job.done or job.waits_for_prefix) for job in self._turns) < self._n_turns

@@ -14,7 +14,8 @@ _PEER_DECODE_SHARE = 0.2
 class EncoderSharing:
     def __init__(self) -> None:
         self._is_turn_of_oldest = False
-        self._encode_seconds = self._decode_seconds = 0.0  # of the last tile, and since it
+        # The time that the last encoder pass took, and the time spent decoding since then.
+        self._encode_seconds = self._decode_seconds = 0.0
 
     def next_to_encode(self, missing: Mapping[Job[Any], Mapping[bytes, Tile]]) -> Job[Any]:
         """The oldest job takes turns with the one that has least left, so neither can starve the other.
@@ -30,7 +31,11 @@ class EncoderSharing:
         return chosen
 
     def may_decode(self, decoding: Sequence[Job[Any]], encoding: Sequence[Job[Any]]) -> bool:
-        """A request with at most half the pictures of one that is being encoded gets equal time."""
+        """Whether decoding has yet to use up its share of the time since the last encoder pass.
+
+        Decoding gets as long as the pass took if some decoding job has at most half the image tokens of a job
+        that is being encoded. Otherwise it gets `_PEER_DECODE_SHARE` of that time.
+        """
         if not encoding:
             return True
         lightest = min(job.tokens_to_encode for job in decoding)

@@ -23,7 +23,7 @@ _MIN_POLL_SECONDS = 0.001
 
 @dataclass(frozen=True)
 class Draft:
-    """Tokens that may come next. Each has the chance that it and all before it are right."""
+    """Tokens that may come next. `chances[i]` is the chance that tokens 0 to i are all correct."""
 
     tokens: Sequence[int] = ()
     chances: Sequence[float] = ()
@@ -39,9 +39,9 @@ class DecodeRequest:
     slot: Slot
     content: Content
     logits: Floats | None = None  # output: n rows receive the logits of the last n tokens
-    # The scheduler may decode the start of this after the content, and leaves it in the slot.
+    # The scheduler may decode the first `n_drafted` tokens of the draft too. They then stay in the slot.
     draft: Draft = NO_DRAFT
-    draft_logits: Floats | None = None  # output: a row for each of those tokens
+    draft_logits: Floats | None = None  # output: one row for each drafted token
     n_drafted: int = 0
     n_tokens: int = 0  # of the whole content
 
@@ -109,7 +109,7 @@ class Job(Generic[Result]):
     """Any thread may end a job. The first outcome counts, and the scheduler then frees the job's slots."""
 
     timeout: float | None = None
-    group: object = None  # jobs with the same one, as in a batch, do not use up each other's timeouts
+    group: object = None  # jobs in one group, such as a batch, do not use up each other's timeouts
     clock: Clock = field(default_factory=Clock)
     started: float = field(default_factory=time.perf_counter)
     future: "Future[Result]" = field(default_factory=Future)
@@ -118,15 +118,15 @@ class Job(Generic[Result]):
     holds_pixels: bool = False  # it has tiles to encode that no earlier job holds
     admitted: "Future[None]" = field(default_factory=Future)  # done once it has had a slot
 
-    # Once it is submitted, only the scheduler's thread writes these.
+    # Once the job is submitted, only the scheduler's thread writes the fields below.
     steps: Steps[Result] | None = None
     operation: Operation = Wait(for_capacity=False)
     blocked: bool = False  # an earlier job is waiting for capacity
     waits_for_prefix: bool = False  # another job is computing the start of its prompt
-    n_skipped: int = 0  # batches that had no room for it, since the last one that had
+    n_skipped: int = 0  # how many batches in a row have had no room for this job
     isolated: bool = False  # a shared batch failed, so it retries in a batch of its own
     embeddings: dict[bytes, Floats] = field(default_factory=dict)
-    tokens_to_encode: int = 0  # of all the tiles that it has asked for at once
+    tokens_to_encode: int = 0  # the most image tokens that it has had waiting for the encoder at once
     encode_seconds: float = 0
     decode_seconds: float = 0
 
@@ -152,7 +152,7 @@ class Job(Generic[Result]):
         self.fail(RequestEnded())
 
     def adopt(self, job: "Job[Any]") -> None:
-        """Makes this job the other's group. When this one ends, the other is cancelled."""
+        """Puts `job` in the group that this job stands for. When this job ends, `job` is cancelled."""
         job.group = self
         self.listeners.append(job.cancel)
         job.on_done(partial(self.listeners.remove, job.cancel))

@@ -43,7 +43,7 @@ class JobContext:
     def call(self, work: Callable[[], Result], make_room: Callable[[], None] | None = None) -> Steps[Result]:
         """Runs `work` on the job's own thread, so that other jobs go on however long it takes.
 
-        If it is slow while they wait for capacity, `make_room` is called to release the job's own.
+        If `work` is slow while other jobs wait for capacity, `make_room` is called to release this job's.
         """
         yield Call(future := self._thread.submit(work), make_room)
         return future.result()
@@ -100,7 +100,7 @@ class JobContext:
         self._require(n_tokens, kv_cache.free_capacity, slots=slots)
 
     def extend(self, requests: Sequence[DecodeRequest], totals: Mapping[Slot, int]) -> Steps[None]:
-        """Decodes into a caller's own slots, which hold capacity for these totals only while it lasts."""
+        """Decodes into a caller's own slots. Each slot reserves its `totals` tokens until this ends."""
         yield from self.wait_for_capacity(n_tokens=sum(n - slot.n_tokens() for slot, n in totals.items()))
         try:
             for slot, total in totals.items():
@@ -142,7 +142,7 @@ class JobContext:
             request.slot.pending_prompt = []
 
     def _text_before_encoding(self, request: DecodeRequest) -> int:
-        """Where the next tile starts, if there is encoding to do and enough text before it. Otherwise 0."""
+        """The index of the next tile, if the text before it is worth decoding ahead of the encoder, or 0."""
         tiles = tiles_of(request.content[request.slot.n_computed :])
         n_items = request.content.index(tiles[0]) if self._missing_passes(tiles) else 0
         is_worthwhile = n_items - request.slot.n_computed >= _MIN_SHARED_PREFIX
@@ -183,7 +183,7 @@ class JobContext:
 
 
 class JobThread:
-    """It ends with its job."""
+    """The thread that runs one job's slow calls. It ends when the job does."""
 
     def __init__(self, job: Job[Any]) -> None:
         self._job = job

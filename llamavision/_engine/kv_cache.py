@@ -59,7 +59,7 @@ class Slot:
         return self.blocks[n_items - 1].end_token if n_items else 0
 
     def room_after(self, n_tokens: int) -> int:
-        """How many more tokens than these its reservation holds."""
+        """How many tokens the slot's reservation holds beyond `n_tokens`."""
         return self.reserved - n_tokens
 
     def position(self, n_items: int) -> int:
@@ -93,7 +93,7 @@ class KVCache:
         return len(self._free_ids) + len(self._idle)
 
     def make_slots(self, count: int) -> bool:
-        """Whether so many are available, after adding any that the context still can."""
+        """Whether `count` slots are available. If they are not, the context first tries to add sequences."""
         if self.available_slots < count:
             before = self._context.n_sequences
             self._context.add_sequences()
@@ -118,7 +118,7 @@ class KVCache:
         """The slot that can supply the most items of `keys`, and how many."""
         best: tuple[Slot | None, int] = (None, 0)
         for slot in [*self.active, *self._idle] if self.reuse else []:
-            # To do better, it must match at the item where the best so far ends.
+            # A slot can beat the best prefix so far only if it also matches the item after that prefix.
             if min(len(slot.keys), len(keys)) <= best[1] or slot.keys[best[1]] != keys[best[1]]:
                 continue
             length = min(common_length(slot.keys, keys), slot.n_computed)
@@ -133,10 +133,10 @@ class KVCache:
         return max((common_length(slot.pending_prompt, keys) for slot in self.active), default=0)
 
     def checkpoints_for(self, prompt: Content, n_computed: int) -> list[int]:
-        """A recurrent model cannot rewind, so its state is kept where a later prompt is likely to differ.
+        """The lengths of the prompt at which to save the state of a recurrent model, which cannot rewind.
 
-        Another question does so after the last picture. The next turn does so after the last message, if the
-        template rewrites the answer's opening.
+        They are where a later prompt is likely to differ. Another question differs after the last picture.
+        The next turn differs after the last message, if the template rewrites the answer's opening.
         """
         if not (self.reuse and self.is_recurrent):
             return []
@@ -149,7 +149,7 @@ class KVCache:
         )
 
     def checkpoint(self, slot: Slot) -> None:
-        """Keeps the slot's present state as an idle one. They share memory until the slot goes on."""
+        """Saves the slot's present state in an idle slot. The two share memory until the first goes on."""
         if self.available_slots:
             self.release(self.open(slot, slot.n_computed))
 
@@ -158,7 +158,7 @@ class KVCache:
         return sum(block.n_tokens for block in slot.blocks[:n_items] if block.active_ref_count) if slot else 0
 
     def open(self, source: Slot | None = None, n_items: int = 0) -> Slot:
-        """Takes an available slot. It starts with the first `n_items` of `source`, or empty if it cannot."""
+        """Opens a slot with the first `n_items` of `source`, or an empty slot if they cannot be copied."""
         if source in self._idle:
             self._idle.remove(source)
             self._idle.append(source)
@@ -210,7 +210,7 @@ class KVCache:
             self._evict()
 
     def rewind(self, slot: Slot, n_items: int) -> None:
-        """Cut an active slot to `n_items`; or to nothing, where the model cannot go back to that state."""
+        """Cuts an active slot to `n_items`. If the model cannot go back to that state, empties the slot."""
         if n_items >= len(slot.blocks):
             return
         if not (self._can_rewind(slot, n_items) and self._context.remove(slot.id, slot.position(n_items))):

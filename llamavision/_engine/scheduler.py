@@ -22,11 +22,11 @@ from llamavision.errors import Error, ModelError
 
 logger = logging.getLogger("llamavision")
 
-# How long the next batch waits for a job's `Call`. Most take far less, and the job then keeps its place.
+# How long the next batch waits for a job's `Call`. Most calls take far less, so the job misses no batch.
 _CALL_GRACE_SECONDS = 0.02
 # How long a `Call` may keep capacity that another job waits for.
 _CALL_HOLD_SECONDS = 0.1
-# A full batch takes a CPU seconds, which every other request would wait. This size is nearly as efficient.
+# On a CPU a full batch takes seconds, and every other request would wait. This size is nearly as efficient.
 _SHARED_CPU_BATCH_TOKENS = 128
 
 
@@ -39,13 +39,14 @@ class Scheduler:
         self._kv_cache = kv_cache
         self._encoder_cache = encoder_cache
         self._abort_flag = context.weights.placement.cpu.abort_flag
-        # Finalizers post to it, and only SimpleQueue is safe for them.
+        # This is a SimpleQueue because finalizers post to it, and no other queue is safe for them.
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._jobs: list[Job[Any]] = []
         self._running: list[Job[Any]] = []  # the jobs that the current computation serves
-        self._served_groups: set[object] = set()  # their groups, until the next computation
+        self._served_groups: set[object] = set()  # the groups of those jobs, kept until the next computation
         self._sharing = EncoderSharing()
-        # Without reuse an answer is the same every time, so its rounding must not depend on timing.
+        # With reuse off, answers must be repeatable. Drafts change the rounding, so they must not then depend
+        # on timing.
         self._draft_planner = DraftPlanner(timed=kv_cache.reuse)
         self._allow_mixed = True
         self.closing = False
@@ -258,9 +259,10 @@ class Scheduler:
         return seconds
 
     def _plan_drafts(self, jobs: list[Job[Any]]) -> list[DecodeRequest]:
-        """Drafts go only in a batch of decode steps, whose requests this returns.
+        """Sets each request's `n_drafted`, and returns the requests; or none, if the batch takes no drafts.
 
-        Beside a prefill a row is dear. A retry has none, so that a bad draft cannot fail its request.
+        A batch with a prefill takes no drafts, as extra rows are costly there. Nor does a retry, so that a
+        bad draft cannot fail its request.
         """
         requests = [request for job in jobs for request in _requests(job)]
         for request in requests:

@@ -30,10 +30,10 @@ def minutes_and_seconds(seconds: float) -> str:
 class QuestionStyle:
     """The defaults are the wording of the question sets that most models are trained on."""
 
-    # Without these, a model starts a sentence, and its first word says nothing of the answer.
+    # Without these instructions a model begins a sentence, whose first word says nothing of the answer.
     yes_or_no: str = "Answer yes or no."
     short_answer: str = "Answer the question using a single word or phrase."
-    # Whether a choice lists its options.
+    # Whether the prompt for a choice lists the options.
     names_options: bool = True
 
 
@@ -42,7 +42,7 @@ PageFormat: TypeAlias = Literal["markdown", "doctags"]
 
 @dataclass(frozen=True)
 class PageTask:
-    """The defaults are for a general model."""
+    """How to ask a model to convert a page. The defaults suit a model that is not made for documents."""
 
     prompt: str = (
         "Convert this page to Markdown. Keep all of its text, in reading order, with its headings, lists, "
@@ -52,7 +52,7 @@ class PageTask:
     format: PageFormat = "markdown"
     # White paper to add on each side, as a fraction of the page.
     margin: float = 0
-    # A page that is a little squarer than this gets more paper at its ends, until its sides have this ratio.
+    # A page that is a little squarer than this ratio is padded at its ends until it has the ratio.
     side_ratio: float = 1
     # What `locate` can find on a page, and the labels that blocks of each kind have.
     parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -60,10 +60,10 @@ class PageTask:
 
 @dataclass(frozen=True)
 class LocateTask:
-    """The answer is boxes, with `separator` between them, inside one of `brackets`.
+    """How to ask a model where things are, and how it writes the boxes in its answer.
 
-    In these, `$left`, `$top`, `$right`, `$bottom` and `$label` are the model's to fill in, and any whitespace
-    may be other whitespace, or none.
+    The answer is boxes, with `separator` between them, inside one pair of `brackets`. In these patterns, the
+    model fills in `$left`, `$top`, `$right`, `$bottom` and `$label`, and it may change or omit whitespace.
     """
 
     prompt: str  # "{}" is what to find
@@ -89,9 +89,9 @@ class Family:
 
     # The projector's `clip.projector_type`, by which a model's family is found.
     projector_type: str
-    # Tells apart families that share a projector type, by its metadata. The first match counts.
+    # Tells apart families that share a projector type, by the projector's metadata. The first match counts.
     matches: Callable[[Mapping[str, Any]], bool] = lambda metadata: True
-    # A token that its language model has, for families whose projectors are alike.
+    # A token that the language model must have, which tells apart families whose projectors are alike.
     vocabulary_token: str | None = None
     # Why the family is refused, if it is.
     unsupported: str | None = None
@@ -118,12 +118,13 @@ class Family:
     question_style: QuestionStyle = field(default_factory=QuestionStyle)
     # None if its models were not trained to point.
     locate_task: LocateTask | None = None
-    # How its language models write tool calls. Other families share those models, so the template decides.
+    # How the family's models write tool calls. Other families use the same language models, so the chat
+    # template decides which format applies.
     tool_formats: tuple[ToolFormat, ...] = ()
-    # Whether the general prompt for tools gives only what a choice among them needs: names and descriptions.
+    # Whether the fallback prompt for tools gives only their names and descriptions, and no schemas.
     lists_tools_briefly: bool = False
 
-    # The widths of its encoders that int8 is known to serve well, on real weights. They get it by default.
+    # Encoders of these widths run in int8 by default, as their real weights are known to do well in it.
     int8_widths: tuple[int, ...] = ()
 
     # The tensors that its projector must have. With None, only llama.cpp checks them.

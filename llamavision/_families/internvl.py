@@ -25,7 +25,7 @@ class AspectGridProcessor(TiledProcessor):
         return self.first_that_fits(chain([size], smaller), detail)
 
     def layout(self, size: Size) -> Layout:
-        # libmtmd's delimiters, which are several tokens in a vocabulary that lacks them, go around our tiles.
+        # Our tiles go between libmtmd's own delimiters, each of which may be several tokens.
         layout = layout_of(self.encoder.layout(self.tile_side, self.tile_side))
         places = [index for index, item in enumerate(layout) if not isinstance(item, int)]
         n_tiles = math.prod(self._grid(size, self._max_tiles))
@@ -41,7 +41,8 @@ class AspectGridProcessor(TiledProcessor):
         grids = [(x, y) for x in range(1, max_tiles + 1) for y in range(1, max_tiles // x + 1)]
 
         def rank(grid: Size) -> tuple[float, int]:
-            # Among grids of one shape: the largest that it fills by more than half, or else the smallest.
+            # Among grids of one shape, prefer the largest that the picture fills by more than half. If it
+            # fills none that far, prefer the smallest.
             is_filled = 2 * math.prod(size) > math.prod(self.canvas_size(grid))
             return abs(size[0] / size[1] - grid[0] / grid[1]), math.prod(grid) * (-1 if is_filled else 1)
 

@@ -48,7 +48,7 @@ class AnyResolutionProcessor(TiledProcessor):
         sides = self.metadata[GRIDS]
         self._canvases: list[Size] = list(zip(sides[1::2], sides[::2], strict=True))
         self._side_tokens = math.isqrt(self.tile_geometry.n_tokens)
-        # With no row break in the file, the tiles' tokens follow each other whole, as in its "flat" merge.
+        # If the file has no row break, whole tiles follow each other, as in LLaVA's "flat" merge.
         name = next(filter(mmproj.tensors.__contains__, ROW_BREAKS), None)
         self._row_break = np.frombuffer(mmproj.read_tensor(name), np.float32) if name else None
 
@@ -84,7 +84,7 @@ class AnyResolutionProcessor(TiledProcessor):
         return [self.overview(image), *self.cut(_centred(fitted, canvas, (0, 0, 0)))]
 
     def _canvas(self, size: Size) -> Size:
-        """The smallest of those that keep the most of the picture's pixels."""
+        """The grid size that keeps the most of the picture's pixels. A tie goes to the smallest grid."""
 
         def rank(canvas: Size) -> tuple[int, int]:
             kept = math.prod(int(side * _scale_to_fit(size, canvas)) for side in size)

@@ -62,7 +62,7 @@ class ImageProcessor:
 
     @classmethod
     def patches_per_pass(cls, metadata: Mapping[str, Any], max_tokens: int | None) -> int:
-        """The most that one encoder pass has under that cap, known before the encoder is loaded."""
+        """The most patches in one encoder pass, given `max_tokens`. It needs no loaded encoder."""
         side = metadata.get("clip.vision.image_size", 0) // (metadata.get("clip.vision.patch_size") or 1)
         return int(side**2)
 
@@ -140,13 +140,13 @@ class TiledProcessor(ImageProcessor, ABC):
         return grid[0] * self.tile_side, grid[1] * self.tile_side
 
     def cut(self, canvas: Image.Image) -> list[Image.Image]:
-        """Row by row."""
+        """Cuts the canvas into tiles, row by row."""
         side = self.tile_side
         corners = [(x, y) for y in range(0, canvas.height, side) for x in range(0, canvas.width, side)]
         return [canvas.crop((x, y, x + side, y + side)) for x, y in corners]
 
     def _chunk(self, tile: Image.Image) -> Chunk:
-        # For some encoders libmtmd makes a one-tile grid and an overview of it, which are the same.
+        # For some encoders libmtmd returns a one-tile grid and an identical overview, so one chunk is enough.
         return _last_chunk(self.encoder.tokenize(np.asarray(tile)[None]))
 
 
@@ -169,7 +169,7 @@ class DynamicProcessor(ImageProcessor, ABC):
     @property
     @abstractmethod
     def max_tokens(self) -> int:
-        """libmtmd's limit."""
+        """The most tokens that libmtmd allows for one picture."""
 
     @abstractmethod
     def grid(self, size: Size, max_tokens: int, is_frame: bool) -> Size:
@@ -228,7 +228,7 @@ def within_limits(size: Size) -> Size:
 
 
 def scaled(size: Size, longest: int) -> Size:
-    """A very thin picture is widened to the largest aspect ratio allowed."""
+    """The size scaled so that its longer side is `longest`. A very thin one is widened to `_MAX_ASPECT`."""
     shorter = max(round(min(size) * longest / max(size)), math.ceil(longest / _MAX_ASPECT))
     return (longest, shorter) if size[0] >= size[1] else (shorter, longest)
 

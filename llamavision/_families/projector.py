@@ -42,7 +42,7 @@ _REST_OF_LAYER = (
 
 @dataclass(frozen=True)
 class ProjectorSpec:
-    # Its tensors, besides those of a plain vision transformer. "{}" in a name stands for each layer's number.
+    # The projector's tensors beyond a plain vision transformer's. "{}" stands for each layer's number.
     tensors: Shapes
     attention: Shapes = field(default_factory=lambda: SEPARATE_QKV)
     forbidden: tuple[str, ...] = ()
@@ -134,7 +134,7 @@ def _expected_shapes(mmproj: GgufHeader, spec: ProjectorSpec, sizes: Sizes) -> I
 
 
 def _fits(shape: tuple[int, ...], expected: str, sizes: Sizes) -> bool:
-    """Adds to `sizes` the names that it meets for the first time."""
+    """Whether `shape` matches `expected`. A named size that is not in `sizes` yet is added to it."""
     if shape[2:3] == (1,) and len(shape) == 4:  # A depthwise kernel may come with or without this axis.
         shape = (*shape[:2], shape[3])
     dimensions = expected.split()

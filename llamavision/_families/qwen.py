@@ -25,7 +25,7 @@ from llamavision._media.video_clip import Clip
 
 
 class Qwen2Processor(DynamicProcessor):
-    """Keeps a picture's size, to the nearest square, unless that makes too few tokens or too many."""
+    """Rounds a picture's size to whole squares, and scales it only if it has too few or too many tokens."""
 
     default_min_tokens = 4
 
@@ -94,7 +94,7 @@ _DEEPSTACK = (
     | linear("v.deepstack.{}.fc2", "deep", "output", "?")
 )
 
-# Qwen3.5's. An argument that is a string has no quotes, and any other is JSON.
+# Qwen3.5's format. A string argument has no quotes, and any other argument is JSON.
 _XML_CALLS = ToolFormat(
     before_name="<tool_call>\n<function=",
     after_name=">\n",

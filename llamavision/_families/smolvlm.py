@@ -31,7 +31,7 @@ _PAGE_PARTS = {
 
 
 class GridProcessor(TiledProcessor):
-    """Makes the grid of tiles as transformers does. libmtmd's own takes two encoder passes at least."""
+    """Makes the grid of tiles as transformers does. libmtmd's grid always takes two passes or more."""
 
     resample = Image.Resampling.LANCZOS
 
@@ -43,7 +43,7 @@ class GridProcessor(TiledProcessor):
 
     @staticmethod
     def mtmd_limits(metadata: Mapping[str, Any]) -> TokenLimits:
-        """One tile's tokens. With that cap, libmtmd does not resize a tile."""
+        """Caps libmtmd at the tokens of one tile, so that it does not resize the tiles that we cut."""
         patches = metadata["clip.vision.image_size"] // metadata["clip.vision.patch_size"]
         return TokenLimits(maximum=(patches // metadata.get("clip.vision.projector.scale_factor", 1)) ** 2)
 
@@ -122,8 +122,9 @@ _SMOLVLM = Family(
     image_processor=GridProcessor,
     video_format=_video_format,
     tiles_video_frames=False,
-    lists_tools_briefly=True,  # shown a schema or an example, it copies words from that into the arguments
-    # Shown a list of options, it picks by their order.
+    # These models copy words from a schema or an example into a call's arguments.
+    lists_tools_briefly=True,
+    # Given a list of options, these models pick by position in the list.
     question_style=QuestionStyle(short_answer="Answer briefly.", names_options=False),
     int8_widths=(768,),
     projector=ProjectorSpec(

@@ -17,25 +17,26 @@ from llamavision._media.documents.document import Page
 from llamavision._prompt.prompt import Prompt
 from llamavision.errors import ImageError, PromptError
 
-# What a guess rests on: a match near the last sure one or far from it, and that match's length in tokens.
+# The kind of match that a guess rests on, and its length in tokens. A match is "near" or "far" from the last
+# sure match, or "forced" by a constraint.
 Evidence: TypeAlias = tuple[Literal["near", "far", "forced"], int]
 
 # After a miss, a source is searched for this many of the answer's last tokens.
 _MATCH_LENGTHS = (6, 3, 2, 1)
 _NEAR_TOKENS = 8
-# A shorter match may be an accident, and must not lose the place.
+# A shorter match than these may be an accident, so it does not move the anchor that searches start from.
 _SURE_LENGTHS = {"near": 2, "far": 3}
 # The search runs on the scheduler's thread, so it looks only this far each way.
 _SEARCHED_TOKENS = 16_384
 
-# With the token before them, these are as many rows as the kernels take at once.
+# A draft this long and the token before it are as many rows as the kernels take at once.
 MAX_DRAFT_TOKENS = 15
-# No row is cheap enough for a smaller chance.
+# A token with a smaller chance of being right is never worth its row in the batch.
 _MIN_CHANCE = 0.1
 
 
 class Source(Protocol):
-    """It keeps tokens as characters, one for each, so that `str.find` searches them with no index."""
+    """A source of guesses. It keeps each token as a character, so that `str.find` can search them."""
 
     evidence: Evidence
 
@@ -50,7 +51,7 @@ class Quoted:
     """A text that the answer may follow from its start, with gaps, changes and jumps."""
 
     def __init__(self, tokens: Sequence[int], vocab: Vocab, *, is_likely: bool = False) -> None:
-        """If it `is_likely`, it starts as if it had been right for a while."""
+        """With `is_likely`, the text is trusted from the start, as if it had been right for a while."""
         self._vocab = vocab
         self._first_of_word: dict[bytes, int] = {}
         self._tokens = as_characters(tokens)
@@ -95,7 +96,7 @@ class Quoted:
 
 
 class History:
-    """The prompt and the answer so far. The latest of the longest matches says what comes next."""
+    """Guesses from the prompt and the answer so far, by what followed the latest of the longest matches."""
 
     def __init__(self, prompt: Iterable[int]) -> None:
         self._tokens = as_characters(prompt)
@@ -137,14 +138,15 @@ class Forced:
 
 
 def extended(evidence: Evidence) -> Evidence:
-    """The same, after one more token that was guessed right."""
+    """The evidence after one more token has been guessed right."""
     kind, length = evidence
     return kind, length + 1
 
 
 # More than a model can read from one picture.
 _MAX_PAGE_CHARACTERS = 32_768
-# For all of a prompt's pages. Most take milliseconds, but a page of very many pieces can take minutes.
+# The time allowed for reading the text of all a prompt's pages. Most pages take milliseconds, but a page of
+# very many pieces can take minutes.
 _MAX_SECONDS = 3
 
 # Models write ligatures as letters, and most write plain quotes.
@@ -154,12 +156,15 @@ _BROKEN_WORD = re.compile(r"(?<=\w)[-\u00ad]\n(?=\w)")
 
 
 def read_text_layers(pages: Iterable[Page]) -> str:
-    """As many as can be read in time. An answer needs none, and a page may have outlasted its file."""
+    """The text of as many pages as can be read in time.
+
+    A page that cannot be read, as when its file is gone, is skipped: the text is only for guesses.
+    """
     layers, deadline = [], time.monotonic() + _MAX_SECONDS
     for page in pages:
         if (seconds := deadline - time.monotonic()) > 0:
             with suppress(ImageError):
-                # `page.text` would keep it, and a long document's would add up.
+                # `page.text` would cache the text, which adds up over a long document.
                 layers.append(page._pages.text(page.number - 1, seconds)[:_MAX_PAGE_CHARACTERS])
     return as_written("\n".join(layers))
 
@@ -169,7 +174,10 @@ def as_written(text_layer: str) -> str:
 
 
 class Drafter:
-    """Every token tests every source, drafted or not. So a useless one loses trust without costing a row."""
+    """Makes drafts from several sources, and learns how far to trust each.
+
+    Every token of the answer tests every source, so a useless source loses trust without costing a row.
+    """
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._hit_rates = {source: HitRates() for source in sources}
@@ -181,7 +189,7 @@ class Drafter:
             source.follow(token)
 
     def draft(self, max_tokens: int) -> Draft:
-        """Each token is that of the most trusted source which agrees with the draft so far."""
+        """Takes each token from the most trusted source that agrees with the draft so far."""
         n_tokens = max(0, min(max_tokens, MAX_DRAFT_TOKENS))
         guesses = [(one.guess(n_tokens), one.evidence, rates) for one, rates in self._hit_rates.items()]
         tokens, chances, chance = [], [], 1.0
@@ -208,8 +216,8 @@ def list_sources(
     return [*sources, Forced(constraint)] if constraint else sources
 
 
-_LONGEST_MATCH = 8  # longer ones share its record
-# What was expected counts for this many guesses.
+_LONGEST_MATCH = 8  # longer matches are tallied as this length
+# The prior rate weighs as much as this many real guesses.
 _PRIOR_WEIGHT = 2
 # Each guess makes the earlier ones count for less, as an answer may change from prose to a table.
 _DECAY = 0.98
@@ -228,7 +236,10 @@ _UNTRIED = _Tally()
 
 
 class HitRates:
-    """By the match's length, and then by token: in markup, some tokens are sure after a short match."""
+    """How often one source guesses right, by the length of the match and by the token guessed.
+
+    The token matters because, in markup, some tokens are certain even after a short match.
+    """
 
     def __init__(self) -> None:
         self._tallies: dict[tuple[str, int | str], _Tally] = {}
@@ -246,5 +257,5 @@ class HitRates:
 
 
 def _first_rate(kind: str, length: int) -> float:
-    """Low for a short match, as a short answer has no time to make up for a wasted draft."""
+    """The prior hit rate. It is low for a short match, as a short answer cannot make up a wasted draft."""
     return min(0.9, {"forced": 0.9, "near": 0.15, "far": -0.05}[kind] + 0.1 * length)

@@ -108,7 +108,7 @@ class Generation:
         content, kv_cache, logits = list(prompt), context.kv_cache, context.new_logits()
         self._max_tokens = min(self.params.max_tokens, kv_cache.size - self._prompt_tokens)
         slot: Slot | None = None
-        # Otherwise the job keeps its embeddings, in case it has to give up its slot and start again.
+        # A job keeps its embeddings if the cache may not, in case it must give up its slot and start again.
         is_cached = all(tile.cacheable for tile in tiles_of(prompt))
 
         def release_slot() -> None:
@@ -140,20 +140,22 @@ class Generation:
                 take = partial(self._take_tokens, sample, logits, draft.tokens[: request.n_drafted])
                 n_accepted = (yield from context.call(take, release_slot)) if is_constrained else take()
                 if slot and not kv_cache.discard(slot, request.n_drafted - n_accepted):
-                    self._drafter = Drafter([])  # or each wrong draft might cost the whole prompt again
+                    # Drafting stops, as each further wrong draft might cost the whole prompt again.
+                    self._drafter = Drafter([])
                 content += self._tokens[len(content) - len(prompt) :]
         finally:
             release_slot()
-            self._constraint, self._drafter = None, Drafter([])  # a caller may keep the stream
+            # The caller may keep the stream, which must not keep these two alive.
+            self._constraint, self._drafter = None, Drafter([])
         return self._finish("stop" if self._ended or self._output.stopped else "length", complete=self._ended)
 
     def _draft(self, slot: Slot) -> Draft:
-        """It keeps within the slot's reservation, which keeps within `max_tokens`."""
+        """A draft that fits in the slot's reservation, and so also within `max_tokens`."""
         room = slot.room_after(self._prompt_tokens + len(self._tokens) + 1)
         return self._drafter.draft(room) if self._tokens else NO_DRAFT
 
     def _take_tokens(self, sample: Callable[[Floats], int], logits: Floats, draft: Sequence[int]) -> int:
-        """Chooses a token from each row, just as it would with no draft, until one is not the draft's.
+        """Samples a token from each row, as if there were no draft, until a token differs from the draft.
 
         Returns how many of the draft's tokens were right.
         """
@@ -174,7 +176,7 @@ class Generation:
         return self.params.stops_loops and is_looping(self._tokens)
 
     def _admit(self, context: JobContext, content: Content, n_new_tokens: int) -> Steps[Slot | None]:
-        """None if the caller's open sequences leave no room for an answer under way to go on."""
+        """Waits for a slot. Returns None if the answer has begun and open sequences leave it no room."""
         try:
             return (yield from context.admit(content, max_new_tokens=n_new_tokens, min_new_tokens=1))
         except ContextOverflowError:
@@ -195,7 +197,7 @@ class Generation:
         self._job.notify()
 
     def _finish(self, reason: FinishReason, *, complete: bool = False) -> Reply:
-        """The first call counts."""
+        """Builds the reply. Later calls return the same reply, whatever their `reason`."""
         with self._lock:
             if self._reply:
                 return self._reply

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 
-# Enough that a large empty table, or a page of dot leaders, is not taken for a loop.
+# A repeat must be this long, so that a large empty table or a page of dot leaders is not taken for a loop.
 _LOOP_TOKENS = 768
 _CHECK_EVERY = 32
-# Well within the text of that many tokens.
+# The tail that `without_repeats` searches for. It is well short of the text of `_LOOP_TOKENS` tokens.
 _LOOP_CHARACTERS = 384
 
 
 def as_characters(tokens: Iterable[int]) -> str:
-    """One for each token, so that `str`'s own search finds runs of them."""
+    """Encodes each token as one character, so that `str`'s own search can find runs of tokens."""
     return "".join(map(chr, tokens))
 
 
 def is_looping(tokens: Sequence[int]) -> bool:
-    """Whether the last tokens repeat earlier ones exactly. It looks only at some lengths, to save time."""
+    """Whether the last tokens repeat earlier ones exactly. It checks once in `_CHECK_EVERY` tokens."""
     if len(tokens) <= _LOOP_TOKENS or len(tokens) % _CHECK_EVERY:
         return False
     text = as_characters(tokens)

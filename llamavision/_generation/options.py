@@ -80,7 +80,7 @@ OPTIONS: Mapping[str, OptionSpec] = MappingProxyType(
 
 
 class UnknownOptionError(PromptError, TypeError):
-    """It is a TypeError too, as Python raises for an unknown keyword."""
+    """This is also a TypeError, which is what Python raises for an unknown keyword."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,9 +109,9 @@ class GenerationParams:
     prediction: str | None
     timeout: float | None
 
-    # No option gives these. Tasks do.
+    # Only tasks set the fields below. They are not options that a caller can give.
     stops_loops: bool = False
-    allows_control_tokens: bool = False  # within a grammar
+    allows_control_tokens: bool = False  # whether a constraint may match control tokens
     previous_answer: Sequence[int] = ()  # a source of drafts
 
     @classmethod
@@ -138,7 +138,7 @@ class GenerationParams:
         return cls(**values, prompt=prompt)
 
     def uncached(self) -> Self:
-        """For a run of frames or pages, which would only fill the cache of encoded pictures."""
+        """A copy that keeps pictures only briefly, as watched frames or parsed pages would fill the cache."""
         return replace(self, prompt=replace(self.prompt, cacheable=False))
 
 

@@ -27,7 +27,7 @@ from llamavision.errors import PromptError
 
 
 class CallParser:
-    """The text ends at the format's marker. The calls come from the constraint, which has read them."""
+    """Ends the text at the marker that opens tool calls, and builds the calls from the constraint's text."""
 
     def __init__(self, vocab: Vocab, source: CallSource) -> None:
         self.calls: list[ToolCall] = []
@@ -41,7 +41,7 @@ class CallParser:
         self._name = self._arguments = ""
 
     def take_text(self, symbols: Iterable[Symbol], *, final: bool) -> list[Symbol]:
-        """Holds back what may be part of the marker. It is dropped, with the whitespace before it."""
+        """Returns the text before the marker, less the whitespace next to it. Holds back a partial marker."""
         text: list[Symbol] = []
         for symbol in symbols:
             if self._is_undecided:  # JSON never begins as a marker does
@@ -60,7 +60,7 @@ class CallParser:
         return text + self._spaces + self._held if final and not self.is_in_calls else text
 
     def take_calls(self, call_text: bytes) -> list[StreamEvent]:
-        """`call_text` continues lines that hold a name and its arguments in turn."""
+        """`call_text` is the next piece of a text with two lines for each call: name, then arguments."""
         events: list[StreamEvent] = []
         for piece in re.findall("\n|[^\n]+", self._utf8.decode(call_text)):
             if self._id is None and piece != "\n":
@@ -72,7 +72,7 @@ class CallParser:
                 events.append(ToolArgumentsEvent(self._id, self._name, piece))
             else:
                 self.calls.append(ToolCall(self._id, self._name, _load(self._arguments)))
-                # A conversation keeps the original, whatever the caller does to the arguments.
+                # The event gets its own copy of the arguments, so a caller cannot change a conversation's.
                 events.append(ToolCallEvent(replace(self.calls[-1], arguments=_load(self._arguments))))
                 self._id, self._name, self._arguments = None, "", ""
         return events
@@ -86,7 +86,7 @@ def _load(arguments: str) -> dict[str, Any]:
 
 
 class OutputParser:
-    """Stop strings are looked for in the answer's text alone, before any control token is left out of it."""
+    """Turns tokens into events. Stop strings apply only to the answer, before control tokens are hidden."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class OutputParser:
         skip_special_tokens: bool,
         continues: bool,
     ) -> None:
-        """Many models begin with a space. It is left out, unless the answer `continues` a text."""
+        """The space that many models begin with is dropped, unless the answer `continues` a text."""
         self._leading_space = "" if continues else " "
         self._spellings = vocab.special_tokens
         self._hidden = vocab.control_tokens if skip_special_tokens else frozenset()
@@ -108,7 +108,7 @@ class OutputParser:
         self._scanner = StopScanner(stop)
         self._has_stops = bool(stop)
         self._answer: list[Symbol] = []
-        # The answer's symbols that are not emitted yet, and how many of their characters may be.
+        # The answer's symbols that are not emitted yet, and how many of their characters are safe to emit.
         self._held: deque[Symbol] = deque()
         self._n_safe = 0
 
@@ -117,7 +117,7 @@ class OutputParser:
         return self._scanner.stopped
 
     def push(self, token: int, call_text: bytes) -> list[StreamEvent]:
-        """`call_text` is the constraint's."""
+        """`call_text` is what this token added to the tool calls, according to the constraint."""
         was_reasoning = self._is_reasoning
         events = self._parse(self._detokenizer.push(token), final=False)
         self._n_tokens += 1

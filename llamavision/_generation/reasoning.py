@@ -14,13 +14,14 @@ _MAX_LEADING_SPACES = 8
 
 
 class ReasoningParser:
-    """Holds back what may be part of a marker. The markers, and the whitespace around them, are dropped.
+    """Splits a reply into reasoning and answer, and drops the markers and the whitespace around them.
 
-    Only a block at the very start is reasoning. In the phase "gap" it has ended, and the answer is to come.
+    Text that may be part of a marker is held back. Only a block at the very start counts as reasoning. In the
+    phase "gap", the reasoning has ended and the answer has not begun.
     """
 
     def __init__(self, vocab: Vocab, pending: PendingReasoning, *, constrained: bool) -> None:
-        """A `constrained` answer has no text until `start_answer`, as the constraint has seen none before."""
+        """A `constrained` answer begins only at `start_answer`, as the constraint sees nothing earlier."""
         self.pending = pending
         self.constrained = constrained
         self.phase: Literal["undecided", "reasoning", "gap", "answer"]
@@ -99,7 +100,10 @@ _MAX_GAP = 2
 
 
 class ReasoningSampler:
-    """Ends reasoning that is not wanted, and keeps a constraint for the answer. `parser` sees every token."""
+    """Cuts unwanted reasoning short, and holds back the constraint until the answer begins.
+
+    The caller must give `parser` every token that is sampled.
+    """
 
     def __init__(self, vocab: Vocab, sampler: Sampler, parser: ReasoningParser) -> None:
         self._vocab = vocab
@@ -126,7 +130,7 @@ class ReasoningSampler:
         return self._sampler.sample(logits)
 
     def _next_tokens(self, proposed: int) -> list[int]:
-        """What to write, given the model's own choice. Nothing means that a constrained answer starts."""
+        """The tokens to write, given the model's choice. An empty list starts the constrained answer."""
         parser = self._parser
         if parser.phase == "reasoning":
             ends_too_soon = parser.constrained and proposed in self._vocab.end_tokens
@@ -135,7 +139,8 @@ class ReasoningSampler:
             return [proposed]
         piece = self._vocab.piece(proposed)
         if parser.phase == "undecided":
-            # Whitespace decides nothing. Half a marker is neither reasoning nor a match, so it is finished.
+            # Whitespace decides nothing. If the model begins the opening marker, the rest is written for it,
+            # as half a marker is neither reasoning nor a valid answer.
             return [proposed] if piece.isspace() else self._openings.get(proposed, self._direct)
         self._gap += len(piece)
         return [proposed] if set(piece) == set(b"\n") and self._gap <= _MAX_GAP else []

@@ -102,7 +102,7 @@ class Reply(Generic[T]):
     logprobs: tuple[TokenLogprob, ...] | None
     reasoning: str
     tool_calls: tuple[ToolCall, ...]
-    # Not fields, so that `asdict` and FastAPI do not show them. `replace` still keeps them.
+    # These are not fields, so that `asdict` and FastAPI do not show them. `replace` still keeps them.
     _parse: InitVar[Any] = None
     _whole: InitVar[bool] = True
 

@@ -14,7 +14,7 @@ from llamavision._generation.reply import TokenLogprob
 from llamavision.errors import PromptError
 
 _GREEDY_BELOW = 1e-5  # a lower temperature would overflow the logits
-# The constraint of tool calls cannot try the whole vocabulary. It tries this many tokens first.
+# The constraint for tool calls is too slow to try the whole vocabulary, so it tries this many tokens first.
 _N_LIKELIEST = 64
 
 
@@ -26,7 +26,8 @@ class Sampler:
         self._end_tokens = vocab.end_tokens
         self._n_likeliest = _N_LIKELIEST if has_tools else 0
 
-        # A constraint describes text, and a control token only looks like it. But calls and boxes hold some.
+        # Control tokens are banned under a constraint, as their spellings could pass for the text that it
+        # describes. Tool calls and boxes are exempt, because their formats use control tokens.
         is_text = constraint and not (has_tools or params.allows_control_tokens)
         controls = vocab.control_tokens - vocab.end_tokens if is_text else ()
         self._controls = np.array(list(controls), np.intp)
@@ -40,7 +41,7 @@ class Sampler:
         self._counts: Counter[int] = Counter()
 
     def propose(self, logits: Floats) -> int:
-        """The next token, with no regard for the constraint. It counts once it is given to `accept`."""
+        """Picks a token and ignores the constraint. Penalties count the token only after `accept`."""
         return self._pick(self._with_bias(logits))
 
     def accept(self, token: int) -> None:
@@ -70,7 +71,7 @@ class Sampler:
         return logits
 
     def _with_penalties(self, logits: Floats) -> Floats:
-        """They count the reply's tokens, and none of the prompt's."""
+        """The penalties count the reply's tokens, and not the prompt's."""
         params = self._params
         if (params.repeat_penalty, params.frequency_penalty, params.presence_penalty) == (1, 0, 0):
             return logits
@@ -83,7 +84,7 @@ class Sampler:
 
     def _pick(self, logits: Floats) -> int:
         logits = self._with_penalties(logits)
-        best = int(logits.argmax())  # or the first NaN
+        best = int(logits.argmax())  # argmax gives the first NaN, if there is one
         if not logits[best] < np.inf:
             raise NonFiniteLogitsError
         if logits[best] == -np.inf:
@@ -101,7 +102,7 @@ def token_logprob(vocab: Vocab, logits: Floats, token: int, n_top: int) -> Token
 
 
 def _best_tokens(logits: Floats, count: int) -> list[int]:
-    """In no order."""
+    """The `count` likeliest tokens, in no particular order."""
     count = min(count, len(logits))
     return np.argpartition(-logits, count - 1)[:count].tolist() if count else []
 
@@ -132,8 +133,8 @@ def _draw_from_nucleus(logits: Floats, params: GenerationParams, random: Random)
         index = start + _draw(weights[start : start + _BLOCK_SIZE].cumsum(dtype=np.float64), random)
         if params.top_p == 1:
             return index
-        # It is in the nucleus unless the likelier tokens fill that. If they do, draw again from them alone.
-        # Of equal tokens, the earlier counts as the likelier.
+        # The drawn token is in the nucleus unless the likelier tokens already fill it. In that case, draw
+        # again from those tokens alone. Between equal tokens, the earlier one counts as the likelier.
         weights[:index] *= weights[:index] >= weights[index]
         weights[index:] *= weights[index:] > weights[index]
         blocks = _cumulative_blocks(weights)
@@ -146,5 +147,5 @@ def _cumulative_blocks(weights: Floats) -> Doubles:
 
 
 def _draw(cumulative: Doubles, random: Random) -> int:
-    """Never an index whose own weight is zero."""
+    """Draws an index from cumulative weights. An index whose own weight is zero is never drawn."""
     return int(cumulative.searchsorted((1 - random.random()) * cumulative[-1]))

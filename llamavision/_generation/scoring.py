@@ -1,4 +1,4 @@
-"""Scores given answers, where `generation.py` writes one."""
+"""Scores answers that the caller supplies. `generation.py` has the model write its own."""
 
 import heapq
 import math
@@ -35,7 +35,7 @@ class EmptyReasoning(NamedTuple):
 
     @classmethod
     def for_prompt(cls, vocab: Vocab, prompt: Prompt) -> "EmptyReasoning":
-        """Both are empty if the model cannot reason there."""
+        """Both fields are empty if the model cannot reason after this prompt."""
         if not prompt._reasoning:
             return cls()
         form = prompt._reasoning.format
@@ -43,7 +43,7 @@ class EmptyReasoning(NamedTuple):
         return cls(tuple(tokenize_marker(vocab, start)), tuple(tokenize_marker(vocab, block)))
 
     def is_preferred(self) -> Answering[bool]:
-        """Whether the whole marker is likelier than all other starts together."""
+        """Whether the model would start to reason, that is, gives `start` a probability of over a half."""
         logprob = 0.0
         for length, token in enumerate(self.start):
             logprob += float((yield self.start[:length])[token])
@@ -52,7 +52,7 @@ class EmptyReasoning(NamedTuple):
         return bool(self.start)
 
     def before(self, answering: Answering[Result]) -> Answering[Result]:
-        """The same answer, after the block if the model prefers to reason."""
+        """Runs `answering`, with the empty block put first if the model prefers to reason."""
         first_row = yield ()
         try:
             next(deciding := self.is_preferred())
@@ -71,7 +71,10 @@ class EmptyReasoning(NamedTuple):
 
 
 def tokenize_options(vocab: Vocab, options: Sequence[str]) -> Variants:
-    """Each option's variants in case and leading space. A shared variant counts only for an exact match."""
+    """Tokenizes each option in several letter cases, with and without a leading space.
+
+    A spelling that several options share counts only for an option that it matches exactly.
+    """
     exact = {option.strip(): option for option in options}
     owners = defaultdict(set)
     for text, option in exact.items():
@@ -92,7 +95,7 @@ def longest_variant(variants: Variants) -> int:
 
 
 def option_probabilities(variants: Variants, logprobs: Logprobs) -> dict[str, float]:
-    """Best first, and summing to 1."""
+    """Each option's probability, best first. They sum to 1."""
     best = max(logprobs.values())
     # An answer that starts with "cat food" also starts with "cat", but must count only for the longer option.
     exclusive = {variant: math.exp(logprob - best) for variant, logprob in logprobs.items()}
@@ -106,7 +109,7 @@ def option_probabilities(variants: Variants, logprobs: Logprobs) -> dict[str, fl
 
 
 def score_likeliest(variants: Variants) -> Answering[Logprobs]:
-    """Follows the likeliest spelling first. So one pass usually does, however many options there are."""
+    """Follows the likeliest spelling first, so one pass is usually enough for any number of options."""
     following: defaultdict[Tokens, set[int]] = defaultdict(set)
     logprobs = {variant: -math.inf for tokens in variants.values() for variant in tokens}
     for variant in logprobs:

@@ -14,7 +14,7 @@ from llamavision.errors import ModelError
 
 _LLAMA_VISION = re.compile(r"^mllama$|llama[-_ ]?3[._]2[-_ ]((11|90)b[-_ ])?vision", re.IGNORECASE)
 
-# Keys of a language model, after its architecture's name.
+# The allowed range of each of a language model's keys. In a file, the architecture's name comes first.
 _RANGES = {
     "embedding_length": (1, 1 << 20),
     "context_length": (1, (1 << 31) - 1),
@@ -202,7 +202,7 @@ def _check_vocabulary(model: GgufHeader) -> None:
 
 
 def _check_projector_metadata(mmproj: GgufHeader) -> None:
-    """The types and ranges of its keys, whatever its family."""
+    """Checks the types and ranges of the keys that any family's projector may have."""
     for key, kind in mmproj.types.items():
         if key.startswith(("clip.", "general.")):
             wanted = _KEY_TYPES.get(_MODALITY.sub("", key), kind)

@@ -61,7 +61,7 @@ class GgufHeader:
         return value if isinstance(value, int | float) else default
 
     def require(self, condition: bool, otherwise: str) -> None:
-        """Unless `condition` holds, raises that the file is damaged."""
+        """Unless `condition` holds, raises a ModelError that calls the file damaged, and says why."""
         if not condition:
             raise damaged(self.path, otherwise)
 

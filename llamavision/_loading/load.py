@@ -73,7 +73,7 @@ def load(
         raise ModelError(f"chat_template is Jinja source or a format's name, not {chat_template!r:.60}.")
     if not isinstance(precision, str) or precision not in get_args(Precision):
         raise ModelError(f'precision is "auto", "16-bit" or "int8", not {precision!r:.60}.')
-    # Before any download, which may be long.
+    # The devices are checked before the download, which may be long.
     text_device = _core.choose_device(device)
     image_device = text_device if vision_device is None else _core.choose_device(vision_device)
     if gpu_layers and text_device == "cpu":
@@ -108,7 +108,7 @@ def load(
         engine = Engine(context, encoder, vocab.end_tokens, cache_bytes, reuse_prefix, max_pending)
     except BusyError as error:
         raise ModelError(str(error)) from error
-    # A recurrent model could not go back to before a wrong guess.
+    # A recurrent model does not speculate, as it cannot rewind past a wrong guess.
     pipeline = Pipeline(engine, builder, vocab, files.model, speculate=speculate and not weights.recurrent)
     return Model(pipeline, files, text_device, image_device if encoder else None)
 

@@ -17,7 +17,7 @@ Precision = Literal["auto", "16-bit", "int8"]
 _DEFAULT_CONTEXT = 8192
 _FLOAT = 4
 _LOOKUP_TABLE = "per_layer_token_embd.weight"
-# A token's text and merge rule, in llama.cpp's tables and ours.
+# The memory that a token's text and merge rule take, in llama.cpp's tables and in ours.
 _VOCABULARY_BYTES_PER_TOKEN = 400
 
 
@@ -102,7 +102,7 @@ class LoadPlan:
 
 
 def _encoder_memory(model: GgufHeader, projector: GgufHeader) -> MemoryUse:
-    """libmtmd's own estimate allocates the weights, and supposes the largest picture that it takes."""
+    """Our own estimate, as libmtmd's allocates the weights and assumes the largest possible picture."""
 
     def size(key: str) -> int:
         return int(projector.metadata.get(f"clip.vision.{key}", 0))

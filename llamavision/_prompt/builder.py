@@ -28,13 +28,14 @@ from llamavision._prompt.tool_template import ToolTemplate
 from llamavision._threads import cached_property
 from llamavision.errors import ContextOverflowError, ImageError, PromptError
 
-# Resizing is put off, as a cached image needs none. Past this many bytes it is done at once, to save memory.
+# Resizing is put off, as a cached image needs none. Once a prompt's pictures exceed this many bytes, the
+# later ones are resized at once, to save memory.
 _MAX_UNRESIZED_BYTES = 128 << 20
 # Tokenizing takes about 100 times a text's size in memory, so a text that cannot fit is refused first.
 _MIN_TEXT_LIMIT = 1 << 20
 _MAX_CHARACTERS_PER_TOKEN = 64
 
-# Qwen's templates take a user's message that has these for a tool's.
+# Qwen's templates mistake a user's message for a tool's result if it has these tags.
 _RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
 # A picture's own size, and the size at which the model sees it.
@@ -78,7 +79,7 @@ class PromptBuilder:
     def build_each(
         self, conversations: Sequence[Sequence[Message]], options: PromptOptions, context_size: int
     ) -> list[Prompt]:
-        """For conversations that differ only in their text. Their pictures are read once."""
+        """Builds prompts for conversations that differ only in their text. Their pictures are read once."""
         laid_out = [self._lay_out(messages, options, context_size) for messages in conversations]
         pictures = [picture for message in laid_out[0] for picture in message.pictures]
         if self.family.numbers_images and len(pictures) > 1:
@@ -186,7 +187,7 @@ class PromptBuilder:
     def _join(
         self, messages: Sequence[Message], options: PromptOptions
     ) -> tuple[str, PendingReasoning | None]:
-        """A raw prompt. Reasoning is looked for in its reply only if the caller asks."""
+        """The text of a raw prompt. Its reply is searched for reasoning only if `thinking` is set."""
         if options.system or options.template_variables or options.tools:
             raise PromptError(
                 "A raw prompt skips the chat template, so it takes no system, variables or tools."
@@ -263,7 +264,10 @@ def render_prompt(
 def _continue_answer(
     template: ChatTemplate, history: Sequence[Message], started: Message, variables: Mapping[str, Any]
 ) -> str | None:
-    """As transformers' `continue_final_message`. None if the template drops it, or takes it for reasoning."""
+    """Renders a prompt that ends inside `started`, like transformers' `continue_final_message`.
+
+    Returns None if the template drops the started answer, or takes it for reasoning.
+    """
     marked = started.with_parts([*started.parts, Text(f"{_ANSWER_END} ")])
     rendered = template.render([*history, marked], {**variables, "add_generation_prompt": False})
     text, found, rest = rendered.partition(_ANSWER_END)

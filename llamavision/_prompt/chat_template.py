@@ -86,7 +86,8 @@ class ChatTemplate:
                 "The chat template does not show the user's text. Pass chat_template= as Jinja source, "
                 f"or as one of {', '.join(CHAT_FORMATS)}."
             )
-        # What the template writes for an image; empty if it drops or moves one, or just prints the list.
+        # What the template writes for an image. It is empty if the template drops or moves images, or prints
+        # the list of parts as it is.
         self.placeholder = self._probe_placeholder()
         self._turn_order = TurnOrder.probe(self._shows, empty_answer=bool(self._probe(self._exchange(""))))
         turns = self._probe(self._exchange("a"))
@@ -161,14 +162,17 @@ class ChatTemplate:
     def _listed_turn(
         self, role: Role, parts: Sequence[str | None], fields: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """None is an image. Probes give no fields, and get a value that every template knows."""
+        """A message whose content is a list of parts, where None stands for an image.
+
+        Probes pass no `fields`, so each field gets a language code that every template knows.
+        """
         fields = fields or dict.fromkeys(self._part_fields, "en")
         typed = [{"type": "image"} if part is None else {"type": "text", "text": part} for part in parts]
         return {"role": role, "content": [{**part, **fields} for part in typed]}
 
     def _render(self, turns: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         pieces = []
-        # Some templates take time by the square of the number of messages.
+        # Some templates take quadratic time in the number of messages, so rendering can be cancelled.
         for piece in self._template.generate({**self._variables, **variables, "messages": turns}):
             pieces.append(piece)
             if len(pieces) % _PIECES_PER_CHECK == 0:
@@ -176,7 +180,7 @@ class ChatTemplate:
         return "".join(pieces)
 
     def _probe(self, turns: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> str:
-        """Empty if the template refuses. A variable that it cannot do without is given as blank."""
+        """The rendered turns, or "" if the template refuses them. Variables that it needs are set to ""."""
         variables = variables or {}
         try:
             return self._render(turns, variables)
@@ -203,7 +207,8 @@ class ChatTemplate:
     def _probe_placeholder(self) -> str:
         if listed := self._probe([self._listed_turn("user", [_FIRST, None, _SECOND])]):
             return "" if "'type'" in listed else listed.partition(_FIRST)[2].rpartition(_SECOND)[0].strip()
-        # A template may take only one part. Its placeholder is the tag that it writes for no text.
+        # Some templates take only one part. The placeholder is then the tag that an image gets and text
+        # lacks.
         image, text = (self._probe([self._listed_turn("user", [part])]) for part in (None, "a"))
         tags = [tag for tag in re.findall(r"<[^<>\s]+>", image) if tag not in text]
         return tags[0] if len(tags) == 1 and text else ""
@@ -219,7 +224,7 @@ class ChatTemplate:
 
 
 def _reasoning(text: str) -> dict[str, str]:
-    """Under both the names that transformers gives it."""
+    """A message's reasoning, under both of the names that transformers gives it."""
     return {"reasoning_content": text, "thinking": text}
 
 

@@ -1,6 +1,6 @@
-"""Version 1 of saved encodings, from when libmtmd laid out most families' pictures.
+"""Version 1 of saved encodings, in which most families' pictures have libmtmd's layout.
 
-It has the fields of version 2. Its size cannot be upgraded, as its embeddings fit only the old layout.
+Version 1 has the same fields as version 2. A file cannot be upgraded, as its embeddings fit only that layout.
 """
 
 import math
@@ -23,7 +23,7 @@ def stored_layout(processor: ImageProcessor, size: Size, n_tokens: int, version:
     if version == VERSION and isinstance(processor, AspectGridProcessor | AnyResolutionProcessor):
         return layout_of(processor.encoder.layout(*size))
     if version == VERSION and isinstance(processor, DynamicProcessor):
-        # The size is from before libmtmd resized the picture. Its grid is the nearest to that in shape.
+        # The stored size is from before libmtmd resized the picture, so find the grid nearest to it in shape.
         grids = [(width, n_tokens // width) for width in range(1, n_tokens + 1) if not n_tokens % width]
         grid = min(grids, key=lambda grid: abs(math.log(grid[0] * size[1] / (grid[1] * size[0]))))
         size = processor.pixel_size(grid)

@@ -21,14 +21,14 @@ PART_FIELDS = ("source_lang_code", "target_lang_code")
 
 @dataclass(frozen=True)
 class Text:
-    """It stays text, whatever it spells."""
+    """Plain text. It stays text even if it spells a special token."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class SpecialToken:
-    """One that the model wrote in an earlier turn. No caller's input becomes this."""
+    """A special token that the model wrote in an earlier turn. A caller's input never becomes one."""
 
     text: str
 
@@ -48,11 +48,11 @@ Part: TypeAlias = Text | SpecialToken | Picture
 class Message:
     role: Role
     parts: tuple[Part, ...] = ()
-    # What an assistant thought first. With None, its text may still hold that between the model's markers.
+    # An assistant's reasoning. If this is None, the text may still hold reasoning between its markers.
     reasoning: str | None = None
     part_fields: Mapping[str, str] = field(default_factory=dict)
     tool_calls: tuple[ToolCall, ...] = ()
-    answers: ToolCall | None = None  # the call whose result a tool's message is
+    answers: ToolCall | None = None  # for a tool's message, the call that it answers
 
     @classmethod
     def of(cls, role: Role, parts: Iterable[Part]) -> "Message":
@@ -75,7 +75,7 @@ class Message:
         return _join(self.parts, picture)
 
     def tool_fields(self) -> dict[str, Any]:
-        """Its calls, or the call that it answers, as transformers has them in a message."""
+        """The message's tool calls, or the call that it answers, in the fields that transformers uses."""
         if self.answers:
             return {"tool_call_id": self.answers.id, "name": self.answers.name}
         calls = [
@@ -85,7 +85,7 @@ class Message:
         return {"tool_calls": calls} if calls else {}
 
     def map_images(self, change: Callable[[ImageSource], ImageSource]) -> "Message":
-        """Clips and encoded images, which cannot change, are left as they are."""
+        """Applies `change` to each image, except clips and encoded images, which are immutable."""
         return self.with_parts(
             replace(part, image=change(part.image))
             if isinstance(part, Picture) and (isinstance(part.image, str) or is_image_source(part.image))

@@ -85,7 +85,7 @@ def list_images(images: object) -> list[ImageLike]:
 
 
 def is_image(value: object) -> bool:
-    """Strings are not counted, as they may be text."""
+    """Whether the value is an image. A string never counts as one, since it may be text."""
     return isinstance(value, EncodedImage | Clip | Document) or is_image_source(value)
 
 
@@ -166,7 +166,7 @@ def parse_calls(given: object) -> tuple[ToolCall, ...]:
 
 
 def parse_reference(message: Mapping[Any, Any]) -> ToolCall:
-    """What a tool's message says of its call. Either the id or the name may be empty."""
+    """The id and name of the call that a tool's message answers. Either may be empty."""
     call_id, name = (message.get(key) for key in ("tool_call_id", "name"))
     if not isinstance(call_id, str | None) or not isinstance(name, str | None):
         raise PromptError("The tool_call_id and name of a tool's message are strings.")
@@ -174,7 +174,7 @@ def parse_reference(message: Mapping[Any, Any]) -> ToolCall:
 
 
 def link_results(messages: Sequence[Message]) -> list[Message]:
-    """Sets each result's `answers` to its call. Most formats pair them only by order, so it sorts them."""
+    """Links each tool result to its call, and puts results in the calls' order, as most formats need."""
     if messages[-1].tool_calls:
         raise PromptError("The last message holds tool calls. Add a message with the role tool for each.")
     linked: list[Message] = []
@@ -193,7 +193,7 @@ def link_results(messages: Sequence[Message]) -> list[Message]:
 def _in_order_of_calls(
     results: Iterable[Message], given: Sequence[ToolCall], calls: Sequence[ToolCall]
 ) -> list[Message]:
-    """A result finds its call among those `given` by its id, or else by its name and its order."""
+    """Matches each result to a call in `given`: by id, or else to the first unanswered call of its name."""
     waiting = dict(enumerate(given))
     matched: dict[int, Message] = {}
     others: list[Message] = []

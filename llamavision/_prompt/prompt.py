@@ -20,7 +20,7 @@ THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 _RESERVED_VARIABLES = ("messages", "add_generation_prompt", "bos_token", "eos_token")
 _MAX_VARIABLE_DEPTH = 32
-# Each level of a tool's arguments takes several of its schema.
+# Tools may nest deeper than variables, as each level of arguments takes several levels of schema.
 _MAX_TOOL_DEPTH = 64
 
 
@@ -34,7 +34,7 @@ class PromptOptions:
     template_variables: Mapping[str, Any] | None = None
     tools: tuple[Tool, ...] | None = None
     raw: bool | None = None
-    cacheable: bool = True  # whether the encoder cache keeps what is passed as `images` for long
+    cacheable: bool = True  # if false, the encoder cache keeps the `images` only briefly
 
 
 def check_variables(variables: object) -> dict[str, Any]:
@@ -49,7 +49,10 @@ def check_variables(variables: object) -> dict[str, Any]:
 
 
 def take_switches(variables: dict[str, Any], thinking: bool | None) -> bool | None:
-    """Removes a template's own switches, which mean the same as `thinking`, and returns what all agree on."""
+    """Removes the template's thinking switches from `variables`, and returns the value for `thinking`.
+
+    Raises PromptError if the switches and `thinking` disagree.
+    """
     for name in THINKING_SWITCHES:
         if name not in variables:
             continue
@@ -62,7 +65,7 @@ def take_switches(variables: dict[str, Any], thinking: bool | None) -> bool | No
 
 
 def count_characters(value: object) -> int:
-    """In the strings of data that `map_strings` has checked."""
+    """The total length of the strings in data that `map_strings` has checked."""
     if isinstance(value, Mapping):
         value = [*value, *value.values()]
     if isinstance(value, list):
@@ -115,7 +118,8 @@ class Prompt:
         self._reasoning = reasoning
         self._has_detail = has_detail
         self._pages = pages  # for their text layers, which give drafts
-        self._continues = continues  # it is raw or ends in a started answer, so the reply carries on its text
+        # Whether the reply carries on the prompt's text, as it does for a raw prompt or a started answer.
+        self._continues = continues
         self._n_tokens = count_tokens(content)
 
     @property
@@ -138,7 +142,7 @@ class Prompt:
         return f"<Prompt of {self.n_tokens} tokens, {self.image_tokens} of them from images>"
 
     def _check_options(self, given: PromptOptions) -> None:
-        """It is too late to apply them, so each must be left out or agree."""
+        """The prompt is already built, so each given option must be unset or agree with the prompt's own."""
         agrees = {"detail": given.detail in ("auto", self._options.detail) or self._has_detail(given.detail)}
         for name in ("system", "thinking", "template_variables", "tools", "raw"):
             value, own = getattr(given, name), getattr(self._options, name)

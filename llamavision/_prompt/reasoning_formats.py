@@ -14,7 +14,7 @@ class ReasoningFormat:
     answer_end: str = ""
     # What opens the assistant's turn, where some templates leave that to the model.
     turn: str = ""
-    # The template's variables for reasoning and for none, where it has other switches than the usual ones.
+    # The template variables that turn reasoning on and off, if the template has switches of its own.
     on: Mapping[str, object] = field(default_factory=dict)
     off: Mapping[str, object] = field(default_factory=dict)
 
@@ -117,7 +117,7 @@ _FORMATS = (
 
 
 def find_formats(template_text: str, special_tokens: Container[str]) -> list[ReasoningFormat]:
-    """Those that a template mentions; or if it mentions none, those that the vocabulary has tokens for."""
+    """The formats that a template mentions, or failing that, those whose markers are special tokens."""
     mentioned = [
         form
         for form in _FORMATS

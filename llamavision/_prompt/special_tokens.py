@@ -14,23 +14,23 @@ from llamavision._prompt.prompt import map_strings
 # These marks go inside a spelling, which hides it from the template too. Each is a lone surrogate, so no
 # valid text can hold it.
 
-# In a control token, which the tokenizer can be told to read as text.
+# Marks a control token, which the tokenizer can be told to read as text.
 _ESCAPE = "\udc00"
-# In a user-defined token, which the tokenizer always finds. The text is tokenized in two pieces.
+# Marks a user-defined token. The tokenizer always finds those, so the text is tokenized in two pieces.
 _CUT = "\udc03"
-# In a token that the model wrote, which stays a token.
+# Marks a token that the model wrote, which stays a token.
 _KEEP = "\udc04"
 
 
 class SpecialTokenEscaper:
     def __init__(self, vocab: Vocab, markers: Iterable[str]) -> None:
-        """`markers` mean something in rendered text, whether or not they are tokens."""
+        """`markers` are escaped too, as they have a meaning in rendered text even if they are not tokens."""
         self._vocab = vocab
         controls = {text for text, token in vocab.special_ids.items() if token in vocab.control_tokens}
         any_control = _any_of(sorted(controls, key=len, reverse=True))
         self._control = re.compile(f"({any_control})(?!{_ESCAPE})")
         self._control_start = re.compile(f"(?={any_control}).", re.DOTALL)
-        # Shortest first, as a cut in that one also breaks any longer one that starts with it.
+        # The shortest tags go first, as cutting a tag also breaks any longer tag that starts with it.
         self._tag = re.compile(f"(?=({_any_of(sorted(vocab.special_ids.keys() - controls, key=len))}))")
         self._markers = list(filter(None, markers))
 
@@ -52,7 +52,7 @@ class SpecialTokenEscaper:
         return escaped.with_parts(map(self._escape_part, message.parts))
 
     def escape_data(self, value: object) -> Any:
-        """For tools and calls. A template may write ">" after a key, which must not complete a token."""
+        """Escapes a tool or a call. A template may write ">" after a key, which must not complete a token."""
         return map_strings(lambda text: self.escape(f"{text}>")[:-1], value)
 
     def tokenize(self, rendered: str) -> list[int]:
@@ -86,7 +86,7 @@ def _marked(spelling: str, mark: str) -> str:
 
 
 def _cut_offset(tag: str) -> int:
-    """After the tag's last word, where tokenizers split text anyway."""
+    """Where to cut a tag: after its last word, where tokenizers split text anyway."""
     word = re.match(r".*\w(?=\W)", tag)
     return word.end() if word else 1
 

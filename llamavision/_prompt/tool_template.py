@@ -30,7 +30,7 @@ _PROBE_RESULT = "probe result"
 
 
 class ToolTemplate:
-    """A template that has no tools, or has them in an unknown format, gets a general prompt and format."""
+    """Adapts tools to a template. If it has no known tool format, a general prompt and format are used."""
 
     def __init__(self, template: ChatTemplate, *, is_brief: bool) -> None:
         self._is_brief = is_brief
@@ -42,7 +42,7 @@ class ToolTemplate:
         self.format = [*written, *listed, JSON_CALLS][0]
         self._is_native = bool(written or listed)
         self._writes_calls = bool(written)
-        # LFM2.5's puts quotes around an argument, and escapes nothing in it.
+        # LFM2.5's template puts quotes around an argument, but escapes nothing inside them.
         unescaped = self._probe(replace(_PROBE_CALL, arguments={"a": "a\nb"}))
         quotings = (one for one in self.format.arguments.strings if one.escapes)
         self._lax_quoting = next((q for q in quotings if f"{q.opening}a\nb{q.closing}" in unescaped), None)
@@ -116,7 +116,7 @@ def _write(form: ToolFormat, calls: Sequence[ToolCall]) -> str:
 
 
 def _escaped(quoting: Quoting, call: ToolCall) -> ToolCall:
-    """For a template that writes strings as they are, and lists with Python's `repr`."""
+    """Escapes a call's arguments for a template that writes strings raw, and lists with Python's `repr`."""
     arguments = {
         name: quoting.escape(value) if isinstance(value, str) else map_strings(_KeepsMarks, value)
         for name, value in call.arguments.items()
@@ -125,7 +125,7 @@ def _escaped(quoting: Quoting, call: ToolCall) -> ToolCall:
 
 
 class _KeepsMarks(str):
-    """`repr` would spell out the lone surrogates that escape special tokens."""
+    """A string whose `repr` keeps the lone surrogates that escape special tokens, and does not spell them."""
 
     def __repr__(self) -> str:
         spelled = str.__repr__(self)

@@ -51,7 +51,7 @@ def parse_schema(schema: Any) -> tuple[dict[str, Any], ReplyParser]:
 
 
 def describe_class(kind: Any) -> dict[str, Any]:
-    """Its JSON Schema, which `tighten` has not narrowed yet."""
+    """The class's JSON Schema, before `tighten` narrows it."""
     if hasattr(kind, "model_json_schema"):
         from llamavision._constraints.schemas.pydantic_classes import describe
     else:

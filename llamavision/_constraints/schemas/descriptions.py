@@ -9,7 +9,7 @@ from typing_extensions import NotRequired, Required
 
 
 def description_of(hint: Any, metadata: Iterable[object] = ()) -> str | None:
-    """`metadata` is what has been taken out of the hint's own `Annotated`."""
+    """The hint's description. `metadata` is what pydantic has already taken out of its `Annotated`."""
     inner: Iterable[Any] = (
         get_args(hint) if get_origin(hint) in (Union, UnionType, Required, NotRequired) else ()
     )

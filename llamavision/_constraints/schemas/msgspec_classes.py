@@ -1,6 +1,7 @@
 """The JSON Schema of a dataclass, or of any other type that msgspec parses.
 
-msgspec's own calls a `datetime` just a string, and says little of a dict's keys. This adds what is missing.
+msgspec's own schema calls a `datetime` just a string, and says little of a dict's keys. This module adds what
+is missing.
 """
 
 from itertools import product
@@ -61,7 +62,10 @@ def _classes_in(root: inspect.Type) -> dict[Any, Any]:
 
 
 def _complete(kind: inspect.Type, schema: Any) -> None:
-    """Each case checks the schema's type, so a union's members can all be tried against each option."""
+    """Adds string formats and key types to `schema`, in place.
+
+    Each case checks the schema's shape, so every member of a union can be tried against every option.
+    """
     match kind, schema:
         case inspect.Metadata(type=inner), _:
             _complete(inner, schema)

@@ -1,4 +1,4 @@
-"""The JSON Schema of a pydantic model, with what pydantic's own leaves out of it."""
+"""The JSON Schema of a pydantic model, with the details that pydantic's own schema leaves out."""
 
 import re
 from typing import Any
@@ -65,7 +65,7 @@ class _Generator(GenerateJsonSchema):
         return described
 
     def decimal_schema(self, schema: Any) -> Schema:
-        """A string keeps every digit. Only a number can be held to bounds."""
+        """A decimal may be a string, which keeps every digit, unless it has bounds, which need a number."""
         bounds = {word: float(schema[name]) for name, word in _BOUNDS.items() if schema.get(name) is not None}
         shapes = _digit_counts(schema.get("max_digits"), schema.get("decimal_places"))
         number = {"type": "number", **bounds, "anyOf": [_number_with(*shape) for shape in shapes]}

@@ -1,4 +1,4 @@
-"""Narrows a JSON Schema to the values that can be parsed, by its class or as the dates that it names.
+"""Narrows a JSON Schema, so that every value that fits it can be parsed into its class or date.
 
 A string that a Python type is parsed from gets a pattern, because JSON Schema's own formats allow more than
 the parsers do: the year 0, any 29 February and leap seconds.
@@ -46,7 +46,7 @@ def _uuid(version: str = _HEX, variant: str = _HEX) -> str:
     return f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-{variant}{_HEX}{{3}}-{_HEX}{{12}}"
 
 
-# By the value of a schema's `format`. None stands for any string.
+# The pattern for each value of a schema's `format`. None stands for any string.
 _PATTERNS: dict[str, str | None] = {
     "date": _DATE,
     "time": _TIME + _OFFSET,
@@ -65,7 +65,7 @@ _PATTERNS: dict[str, str | None] = {
     **dict.fromkeys(["binary", "password", "path"]),
 }
 
-# How a value of these formats starts, if its day and its second exist. The format checks the rest.
+# Patterns for the start of a value, which rule out impossible days and seconds. The format checks the rest.
 _REAL_DATE_STARTS = {"date": _DATE, "time": f"{_MINUTE}:[0-5]", "date-time": f"{_DATE}[Tt]{_MINUTE}:[0-5]"}
 
 
@@ -75,16 +75,16 @@ _HOLD_SCHEMAS = {
     *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
     *("anyOf", "oneOf", "allOf"),
 }
-# Those that llguidance enforces.
+# The formats that llguidance enforces.
 _FORMATS = {"date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"}
 
 
 def tighten(root: Schema) -> Schema:
-    """A dict's `propertyNames` may describe any type here, as the parsers read numbers from keys too."""
+    """Narrows a class's schema. `propertyNames` may have any type, as parsers read numbers from keys too."""
     for part in subschemas(root):
         if part.get("format") in _PATTERNS and (pattern := _PATTERNS[part.pop("format")]):
             _add_pattern(part, f"^{pattern}$")
-        # A set drops repeats as it is parsed.
+        # A set drops repeats as it is parsed, so they matter only if it needs several items.
         if part.get("minItems", 0) <= 1:
             part.pop("uniqueItems", None)
         if "propertyNames" in part and (pattern := _key_pattern(part.pop("propertyNames"), root)):
@@ -96,9 +96,10 @@ def tighten(root: Schema) -> Schema:
 
 
 def tighten_parameters(root: Schema) -> Schema:
-    """For a tool's own JSON Schema. Whatever fits the result fits the original."""
+    """Narrows the JSON Schema in a tool's definition. Whatever fits the result also fits the original."""
     parts = list(subschemas(root))
-    # An object's keys may then be listed in several places.
+    # Where schemas are combined, an object's keys may be listed in several places, so other keys stay
+    # allowed.
     is_combined = any(map(_combines_schemas, parts))
     for part in parts:
         # By the standard, an unknown format is only a note.
@@ -158,12 +159,12 @@ def _key_pattern(key: Schema, root: Schema) -> str | None:
 
 
 def _without_anchors(pattern: str) -> str:
-    """llguidance takes them only at the very ends."""
+    """Strips ^ and $, which llguidance accepts only at the very ends of a whole pattern."""
     return pattern.removeprefix("^").removesuffix("$")
 
 
 def _escape(text: str) -> str:
-    """Python's `re.escape` also escapes what Rust's syntax does not let it."""
+    """Escapes text for Rust's regex syntax, which refuses some of the escapes that `re.escape` writes."""
     return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
 
 

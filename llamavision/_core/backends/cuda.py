@@ -143,7 +143,7 @@ def _dotted(version: Version) -> str:
 
 def jetpack() -> int | None:
     """JetPack's major version, or None elsewhere. A wheel's tags cannot tell a Jetson from an Arm server."""
-    # A container may lack the file.
+    # The variable comes first, as a container may lack the release file.
     if override := os.environ.get("LLAMAVISION_JETPACK", "").strip():
         if not (version := re.fullmatch(r"([0-9]{1,2})(\.[0-9]+)*", override)):
             raise DeviceError(f"LLAMAVISION_JETPACK is a version such as 6, not {override!r:.60}.")

@@ -46,7 +46,7 @@ def installed_backends() -> list[Backend]:
 
 
 def device_pointers() -> dict[str, Pointer]:
-    """CUDA's first, then other discrete GPUs, integrated ones, software ones, and the CPU."""
+    """ggml's devices by name, best first: CUDA, other discrete GPUs, integrated, software, the CPU."""
     return _devices_of(os.getpid())
 
 
@@ -152,7 +152,10 @@ def _backends_of(process: int) -> list[Backend]:
 
 
 def _unload_after_fork(backend: Backend) -> Backend:
-    """A driver hangs or aborts in a forked child, and llama.cpp would ask even an unused device its type."""
+    """Unloads a GPU backend in a forked child, where any call to its driver would hang or abort.
+
+    Leaving the device unused is not enough, as llama.cpp asks every device for its type.
+    """
     if not backend.devices:
         return backend
     lib.ggml_backend_unload(lib.ggml_backend_dev_backend_reg(next(iter(backend.devices.values()))))
@@ -184,5 +187,5 @@ def _is_software(pointer: Pointer) -> bool:
 
 @cache
 def _is_integrated(pointer: Pointer) -> bool:
-    """A Jetson's GPU is."""
+    """Whether the GPU shares the host's memory, as a Jetson's does."""
     return bool(lib.ggml_backend_dev_type(pointer) == lib.GGML_BACKEND_DEVICE_TYPE_IGPU)

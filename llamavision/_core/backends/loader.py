@@ -16,7 +16,7 @@ from llamavision._core.native import LIBRARY_DIR, Pointer, close_library, lib, o
 from llamavision._extras import companion_command
 from llamavision.errors import DeviceError
 
-# The htp files are programs for Hexagon's NPU.
+# The htp files are skipped, as they are programs for Hexagon's NPU and not backends.
 _MODULE = re.compile(r"(?:lib)?ggml-(?!htp-)(.+)\.(?:so|dll)")
 
 
@@ -25,7 +25,7 @@ class Companion(NamedTuple):
     nvidia_libraries: tuple[str, ...] = ()  # what it takes from NVIDIA's wheels, in loading order
 
 
-# By their extras, best first.
+# The companion wheels, by the name of the extra that installs each, best first.
 COMPANIONS = {
     "jetpack6": Companion("cuda"),
     "cuda13": Companion(
@@ -75,7 +75,7 @@ def load_backends() -> list[Backend]:
     # A vendor's own backend is faster than OpenCL or Vulkan on the same GPU, so those come last.
     others.sort(key=lambda backend: backend.name in ("opencl", "vulkan"))
 
-    # This comes last: with no backend loaded, it would search the current directory for some.
+    # This call comes last, because with no backend loaded it would search the current directory for one.
     with native_call():
         lib.llama_backend_init()
     return [*others, cpu]
@@ -121,7 +121,7 @@ def _load(name: str, variant: str | None, library: Path) -> Backend:
 
 
 def _register(name: str, library: Path) -> list[Pointer]:
-    # Opened here first, so that ggml's own dlopen gets it with our binding flags.
+    # We open the library first, so that ggml's own dlopen gets the copy that has our binding flags.
     open_library(library)
     before = lib.ggml_backend_dev_count()
     with native_call():
@@ -184,14 +184,14 @@ def find_installed(name: str) -> Path | None:
 
 @contextmanager
 def _manifest(path: Path, extra: str | None) -> Iterator[Any]:
-    """Raises DeviceError if it is of another build, or lacks what the caller reads from it."""
+    """Yields a backend's manifest. Raises DeviceError if it is from another build, or lacks a field."""
     remedy = (
         f"Build its wheel again, and run {companion_command(extra)}." if extra else "Reinstall llamavision."
     )
     try:
         own = json.loads((LIBRARY_DIR / "build.json").read_bytes())["build"]
         manifest = json.loads(path.read_bytes())
-        # ggml compares only an API version, which many commits share.
+        # The builds must match, as ggml itself compares only an API version, which many commits share.
         if manifest["build"] != own:
             raise DeviceError(f"It is of build {manifest['build']}, and llamavision is {own}. {remedy}")
         yield manifest
@@ -200,7 +200,7 @@ def _manifest(path: Path, extra: str | None) -> Iterator[Any]:
 
 
 def _check_jetpack(extra: str) -> None:
-    """Before JetPack 7, a Jetson needs its own CUDA build. One for Arm servers loads, then fails."""
+    """Before JetPack 7, a Jetson needs its own CUDA build. A build for Arm servers loads, then fails."""
     if (version := jetpack()) and (version != 6 if extra == "jetpack6" else version < 7):
         raise DeviceError(f"It is not for JetPack {version}. {cuda.how_to_install()}")
 
