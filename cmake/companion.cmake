@@ -17,7 +17,7 @@ else()
   install(FILES "${CMAKE_BINARY_DIR}/vulkan.json" DESTINATION ${package} COMPONENT python)
 endif()
 
-# The package loads what the backend needs beforehand, by full path, so it has no search path.
+# The backend needs no RPATH, as the package first loads the libraries that it depends on, by their full paths.
 install(TARGETS ggml-${LLAMAVISION_BACKEND} LIBRARY DESTINATION ${package} COMPONENT python)
 install(FILES LICENSE DESTINATION "${SKBUILD_METADATA_DIR}/licenses" COMPONENT python)
 install(FILES "${core_dir}/LICENSE" DESTINATION "${SKBUILD_METADATA_DIR}/licenses/llama.cpp" COMPONENT python)

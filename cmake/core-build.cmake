@@ -44,7 +44,7 @@ set(LLAMA_BUILD_MTMD ON)
 set(LLAMA_BUILD_COMMIT ${core_commit})
 set(LLAMA_BUILD_NUMBER 0)
 set(MTMD_VIDEO OFF)
-# ggml would stamp itself with the commit of whichever repository it lies in.
+# With git, ggml would stamp itself with the commit of whichever repository it lies in.
 set(GIT_EXE OFF)
 
 # Defaults that CMAKE_ARGS may change.
@@ -65,7 +65,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     foreach(feature SSE42 AVX AVX2 BMI2 FMA F16C)
       set(GGML_${feature} OFF)
     endforeach()
-    # A build folder may move to another machine. The hash changes the command there, so the backend is compiled again.
+    # A build folder may move to another machine. A hash of the processor's features goes into the compiler's flags,
+    # so that the backend is compiled again there.
     execute_process(COMMAND "${CMAKE_C_COMPILER}" -march=native -dM -E -x c /dev/null OUTPUT_VARIABLE features)
     string(MD5 processor "${features}")
     set(cpu_flags -march=native -DLV_PROCESSOR=${processor})
@@ -83,10 +84,10 @@ if(GGML_CUDA)
 endif()
 
 set(core_libraries mtmd llama ggml ggml-base)
-# ggml's own list outlives a change of backend in a reused build folder.
+# The backends are read from ggml's dependencies: in a reused build folder, its own list keeps those of earlier builds.
 get_target_property(core_backends ggml MANUALLY_ADDED_DEPENDENCIES)
 
-# Private names, so that another ggml package in the process cannot supply these.
+# The libraries get private names, so that another ggml package in the process cannot supply its own in their place.
 foreach(library IN LISTS core_libraries)
   set_target_properties(${library} PROPERTIES OUTPUT_NAME llamavision-${library})
 endforeach()

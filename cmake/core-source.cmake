@@ -1,5 +1,5 @@
-# Sets core_dir, the patched llama.cpp tree to build; core_commit, which names it; and build_id, which a companion
-# must share.
+# Sets core_dir, the patched llama.cpp tree to build; core_commit, that tree's commit; and build_id, which a companion
+# wheel must share with the base wheel.
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 file(REAL_PATH "${CMAKE_CURRENT_LIST_DIR}/../vendor/llama.cpp" vendor_dir)
@@ -22,7 +22,7 @@ if(LLAMAVISION_CORE)
 else()
   run_vendor_script(fetch.py core_commit)
   set(unpatched_dir "${vendor_dir}/upstream")
-  # Not in the build folder: the companions have their own, and ccache needs the same paths.
+  # The tree stays out of the build folder: each companion has its own folder, and ccache needs the same source paths.
   set(core_dir "${vendor_dir}/patched")
 endif()
 

@@ -22,7 +22,7 @@ function(local_architectures result)
       set(jetpack 6)
     endif()
   endif()
-  # JetPack 6 runs only on Orin, so the GPU need not be visible, as it is not in an image build.
+  # JetPack 6 runs only on Orin, so there is no need to ask the GPU, which is not visible while an image is built.
   if(jetpack STREQUAL "6")
     set(${result} 87-real PARENT_SCOPE)
     return()
@@ -44,7 +44,7 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   elseif(NOT LLAMAVISION_PORTABLE)
     local_architectures(architectures)
   endif()
-  # Failing these, ggml has a list of its own.
+  # If no architectures were found, ggml uses a list of its own.
   if(architectures)
     set(CMAKE_CUDA_ARCHITECTURES "${architectures}")
   endif()

@@ -27,7 +27,7 @@ if(GGML_CUDA)
 endif()
 
 if(GGML_HEXAGON)
-  # The NPU's own programs, which ggml builds apart and looks for beside its backend.
+  # ggml builds the programs that run on the NPU separately, and looks for them beside its backend.
   set(hexagon "${core_dir}/ggml/src/ggml-hexagon")
   get_directory_property(projects DIRECTORY "${hexagon}" DEFINITION HTP_PROJECTS)
   get_directory_property(programs DIRECTORY "${hexagon}" DEFINITION HTP_SKELS)

@@ -83,7 +83,8 @@ llama_model * lv_load_model(const char * path, llama_model_params params) {
 
 llama_model * lv_load_model_outline(const char * path, llama_model_params params, const char * architecture,
                                     int32_t n_tokens) {
-    // A real vocabulary takes longer to build than all the rest. An empty key ends the list.
+    // The vocabulary is replaced by a blank one, as building it takes longer than the rest of this load.
+    // The third override has an empty key, which ends the list.
     llama_model_kv_override overrides[3] = {
         {LLAMA_KV_OVERRIDE_TYPE_STR, "tokenizer.ggml.model", {}},
         {LLAMA_KV_OVERRIDE_TYPE_INT, "", {n_tokens}},

@@ -1,5 +1,5 @@
-// Queues llama.cpp's log for Python, and keeps each thread's errors: the log is their only source.
-// Also turns its failed assertions into errors, where that is safe.
+// Queues llama.cpp's log for Python, and keeps each thread's error lines, as only the log says why a call failed.
+// Also turns llama.cpp's failed assertions into errors, where that is safe.
 
 #include <algorithm>
 #include <cstdio>
@@ -50,8 +50,9 @@ void on_log(ggml_log_level level, const char * text, void *) {
     });
 }
 
-// ggml aborts if this returns. While a file is read or a graph is built, an exception ends only that call.
-// Inside a backend it would leave the other threads waiting for ever. But a GPU's backend allocates on the caller's.
+// ggml aborts the process if this returns, so it throws where that is safe. While a file is read or a graph is built,
+// an exception ends only that call. Inside a backend (a "ggml-" folder) it would leave the other threads waiting for
+// ever. Running out of memory is safe even there, as a GPU's backend allocates on the calling thread.
 void on_failed_assertion(const char * message) {
     const std::string text = message, file = text.substr(0, text.find(':', 2));  // after any drive's letter
     const size_t name = file.find_last_of("/\\") + 1, folder = file.find_last_of("/\\", name - 2) + 1;

@@ -1,5 +1,5 @@
 // The steps of sampling that pass over the whole vocabulary. In NumPy each takes up to half a millisecond.
-// Compilers vectorise these loops anywhere.
+// They need no intrinsics, as compilers vectorise these loops for any processor.
 
 #include <algorithm>
 #include <cmath>
@@ -34,14 +34,14 @@ void lv_softmax_weights(const float * logits, size_t count, float best, float te
     constexpr float log2_e = 1.44269504f;
     constexpr int32_t bias = 127, mantissa_bits = 23;
 
-    // As one loop, GCC would branch on the comparison.
+    // The clamp has a loop of its own. In a single loop, GCC would branch on the comparison.
     const float scale = log2_e / temperature;
     for (size_t i = 0; i < count; i++) {
         const float exponent = (logits[i] - best) * scale;
         weights[i] = exponent > -bias ? exponent : -bias;
     }
     for (size_t i = 0; i < count; i++) {
-        // The lowest exponent gives exactly zero, and none gives a slow denormal.
+        // The lowest exponent gives exactly zero, and no exponent gives a denormal, which would be slow.
         const int32_t biased = int32_t(weights[i] + bias), bits = biased << mantissa_bits;
         float power;
         std::memcpy(&power, &bits, sizeof power);

@@ -14,10 +14,10 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 QUESTION = ["HuggingFaceTB/SmolVLM-256M-Instruct", ROOT / "examples/photos/cat.png"]
-# JetPack 6's.
+# JetPack 6 has glibc 2.35, so a wheel must not need a newer one.
 NEWEST_GLIBC = 35
 VARIANTS = {"Nehalem": "sse42", "Haswell": "haswell"}
-# Orin's Cortex-A78AE has the same instruction sets.
+# qemu emulates this processor in place of Orin's Cortex-A78AE, which has the same instruction sets.
 ARM_PROCESSOR = "cortex-a76"
 
 PROBE = "from wheels import probe; probe.main()"
@@ -65,7 +65,7 @@ def install(python: str, work: Path, *packages: object) -> Path:
 def probe(work: Path, *command: object, code: str = PROBE, ask: bool = False, **variables: str) -> Any:
     """Run wheels/probe.py away from the checkout, with no compiler or any other program on PATH."""
     environment = os.environ | {"PATH": str(work / "empty"), "PYTHONPATH": ""} | variables
-    # It would hold numpy to the host's instruction set under qemu.
+    # Under qemu, this variable would make numpy use the host's instruction set.
     environment.pop("OPENBLAS_CORETYPE", None)
     report = json.loads(run(*command, "-c", code, *(QUESTION if ask else []), cwd=work, env=environment))
     if not Path(report["package"]).is_relative_to(work):
@@ -84,7 +84,7 @@ def check_tokens(report: Any, reference: Any, setting: str) -> None:
 
 
 def check_beside_peer(python: Path, work: Path) -> None:
-    """The loader's own trace shows which library serves each symbol."""
+    """Check, in the dynamic loader's trace, that llama-cpp-python's libraries serve none of our symbols."""
     for index, (manner, code) in enumerate(PEER_IMPORTS.items()):
         trace = {"LD_DEBUG": "bindings", "LD_DEBUG_OUTPUT": str(work / f"trace{index}")}
         report = probe(work, python, code=f"{code}; {PROBE}", ask=True, **trace)

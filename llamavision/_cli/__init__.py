@@ -29,7 +29,7 @@ COMMANDS = {
     "bench": "measure how fast a model runs here",
     "doctor": "show what this install can run on",
 }
-# These share a module. Each of the others has its own.
+# These commands share commands/models.py. Every other command has a module of its own.
 _ON_MODELS = ("pull", "list", "rm", "convert", "quantize")
 
 _FAILED, _BAD_USAGE, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
@@ -42,7 +42,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # the locale's may not hold the answer
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # a locale may lack some characters
     warnings.formatwarning = lambda message, *_, **__: f"llamavision: warning: {message}\n"
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
@@ -80,7 +80,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
-    """Only the chosen command is imported, as some are slow to."""
+    """Imports only the chosen command's module, as some of them are slow to import."""
     module = importlib.import_module(f"{__name__}.commands.{'models' if name in _ON_MODELS else name}")
     getattr(module, f"add_{name}_arguments")(parser)
     parser.set_defaults(run=getattr(module, f"run_{name}"))

@@ -19,7 +19,7 @@ from llamavision._loading.load import load
 from llamavision._threads import start_thread
 from llamavision.errors import Error
 
-# Rounding gives up to a third of this, and another picture ten times as much.
+# Rounding errors reach up to a third of this limit. The wrong picture gives over three times the limit.
 MAX_ERROR = 0.05
 _QUANTS = ("F16", "Q8_0")
 _TIMEOUT_SECONDS = 300  # a driver may first have to compile its kernels
@@ -37,13 +37,13 @@ class DeviceCheck:
     device: str
     passed: bool
     seconds: float
-    # For each step, the size of its difference from the reference, against the size of the reference.
+    # For each step, the norm of its difference from the reference, divided by the norm of the reference.
     errors: dict[str, float] = field(default_factory=dict)
     problem: str | None = None
 
 
 def check_devices() -> Iterator[DeviceCheck]:
-    """The reference is llama.cpp's own CPU kernels."""
+    """Compares each device's results with those of llama.cpp's own CPU kernels."""
     with tempfile.TemporaryDirectory() as folder:
         models = {quant: write_tiny_model(Path(folder), quant) for quant in _QUANTS}
         reference = run_steps(models, "cpu", accelerate=False)
@@ -61,7 +61,7 @@ def check_devices() -> Iterator[DeviceCheck]:
 def run_steps(
     models: dict[str, ModelFiles], device: str, *, accelerate: bool = True, seed: int = 0
 ) -> _Results:
-    """A GPU has other kernels for many tokens than for one, and for each type of weights."""
+    """Runs a prompt and then single tokens with each type of weights, as a GPU has kernels for each case."""
     picture = np.random.default_rng(seed).integers(0, 256, (2 * TILE_SIDE, 2 * TILE_SIDE, 3), np.uint8)
     results = {}
     for quant, files in models.items():

@@ -74,7 +74,7 @@ def add_document_arguments(parser: ArgumentParser) -> None:
 
 
 def add_task_arguments(parser: ArgumentParser) -> None:
-    """The other things to do than to write an answer."""
+    """Adds the flags that score options or extract fields, in place of writing an answer."""
     group = parser.add_mutually_exclusive_group()
     group.add_argument("--option", action="append", dest="options", help="score this answer; repeatable")
     group.add_argument(
@@ -86,7 +86,7 @@ def add_task_arguments(parser: ArgumentParser) -> None:
 
 
 def read_task(arguments: Namespace, question: str | None) -> BatchTask[Any]:
-    """A mistake raises here, so call this before loading a model."""
+    """The task that the flags ask for. A mistake in them raises here, so call this before loading a model."""
 
     def as_flag(name: str) -> str:
         return "--option" if name == "options" else f"--{name.replace('_', '-')}"
@@ -132,11 +132,11 @@ def answer_options(arguments: Namespace) -> lv.Options:
 
 
 def hash_settings(arguments: Namespace, **others: object) -> str:
-    """What decides the answers. Only the flags that were given count, so a new one changes no hash."""
+    """Hashes the settings that decide the answers. Unset flags are left out, so new flags change no hash."""
     settings = answer_options(arguments)
     settings.pop("timeout", None)
     settings.pop("prediction", None)
-    settings.pop("system", None)  # an empty one does not count
+    settings.pop("system", None)  # added back below, unless it is empty
     named = {"system": arguments.system, "template": arguments.chat_template, **others}
     named["lora"] = [
         (lv.ModelFiles(Path(name).expanduser()).fingerprint(), float(scale))
@@ -172,7 +172,7 @@ def _read_template(name: str) -> str:
     if not os.path.exists(name):  # noqa: PTH110 (never raises)
         raise ArgumentTypeError(f"{name} is neither a file nor one of {', '.join(formats)}")
     text = _read_text(name)
-    # Hub repos keep theirs inside chat_template.json or tokenizer_config.json.
+    # Hub repos keep their template inside chat_template.json or tokenizer_config.json.
     try:
         config = json.loads(text)
     except (ValueError, RecursionError) as error:

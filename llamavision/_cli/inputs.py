@@ -10,7 +10,7 @@ from llamavision._runs.scan import FILE_SUFFIXES
 
 
 def literal(name: str) -> str:
-    """A name such as "~/a.png" that exists here is this file. The library would look in the home folder."""
+    """Stops the library from expanding the "~" of a name that exists as it is, in the current folder."""
     return f"./{name}" if name.startswith("~") and os.path.lexists(name) else name
 
 
@@ -35,7 +35,7 @@ def names_picture(word: str) -> bool:
 
 
 def local_file(name: str) -> str | None:
-    """None for stdin, a URL or a pipe."""
+    """The path of the ordinary file that `name` refers to, or None for stdin, a URL or a pipe."""
     path = os.path.expanduser(literal(name))  # noqa: PTH111 (Path's raises for "~a.pdf")
     return path if path != "-" and os.path.isfile(path) else None  # noqa: PTH113 (never raises)
 

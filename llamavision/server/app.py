@@ -24,16 +24,16 @@ from llamavision.server.service import Service
 
 _NAME = r"[a-z0-9_.-]+"
 _AUTHORITY = rf"({_NAME}|\[[0-9a-f:.]+\])(:[0-9]{{1,5}})?"
-# What each list may hold, and an example.
+# For each of create_app's lists, the pattern that its entries must match, and an example for the error.
 _ENTRIES = {
     "image_hosts": (_AUTHORITY, "images.example.com or 10.0.0.5:9000"),
     "allowed_hosts": (rf"\*|{_NAME}", "vision.example.com, with no port"),
     "allowed_origins": (rf"\*|[a-z][a-z0-9+.-]*://{_AUTHORITY}", "http://localhost:5173"),
 }
 
-# Each has `routes(service)`.
+# Each of these modules has a function `routes(service)`.
 _PROTOCOLS = (openai_chat, openai_responses, ollama, page)
-# By how a path begins. Any other error has the shape of chat completions.
+# The start of a request's path decides the shape of its errors. Other paths get that of chat completions.
 _ERROR_BODIES = {"/api/": ollama.error_body, "/v1/responses": openai_responses.error_body}
 
 
@@ -57,7 +57,7 @@ def create_app(
     allowed_hosts: the names that the server answers to, besides localhost and IP addresses; or "*".
     allowed_origins: the other sites whose pages may use the server; or "*".
     image_hosts: the hosts that images may be fetched from. With none, only data URLs are taken.
-    max_body_bytes, max_images, max_pixels: for one request, its images together.
+    max_body_bytes, max_images, max_pixels: limits on one request, which count all its images together.
     max_pending: how many unfinished requests to accept before answering 429.
     """
     if not isinstance(model, lv.Model):

@@ -14,13 +14,13 @@ from llamavision.server.errors import APIError, invalid, unsupported
 
 # How long a client may take to send its body, or to accept a piece of its answer.
 CLIENT_SECONDS = 60.0
-# How long it may take to send a request's whole header, from connecting or from its last answer.
+# How long a client may take to send a request's whole header, after it connects or gets its last answer.
 HEADER_SECONDS = 10.0
 
 Json: TypeAlias = dict[str, Any]
 Struct = TypeVar("Struct", bound=msgspec.Struct)
 
-# Each JSON value costs far more memory and time than its bytes do.
+# Values have a limit of their own, as a parsed value costs far more memory and time than its bytes do.
 _MAX_VALUES = 500_000
 
 
@@ -38,7 +38,7 @@ class Limits:
 
 
 def raise_with(limit: str) -> str:
-    """How an error names the flag of one of the `Limits`."""
+    """A sentence for an error message, which names the flag that sets one of the `Limits`."""
     return f"The server's --{limit.replace('_', '-')} sets this limit."
 
 
@@ -85,9 +85,10 @@ def read_struct(
     neutral: Mapping[str, list[Any]] | None = None,
     prefix: str = "",
 ) -> Struct:
-    """Other fields are refused, unless null, `ignored`, or with a `neutral` value that asks for nothing.
+    """Converts `fields` to the struct `kind`.
 
-    `prefix` is where `fields` are in the body.
+    A field that `kind` lacks is refused, unless it is null, is in `ignored`, or has one of its `neutral`
+    values, which ask for nothing. `prefix` is the path to `fields` in the body, for error messages.
     """
     fields = {name: _int_if_whole(value) for name, value in without_nulls(fields).items()}
     for name, value in fields.items():
@@ -104,7 +105,7 @@ def read_struct(
 
 
 def without_nulls(value: Any) -> Any:
-    """For an object, or each object in a list. Clients send their unused fields as null."""
+    """Drops the null fields of an object, or of each object in a list. Clients send unused fields as null."""
     if isinstance(value, list):
         return [without_nulls(item) if isinstance(item, dict) else item for item in value]
     return {name: one for name, one in value.items() if one is not None} if isinstance(value, dict) else value

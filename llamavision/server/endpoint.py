@@ -28,7 +28,7 @@ class Responder(ABC):
 
     @abstractmethod
     def piece(self, piece: Piece) -> bytes:
-        """It also opens the stream with the first piece, and closes it with the last."""
+        """Encodes one piece. It adds the stream's opening to the first, and its closing to the last."""
 
     @abstractmethod
     def failure(self, error: APIError) -> bytes:
@@ -47,7 +47,7 @@ class Call:
     _send: Send
 
     def take_fields(self) -> Json:
-        """Keeps no copy, so that large data URLs are freed once they are decoded."""
+        """Hands over the body's fields and keeps no copy, so that large data URLs are freed once decoded."""
         fields, self._fields = self._fields, {}
         return fields
 
@@ -86,7 +86,7 @@ def post_route(service: Service, path: str, handle: Callable[[Call], Awaitable[N
         service.release(call.ticket)
 
     async def endpoint(scope: Scope, receive: Receive, send: Send) -> None:
-        # Before the body is read, so that a request that is refused costs no memory.
+        # Admission comes before the body is read, so that a request that is refused costs no memory.
         with service.admit() as ticket:
             body = await read_body(Request(scope, receive), service.limits.max_body_bytes)
             ticket.body_bytes = len(body)

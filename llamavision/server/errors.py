@@ -38,7 +38,7 @@ def unsupported(param: str, remedy: str = "Leave it out.") -> APIError:
 
 
 def check_open(model: lv.Model) -> None:
-    """The library's message says whether the model was closed, or was loaded before a fork."""
+    """Raises a 503 if the model was closed, or was loaded before a fork. The library's message says which."""
     try:
         model._pipeline.engine.check_usable()
     except lv.ModelError as error:
@@ -72,7 +72,7 @@ def to_api_error(error: Exception) -> APIError:
 
 
 def to_json(value: Any) -> bytes:
-    """ASCII, as a message may quote a lone surrogate, and some clients split lines at U+2028."""
+    """Writes only ASCII, as a message may quote a lone surrogate, and some clients split lines at U+2028."""
     return json.dumps(value, separators=(",", ":")).encode()
 
 

@@ -35,7 +35,7 @@ class Metrics:
             Gauge(name, meaning, **ours).set_function(read)
 
     def record(self, usage: lv.Usage, replies: list[lv.Reply]) -> None:
-        """For one request, with all its answers."""
+        """Records one request. `replies` are all of its answers."""
         for name, counter in self._tokens.items():
             counter.inc(getattr(usage, name))
         if all(reply.finish_reason != "cancelled" for reply in replies):

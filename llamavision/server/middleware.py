@@ -24,9 +24,9 @@ _CLIENT_LEFT = 499  # nginx's convention
 
 # The scope key under which a request's token counts are left for its log line.
 SUMMARY = "llamavision.summary"
-# The key of a cancel scope with which a server that is stopping ends the request, wherever that waits.
+# The scope key of the request's cancel scope, which the server cancels when it is stopping.
 STOP = "llamavision.stop"
-# Once a stream has begun, the key of the function that gives its last bytes for an error.
+# The scope key of the function that turns an error into a stream's last bytes. It is set as a stream begins.
 STREAM_FAILURE = "llamavision.stream_failure"
 
 # Gives an error the shape of the protocol that the request is for.
@@ -54,7 +54,7 @@ class CheckHostAndOrigin:
         await self._app(scope, receive, send)
 
     def _allows_host(self, host: str) -> bool:
-        """Names must be listed, against DNS rebinding. That attack cannot use an IP address."""
+        """Names must be listed, to stop DNS rebinding. IP addresses pass, as that attack needs a name."""
         if not (match := _HOST.fullmatch(host)):
             return False
         name = match[1] or match[2]
@@ -65,7 +65,7 @@ class CheckHostAndOrigin:
         return (
             origin in (None, f"http://{host}", f"https://{host}", *self._origins)
             or "*" in self._origins
-            # Pages cannot set this one, and it survives a proxy that rewrites Host.
+            # Pages cannot set this header, and it survives a proxy that rewrites Host.
             or headers.get("sec-fetch-site") == "same-origin"
         )
 
@@ -152,7 +152,7 @@ class ReportErrors:
             raise
         except Exception as error:
             api_error = to_api_error(error)
-            # A stream keeps its error, whose traceback keeps the stream, and so the request's pictures.
+            # A stream and its error's traceback refer to each other, which would keep the pictures alive.
             error.__traceback__ = None
             await exchange.drain()
             await exchange.send_error(api_error)
@@ -186,7 +186,7 @@ class _Exchange:
         if failure := self._scope.get(STREAM_FAILURE):
             self.status = api_error.status
             await self.send({"type": "http.response.body", "body": failure(api_error)})
-        elif self.status:  # the rest of another answer is due, which the client is not taking
+        elif self.status:  # a response has already begun, so an error cannot be sent in its place
             raise ClientDisconnect
         else:
             response = json_response(
@@ -195,7 +195,10 @@ class _Exchange:
             await response(self._scope, self.receive, self.send)
 
     async def drain(self) -> None:
-        """Closing on a client that is still sending resets the connection, and it never sees the answer."""
+        """Reads the rest of the body if the connection is about to close.
+
+        Closing while the client is still sending resets the connection, and the client never sees the answer.
+        """
         headers = Request(self._scope).headers
         closes = self._scope.get("http_version") == "1.0" or "close" in headers.get("connection", "").lower()
         if closes and "expect" not in headers and not self.status:

@@ -10,12 +10,13 @@ from llamavision.errors import PixelLimitError
 from llamavision.server.body import Limits, raise_with
 from llamavision.server.errors import APIError, invalid
 
-# For `max_tokens`: the library ends an answer with the context in any case.
+# A `max_tokens` that sets no limit. The library still ends an answer when the context is full.
 NO_LIMIT = 2**31
 
 FETCH_SECONDS = 30.0
 
-# A video may take a minute. While it does, it gives up its turn, so that pictures and text do not wait.
+# Decoding a video may take a minute. Its request gives up its turn to be prepared meanwhile, so that requests
+# with pictures and text do not wait. This semaphore limits how many videos are decoded at once.
 _video_turns = threading.BoundedSemaphore(4)
 
 
@@ -32,7 +33,7 @@ class Attachment:
 
 @dataclass
 class Query:
-    # As the library takes them. Each one's content is a list of text parts and Attachments.
+    # Messages are in the library's format, except that each content is a list of text parts and Attachments.
     messages: list[dict[str, Any]]
     options: lv.Options = field(default_factory=lv.Options)
     tools: list[dict[str, Any]] = field(default_factory=list)
@@ -50,7 +51,7 @@ def text_part(text: str) -> dict[str, str]:
 
 
 def as_data_url(data: str) -> str:
-    """From plain base64, or from a data URL."""
+    """Turns plain base64 into a data URL. A data URL is returned as it is."""
     return data if lv.is_data_url(data) else f"data:;base64,{data}"
 
 
@@ -74,11 +75,11 @@ class AttachmentReader:
                 self._bytes_left -= len(attachment.source)
 
     def decode(self) -> list[lv.ImageLike]:
-        """It is slow, so call it while a request is prepared."""
+        """Decoding is slow, so call this on the thread that prepares the request, not on the event loop."""
         return list(map(self._decode, self._attachments))
 
     def _decode(self, attachment: Attachment) -> lv.ImageLike:
-        """The attachment gives up its source, which may be large."""
+        """Also clears the attachment's source, which may be large, so that its memory is freed."""
         source, attachment.source = attachment.source, b""
         try:
             if attachment.kind == "document":
@@ -104,7 +105,7 @@ class AttachmentReader:
         return clip
 
     def _open_document(self, document: lv.Document) -> lv.Document:
-        """The pages are drawn later, at the size that the model takes."""
+        """Counts the pages against the limits. They are drawn later, at the size that the model takes."""
         self._count(len(document) - 1)
         n_pixels = sum(width * height for width, height in (page.size for page in document))
         if n_pixels > self._pixels_left:

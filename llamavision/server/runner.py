@@ -18,32 +18,35 @@ from llamavision.server.errors import log
 from llamavision.server.middleware import STOP
 
 _MAX_CONNECTIONS = 10_000
-# A newer connection is not closed to make room, as its request may be on its way.
+# A connection that has been idle for less than this is not closed to make room: a request may be on its way.
 _MIN_IDLE_SECONDS = 0.25
 _RETRY_SECONDS = 0.05
 _WARNING_SECONDS = 60.0
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
-# Requests have this long to finish, and then clients have the second time to take their 503.
-# Container runtimes kill a process 10 s after they ask it to stop.
+# When the server stops, requests have _GRACE_SECONDS to finish, and clients then have _FLUSH_SECONDS to read
+# their 503. Both are short because container runtimes kill a process 10 s after they ask it to stop.
 _GRACE_SECONDS = 5
 _FLUSH_SECONDS = 2
 
-# The key in a request's state under which its connection is.
+# The key of the connection's transport in a request's state.
 _TRANSPORT = "llamavision.transport"
 
 
 class Connections:
-    """A connection is idle while the app has no request of it, whatever bytes it sends."""
+    """Accepts connections, and closes those that stay idle.
+
+    A connection is idle while the app is handling none of its requests, even if the client is sending bytes.
+    """
 
     def __init__(self) -> None:
         self._requests: dict[asyncio.Transport, int] = {}
-        # When each became idle, longest first, and the timer that will close it.
+        # For each idle connection, longest idle first: when it became idle, and the timer that will close it.
         self._idle: dict[asyncio.Transport, tuple[float, asyncio.TimerHandle]] = {}
         self._warned = -math.inf
 
     async def accept(self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> NoReturn:
-        """In place of asyncio's own server, which accepts until no file is left and then logs each try."""
+        """Replaces asyncio's server, which accepts until file descriptors run out, and then logs each try."""
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
         opening: set[asyncio.Task[None]] = set()
@@ -128,7 +131,7 @@ async def _open(client: socket.socket, protocol: Callable[[], asyncio.Protocol])
 
 
 def _max_connections() -> int:
-    """Half of the files that may be open. The rest are for fetching images, and for imports."""
+    """Connections may take half of the limit on open files. Fetching images and imports need the rest."""
     if sys.platform == "win32":
         return _MAX_CONNECTIONS
     import resource
@@ -162,7 +165,7 @@ class Runner(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         if self._accepting.done():
-            self._accepting.result()  # raises, as a server that accepts no one must not run on
+            self._accepting.result()  # raises the task's error: a server that cannot accept must stop
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -182,7 +185,7 @@ class Runner(uvicorn.Server):
             request.cancel()
 
     def _protocol(self) -> Callable[[], asyncio.Protocol]:
-        """Whichever HTTP implementation uvicorn chose, made to report its connection."""
+        """Subclasses the HTTP protocol that uvicorn chose, to report when a connection opens and closes."""
         connections, config, server_state = self._connections, self.config, self.server_state
         implementation: Any = config.http_protocol_class
 

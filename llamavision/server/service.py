@@ -18,15 +18,16 @@ from llamavision.server.query import Attachment, AttachmentReader, Query
 
 Result = TypeVar("Result")
 
-# The default for max_tokens when the model reasons. The library's would seldom leave room for the answer.
+# The default for max_tokens when the model reasons. The library's default seldom leaves room for the answer.
 _REASONING_MAX_TOKENS = 4096
-# And for a document model, whose answer is a whole page.
+# The default for max_tokens with a document model, whose answer is a whole page.
 _PAGE_MAX_TOKENS = 8192
-# Tokenising megabytes takes long, only to find that they do not fit. Prose has about 4 characters a token.
+# Text that is far too long for the context is refused by its length, as tokenising megabytes is slow.
+# Prose has about 4 characters a token.
 _MAX_CHARACTERS_PER_TOKEN = 16
 _MIN_TEXT_LIMIT = 1_000_000
 
-# Pieces of a call's arguments are not sent. Clients such as LangChain would mend half a call, and run it.
+# A tool call is only ever sent whole. Given half of its arguments, LangChain would mend the call and run it.
 Event: TypeAlias = lv.ReasoningEvent | lv.TextEvent | lv.ToolCallEvent | lv.Reply
 
 
@@ -96,7 +97,10 @@ class Service:
         return reader
 
     async def _request(self, ticket: Ticket, query: Query) -> Callable[[], lv.Prompt]:
-        """The library calls the result when the request has its turn. Several answers share one prompt."""
+        """Returns a function that builds the prompt, which the library calls when the request has its turn.
+
+        The function caches its result, so that several answers share one prompt.
+        """
         self._check_length(query)
         reader = await self._fetch(ticket, [part for part in query.parts if isinstance(part, Attachment)])
         return cache(partial(self._build, query, reader))
@@ -123,7 +127,7 @@ class Service:
     def _options(self, query: Query) -> lv.Options:
         options = query.options.copy()
         if self.model.page_format == "doctags":
-            # DocTags are control tokens. One of docling's presets asks to skip those, and finds no document.
+            # DocTags are control tokens. One of docling's presets asks to skip them, which loses the markup.
             options["skip_special_tokens"] = False
             options["max_tokens"] = options.get("max_tokens") or _PAGE_MAX_TOKENS
         elif self._thinks(query):
@@ -156,9 +160,9 @@ class Service:
 
 @dataclass(frozen=True)
 class Piece:
-    index: int  # of its answer
+    index: int  # which of the request's answers this piece belongs to
     event: Event  # an answer's last piece is its Reply
-    logprobs: Sequence[lv.TokenLogprob]  # those that no earlier piece has given
+    logprobs: Sequence[lv.TokenLogprob]  # of the tokens since this answer's previous piece
 
 
 class Answers:
@@ -172,7 +176,7 @@ class Answers:
         self._streams: list[lv.Stream] = []
 
     async def pieces(self) -> AsyncIterator[Piece]:
-        """The answers take turns. The others start once the first has begun, and so reuse its prompt."""
+        """Interleaves the answers. The first answer begins alone, so that the others reuse its prompt."""
         running = [self._pieces(0, self._start())]
         piece = await anext(running[0])
         running += [self._pieces(index, self._start()) for index in range(1, self._count)]
@@ -183,13 +187,13 @@ class Answers:
                 yield next_piece
 
     async def replies(self) -> list[lv.Reply]:
-        if self._count == 1:  # with no one waiting for them, its pieces need not wake the event loop
+        if self._count == 1:  # awaiting the reply alone avoids waking the event loop for each piece
             return [await self._start()]
         ends = {piece.index: piece.event async for piece in self.pieces()}
         return [cast(lv.Reply, ends[index]) for index in range(self._count)]
 
     async def close(self) -> list[lv.Reply]:
-        """Cancels the unfinished ones. Returns the replies of all that did not fail."""
+        """Cancels the unfinished answers. Returns the reply of each answer that did not fail."""
         replies = []
         for stream in self._streams:
             stream.close()
@@ -220,7 +224,7 @@ class Answers:
 
 
 def total_usage(replies: Sequence[lv.Reply]) -> lv.Usage:
-    """The prompt counts once."""
+    """The usage of a request's answers together. The prompt that they share counts once."""
     names = ("completion_tokens", "draft_tokens", "accepted_draft_tokens", "reasoning_tokens")
     return replace(
         replies[0].usage, **{name: sum(getattr(one.usage, name) for one in replies) for name in names}

@@ -10,11 +10,12 @@ extern "C" {
 
 // The kernel sets that this processor can run, best first, then NULL.
 const char * lv_kernel_name(int index);
-// Whether they multiply weights of this quantised type.
+// Whether our kernels can multiply weights of this quantised type.
 bool lv_kernels_take(enum ggml_type type);
 
-// The device is not registered, so only the models that are given it use it. Its backends compute on
-// `pool`, one at a time, and end early once `should_abort(abort_data)` is true. NULL if there are no such kernels.
+// Returns a device that uses the named kernel set, or NULL if this processor cannot run that set. The device is not
+// registered with ggml, so a model uses it only when given it. Its backends compute on `pool`, one at a time, and
+// end early once `should_abort(abort_data)` is true.
 // With `int8`, large matmuls and attention are computed in 8 bits.
 ggml_backend_dev_t lv_accelerator_new(const char * kernels, bool int8, struct ggml_threadpool * pool, int n_threads,
                                       bool (*should_abort)(void *), void * abort_data);

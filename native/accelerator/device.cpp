@@ -21,7 +21,7 @@ struct Accelerator : ggml_backend_device {
     lv::Plan plan;
 };
 
-// llama.cpp matches each layer's device against its backends', so this backend still reports the CPU as its device.
+// This backend still reports the CPU as its device, as llama.cpp compares that with the device of each layer.
 struct Backend : ggml_backend {
     ggml_backend_t stock;
     Accelerator & accelerator;

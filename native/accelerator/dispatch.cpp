@@ -17,7 +17,7 @@ namespace lv {
 extern const Kernels avx2_kernels, avx_vnni_kernels, avx512_kernels;
 extern const Kernels neon_dotprod_kernels, neon_i8mm_kernels;
 
-// Each of these lists the best set first.
+// Each version of find_kernels lists the best set first.
 #if defined(LV_AVX2)
 
 static std::vector<const Kernels *> find_kernels() {
@@ -25,7 +25,7 @@ static std::vector<const Kernels *> find_kernels() {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
     std::vector<const Kernels *> found = {&avx2_kernels};
 #ifdef LV_AVX_VNNI
-    // Nor can Clang before 18 ask about AVX-VNNI.
+    // CPUID is read directly, as Clang before 18 cannot ask about AVX-VNNI.
     unsigned eax, ebx, ecx, edx;
     if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4) found.insert(found.begin(), &avx_vnni_kernels);
 #endif

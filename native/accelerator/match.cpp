@@ -39,7 +39,7 @@ bool is_contiguous_f32(const ggml_tensor * tensor) {
     return has_contiguous_rows(tensor, {GGML_TYPE_F32}) && ggml_is_contiguous(tensor);
 }
 
-// Only weights are safe to read in a fused operation: the allocator may reuse any other tensor's memory for its output.
+// Only weights are safe to read in a fused operation: the allocator may reuse any other tensor's memory for the output.
 bool is_weight(const ggml_tensor * tensor) {
     return tensor->buffer && ggml_backend_buffer_get_usage(tensor->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
 }

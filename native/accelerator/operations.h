@@ -18,8 +18,8 @@ struct Range {
     float low, high;
 };
 
-// With x = input x weights + bias, clamped to any range, out is one of x, activation(x),
-// x + residual and x * activation(gate).
+// Let x be the product of input and weights, plus bias, and clamped to `range` if there is one.
+// Then out is x, activation(x), x + residual or x * activation(gate).
 struct Matmul {
     const ggml_tensor * weights;
     const ggml_tensor * input;
@@ -51,7 +51,7 @@ struct Operation {
 
 struct Scratch {
     char * shared;  // for all threads, and kept from one stage to the next
-    char * mask;    // the same, and kept from one attention to the next
+    char * mask;    // for all threads, and kept from one attention to the next
     char * local;   // for this thread alone
 };
 
@@ -59,7 +59,7 @@ struct Scratch {
 struct Stage {
     void (*run)(const Operation &, Scratch, int64_t item) = nullptr;
     int64_t n_items = 0;
-    // Set if an earlier stage finds out how many of them there really are.
+    // Set if only an earlier stage finds out the number of items. `n_items` is then an upper bound.
     int64_t (*count_items)(const Operation &, Scratch) = nullptr;
 };
 
@@ -68,8 +68,8 @@ struct Schedule {
     size_t shared_bytes = 0;
     size_t thread_bytes = 0;
     size_t mask_bytes = 0;
-    // Set if the first stages only prepare this tensor. They are then skipped while their result is still there:
-    // in mask scratch if the schedule has any, and otherwise in shared scratch.
+    // Set if the first `n_preparing_stages` only prepare this tensor. They are skipped if an earlier operation's result
+    // is still in scratch. That result is in mask scratch if the schedule has any, and otherwise in shared scratch.
     const ggml_tensor * prepared = nullptr;
     size_t n_preparing_stages = 1;
 };

@@ -11,7 +11,8 @@ namespace {
 
 const ggml_tensor * owner(const ggml_tensor * tensor) { return tensor->view_src ? tensor->view_src : tensor; }
 
-// What first stages have left in scratch. The Q, K and V projections share an input, and layers share a mask.
+// The tensor that an operation's first stages have left prepared in scratch, so that a later operation can skip
+// those stages. The Q, K and V projections share an input in this way, and layers share a mask.
 struct Prepared {
     const ggml_tensor * source = nullptr;
     decltype(Stage::run) by = nullptr;
@@ -90,11 +91,11 @@ void Plan::add(const Operation & operation, const Stage & stage) {
 void Plan::run(ggml_tensor *, int thread, int, void * data) {
     Step & step = *static_cast<Step *>(data);
     const Plan & plan = *step.plan;
-    // llama.cpp can give the stock backend more threads than have scratch.
+    // llama.cpp can give the stock backend more threads than this plan has scratch memory for.
     if (thread >= plan.n_threads) return;
     CacheLine *shared = plan.scratch.get(), *mask = shared + plan.shared_lines;
     const Scratch scratch = {shared->bytes, mask->bytes, mask[plan.mask_lines + thread * plan.thread_lines].bytes};
-    // ggml only stops between nodes, and attention over a large image is a long one.
+    // ggml checks for an abort only between nodes. Attention over a large image takes long, so it checks between items.
     const bool long_running = step.operation.node->op == GGML_OP_FLASH_ATTN_EXT;
     const int64_t n_items = step.stage.count_items ? step.stage.count_items(step.operation, scratch) : step.stage.n_items;
     for (int64_t item; (item = step.next_item.fetch_add(1, std::memory_order_relaxed)) < n_items;) {

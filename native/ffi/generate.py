@@ -9,7 +9,7 @@ CORE_HEADERS = ["ggml-backend.h", "llama.h", "mtmd.h", "mtmd-helper.h"]
 
 
 def declarations(header: Path) -> str:
-    """A real header, without the lines that only a compiler understands."""
+    """A header's text, without the preprocessor and `extern "C"` lines that cffi cannot parse."""
     lines = header.read_text().splitlines()
     return "\n".join(line for line in lines if not line.startswith("#") and 'extern "C"' not in line)
 

@@ -1,1 +1,1 @@
-"""One module for each subcommand, with `add_arguments` and `run`."""
+"""The subcommands. Each has two functions, `add_NAME_arguments` and `run_NAME`."""

@@ -35,7 +35,7 @@ def run_ask(arguments: Namespace) -> None:
     task = flags.read_task(arguments, question)
     if (arguments.start or arguments.end is not None) and not arguments.video:
         raise lv.PromptError("--start and --end choose a part of a --video, and there is none.")
-    # Before loading, so that a mistyped name does not wait for a download.
+    # The inputs are opened before the model loads, so that a mistyped name fails before any download.
     images: list[lv.ImageLike] = [inputs.open_image(name, arguments) for name in pictures]
     for name in arguments.video:
         video = sys.stdin.buffer if name == "-" else inputs.literal(name)

@@ -50,7 +50,7 @@ def run_chat(arguments: Namespace) -> None:
 
 
 def _open(name: str, arguments: Namespace) -> lv.ImageLike:
-    return inputs.open_image("./-" if name == "-" else name, arguments)  # stdin has the questions
+    return inputs.open_image("./-" if name == "-" else name, arguments)  # stdin is for the questions
 
 
 def _lines() -> Iterator[str]:

@@ -32,7 +32,7 @@ class _Trace:
     embeddings: NDArray[np.float32]
     tokens: list[int]
     logits: NDArray[np.float32]
-    """Those from which each of `tokens` was, or would have been, chosen."""
+    """For each of `tokens`, the logits that the model gave just before it."""
     prompt_tokens: int
     encode: float
     prefill: float
@@ -62,7 +62,7 @@ def run_compare(arguments: Namespace) -> None:
     reference_files = lv.download(arguments.reference, mmproj=arguments.reference_mmproj)
     candidate_files = lv.download(arguments.candidate, mmproj=arguments.candidate_mmproj)
 
-    # One at a time, as two large models may not fit together.
+    # The models are loaded one at a time, as two large ones may not fit in memory together.
     with _load(reference_files, images[0], arguments) as model:
         vocabulary = _vocabulary(model)
         reference = [_trace(model, image, None, arguments) for image in images]
@@ -90,7 +90,7 @@ def run_compare(arguments: Namespace) -> None:
 
 
 def _load(files: lv.ModelFiles, image: NDArray[np.uint8], arguments: Namespace) -> lv.Model:
-    """With the caches and drafts off and the weights paged in, so that the times are fair."""
+    """Loads a model with caches and drafts off, and pages its weights in, so that the times are fair."""
     plain: dict[str, Any] = {"cache_bytes": 0, "reuse_prefix": False, "speculate": False}
     model = lv.load(files, device=arguments.device, threads=arguments.threads, **plain)
     model.generate(arguments.prompt, image, detail="low", max_tokens=2)

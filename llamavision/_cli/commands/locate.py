@@ -23,7 +23,7 @@ def add_locate_arguments(parser: ArgumentParser) -> None:
 
 
 def run_locate(arguments: Namespace) -> None:
-    # Before loading, so that a mistake does not wait for a download.
+    # The arguments are checked before the model loads, so that a mistake fails before any download.
     flags.answer_options(arguments)
     document = inputs.open_document(arguments.picture, arguments)
     if len(document) > 1:

@@ -38,7 +38,7 @@ def add_parse_arguments(parser: ArgumentParser) -> None:
 
 
 def run_parse(arguments: Namespace) -> None:
-    # Before loading, so that a mistake does not wait for a download.
+    # The arguments are checked before the model loads, so that a mistake fails before any download.
     flags.answer_options(arguments)
     document = inputs.open_document(arguments.document, arguments)
     _prepare_targets(arguments)
@@ -71,7 +71,7 @@ def _parse(
     parsed = model.parse(document, pages=rest, ordered=False, **options) if rest else ()
     suffix = arguments.output.suffix.lower() if arguments.output else ""
     form = _FORMATS.get(suffix, pages.JSON if arguments.json else pages.MARKDOWN)
-    # On one terminal, the bar would break up the pages.
+    # When the pages are printed to the terminal, a progress bar would break them up.
     quiet = arguments.quiet or (not arguments.output and sys.stdout.isatty())
     failed = []
     with (

@@ -55,9 +55,9 @@ def run_serve(arguments: Namespace) -> None:
     options = {name: value for name, value in options.items() if value is not None}
     if arguments.host and ":" not in arguments.host:
         options["allowed_hosts"] = [*options.get("allowed_hosts", []), arguments.host]
-    # uvicorn raises the signal again once it has stopped. That would end the process before the model closes.
+    # uvicorn raises SIGTERM again once it has stopped, which would kill the process before the model closes.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    # Before loading, so that a port in use does not wait for a download.
+    # The port is opened before the model loads, so that a port in use fails before any download.
     with _listen(arguments.host, arguments.port) as listener, flags.load_model(arguments) as model:
         try:
             app = create_app(model, name=arguments.name or _hub_name(arguments.model), **options)

@@ -43,7 +43,7 @@ def run_watch(arguments: Namespace) -> None:
         raise lv.PromptError("--count must be at least 1.")
     task = flags.read_task(arguments, arguments.question)
     source = int(arguments.source) if arguments.source.isdecimal() else inputs.literal(arguments.source)
-    # Before loading, so that a mistyped name does not wait for a download.
+    # The source is checked before the model loads, so that a mistyped name fails before any download.
     lv.check_watch_source(source)
 
     with flags.load_model(arguments) as model:

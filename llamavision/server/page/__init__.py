@@ -50,7 +50,7 @@ def _file_route(name: str) -> Route:
 
 
 async def _preview(call: Call) -> None:
-    """Browsers cannot draw a HEIC, a TIFF or a PDF, and cannot tell what the server will take."""
+    """Checks a file and makes its thumbnail, which a browser cannot do for a HEIC, a TIFF or a PDF."""
     file = Attachment("file", as_data_url(read_struct(call.take_fields(), _Upload).file), "document")
     await call.send_json(await call.service.decode(call.ticket, [file], _describe))
 

@@ -10,7 +10,7 @@ const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds 
 const RECONNECT_SECONDS = 2;
 const DEFAULT_QUESTION = $("question").defaultValue;
 
-let model = null; // the server's description of it
+let model = null; // the server's description of its model
 let attached = []; // the files for the next question
 let attaching = Promise.resolve(); // files are added one at a time, in order
 let running = null; // the AbortController of the question or live loop under way
@@ -18,7 +18,7 @@ let reconnecting = null; // a timer
 
 // The server
 
-// It is asked again and again, as it may have been restarted with another model.
+// This runs before each question and on each focus, as the server may have been restarted with another model.
 async function refreshModel() {
   clearTimeout(reconnecting);
   try {
@@ -75,7 +75,7 @@ function attach(files) {
         setAttached([...attached, { name: file.name, url, preview, pages: format === "PDF" || pages > 1 ? pages : 0 }]);
         if (webcam.isOpen()) stop();
       } catch (error) {
-        // The server's advice on what is no picture is meant for programmers.
+        // The server's message for a file that is not a picture is meant for programmers.
         const isNoPicture = error.message.startsWith("Cannot find a picture");
         const reason = isNoPicture ? "It is not a picture or a PDF." : error.message.replace("the data URL", "it");
         refusals.push(`${file.name} was not added. ${reason}`);
@@ -99,7 +99,7 @@ function settings() {
   return { max_tokens: limit || null, reasoning_effort: $("think").checked ? "medium" : "none" };
 }
 
-// Streams an answer into `turn`, and returns its finish reason. `onFirstWords` comes before they are shown.
+// Streams an answer into `turn`, and returns its finish reason. Calls `onFirstWords` just before any text is shown.
 async function answer(turn, messages, signal, onFirstWords) {
   let timings, reason;
   for await (const chunk of server.complete({ messages, ...settings() }, signal)) {
@@ -116,7 +116,7 @@ async function answer(turn, messages, signal, onFirstWords) {
 }
 
 async function ask(signal) {
-  // If a file is refused meanwhile, the question was not meant to go without it.
+  // Wait for the files that are being added. If one is refused, the question must not be sent without it.
   await attaching;
   if (!$("problem").hidden) return;
   await refreshModel();

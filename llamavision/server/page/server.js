@@ -11,7 +11,7 @@ export class Failure extends Error {
 let key = "";
 
 export function setKey(text) {
-  // A header cannot hold these, and `fetch` would fail just as it does with no server.
+  // With a character that a header cannot hold, `fetch` would fail just as it does when there is no server.
   const [odd] = text.trim().match(/[^!-~]/u) ?? [];
   if (odd) {
     const named = /\s/u.test(odd) ? "a space" : odd;
@@ -35,7 +35,7 @@ async function call(path, body, signal) {
   throw error ? failureOf(error) : new Failure(`The server answered ${response.status}.`);
 }
 
-// A message begins with the request's field, which means nothing to a visitor.
+// An error's message begins with the name of the request's field, which means nothing to a visitor.
 const failureOf = ({ message, param, code }) => new Failure(message.replace(`${param}: `, ""), code);
 
 export const describeModel = async () => (await (await call("v1/models")).json()).data[0];

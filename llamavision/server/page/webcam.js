@@ -24,11 +24,11 @@ export function close() {
   video.hidden = true;
 }
 
-// Null until the camera has a picture.
+// Returns null until the camera has a picture.
 export function grabFrame(detail) {
   const { videoWidth: width, videoHeight: height } = video;
   if (!width) return null;
-  // One tile of the smallest models, which keeps the loop quick.
+  // 512 pixels is one tile of the smallest models, which keeps the live loop quick.
   const scale = detail === "high" ? 1 : Math.min(1, 512 / Math.max(width, height));
   const canvas = Object.assign(document.createElement("canvas"), { width: width * scale, height: height * scale });
   canvas.getContext("2d").drawImage(video, 0, 0, canvas.width, canvas.height);

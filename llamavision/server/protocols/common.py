@@ -40,7 +40,7 @@ class Typed(Strict, tag_field="type"):
 
 
 def sampling_struct(**ranges: tuple[float, float]) -> Any:
-    """A base class with a field for each of the library's sampling options. `ranges` replace their own."""
+    """A base class with a field for each sampling option. `ranges` override the library's limits."""
 
     def field(name: str, spec: lv.OptionSpec) -> tuple[str, Any, None]:
         low, high = ranges.get(name, (spec.minimum, spec.maximum))
@@ -59,7 +59,7 @@ def stop_strings(stop: str | list[str]) -> list[str]:
 
 
 def read_effort(effort: str | None) -> tuple[bool | None, Json]:
-    """Whether the model is to reason, and the template's variables, which say how hard."""
+    """Returns whether the model is to reason, and the template variables that pass the effort on."""
     if effort is None:
         return None, {}
     return (False, {}) if effort == "none" else (True, {"reasoning_effort": effort})
@@ -78,7 +78,7 @@ def logprob_json(entry: lv.TokenLogprob, *, with_top: bool = True) -> Json:
 Detail = Literal["low", "auto", "high", "original"] | Count | None
 Sampling: Any = sampling_struct(temperature=(0, 2), frequency_penalty=(-2, 2), presence_penalty=(-2, 2))
 
-# These never change the answer. The second set is other servers' hints.
+# These fields never change the answer. The first set is OpenAI's, and the second is other servers' hints.
 IGNORED = {
     *("metadata", "safety_identifier", "service_tier", "store", "user"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
@@ -141,7 +141,10 @@ def read_file(file: File, param: str) -> Attachment:
 
 
 def read_tool_choice(choice: str | Json, tools: list[Json]) -> tuple[str | Json, list[Json]]:
-    """The library's `tool_choice` and `tools`. Chat completions nest each form one level deeper."""
+    """Returns `tool_choice` and `tools` as the library takes them.
+
+    It reads the forms of both OpenAI APIs. Chat completions nest theirs one level deeper than Responses.
+    """
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
         match choice.get("allowed_tools", choice):
             case {"mode": "auto" | "required" as mode, "tools": list(allowed)}:
@@ -155,7 +158,7 @@ def read_tool_choice(choice: str | Json, tools: list[Json]) -> tuple[str | Json,
 
 
 def openai_routes(service: Service, path: str, read: _Reader) -> list[Route]:
-    """One answers a request, and the other counts its tokens."""
+    """Two routes: `path` answers a request, and `path`/input_tokens counts its tokens."""
 
     async def count_tokens(call: Call) -> None:
         prompt = await service.prepare(call.ticket, read(call.take_fields())[0])

@@ -24,7 +24,7 @@ from llamavision.server.service import Piece, Service
 
 _IGNORED = {"keep_alive", "shift", "truncate"}
 _NEUTRAL: dict[str, list[object]] = {"context": [[]], "raw": [False], "suffix": [""], "template": [""]}
-# Ollama loads the model again for these. Here the server's flags decide.
+# Ollama loads the model again when these options change. They are ignored here, as the server's flags decide.
 _LOAD_OPTIONS = {
     *("num_ctx", "num_batch", "num_gpu", "num_keep", "num_thread", "main_gpu", "low_vram", "numa"),
     *("f16_kv", "use_mlock", "use_mmap", "mirostat_eta", "mirostat_tau"),
@@ -122,7 +122,7 @@ def _to_query(request: Request, messages: list[Json], tools: list[Json]) -> Quer
 
 
 def _read_format(schema: str | Json) -> Json | None:
-    """In Ollama an object has only its listed keys, unless its schema says otherwise. Clients expect it."""
+    """As Ollama's clients expect, an object gets only its listed keys, unless its schema says otherwise."""
     if not schema or isinstance(schema, str):
         return {"type": "object"} if schema else None
     parts = [schema]
@@ -149,7 +149,10 @@ def _read_message(message: _Message, prefix: str) -> Json:
 
 
 def _read_tool(tool: _Tool) -> Json:
-    """Clients send a schema's unused keywords as null. Ollama's own writes a union as "string, integer"."""
+    """Mends a tool's schema.
+
+    Clients send unused keywords as null, and Ollama's own client writes a union as "string, integer".
+    """
     parameters = without_nulls(tool.function.get("parameters"))
     if isinstance(parameters, dict) and isinstance(properties := parameters.get("properties"), dict):
         parameters["properties"] = {name: _read_property(schema) for name, schema in properties.items()}
@@ -287,7 +290,7 @@ def _answer(read: Callable[[Json], tuple[Request, Query]], call: Call) -> Awaita
 
 def _capabilities(model: lv.Model) -> list[str]:
     can_think = model.thinks_by_default
-    with suppress(lv.PromptError):  # it has no chat template, or one that needs variables
+    with suppress(lv.PromptError):  # the model has no chat template, or one that needs variables
         on, off = (model.prepare("?", thinking=thinking).tokens.tolist() for thinking in (True, False))
         can_think |= on != off
     has = {"completion": True, "tools": True, "vision": model.vision_device, "thinking": can_think}
@@ -295,5 +298,5 @@ def _capabilities(model: lv.Model) -> list[str]:
 
 
 def _size_on_disk(files: lv.ModelFiles) -> int:
-    """A loaded model outlives its files."""
+    """Skips missing files, as a model keeps running after its files are deleted."""
     return sum(path.stat().st_size for path in (*files.shards, files.mmproj) if path and path.exists())

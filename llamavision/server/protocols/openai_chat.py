@@ -22,7 +22,7 @@ from llamavision.server.protocols.common import AnyText, Count, Detail, Effort, 
 from llamavision.server.query import NO_LIMIT, Attachment, Query, text_part
 from llamavision.server.service import Piece, Service, total_usage
 
-# These are refused, except with the values here, which ask for nothing and which many clients send.
+# These fields are refused, except with the values here, which ask for nothing and which many clients send.
 _NEUTRAL: dict[str, list[object]] = {
     "functions": [[]],
     "function_call": ["none", "auto"],
@@ -69,7 +69,7 @@ class _Message(Strict):
     name: str | None = None
     tool_calls: list[common.ToolCall] = msgspec.field(default_factory=list)
     tool_call_id: str | None = None
-    # Clients send an earlier answer back whole.
+    # These fields are accepted and unused, because clients send an earlier answer back whole.
     annotations: Any = None
     parsed: Any = None
     provider_specific_fields: Any = None
@@ -206,7 +206,7 @@ def _read_part(part: _TextPart | _ImagePart | _VideoPart | _FilePart, param: str
 
 
 def _read_thinking(chat: Chat) -> tuple[bool | None, Json]:
-    """Like `common.read_effort`, with what chat_template_kwargs say."""
+    """Like `common.read_effort`, but also reads chat_template_kwargs, which may hold the same settings."""
     variables = dict(chat.chat_template_kwargs)
     effort = variables.pop("reasoning_effort", chat.reasoning_effort)
     if chat.reasoning_effort not in (None, effort):
@@ -235,7 +235,7 @@ def _schema(chat: Chat) -> Json | None:
 
 
 def _prediction(chat: Chat) -> str | None:
-    """It never changes the answer, so one that cannot be used is no reason to refuse the request."""
+    """A prediction never changes the answer, so one that cannot be used is dropped, not refused."""
     try:
         content = msgspec.convert(chat.prediction, _Prediction).content
         text = content if isinstance(content, str) else "".join(part.text for part in content)
@@ -348,7 +348,7 @@ def _usage(usage: lv.Usage) -> Json:
 def routes(service: Service) -> list[Route]:
     model = service.model
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "llamavision"}
-    card |= {"context_size": model.context_size, "max_model_len": model.context_size}  # the second is vLLM's
+    card |= {"context_size": model.context_size, "max_model_len": model.context_size}  # vLLM's name for it
     card |= {"device": model.device, "vision_device": model.vision_device}
 
     async def list_models(request: Request) -> Response:

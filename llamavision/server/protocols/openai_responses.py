@@ -19,7 +19,8 @@ from llamavision.server.protocols.common import AnyText, Count, Detail, Effort, 
 from llamavision.server.query import Attachment, Query, text_part
 from llamavision.server.service import Event, Piece, Service
 
-# max_tool_calls is for built-in tools. With truncation, what does not fit still gets an error.
+# max_tool_calls applies only to OpenAI's built-in tools. Input that does not fit gets an error, whatever
+# truncation says.
 _IGNORED = common.IGNORED | {"max_tool_calls", "stream_options", "truncation"}
 _NEUTRAL: dict[str, list[object]] = {"background": [False]}
 _NEED_STATE = ("previous_response_id", "conversation", "prompt")
@@ -107,7 +108,7 @@ class _Text(Strict):
 
 class _Reasoning(Strict):
     effort: Effort | None = None
-    # The reasoning is given whole, and the chat template decides which turns keep theirs.
+    # These fields are unused: reasoning is returned whole, and the chat template decides which turns keep it.
     summary: Any = None
     generate_summary: Any = None
     context: Any = None
@@ -163,7 +164,7 @@ def to_query(request: Request) -> Query:
 
 
 def _add_item(messages: list[Json], item: _Item, param: str) -> None:
-    """One answer is several items: its reasoning, its text and its calls."""
+    """An earlier answer arrives as several items (reasoning, text and calls), which join into one message."""
     if isinstance(item, _FunctionCallOutput):
         result = _message("tool", item.output, f"{param}.output")
         messages.append(result | {"tool_call_id": item.call_id, "name": item.name})
@@ -207,7 +208,7 @@ def _schema(text: _Text) -> Json | None:
 
 
 class _TextItem:
-    """A message or the reasoning, whose text is the one part of its content."""
+    """An output item, either a message or the reasoning, whose content is a single text part."""
 
     def __init__(self, index: int, logprobs: list[Json] | None) -> None:
         """A message has `logprobs`, to which the caller adds as they come. Reasoning has None."""
@@ -259,7 +260,7 @@ class Response(Responder):
         self._has_begun = False
 
     def whole(self, replies: list[lv.Reply]) -> Json:
-        """It is what the last event of its stream would hold."""
+        """Replays the reply as a stream, and returns the response that the last event holds."""
         (reply,) = replies
         self._logprobs += map(common.logprob_json, reply.logprobs or ())
         given: list[Event] = [lv.ReasoningEvent(reply.reasoning), lv.TextEvent(reply.text)]
@@ -274,7 +275,10 @@ class Response(Responder):
         )
 
     def failure(self, error: APIError) -> bytes:
-        """The reference has the error's fields at the top, and OpenAI's client raises on "error"."""
+        """Writes the error's fields twice.
+
+        OpenAI's reference puts them at the top level, but its client raises only if they are under "error".
+        """
         body = error_body(error)
         return self._encode("error", body["error"] | body)
 
@@ -372,7 +376,7 @@ def _usage(usage: lv.Usage) -> Json:
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "input_tokens_details": {
             "cached_tokens": usage.cached_tokens,
-            "cache_write_tokens": 0,  # a kind of billing, which OpenAI's client requires
+            "cache_write_tokens": 0,  # only for billing, but OpenAI's client requires the field
             "image_tokens": usage.image_tokens,
         },
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},

@@ -39,7 +39,8 @@ struct SdotFormat : IntegerFormat<8> {
     static LV_INLINE void multiply(Rows rows, Panel panel, TileSums<Sum, n_vectors> & sums) { add_products(rows, panel, sums); }
 };
 
-// For probabilities, which need all eight bits. They are stored less 128, and the panel's extra word makes up for that.
+// A format for probabilities, which need all eight bits. They are stored with 128 subtracted, to fit in signed bytes,
+// and the panel's extra word makes up for that.
 template <typename Signed>
 struct UnsignedRows : Signed {
     static constexpr float max_probability = 255, max_value = 127;

@@ -36,7 +36,7 @@ struct Attention {
 
 LV_INLINE unsigned tail_bits(int64_t n) { return n <= 0 ? 0 : (1u << min(n, lanes)) - 1; }
 
-// The maximum of a row that is wholly masked. Minus infinity would give NaN when it is subtracted.
+// This stands for the maximum of a row that is wholly masked. Subtracting minus infinity instead would give NaN.
 constexpr float lowest_score = -1e30f;
 
 // The maximum of `n` scores, which are padded to whole vectors with minus infinity.

@@ -1,4 +1,4 @@
-// Summarises an attention mask by blocks, so that masked blocks cost nothing. The layers that share a mask share this.
+// Summarises an attention mask by blocks, so that masked blocks cost nothing. Layers with one mask share one summary.
 #pragma once
 
 #include "attention.h"

@@ -1,5 +1,5 @@
 // Packs attention's keys and values into panels, a block of keys at a time.
-// For int8, queries, keys and values first lose their means, and queries and keys are rotated.
+// For int8, the means of the queries, keys and values are subtracted first, and queries and keys are then rotated.
 #pragma once
 
 #include "attention_mask.h"
@@ -16,9 +16,10 @@ struct PackedKV {
     static constexpr float smallest_f16 = 0x1p-24f;
 
     // A score is query x key * key_scale + key_shift. The shift is minus infinity for a key that no query sees.
-    // It is NaN if the key or its value is not finite, so that only the queries that see it are spoiled.
-    // In integers, each value is divided by its size, so that a large one costs the others no precision. The shift
-    // multiplies its probability by that size, and `inverse_sizes` undoes this for softmax's total.
+    // The shift is NaN if the key or its value is not finite, so that only the queries that see that key are spoiled.
+    // In integer formats, each value vector is divided by its size (its largest magnitude), so that a large vector
+    // costs the others no precision. To make up for that, the shift includes log2(size), which multiplies the key's
+    // probability by the size. `inverse_sizes` takes that factor out of softmax's total.
     struct Block {
         float *key_scales, *key_shifts, *inverse_sizes, *value_scales;
         Word *keys, *values;
@@ -76,7 +77,7 @@ struct PackedKV {
 
     Panel value_panel(const Block & block, int64_t column) const { return {block.values + column, value_width, value_words}; }
 
-    // Any mean gives the same result, so a sample of the rows is enough.
+    // The mean affects only the rounding error, so a sample of the rows is enough.
     template <typename Element>
     static void sample_mean(const char * rows, const ggml_tensor * tensor, float * mean) {
         const int64_t n_samples = min(max_samples, tensor->ne[1]);
@@ -111,7 +112,7 @@ struct PackedKV {
         return !not_equal_bits(zeros, Vec{});
     }
 
-    // Returns the key's product with the mean query, which its scores lack.
+    // Rotates a key in place. Returns its score against the mean query, which centring takes out of every query.
     LV_INLINE float rotate_key(const Attention & op, const Means & means, float * key) const {
         Vec product = {};
         for (int64_t at = 0; at < op.key_size; at += lanes) product = madd(load(key + at), load(means.query + at), product);

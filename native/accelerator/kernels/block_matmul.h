@@ -35,7 +35,7 @@ struct BlockMatmul {
     }
 
     static LV_INLINE void quantize(const float * values, InputGroup & out) {
-        // A value that is not finite makes this NaN, which reaches the output and is noticed there.
+        // A value that is not finite makes the scale NaN, which reaches the output and is noticed there.
         out.scale = abs_max(values, group_size) / 127 + min_scale;
         const float inverse = 1 / out.scale;
         LV_UNROLL for (int part = 0; part < Weights::n_scales; part++) {
@@ -114,7 +114,7 @@ struct BlockMatmul {
             Vec sums[max_direct_rows];
             LV_UNROLL for (Vec & sum : sums) sum = Vec{};
             unpack_rows(op.weights, column, [&](int64_t g, const Weights & group) LV_LAMBDA {
-                // A row's products depend on each other, so several rows go side by side.
+                // Each step of a row's sum waits for the one before, so several rows are computed side by side.
                 int64_t row = 0;
                 _Pragma("GCC unroll 1") for (; row + 4 <= n_rows; row += 4) add_group<4, 1>(input + row * count + g, count, &group, sums + row);
                 if (n_rows & 2) add_group<2, 1>(input + row * count + g, count, &group, sums + row), row += 2;

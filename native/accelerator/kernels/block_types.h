@@ -8,7 +8,7 @@ namespace {
 constexpr int group_size = 32, group_words = group_size / sizeof(Word);
 
 // A weight is scale * (quant - offset) - min. Quants are bytes from 0 to `max_quant`.
-// Q8_0's are the exception: they are signed, of at most that size, before `signed_weight_offset` is added.
+// Q8_0's quants are instead signed, with magnitudes up to `max_quant`, until `signed_weight_offset` is added.
 template <int max_quant_, int offset_, int n_scales_ = 1, bool has_min_ = false>
 struct Group {
     static constexpr int max_quant = max_quant_, offset = offset_, n_scales = n_scales_;
@@ -22,7 +22,7 @@ constexpr Word each_byte(uint8_t byte) { return Word(byte * 0x01010101u); }
 
 LV_INLINE Ints move_bits(Ints v, int from, int to) { return from > to ? v >> (from - to) : v << (to - from); }
 
-// Transposes the words from `offset` on, of each row's block.
+// Reads `n_words` words at byte `offset` of each row's block, and transposes them so that a lane is a row.
 template <int n_words, typename Blocks>
 struct WordsAt {
     Ints words[n_words];
@@ -97,7 +97,7 @@ struct Q_K {
         const auto head = words_at<4>(blocks, 0);
         const auto fifth_bits = words_at<8>(blocks, offsetof(Block, fifth_bits_and_nibbles));
         const Vec scale = low_f16(head[0]), min = low_f16(head[0] >> 16);
-        // Six bits each. The last four groups keep their top two bits above those of the first four.
+        // Scales and mins have six bits. The last four groups keep their top two bits in the bytes of the first four.
         const Ints scales[] = {head[1] & each_byte(63), (head[3] & each_byte(15)) | (head[1] >> 2 & each_byte(48))};
         const Ints mins[] = {head[2] & each_byte(63), (head[3] >> 4 & each_byte(15)) | (head[2] >> 2 & each_byte(48))};
         LV_UNROLL for (int pair = 0; pair < 4; pair++) {

@@ -47,7 +47,7 @@ LV_INLINE void prefetch(const Element * first, int64_t n) {
     for (int64_t at = 0; at < n; at += cache_line / sizeof(Element)) __builtin_prefetch(first + at);
 }
 
-// For vector layers with no masked loads and stores. These touch at most `n` elements.
+// These two serve the vector layers that have no masked loads and stores. They touch at most `n` elements.
 template <typename Vector, typename Element>
 LV_INLINE Vector load_padded(const Element * p, int64_t n) {
     constexpr int64_t count = sizeof(Vector) / sizeof(Element);
@@ -72,13 +72,13 @@ LV_INLINE void store_part(Element * p, Vector v, int64_t n) {
     }
 }
 
-// The two operands of a register tile. One stays in rows, and each of its words is multiplied by a whole vector.
+// A register tile's first operand. It stays in rows, and each of its words is multiplied by a whole vector.
 struct Rows {
     const Word * words;
     int64_t stride;
 };
 
-// The other is packed into a panel, which holds its columns side by side for each word of the inner dimension.
+// A register tile's second operand. For each word of the inner dimension, a panel holds all its columns side by side.
 struct Panel {
     Word * words;
     int64_t stride, n_words;

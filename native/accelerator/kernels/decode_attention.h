@@ -9,7 +9,7 @@ namespace lv {
 namespace {
 namespace decode_attention {
 
-// One query and head's result over one chunk, before it is normalised.
+// The result for one query and one head over one chunk of keys, before it is normalised.
 struct Partial {
     float * sums;
     float &maximum, &total;
@@ -45,11 +45,12 @@ struct CacheRows {
     const int32_t * cells;
     int64_t count;
 
-    // Past the end, the last one is repeated.
+    // An index past the end gives the last row.
     LV_INLINE const f16 * operator[](int64_t i) const { return reinterpret_cast<const f16 *>(head + cells[min(i, count - 1)] * stride); }
 };
 
-// Transposes `panel_width` keys, so that a lane is a key. A head's cells are too far apart for the hardware prefetcher.
+// Transposes `panel_width` keys, so that a lane is a key. It also prefetches later keys and these keys' values, as a
+// head's cells are too far apart for the hardware prefetcher.
 void pack_keys(const CacheRows & keys, const CacheRows & values, int64_t first, const Buffers & buffers) {
     for (int v = 0; v < tile_vectors; v++, first += lanes) {
         for (int i = 0; i < lanes; i++) {
@@ -79,7 +80,7 @@ LV_NOINLINE void score(const float * queries, int64_t stride, const float * pane
     }
 }
 
-// Turns scores into weights in place. A masked key's is exactly zero.
+// Turns scores into weights in place. A masked key's weight is exactly zero.
 void exponentiate(float * scores, int64_t count, const Partial & out) {
     for (int64_t at = count; at % lanes; at++) scores[at] = -INFINITY;
     const float maximum = max_score(scores, count);
@@ -102,7 +103,7 @@ LV_NOINLINE void add_values(const float * weights, CacheRows values, int64_t n_c
         LV_UNROLL for (int v = 0; v < n_vectors; v++) parts[v] = load(value + v * lanes, v + 1 < n_vectors ? lanes : n_last);
         LV_UNROLL for (int row = 0; row < n_rows; row++) {
             const float weight = weights[row * chunk_keys + i];
-            if (may_be_masked && weight == 0) continue;  // its value may not be finite
+            if (may_be_masked && weight == 0) continue;  // a masked key's value may not be finite
             LV_UNROLL for (int v = 0; v < n_vectors; v++) sums[row][v] = madd(broadcast(weight), parts[v], sums[row][v]);
         }
     };
@@ -114,7 +115,7 @@ LV_NOINLINE void add_values(const float * weights, CacheRows values, int64_t n_c
     }
 }
 
-// Calls `body(first, n_rows)` for register tiles that are as even as can be.
+// Splits the rows into register tiles of nearly equal size, and calls `body(first, n_rows)` for each tile.
 template <typename Body>
 LV_INLINE void for_each_tile(int64_t n_rows, Body body) {
     const int64_t step = ceil_div(n_rows, ceil_div(n_rows, tile_rows));

@@ -13,7 +13,7 @@ struct DenseMatmul {
     // A strip is about 192 KiB, to stay in the level 2 cache.
     static constexpr int64_t strip_width = 64, strip_words = 768, strip_depth = strip_words * Format::per_word;
 
-    // What restores a packed row: its scale, and its component along the mean.
+    // The factors that restore a packed row: its scale, and its component along the mean row.
     struct RowFactors {
         float scale, component;
     };
@@ -102,7 +102,7 @@ struct DenseMatmul {
 
         for (int64_t column = block.column; column < block.end_column; column += strip_width) {
             const int64_t n_columns = min(strip_width, block.end_column - column);
-            // The threads tend to take the blocks in turn.
+            // The threads tend to take the blocks in turn, so this thread's next is probably `n_threads` further on.
             const int64_t next_column = column + n_columns < block.end_column ? column + n_columns : blocks[item + operation.n_threads].column;
             for (int64_t first = 0; first < depth; first += pass_depth) {
                 const int64_t n = min(pass_depth, depth - first);
@@ -135,7 +135,7 @@ struct DenseMatmul {
         const size_t thread_bytes = max(max(sizeof(Strip), sizeof(smoothing::Sample)), padded_size(depth) * sizeof(float));
         if (!Format::rotated) return {{packing, multiplying}, shared.size, thread_bytes, 0, op.input};
         const Stage measuring = {smoothing::measure, ceil_div(depth, smoothing::channels_per_item)};
-        // Later matmuls of the same input use the factors that suit this one's weights. That costs little accuracy.
+        // Later matmuls of the same input reuse the factors chosen for these weights. That costs little accuracy.
         return {{measuring, {smoothing::balance, 1}, packing, multiplying}, shared.size, thread_bytes, 0, op.input, 3};
     }
 };

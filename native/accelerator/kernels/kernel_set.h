@@ -10,7 +10,8 @@
 namespace lv {
 namespace {
 
-// With fewer queries, packing the keys and values costs more than it saves. Only an encoder is in int8, and has no long cache.
+// With fewer queries, packing the keys and values costs more than it saves. The threshold for int8 is lower because
+// only an encoder runs in int8, and an encoder has no long KV cache to pack.
 constexpr int64_t min_tiled_queries = 49, min_int8_queries = 4;
 // Q5_K and Q6_K take the most work to unpack. For a single row that pays only with the widest vectors.
 constexpr int64_t min_q5_q6_rows = lanes < 16 ? 2 : 1;

@@ -36,7 +36,7 @@ struct Pass {
     bool first = true, last = true;
 };
 
-// Not inlined, or it would take the tile's registers.
+// Stores a tile's sums, and applies the fused operations. If inlined, it would compete for the tile's registers.
 template <int n_vectors>
 LV_NOINLINE void store_sums(const Matmul & op, Pass pass, const Vec * sums, int64_t row, int64_t n_rows, int64_t column) {
     const int64_t width = op.weights->ne[1], n = width - column;

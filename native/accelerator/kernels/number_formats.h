@@ -1,11 +1,11 @@
 // What the number formats share. A format says how a register tile's operands are stored and multiplied:
 //
 //   per_word      how many values a word holds
-//   pack          words from consecutive values of one row or column
-//   interleave    words from the same column of consecutive rows
+//   pack          makes words from consecutive values of one row or column
+//   interleave    makes words from the same column of consecutive rows
 //   scale         what to divide a row or column by, so that it fits
-//   finish_panel  any last change to a packed panel. It may add `extra_words` at the end
-//   multiply      a tile's sums, over a multiple of `run_words`
+//   finish_panel  makes any last change to a packed panel, and may add `extra_words` at its end
+//   multiply      computes a tile's sums. The panel's number of words is a multiple of `run_words`
 //
 // In attention, probabilities are scaled up to `max_probability`, and values to `max_value`.
 #pragma once

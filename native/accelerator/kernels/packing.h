@@ -12,7 +12,7 @@ constexpr int64_t padded_size(int64_t n_values) { return round_up(n_values, 4 * 
 template <typename Format>
 constexpr int64_t padded_words(int64_t n_values) { return padded_size(n_values) / Format::per_word; }
 
-// The words of a panel that is `width` columns wide.
+// The number of words in a panel that is `width` columns wide.
 template <typename Format>
 constexpr int64_t panel_size(int64_t n_words, int64_t width = panel_width) {
     return (n_words + Format::extra_words(n_words)) * width;
@@ -38,7 +38,8 @@ LV_INLINE float pack_row(const float * values, int64_t n, Word * words) {
     return scale;
 }
 
-// Fills a panel. `pack_column(index, words)` gives each of its columns as a row; `rows` has room for `lanes` of those.
+// Fills a panel. `pack_column(index, words)` writes one column as consecutive words, which are then transposed.
+// `rows` is a buffer with room for `lanes` such columns.
 template <typename Format, typename PackColumn>
 LV_INLINE void pack_panel(Panel panel, Word * rows, int64_t row_stride, PackColumn pack_column) {
     for (int v = 0; v < tile_vectors; v++) {
@@ -52,7 +53,7 @@ LV_INLINE void pack_panel(Panel panel, Word * rows, int64_t row_stride, PackColu
     Format::finish_panel(panel);
 }
 
-// An odd number of cache lines, so that rows this far apart do not compete for the same cache sets.
+// Rounds a stride up to an odd number of cache lines, so that rows do not compete for the same cache sets.
 constexpr int64_t spread_stride(int64_t n_words) { return (ceil_div(n_words, 16) | 1) * 16; }
 
 }  // namespace

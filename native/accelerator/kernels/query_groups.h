@@ -1,5 +1,5 @@
 // Groups a decode step's queries by the keys that they see, so that a sequence's cache is read once for all its tokens.
-// The layers that share a mask share this.
+// The layers that share a mask also share these groups.
 #pragma once
 
 #include "attention.h"
@@ -11,7 +11,7 @@ constexpr int64_t max_group_queries = 16, chunk_keys = 256;
 
 struct QueryGroup {
     int64_t seq, first_query, n_queries;
-    // Its keys and their cells. The first `n_common` are those that every query sees, with no bias.
+    // The keys that the group sees, and their cells. Every query in the group sees the first `n_common`, with no bias.
     int32_t *keys, *cells;
     int64_t n_keys, n_common;
 
@@ -27,7 +27,7 @@ struct KeyChunk {
 struct QueryGroups {
     int64_t * n_chunks;
     KeyChunk * chunks;
-    QueryGroup * groups;  // for each query of each sequence, the one that it is in
+    QueryGroup * groups;  // for each query of each sequence, the group that it is in
     int32_t *keys, *cells;
 
     QueryGroups(const Attention & op, Arena & arena) {
@@ -39,13 +39,14 @@ struct QueryGroups {
         cells = arena.allocate<int32_t>(n_queries * op.n_keys);
     }
 
-    // One bit for each of `lanes` keys.
+    // Returns a bit for each of the `lanes` keys from `first` on, which is set if the key's bias differs from `bias`.
     static LV_INLINE unsigned biases_other_than(float bias, const Attention & op, int64_t seq, int64_t query, int64_t first) {
         const Vec biases = op.mask ? load(op.mask_row(query, seq) + first, op.n_keys - first) : Vec{};
         return not_equal_bits(biases, broadcast(bias)) & tail_bits(op.n_keys - first);
     }
 
-    // A sequence's next token sees one more key, and under a sliding window loses one.
+    // Whether this query sees the same keys as the one before, give or take two. A sequence's next token sees one more
+    // key, and under a sliding window it also loses one.
     static bool follows_previous(const Attention & op, int64_t seq, int64_t query) {
         int n_different = 0;
         for (int64_t first = 0; first < op.n_keys && n_different <= 2; first += lanes) {

@@ -47,7 +47,7 @@ LV_INLINE void rotate_block(ValuesAt values_at, int64_t first, float * out, floa
     }
 }
 
-// `values_at(index)` gives a vector of the row. It is read and written up to a multiple of 16.
+// `values_at(index)` gives one vector of the row. The row is read and written up to `n` rounded up to a multiple of 16.
 template <typename ValuesAt>
 LV_INLINE void rotate_row(ValuesAt values_at, int64_t n, float * out) {
     int64_t at = 0;

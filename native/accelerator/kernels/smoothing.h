@@ -26,7 +26,7 @@ struct Channels {
 
 using Sample = float[max_samples][channels_per_item];
 
-// Writes the channels' RMS, and their means if they are to be centred.
+// Writes each channel's RMS to `spreads`. If `means` is given, it gets the means, and the RMS is taken about them.
 void measure_tensor(const ggml_tensor * tensor, int64_t first, Sample & sample, float * spreads, float * means) {
     const int64_t n = min(channels_per_item, tensor->ne[0] - first), n_rows = ggml_nrows(tensor);
     const int64_t n_samples = min(max_samples, n_rows);
@@ -41,7 +41,7 @@ void measure_tensor(const ggml_tensor * tensor, int64_t first, Sample & sample, 
     }
 }
 
-// The factors' places hold each side's RMS until `balance` runs.
+// Leaves each operand's RMS in its array of factors. `balance` then turns those into the factors themselves.
 void measure(const Operation & operation, Scratch scratch, int64_t item) {
     const Matmul & op = operation.matmul;
     Arena shared = {scratch.shared};
@@ -60,7 +60,7 @@ void normalize(float * spreads, int64_t n) {
     for (int64_t at = 0; at < n; at += lanes) store(spreads + at, usable ? load(spreads + at) / mean + 0.1f : broadcast(1));
 }
 
-// It becomes zero if it has no direction.
+// Scales a vector to length 1. A vector too short to have a direction becomes zero.
 void make_unit(float * values, int64_t n) {
     const float largest = abs_max(values, n);
     Vec squares = {};
@@ -76,7 +76,7 @@ void balance(const Operation & operation, Scratch scratch, int64_t) {
     normalize(channels.input_factors, n);
     normalize(channels.weight_factors, n);
     for (int64_t at = 0; at < n; at += lanes) {
-        // Signs that look random. Without them, the rotation would gather a row's common offset into one value.
+        // Each channel gets a pseudo-random sign, or the rotation would gather a row's common offset into one value.
         Vec signs;
         for (uint32_t lane = 0; lane < lanes; lane++) signs[lane] = (uint32_t(at + lane) * uint32_t(at + lane) * 0x9E3779B1u) >> 31 ? -1 : 1;
         const Vec factor = signs * sqrt(load(channels.weight_factors + at) / load(channels.input_factors + at));

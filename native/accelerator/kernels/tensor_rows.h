@@ -15,7 +15,7 @@ LV_INLINE void widen_row(const Q8_0::Block * blocks, int64_t n, float * values) 
     for (int64_t at = n; at < padded_size(n); at += lanes) store(values + at, Vec{});
 }
 
-// Gives `n` values from `first` on, with their padding.
+// Writes `n` values of a row, from column `first` on, and pads them with zeros.
 void read_row(const ggml_tensor * tensor, int64_t row, int64_t first, int64_t n, float * values) {
     switch (tensor->type) {
         case GGML_TYPE_F32: return widen_row(row_at<const float>(tensor, row) + first, n, values);
@@ -25,7 +25,7 @@ void read_row(const ggml_tensor * tensor, int64_t row, int64_t first, int64_t n,
     }
 }
 
-// The same for a whole row, which is not copied to `buffer` if it needs no change.
+// Returns a whole row as padded F32. The row is copied to `buffer` only if it has to be converted or padded.
 LV_INLINE const float * row_as_f32(const ggml_tensor * tensor, int64_t row, float * buffer) {
     const int64_t n = tensor->ne[0];
     if (tensor->type == GGML_TYPE_F32 && n == padded_size(n)) return row_at<const float>(tensor, row);

@@ -14,7 +14,7 @@ struct TiledAttention {
     using Scores = float[tile_rows][block_keys];
     using RowValues = float[round_up(tile_rows, lanes)];
 
-    // One register tile's queries, and what they have gathered so far.
+    // One register tile's queries, and their running softmax totals, maxima and sums of values.
     struct Queries {
         Vec totals[tile_rows];
         RowValues maxima, scales;
@@ -102,7 +102,7 @@ struct TiledAttention {
         }
     }
 
-    // The tiles are as even as can be: five vectors go as three and two.
+    // Adds a block's weighted values to `sums`. To avoid a tile of one vector, five vectors go as three and two.
     static void add_block(const Packed & packed, const Block & block, const Probabilities & probabilities, float * sums) {
         for (int64_t column = 0; column < packed.value_width;) {
             const int left = int(packed.value_width - column) / lanes;
@@ -115,7 +115,7 @@ struct TiledAttention {
     }
 
     static void store_row(const float * sums, float total, const float * mean, int64_t n, float * out) {
-        // The best key adds far more than this, and masked keys far less.
+        // A query's best key adds far more than this threshold to its total, and masked keys add far less.
         const bool saw_nothing = total < 1e-10f;
         for (int64_t at = 0; at < n; at += lanes) {
             const Vec value = madd(load(sums + at), broadcast(1 / total), Packed::centred ? load(mean + at) : Vec{});
@@ -143,7 +143,7 @@ struct TiledAttention {
             Queries & tile = tiles[row / tile_rows] = {{}, {}, {}, buffers.words + row * query_words, buffers.sums + row * packed.value_width};
             std::memset(tile.sums, 0, tile_rows * packed.value_width * sizeof(float));
             for (int r = 0; r < tile_rows; r++) {
-                // A head's rows lie too far apart for the processor to foresee.
+                // A head's rows lie too far apart for the hardware prefetcher.
                 prefetch(row_at<float>(op.q, query_at(row + r + tile_rows), head, seq), op.key_size);
                 prefetch(op.out_row(query_at(row + r), head, seq), op.value_size);
                 const float * query = row_at<float>(op.q, query_at(row + r), head, seq);

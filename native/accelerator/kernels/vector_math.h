@@ -14,7 +14,7 @@ LV_INLINE float hsum(Vec v) { return reduce(v, [](Vec a, Vec b) { return a + b; 
 LV_INLINE float hmax(Vec v) { return reduce(v, [](Vec a, Vec b) { return max(a, b); }); }
 LV_INLINE Vec abs(Vec v) { return Vec(Ints(v) & INT32_MAX); }
 
-// The largest magnitude of `n` values, a whole number of vectors. It is NaN if any of them is not finite.
+// The largest magnitude of `n` values, or NaN if any of them is not finite. `n` must be a multiple of `lanes`.
 LV_INLINE float abs_max(const float * values, int64_t n) {
     // As integers, infinity and NaN are above every finite magnitude.
     auto larger = [](Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
@@ -24,7 +24,7 @@ LV_INLINE float abs_max(const float * values, int64_t n) {
     return result + (result - result);
 }
 
-// A quantisation scale with this added has a finite reciprocal.
+// This is added to a quantisation scale, so that its reciprocal is finite even for a row of zeros.
 constexpr float min_scale = 1e-37f;
 
 // factor * 2^x, with a relative error of about 1e-5. x is clamped at -100, to avoid denormals, which are slow.

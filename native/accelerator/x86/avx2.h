@@ -69,7 +69,7 @@ LV_INLINE Ints pack_bytes(const Vec (&v)[4]) {
 }
 
 #ifdef __AVXVNNI__
-// Without the prefix these would be AVX-512's instructions of the same names.
+// Without the {vex} prefix, the assembler would choose AVX-512's instructions of the same names.
 LV_INLINE Ints dot_i16(Ints sum, Ints a, Ints b) {
     __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;

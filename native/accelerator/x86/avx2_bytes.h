@@ -1,5 +1,6 @@
 // Products of bytes without VNNI. vpmaddubsw gives 16-bit sums of two products, and widening those takes a second
-// multiply. So several are first added in 16 bits, which nearly doubles the rate. vnni_bytes.h has the same names.
+// multiply. So several sums are first added in 16 bits, which nearly doubles the rate. vnni_bytes.h defines the same
+// names, and says what they are for.
 #pragma once
 
 #include "int16_format.h"
@@ -22,8 +23,8 @@ LV_INLINE void copy(const Ints (*from)[n_vectors], Ints (*to)[n_vectors]) {
     }
 }
 
-// The rows are stored with 128 added. Each half of a lane sums 16 products, from a run of eight words. It starts
-// from a value that cancels the 128, and may wrap around on the way. The scales make sure that it ends in range.
+// The rows are stored with 128 added. Each 16-bit half of a lane sums 16 products, from a run of eight words. That sum
+// starts from a value that cancels the 128, and may wrap around on the way. The scales make sure that it ends in range.
 struct Int8Format : IntegerFormat<8> {
     static constexpr int run_words = 8;
 
@@ -34,7 +35,8 @@ struct Int8Format : IntegerFormat<8> {
 
     template <Operand operand>
     static LV_INLINE float scale(const float * values, int64_t n) {
-        // The L2 norms of the 16 values on each side. Rounding adds up to 2, and 202 * 162 < 2^15.
+        // A sum of 16 products is at most the product of the two sides' L2 norms, so those are limited.
+        // Rounding adds up to 2 to each norm, and 202 * 162 < 2^15.
         constexpr float max_norm = operand == Operand::rows ? 200 : 160;
         const float by_max = IntegerFormat::scale<operand>(values, n), inverse = 1 / by_max;
         Vec max_squares = {}, max_pair = broadcast(127);
@@ -68,7 +70,7 @@ struct Int8Format : IntegerFormat<8> {
 
     template <int n_vectors>
     static LV_INLINE void multiply(Rows rows, Panel panel, TileSums<Sum, n_vectors> & sums) {
-        // Hiding their address keeps the wide sums in memory, which leaves the registers to the narrow ones.
+        // Hiding the 32-bit sums' address keeps them in memory, which leaves the registers to the 16-bit sums.
         TileSums<Ints, n_vectors> memory;
         auto * wide = memory;
         __asm__("" : "+r"(wide));
@@ -87,7 +89,7 @@ struct Int8Format : IntegerFormat<8> {
     }
 };
 
-// Probabilities are too uneven for the limits above.
+// Attention's values stay in 16 bits, as probabilities are too uneven for Int8Format's limits on the norm.
 using Int8ValueFormat = Int16Format;
 
 constexpr int signed_weight_offset = 0;

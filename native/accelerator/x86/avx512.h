@@ -12,7 +12,7 @@ using Vec = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 constexpr int lanes = 16, vector_registers = 32;
 
-// Register tiles, as rows by vectors.
+// The sizes of the register tiles, in rows and vectors. The block tile is for matmuls with quantised weights.
 constexpr int tile_rows = 6, tile_vectors = 4;
 constexpr int block_tile_rows = 6, block_tile_vectors = 2;
 
@@ -46,7 +46,7 @@ LV_INLINE Vec sqrt(Vec v) { return _mm512_sqrt_ps(v); }
 LV_INLINE Vec round(Vec v) { return _mm512_roundscale_ps(v, _MM_FROUND_TO_NEAREST_INT); }
 LV_INLINE Vec ldexp(Vec v, Vec exponent) { return _mm512_scalef_ps(v, exponent); }
 LV_INLINE Vec reciprocal(Vec v) { return _mm512_rcp14_ps(v); }
-// One bit for each lane.
+// Returns a bit for each lane, which is set where `a` and `b` differ or either is NaN.
 LV_INLINE unsigned not_equal_bits(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_NEQ_UQ); }
 
 // Lane i gets the value of lane i ^ distance.

@@ -7,13 +7,13 @@ namespace lv {
 namespace {
 
 struct Int16Format : IntegerFormat<16> {
-    // A block of 128 of their products fits in 31 bits.
+    // With these limits, the sum of probability times value over a block of 128 keys fits in 31 bits.
     static constexpr float max_probability = 8191, max_value = 2047;
 
     template <Operand>
     static LV_INLINE Ints pack(const Vec (&values)[per_word]) { return pack_i16(values); }
 
-    // It also keeps the L2 norm below sqrt(2^31), so that no dot product can overflow.
+    // This scale also keeps the row's L2 norm below sqrt(2^31), so that no dot product can overflow.
     template <Operand operand>
     static LV_INLINE float scale(const float * values, int64_t n) {
         const float by_max = IntegerFormat::scale<operand>(values, n), inverse = 1 / by_max;

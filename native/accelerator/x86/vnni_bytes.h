@@ -38,7 +38,8 @@ using Int8ValueFormat = Int16Format;
 // What is added to Q8_0's signed weights before they are multiplied.
 constexpr int signed_weight_offset = 128;
 
-// A sum of products of quantised weights and signed inputs. Sets with 16-bit sums need the weights' largest size.
+// A sum of products of quantised weights and signed inputs. `max_weight` is the weights' largest magnitude, which only
+// the AVX2 version needs, as it sums in 16 bits.
 template <int max_weight>
 struct ByteSum {
     Ints total;
