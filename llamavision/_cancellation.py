@@ -9,7 +9,8 @@ from typing import Protocol, TypeAlias
 MAX_POLL_SECONDS = 0.25
 _BRIEF_SECONDS = 0.02
 
-# Surrounds a long wait, during which another request may have this one's turn.
+# Only a few requests are prepared at once. This surrounds a long wait, and lends the request's turn to
+# another.
 StepAside: TypeAlias = Callable[[], AbstractContextManager[object]]
 
 
@@ -23,7 +24,7 @@ class Request(Protocol):
 
 
 class RequestEnded(BaseException):
-    """Unwinds work that no one waits for. It is no Exception, so that decoders' handlers let it pass."""
+    """Unwinds work that no one waits for. As a BaseException, it passes decoders' `except Exception`."""
 
 
 _current: ContextVar[tuple[Request | None, StepAside]] = ContextVar("request", default=(None, nullcontext))
@@ -65,11 +66,11 @@ def wait_until(ready: Callable[[float], object]) -> None:
 
 
 def stepping_aside() -> AbstractContextManager[object]:
-    """Leaving the block waits for a turn, so let go of anything shared before that."""
+    """Gives up the request's turn for the block. Leaving it waits for a turn, so release any lock first."""
     return _current.get()[1]()
 
 
 def poll(ready: Callable[[float], object]) -> None:
-    """`wait_until`, for use inside `stepping_aside`."""
+    """Like `wait_until`, for a caller that is already inside `stepping_aside`."""
     while not ready(check_cancelled()):
         pass

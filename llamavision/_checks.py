@@ -15,7 +15,7 @@ def check_number(
     high: float = math.inf,
     error: type[Error] = PromptError,
 ) -> Any:
-    """Returns a plain int or float. A float is kept within what float32 arithmetic and a wait can hold."""
+    """Returns a plain int or float. A float is clamped, so as to overflow neither float32 nor a wait."""
     noun, abstract = ("an integer", Integral) if kind is int else ("a number", Real)
     if isinstance(value, bool) or not isinstance(value, abstract) or not low <= value <= high:  # type: ignore[operator]
         end = "up" if high == math.inf else f"to {high}"

@@ -1,11 +1,11 @@
-"""How messages say to install an extra. The name is on no index, so pip must be given the checkout."""
+"""Advice on installing an extra. llamavision is on no package index, so pip must be given the checkout."""
 
 from importlib.util import find_spec
 from pathlib import Path
 
 
 def extra_advice(extra: str) -> str:
-    """pip builds the package again, and would leave out a GPU backend that the command did not name."""
+    """The advice names the installed GPU backend, as pip rebuilds the package and would leave it out."""
     native = find_spec("llamavision._native")
     libraries = Path(str(native and native.origin)).with_name("lib")
     backends = (name for name in ("cuda", "vulkan") if any(libraries.glob(f"libggml-{name}.so")))
@@ -14,5 +14,5 @@ def extra_advice(extra: str) -> str:
 
 
 def companion_command(extra: str) -> str:
-    """For an extra that is a wheel of ours. wheels/README.md says how to fill that folder."""
+    """The command for an extra that is one of our own wheels. wheels/README.md says how to build them."""
     return f'`pip install --find-links wheelhouse ".[{extra}]"`'

@@ -37,9 +37,9 @@ def atomically(target: Path, *, is_only_writer: bool = False) -> Iterator[Path]:
 
 
 def move_into_place(finished: Path, target: Path) -> None:
-    """An old file's permissions are kept.
+    """Renames `finished` to `target`, keeping the permissions of the file that it replaces.
 
-    A link is replaced and not followed, as it may lead into the hub's cache. To keep one, resolve it first.
+    A link is replaced, not followed, as it may lead into the hub's cache. To keep a link, resolve it first.
     """
     # Flush first, or a power cut could leave the name without the data.
     with finished.open("rb+") as file:
@@ -60,7 +60,7 @@ def read_text(path: str | os.PathLike[str], error: type[Exception]) -> str:
 
 
 def read_lines(file: io.BufferedReader, name: str, error: type[Exception]) -> Iterator[str]:
-    """As `read_text`, for a pipe, whose lines are wanted as they come."""
+    """Like `read_text`, but yields each line as it arrives, which suits a pipe."""
     try:
         with io.TextIOWrapper(file, json.detect_encoding(file.peek(4))) as text:
             for line in text:

@@ -26,14 +26,15 @@ from llamavision.errors import BusyError
 
 logger = logging.getLogger("llamavision")
 
-# Blocks for at most so many seconds, and says whether what is waited for has happened.
+# Blocks for at most the given seconds, and returns whether the awaited event has happened.
 Ready: TypeAlias = Callable[[float], object]
 
-# How many helpers a call is given to, if each is killed before it answers.
+# How many helpers are tried for one call, if each is killed before it answers.
 ATTEMPTS = 3
 
-# In its own process group, Ctrl-C does not reach it. A service manager signals every process at once, and the
-# program may still want to finish its answers. Skipping the package's `__init__` makes it start sooner.
+# A helper has its own process group, so that Ctrl-C does not reach it. It ignores SIGTERM, because a service
+# manager signals every process at once and the program may still want to finish its answers. It skips the
+# package's `__init__` in order to start sooner.
 _BOOTSTRAP = """
 import os, signal, sys
 if os.name == "posix":
@@ -53,18 +54,18 @@ except ModuleNotFoundError:
 # A helper's exit statuses. On Windows, `abort` gives 3 too, and a fault gives its exception's code.
 _FAILED, _NOT_IMPORTABLE = 3, 4
 _WINDOWS_FAULTS = range(0x8000_0000, 0xFFFF_FFFF)
-# What a process gets for its own doing. Any other signal was sent from outside.
+# The signals that a process brings on itself. Any other signal was sent from outside.
 _FAULT_SIGNALS = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGPROF", "SIGSEGV", "SIGTRAP")
 # A program may have given SIGPIPE back its default action, and writing to a dead helper would then end it.
 NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class NoHelperError(BusyError):
-    """This program can never start a helper, so the work must run in it. The message says why."""
+    """This program can never start a helper, so it must do the work itself. The message says why."""
 
 
 class HelperLostError(BusyError):
-    """A helper was killed from outside, or had left. That says nothing of the request."""
+    """A helper was killed from outside, or had already exited. The request is not at fault."""
 
 
 class HelperCrashError(Exception):
@@ -120,7 +121,7 @@ def channel_pair() -> tuple[Channel, socket.socket]:
 
 
 def _close_channels() -> None:
-    """A forked child's copies would keep the other ends from seeing that their owner has gone."""
+    """Closes a forked child's copies, which would keep helpers from noticing that their parent has gone."""
     for channel in list(_channels):
         channel.close()
 
@@ -131,7 +132,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Helper(ABC):
-    """One thread may call it, and any other may kill it."""
+    """A helper process. One thread may call it, and any other thread may kill it."""
 
     channel: Channel
     pid: int | None = None  # known once it has greeted
@@ -141,13 +142,13 @@ class Helper(ABC):
 
     @abstractmethod
     def exit_status(self) -> int:
-        """Waits for it, once the channel has ended."""
+        """Waits for the process to exit. It is called once the channel has ended."""
 
     def wait(self, ready: Ready) -> None:
         wait_until(ready)
 
     def call(self, *request: object) -> Any:
-        """Raises what the helper answers with, if that is an error. Any error ends the helper."""
+        """Sends a request and returns the answer, or raises it if it is an error. Errors end the helper."""
         is_at_work = False
         try:
             self.pid = self.pid or self._receive()
@@ -160,7 +161,7 @@ class Helper(ABC):
             finally:
                 self.close()
         except BaseException:
-            # The error's traceback holds this object, and a caller may keep thousands of errors.
+            # The helper is closed now, since the traceback holds it and a caller may keep many errors.
             self.close()
             raise
 
@@ -173,7 +174,7 @@ class Helper(ABC):
         if status == _NOT_IMPORTABLE:
             return NoHelperError(f"{sys.executable} cannot import llamavision or a package that it needs")
         if not self.pid and not was_killed(status):
-            # This may be a passing lack of memory, so the next request tries again.
+            # The cause may be a temporary lack of memory, so the next request tries again.
             return cannot_start(f"it ended with status {status}")
         is_fault = status == _FAILED or status in _WINDOWS_FAULTS or (status < 0 and not was_killed(status))
         if is_at_work and is_fault:
@@ -233,7 +234,7 @@ class PythonHelper(Helper):
 
 
 class TimedHelper(PythonHelper):
-    """For work that may hang. The caller's request, if there is one, must have stepped aside."""
+    """A helper for work that may hang. During a request, call it only inside `stepping_aside`."""
 
     def call_within(self, seconds: float, *request: object) -> Any:
         """Raises TimeoutError if there is no answer in time."""
@@ -289,7 +290,7 @@ def serve(channel: Channel, answer: Callable[..., object], next_request: Callabl
 
 
 def limit_resources(kind: Literal["RLIMIT_AS", "RLIMIT_DATA"], n_bytes: int) -> None:
-    """Forbids core dumps, and on Linux limits memory. A limit on address space is on top of that in use."""
+    """Forbids core dumps, and on Linux limits memory. RLIMIT_AS allows `n_bytes` more than is in use."""
     if sys.platform != "win32":
         import resource
 
@@ -325,7 +326,7 @@ def run_program(command: list[str], **options: Any) -> Iterator[subprocess.Popen
 
 @contextmanager
 def _shell(*arguments: str, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """It has its own session, because Ctrl-C is the caller's to handle."""
+    """Runs a shell command in its own session, so that Ctrl-C is left for the caller to handle."""
     with subprocess.Popen(["/bin/sh", "-c", *arguments], start_new_session=True, **options) as process:
         try:
             yield process

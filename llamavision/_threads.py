@@ -12,7 +12,7 @@ Value = TypeVar("Value")
 
 
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
-    """It is a daemon, so a read that hangs cannot keep the process from exiting."""
+    """Starts a daemon thread, so that a read that hangs cannot keep the process from exiting."""
     thread = threading.Thread(target=target, name=name, daemon=True)
     try:
         thread.start()
@@ -24,6 +24,6 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
 
 
 class cached_property(functools.cached_property[Value]):  # noqa: TID251
-    """Before Python 3.12, the standard one has one lock for all objects. A getter that waits can deadlock."""
+    """Takes no lock. Before Python 3.12 all objects share one, so a getter that waits could deadlock."""
 
     lock = property(lambda self: nullcontext(), lambda self, lock: None)

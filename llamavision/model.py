@@ -55,7 +55,7 @@ class _Iterating:
         self._pipeline = pipeline
 
     def stream(self, prompt: PromptLike, images: Images = (), **options: Unpack[Options[T]]) -> Stream[T]:
-        """Like `generate`, piece by piece.
+        """Like `generate`, but gives the answer piece by piece as it is written.
 
         In an event loop the images are read on another thread, so their errors come when the stream is read.
         """
@@ -131,7 +131,9 @@ class _Iterating:
         extract: Schema[Any] | None = None,
         **settings: Unpack[Options],
     ) -> Results[Any]:
-        """A lazy `generate_batch`: gives `(index, result)` as requests finish. Closing it cancels the rest.
+        """Like `generate_batch`, but reads `requests` lazily and gives `(index, result)` as each finishes.
+
+        Closing the returned iterator cancels the unfinished requests.
 
         concurrency: how many requests run at once.
         options: score these answers, as `choose` does, and give the scores in place of a reply.
@@ -167,9 +169,9 @@ class _Iterating:
     ) -> Watch[T]:
         """Ask about frame after frame of a camera (its number or device), a stream, a file or an iterable.
 
-        live: drop frames to stay current. This is the default for all but files and lists.
+        live: drop frames to stay current. This is the default, except for recordings, lists and arrays.
         channels: the order of the colours in an iterable's arrays; "bgr" for OpenCV's.
-        every: the seconds between frames. By default 1, or none at all on a live source.
+        every: the seconds between frames. The default is 1, or 0 on a live source.
         reuse: while the scene is unchanged, give the last answer again without running the model.
         region: look only at this part of each frame: a Box, or `(left, top, right, bottom)` in pixels.
         options: score these answers, as `choose` does. The other settings are those of `generate`.
@@ -188,9 +190,9 @@ class _Iterating:
         ordered: bool = True,
         **options: Unpack[Options],
     ) -> Results[ParsedPage]:
-        """Read a document or a picture into Markdown, page by page. Closing the result cancels the rest.
+        """Read a document or a picture into Markdown, page by page. Closing the result stops the reading.
 
-        pages: which to read, counted from 1, as for `Document`.
+        pages: the pages to read, counted from 1, as for `Document`.
         ordered: with False, a page comes as soon as it is finished, even before an earlier one.
         A page that cannot be finished gives a warning and has an `error`, and the others go on.
         """
@@ -295,7 +297,10 @@ class Model(_Iterating, Closing):
         template_variables: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> dict[str, float]:
-        """How likely each option is as the start of the answer: best first, summing to 1. Nothing reasons."""
+        """The probability that the answer starts with each option, best first. The probabilities sum to 1.
+
+        The model does not reason before it chooses.
+        """
         shaping = {"detail": detail, "system": system, "template_variables": template_variables}
         return self._run(Choose.parse(options, {**shaping, "timeout": timeout}), prompt, images)
 
@@ -325,7 +330,9 @@ class Model(_Iterating, Closing):
         max_tokens: int | None = None,
         timeout: float | None = None,
     ) -> Extraction[T]:
-        """Ask for each field of a class or a JSON Schema on its own, by its description or else its name.
+        """Fill in a class or a JSON Schema, by asking the model about each field separately.
+
+        A field's question is made from its description, or from its name if it has none.
 
         max_tokens: the longest answer for one field; 256 by default.
         """
@@ -342,9 +349,9 @@ class Model(_Iterating, Closing):
         max_tokens: int | None = None,
         timeout: float | None = None,
     ) -> list[Box]:
-        """A box around each match for `what`, in the pixels of the upright picture. There may be none.
+        """Find `what` in the image, and return a box for each match, in pixels of the upright picture.
 
-        It raises ModelError for a model that was not trained to point.
+        The list is empty if nothing matches. A model that was not trained to point raises ModelError.
         """
         task = Locate.parse(what, {"detail": detail, "max_tokens": max_tokens, "timeout": timeout})
         return self._run(task, None, image)
@@ -363,7 +370,7 @@ class Model(_Iterating, Closing):
     ) -> Prompt:
         """The prompt as the model will see it, with its exact length. This runs no model.
 
-        `raw` skips the chat template, and reads control tokens in the text.
+        With `raw`, no chat template is applied, and control tokens in the text are read as such.
         """
         shaping = {"detail": detail, "system": system, "template_variables": template_variables}
         task = Prepare.parse({**shaping, "thinking": thinking, "tools": tools}, raw=raw)
@@ -390,10 +397,11 @@ class Model(_Iterating, Closing):
     def decode_batch(
         self, batch: Mapping[Sequence, Items], *, all_logits: bool = False
     ) -> Floats | list[Floats]:
-        """Append to each sequence a Prompt, or token ids and EncodedImages. If it fails, none has changed.
+        """Append a Prompt, or token ids and EncodedImages, to each sequence, and return the logits.
 
-        Returns each one's last logits, as sequences by vocabulary; with `all_logits`, an array for each
-        sequence, with a row for every token added.
+        The result has a row for each sequence, with the logits after its last token. With `all_logits` it is
+        a list of arrays, one for each sequence, with a row for every token added. If the call fails, no
+        sequence is changed.
         """
         return decode_batch(self._pipeline, batch, all_logits)
 
@@ -431,7 +439,7 @@ class Model(_Iterating, Closing):
 def _awaiting(
     method: Callable[Concatenate[Model, P], Result],
 ) -> Callable[Concatenate["AsyncModel", P], Coroutine[Any, Any, Result]]:
-    """For a method that uses only `self._run`, which in an AsyncModel returns a handle to await."""
+    """Makes a Model method async. It may use only `self._run`, which in an AsyncModel returns a handle."""
 
     @wraps(method)
     async def awaiting(self: Any, /, *arguments: P.args, **keywords: P.kwargs) -> Any:
@@ -441,7 +449,7 @@ def _awaiting(
 
 
 class AsyncModel(_Iterating):
-    """A Model's methods, none of which blocks the event loop. Cancelling the task stops the work."""
+    """A Model's methods for async code. None blocks the event loop, and cancelling a task stops its work."""
 
     def __init__(self, model: Model) -> None:
         """Use `Model.aio`."""

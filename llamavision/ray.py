@@ -1,4 +1,4 @@
-"""A question about every row of a Ray dataset: pass `Generate` to its `map_batches`."""
+"""Asks a question about every row of a Ray dataset. Pass `Generate` to the dataset's `map_batches`."""
 
 import os
 import sys
@@ -18,11 +18,13 @@ __all__ = ["Generate"]
 
 
 class Generate:
-    """Each worker makes one, and so loads the model once. A row that fails says why in its "error" column.
+    """Answers each row of a Ray batch. Each worker makes one instance, and so loads the model once.
 
-    prompt, prompt_column: the question for all rows, or the column that holds each row's own.
-    image_column: holds arrays, bytes, paths or URLs; or for several images in a row, lists of them.
-    model, load: what `llamavision.load` is given, and its keyword arguments.
+    A row that fails has the reason in its "error" column.
+
+    prompt, prompt_column: the question for all rows, or the column that holds each row's question.
+    image_column: the column of arrays, bytes, paths or URLs. A cell may hold a list of several images.
+    model, load: the model's name, and the keyword arguments for `llamavision.load`.
     options: score these answers, as `Model.choose` does. The other settings are those of `Model.generate`.
     extract: in place of a prompt, ask for this schema's fields, as `Model.extract` does.
     """

@@ -24,7 +24,7 @@ _CAMERA_REMEDY = "Check that it is plugged in and not in use, and that this user
 
 
 def live_input(source: object) -> LiveInput | None:
-    """The camera or stream that `source` names, if it does. Nothing is opened."""
+    """The camera or stream that `source` names, or None if it names neither. Nothing is opened."""
     if isinstance(source, int) and not isinstance(source, bool):
         return _camera(source)
     if not isinstance(source, str | os.PathLike):
@@ -46,8 +46,8 @@ def _stream(scheme: str, rest: str) -> VideoInput:
     if scheme not in _SCHEMES:
         known = ", ".join([*_SCHEMES, *_PIPELINES])
         raise ImageError(f"Cannot watch a {scheme}:// address. Use a path, or one of {known}.")
-    # Only the host is ever shown, as cameras also take passwords in the path and the query. If an @ comes
-    # later, there is no telling which part is the host.
+    # Messages show only the host, as cameras also take passwords in the path and the query. An @ after the
+    # first /, ? or # may end a password, so then even the host is hidden.
     authority, *later = re.split(r"[/?#]", rest, maxsplit=1)
     host = "..." if "@" in "".join(later) else authority.rpartition("@")[2]
     name = f"the stream {scheme}://{host}"

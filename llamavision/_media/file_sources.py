@@ -30,16 +30,16 @@ DOWNLOAD_SECONDS = 30.0
 
 
 class FileContents(bytes):
-    """A file that was read early. Errors still call it by its name."""
+    """The bytes of a file that was read ahead of time, with the file's name for error messages."""
 
     name: str
 
 
 @contextmanager
 def open_file(source: FileSource, noun: str) -> Iterator[tuple[BinaryIO, str]]:
-    """Gives a seekable file, and what errors call it. All but an ordinary file on disk is read to a BytesIO.
+    """Yields a seekable file, and its name for error messages. `noun` is "image" or "document".
 
-    `noun` is "image" or "document".
+    An ordinary file on disk is opened in place. Any other source is read into memory.
     """
     if opened := open_url(source):
         yield opened
@@ -88,7 +88,7 @@ def _path_hint(text: str) -> str:
 
 
 def read_contents(image: object) -> bytes:
-    """The bytes of a buffer, or of a whole open file, whose position is left as it was."""
+    """The bytes of a buffer, or of a whole open file. The file's position is left as it was."""
     try:
         if isinstance(image, bytes | bytearray | memoryview):
             check_bytes(memoryview(image).nbytes)
@@ -140,7 +140,7 @@ def is_data_url(text: str) -> bool:
 
 
 def _decode_data_url(url: str) -> bytes:
-    """Its media type is ignored, as it is often wrong."""
+    """The URL's media type is ignored, as it is often wrong."""
     check_bytes(len(url) * 3 // 4)
     header, comma, body = url.partition(",")
     if not comma:
@@ -186,7 +186,8 @@ async def fetch(
 ) -> bytes:
     """Download an untrusted http(s) URL, for `read_image` or `Clip`. A failure raises FetchError.
 
-    allowed_hosts: the only hosts to contact, also in redirects: "name" for ports 80 and 443, or "name:port".
+    allowed_hosts: the only hosts that may be contacted, even by a redirect. Write "name" for ports 80 and
+    443, or "name:port" for another. By default any host is allowed.
     """
     with _downloading(url, allowed_hosts, max_bytes, timeout) as result:
         return await asyncio.wait_for(asyncio.wrap_future(result), timeout)

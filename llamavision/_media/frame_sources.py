@@ -30,18 +30,19 @@ WatchSource: TypeAlias = int | str | os.PathLike[str] | Iterable[ImageSource]
 Frames: TypeAlias = Generator[Frame, None, None]
 Capture: TypeAlias = Callable[[threading.Event], Frames]
 
-# How long to wait for the thread at the end. If the source hangs, the thread closes it later.
+# How long closing waits for the capture thread. If the source hangs, that thread closes it later.
 _RELEASE_SECONDS = 2.0
 _FIRST_RETRY, _MAX_RETRY = 0.25, 8.0
 
-# A frame is averaged over cells: noise cancels within one, and an object of 1% of the frame fills several.
+# To find a change of scene, a frame is averaged into about this many cells. Noise cancels out within a cell,
+# while an object that covers 1% of the frame still fills several cells.
 _CELLS = 1200
 _SMALLEST_CELL = 8  # pixels a side
-_THRESHOLD = 10  # levels of 255, in any colour of any cell
+_THRESHOLD = 10  # the scene has changed if any colour of any cell differs by more levels of 255 than this
 
 
 class _CaptureThread:
-    """Takes every frame beside inference, and keeps only the newest."""
+    """Reads every frame on its own thread while the model works, and keeps only the newest."""
 
     def __init__(self, capture: Capture) -> None:
         self.ended = threading.Event()
@@ -212,7 +213,10 @@ def _reconnecting(video: LiveInput, reader: VideoReader | None, stop: threading.
 
 
 class Scene:
-    """A frame's thumbnail. Compare it with the last one asked about, so that slow drift adds up."""
+    """A frame's thumbnail, for noticing a change of scene.
+
+    Compare it with the last frame that was asked about, not the previous frame, so that slow drift adds up.
+    """
 
     def __init__(self, pixels: Pixels) -> None:
         height, width, _ = self._shape = pixels.shape

@@ -22,8 +22,8 @@ _CSI_CAMERA = (
     "nvarguscamerasrc sensor-id={} ! video/x-raw(memory:NVMM),width=1280,height=720,framerate=30/1 "
     "! nvvidconv ! video/x-raw,format=I420"
 )
-# Matroska carries each frame's size and time, and its colour space if that is stated. It cannot hold padded
-# rows, which these steps in size avoid.
+# Frames are sent as Matroska, which carries each one's size, time and stated colour space. Matroska cannot
+# hold padded rows, so the width is made a multiple of 8 and the height even.
 _OUTPUT = (
     "! videoconvert ! videoscale "
     "! video/x-raw,format=I420,colorimetry=bt709,width=[8,16384,8],height=[2,16384,2] "
@@ -40,7 +40,7 @@ class GstPipeline:
     words: list[str] = field(repr=False)  # they may hold a password
     name: str
     remedy: str
-    may_end: bool  # whether its end is that of the video, rather than a fault
+    may_end: bool  # if False, the end of the pipeline is a fault and not the end of the video
 
 
 def csi_camera(number: str) -> GstPipeline:
@@ -54,7 +54,7 @@ def csi_camera(number: str) -> GstPipeline:
 
 
 def gst_pipeline(description: str) -> GstPipeline:
-    """One that was written for OpenCV ends in an appsink, which ours replaces."""
+    """A pipeline that was written for OpenCV ends in an appsink, which is replaced by our own sink."""
     words = _words(_FINAL_APPSINK.sub("", description))
     remedy = f"Try it in {_LAUNCHER}, with `! videoconvert ! fakesink` after it."
     return GstPipeline(words, f"the GStreamer pipeline of {words[0]}", remedy, True)
@@ -78,7 +78,7 @@ def _words(description: str) -> list[str]:
 
 
 class PipelineReader(VideoReader):
-    """Owns the pipeline's process."""
+    """Runs a pipeline in a process of its own, and reads its frames. Closing the reader stops it."""
 
     def __init__(self, pipeline: GstPipeline) -> None:
         self._pipeline = pipeline
@@ -106,7 +106,7 @@ class PipelineReader(VideoReader):
             super().close()
 
     def _start(self) -> int:
-        """Returns the pipe that the frames come through. Some elements print, so it is not stdout."""
+        """Starts the pipeline, and returns its pipe of frames. Some elements print to stdout."""
         self._log = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         ours, theirs = os.pipe()
         self._resources.callback(os.close, ours)
@@ -119,7 +119,7 @@ class PipelineReader(VideoReader):
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs],
-                env=os.environ | {"LC_ALL": "C.UTF-8", "LANGUAGE": ""},  # its errors are read in English
+                env=os.environ | {"LC_ALL": "C.UTF-8", "LANGUAGE": ""},  # _ERROR matches only English
             )
             self._process = self._resources.enter_context(running)
             self._resources.callback(self._interrupt, ours)
@@ -130,12 +130,12 @@ class PipelineReader(VideoReader):
         return ours
 
     def _interrupt(self, pipe: int) -> None:
-        """An interrupt lets it release the camera, which Argus may otherwise keep."""
+        """Sends SIGINT, so that GStreamer releases the camera. After a kill, Argus may keep the camera."""
         self._process.send_signal(signal.SIGINT)
         deadline = time.monotonic() + _EXIT_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
             with suppress(BlockingIOError):
-                os.read(pipe, _PIPE_BYTES)  # it may be in the middle of writing a frame
+                os.read(pipe, _PIPE_BYTES)  # GStreamer may be blocked in writing a frame
             time.sleep(0.005)
 
     def _exit_status(self) -> int | None:
@@ -160,7 +160,7 @@ class PipelineReader(VideoReader):
 
 
 def _enlarge(pipe: int) -> None:
-    """FFmpeg sleeps for a millisecond whenever the pipe is empty, which a small one often is."""
+    """Enlarges the pipe, since a small one is often empty and FFmpeg then sleeps for a millisecond."""
     if sys.platform == "linux":
         import fcntl
 

@@ -1,4 +1,4 @@
-"""The HTTP client. It is urllib, which tolerates the malformed headers that cameras send."""
+"""The HTTP client. It is built on urllib, which tolerates the malformed headers that cameras send."""
 
 import base64
 import io
@@ -19,7 +19,7 @@ _HEADERS = {"User-Agent": "llamavision", "Accept": "image/*,*/*;q=0.5"}
 
 
 class HttpClient(request.HTTPHandler, request.HTTPSHandler, request.HTTPRedirectHandler):
-    """For one download. Its connections are shut down as soon as `result` is done or cancelled."""
+    """Makes one download. Its connections are shut down as soon as `result` is done or cancelled."""
 
     max_repeats = _MAX_REDIRECTS  # so that a loop meets our own limit first
 
@@ -65,7 +65,7 @@ class HttpClient(request.HTTPHandler, request.HTTPSHandler, request.HTTPRedirect
         class Connection(http_class):  # type: ignore[misc]
             def connect(self) -> None:
                 super().connect()
-                # A duplicate, since urllib gives up its own handle once the headers are read.
+                # The socket is duplicated, since urllib gives up its own handle once the headers are read.
                 duplicate = socket.fromfd(self.sock.fileno(), self.sock.family, self.sock.type)
                 result.add_done_callback(lambda _: _shut_down(duplicate))
 
@@ -75,7 +75,8 @@ class HttpClient(request.HTTPHandler, request.HTTPSHandler, request.HTTPRedirect
         if (port := _DEFAULT_PORTS.get(asked.type)) is None:
             raise ValueError(f"{lead} something other than http(s)")
         if self._hosts is not None:
-            # The very text that urllib connects to is compared, so no second parser can disagree.
+            # This compares the exact text that urllib connects to. A second URL parser might find another
+            # host in the same URL.
             host = asked.host.encode("idna").decode().lower()
             name = host.removesuffix(port)
             spellings = [host] if re.search(r":\d*$", name) else [name, name + port]

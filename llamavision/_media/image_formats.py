@@ -20,7 +20,7 @@ from llamavision.errors import ImageError
 _HEAD_SIZE = 64
 _PIL_NAME = "the PIL image"
 
-# A format, how its files begin, and the class that reads them. `Image.open(formats=)` will not do: it applies
+# Each format, how its files begin, and the class that reads them. `Image.open` is not used because it applies
 # Pillow's global pixel limit, which warns about a 108-megapixel phone photo and refuses a 200-megapixel one.
 _READERS = (
     ("JPEG", rb"\xff\xd8\xff", "PIL.JpegImagePlugin", "JpegImageFile"),
@@ -46,11 +46,13 @@ _LOOKALIKES = (
     (rb"data:", "It is a data URL: pass it as a string."),
 )
 
-# By mode and bit depth. Pillow rescales these samples to 8 bits, but not the colour that means transparent.
+# Pillow rescales these PNG modes and bit depths to 8 bits, but not the colour that means transparent. That
+# colour must be multiplied by these factors.
 _PNG_SCALES = {("L", 2): 85, ("L", 4): 17, ("RGB", 16): 1 / 256}
 _PNG_BIT_DEPTH_OFFSET = 24
 
-# How the readers of BMP, AVIF and HEIC say that they lack something, and how PNG's refuses long metadata.
+# The messages with which the BMP, AVIF and HEIC readers report a feature that they lack, and with which the
+# PNG reader refuses long metadata.
 _UNSUPPORTED = re.compile(
     r"Unsupported (BMP (compression|pixel depth|bitfields)|feature|file-type|codec)|[Nn]ot implemented"
     r"|No (decoding plugin|codec available)|support not installed|MAX_TEXT_"
@@ -80,17 +82,17 @@ def measure(file: IO[bytes], name: str, tiff_offset: int | None = None) -> tuple
 
 
 def format_of(head: bytes) -> str | None:
-    """The format of a file that begins so, if it is one that is read here."""
+    """The format of a file that begins with `head`, or None if that format is not supported."""
     return next((kind for kind, start, *_ in _READERS if re.match(start, head, re.DOTALL)), None)
 
 
 def hint_for(head: bytes) -> str | None:
-    """What to tell someone who took such a file for a picture."""
+    """Advice for a file that begins with `head`, if it is of a kind often mistaken for a picture."""
     return next((hint for start, hint in _LOOKALIKES if re.match(start, head, re.DOTALL)), None)
 
 
 def from_pil(picture: Image.Image, max_pixels: int | None = None) -> NDArray[np.uint8]:
-    """The current frame of a caller's picture."""
+    """The pixels of the current frame of a caller's PIL image."""
     pixels.check_size(*picture.size, max_pixels)
     file = _pending_file(picture)
     with decoding(_PIL_NAME, file):
@@ -102,7 +104,7 @@ def from_pil(picture: Image.Image, max_pixels: int | None = None) -> NDArray[np.
 
 
 def detach(picture: Image.Image) -> Image.Image:
-    """A copy of `picture` that needs neither it nor its file. A JPEG or PNG not yet decoded stays so."""
+    """A copy that is independent of `picture` and its file. An undecoded JPEG or PNG stays undecoded."""
     pixels.check_size(*picture.size)
     file = _pending_file(picture)
     with decoding(_PIL_NAME, file):
@@ -122,7 +124,7 @@ def _pending_file(picture: Image.Image) -> IO[bytes] | None:
 
 
 def _is_whole_first_frame(picture: Image.Image) -> bool:
-    """False at a later frame, or if it is set to decode a draft."""
+    """False if the picture has moved to a later frame, or if `draft` has set it to decode smaller."""
     return not picture.tell() and not getattr(picture, "decoderconfig", ())
 
 
@@ -207,7 +209,7 @@ def _rescale_transparent_colour(picture: Image.Image, head: bytes) -> None:
 
 @contextmanager
 def decoding(name: str, file: IO[bytes] | None = None) -> Iterator[None]:
-    """Report the many errors that decoders raise as `ImageError`. `file` is searched for the cause."""
+    """Turns the many errors that decoders raise into ImageError. `file` is examined to explain the cause."""
     try:
         yield
     except (ImageError, MemoryError):

@@ -15,7 +15,8 @@ from llamavision._media.tone_mapping import HdrFormat, hdr_format
 
 _Tag = ExifTags.Base
 
-# Pixels that are nearer to square come from rounding, and those further from it from a mistake.
+# A stated pixel shape is used only within this range. A smaller stretch comes from rounding the resolutions,
+# and a larger one from a mistake.
 _MIN_STRETCH, _MAX_STRETCH = 1.02, 4.2
 # What programs write for a resolution that they do not know, in dots an inch.
 _DEFAULT_RESOLUTIONS = {72, 96}
@@ -43,7 +44,11 @@ def orientation(picture: Image.Image) -> int:
 
 
 def read_metadata(picture: Image.Image, file: IO[bytes] | None) -> Metadata:
-    """`file` is the picture's own, if it is yet to be loaded. Damaged metadata is ignored."""
+    """Reads what Pillow does not apply, and ignores damaged metadata.
+
+    `file` is the picture's file, or None if the picture is loaded already. Without the file, an AVIF's crop,
+    the HDR mark of an AVIF or PNG, and the pixel shape of an AVIF or GIF cannot be read.
+    """
     metadata = Metadata(pixel_aspect=_pixel_aspect(picture, file))
     with suppress(ArithmeticError, LookupError, TypeError, ValueError, struct.error):
         if isinstance(picture, TiffImagePlugin.TiffImageFile):
@@ -83,7 +88,7 @@ def _png_hdr_format(file: IO[bytes]) -> HdrFormat | None:
 
 
 def _profile_hdr_format(picture: Image.Image) -> HdrFormat | None:
-    """From pillow-heif's record of the colours, or from an ICC profile's `cicp` tag."""
+    """The HDR format that is stated in pillow-heif's colour record, or in an ICC profile's `cicp` tag."""
     if colours := picture.info.get("nclx_profile"):
         return hdr_format(colours["transfer_characteristics"], colours["color_primaries"])
     profile = picture.info.get("icc_profile") or b""
@@ -96,14 +101,15 @@ def _profile_hdr_format(picture: Image.Image) -> HdrFormat | None:
 
 
 def _pixel_aspect(picture: Image.Image, file: IO[bytes] | None) -> float:
-    """In the axes of the loaded picture. `file` is the picture's own, if it is yet to be loaded."""
+    """A pixel's width over its height, in the axes of the loaded picture."""
     try:
         if isinstance(picture, TiffImagePlugin.TiffImageFile):
             return _tiff_aspect(picture)
         if file and picture.format == "GIF":
             file.seek(_GIF_ASPECT_OFFSET)
             return _plausible((code + 15) / 64) if (code := file.read(1)[0]) else 1
-        # A picture with no format was made from another. It keeps `info`, but may be turned or resized.
+        # A copied or converted picture has no format. It inherits `info` but may have been turned or resized
+        # since, so its resolution is ignored.
         if picture.format in ("JPEG", "MPO", "PNG", "BMP"):
             stated = (picture.info[key] for key in ("jfif_density", "aspect", "dpi") if key in picture.info)
             across, down = next(stated, (1, 1))
@@ -118,7 +124,11 @@ def _plausible(aspect: float) -> float:
 
 
 def _from_resolution(across: float, down: float, size: tuple[int, int], mode: str) -> float:
-    """Programs make two mistakes: they write the size as the resolution, or set it on one axis only."""
+    """The pixel aspect that two resolutions give, unless they look like a program's mistake.
+
+    Some programs write the picture's size as its resolution. Others set one axis and leave the other at 72 or
+    96 dpi, so such a pair is believed only for a 1-bit picture, as a fax is, or at a ratio of 2.
+    """
     low, high = sorted((round(across), round(down)))
     is_half_set = mode != "1" and high != 2 * low and _DEFAULT_RESOLUTIONS & {low, high}
     return 1 if is_half_set or (round(across), round(down)) == size else _plausible(down / across)
@@ -129,13 +139,17 @@ def _tiff_aspect(picture: TiffImagePlugin.TiffImageFile) -> float:
     width, height = tags[_Tag.ImageWidth], tags[_Tag.ImageLength]
     across, down = float(tags[_Tag.XResolution]), float(tags[_Tag.YResolution])
     aspect = _from_resolution(across, down, (width, height), picture.mode)
-    # Loading turns a TIFF upright and deletes its orientation. After that, only its shape tells.
+    # Loading turns a TIFF upright and deletes its orientation tag. After that, the only sign of a quarter
+    # turn is that the picture's sides are swapped.
     is_turned = (width - height) * (picture.width - picture.height) < 0
     return 1 / aspect if is_turned or tags.get(_Tag.Orientation) in (5, 6, 7, 8) else aspect
 
 
 def _primary_properties(file: IO[bytes]) -> dict[bytes, bytes]:
-    """An AVIF's or HEIC's properties, by type. A `colr` goes by its own kind, as a picture may have two."""
+    """The properties of an AVIF's or HEIC's primary picture, by box type.
+
+    A picture may have two `colr` boxes, so each is keyed by its colour type, such as `nclx`.
+    """
     first = islice(_box_headers(file), _MAX_BOXES_BEFORE_META)
     meta = dict(_boxes(next((file.read(size) for kind, size in first if kind == b"meta"), b"")[4:]))
     if b"pitm" not in meta or b"iprp" not in meta:  # a sequence need not have a primary picture
@@ -153,7 +167,7 @@ def _clean_aperture(body: bytes, width: int, height: int) -> tuple[int, int, int
     if not all(values[1::2]):
         return None
     across, down, right, lower = (top / bottom for top, bottom in zip(values[::2], values[1::2], strict=True))
-    # The offsets are those of the aperture's centre from the picture's.
+    # `right` and `lower` say how far the aperture's centre is from the picture's centre.
     left, top = int((width - across) / 2 + right), int((height - down) / 2 + lower)
     box = left, top, left + round(across), top + round(down)
     return box if 0 <= left < box[2] <= width and 0 <= top < box[3] <= height else None
@@ -165,7 +179,7 @@ def _boxes(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _box_headers(file: IO[bytes]) -> Iterator[tuple[bytes, int]]:
-    """Each whole box's type and the size of its body, with the file at that body."""
+    """Yields the type and body size of each complete box, with the file positioned at that body."""
     start, end = 0, file.seek(0, io.SEEK_END)
     while True:
         file.seek(start)

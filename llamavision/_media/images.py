@@ -21,7 +21,8 @@ ImageSource: TypeAlias = FileSource | Image.Image | NDArray[np.generic] | Page
 Pixels: TypeAlias = NDArray[np.uint8]
 Channels: TypeAlias = Literal["rgb", "bgr"]
 
-# The last copy of each array and PIL image, by the original's id, for as long as a request holds it.
+# The latest copy of each array and PIL image, keyed by the original's id. An entry lasts for as long as a
+# request holds the copy.
 _copies: WeakValueDictionary[int, ImageSource] = WeakValueDictionary()
 
 
@@ -31,7 +32,7 @@ def read_image(
     """Return the picture as a model is shown it: a new, upright RGB `uint8` array of (height, width, 3).
 
     `image` is a path, bytes, a binary file, a data or http(s) URL, a PIL image, a numpy array or a Page.
-    `channels` is the order of an array's colours: pass "bgr" for OpenCV's. Other sources know their own.
+    `channels` is the order of an array's colours: pass "bgr" for OpenCV's. It applies only to arrays.
     `max_pixels` refuses a larger picture before it is decoded, as a small file can hold a vast one.
     Anything that cannot be read raises `ImageError`.
     """
@@ -86,7 +87,7 @@ def is_image_source(value: object) -> TypeGuard[ImageSource]:
 def snapshot(image: ImageSource) -> ImageSource:
     """Return the same picture, safe from later changes to the caller's buffer, PIL image or open file.
 
-    Paths, URLs and pages stay as they are, and are read when the snapshot is.
+    Paths, URLs and pages are returned unchanged, and are read later.
     """
     if isinstance(image, str | os.PathLike | Page):
         return image
@@ -99,11 +100,15 @@ def snapshot(image: ImageSource) -> ImageSource:
 
 
 def shared_snapshot(image: ImageSource) -> ImageSource:
-    """Many questions about one unchanged picture share one copy. What may be slow to read is not copied."""
+    """Like `snapshot`, but requests about the same unchanged picture share one copy.
+
+    A pipe or a response is returned unread, because reading it may be slow.
+    """
     if isinstance(image, bytes) or _is_pipe(image):
         return image
     copy = snapshot(image)
-    # A subclass of Image has yet to be decoded. It is small, and two threads cannot decode it at once.
+    # A copy whose type is a subclass of Image is not decoded yet. It is not shared, because it is small and
+    # two threads cannot decode it at once.
     if type(copy) not in (np.ndarray, Image.Image):
         return copy
     if (last := _copies.get(id(image))) is not None and _is_same(last, copy):
@@ -113,11 +118,11 @@ def shared_snapshot(image: ImageSource) -> ImageSource:
 
 
 def read_now(image: ImageSource) -> ImageSource:
-    """The bytes of a pipe or of a file on disk, for a caller that may close or overwrite it next."""
+    """Reads a pipe or a file on disk into bytes now, since the caller may close or overwrite it next."""
     if _is_pipe(image):
         return read_contents(image)
     if isinstance(image, str | os.PathLike) and os.path.isfile(os.path.expanduser(image)):  # noqa: PTH111, PTH113 (never raise)
-        # The request will meet the same error, and report it.
+        # An error is ignored here, because the request will meet it again and report it.
         with suppress(ImageError), open_file(image, "image") as (file, name):
             contents = FileContents(read_contents(file))
             contents.name = name
@@ -134,7 +139,7 @@ def _is_same(one: ImageSource, other: ImageSource) -> bool:
 
 
 def _is_pipe(image: object) -> bool:
-    """A response counts too: it cannot be read twice, and reading it may take any time."""
+    """Whether `image` is an open file that cannot seek, such as a pipe or an HTTP response."""
     with suppress(AttributeError, OSError, ValueError):
         return not image.seekable()  # type: ignore[attr-defined]
     return hasattr(image, "read") and not hasattr(image, "seek")

@@ -1,4 +1,4 @@
-"""Reads a JPEG's markers: whether one without its end marker is whole, and what Pillow lacks to decode it."""
+"""Reads a JPEG's markers, to mend a missing end marker or to name a feature that Pillow cannot decode."""
 
 import io
 import re
@@ -15,7 +15,7 @@ _END_MARKER = b"\xff\xd9"
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _RESTART_MARKER = re.compile(rb"\xff[\xd0-\xd7]")
 
-# The markers that start a frame, and how each codes it.
+# The markers that start a frame, and the coding that each one stands for.
 _CODINGS = {
     0xC0: "baseline",
     0xC1: "sequential",
@@ -33,15 +33,16 @@ _FILLER_SIZE, _RANDOM_FILLERS = 64, 4
 
 
 def with_end_marker(data: bytes) -> bytes | None:
-    """`data` and its end marker, if that is all it lacks.
+    """Returns `data` with an end marker added, or None if it lacks more than that.
 
-    libjpeg makes up whatever is missing before an end marker, and Pillow drops its warning. So several
-    fillers are put before the marker: the decoder of a whole file never reads them, and gives one picture.
+    libjpeg makes up whatever is missing before an end marker, and Pillow drops its warning. So the file is
+    decoded with several different fillers before the marker. If the file is whole, the decoder never reads
+    the filler, and the picture is the same each time.
     """
     data = data.removesuffix(b"\xff")
     if (last_scan := _last_scan(data)) is None:
         return None
-    # A file that is cut at a restart marker goes on only after the next one.
+    # If the file was cut at a restart marker, the decoder reads on only after it finds that marker.
     restart = bytes([0xFF, 0xD0 + sum(1 for _ in _RESTART_MARKER.finditer(data, last_scan)) % 8])
     mended = data + _END_MARKER
     expected = _checksum(mended)
@@ -50,7 +51,7 @@ def with_end_marker(data: bytes) -> bytes | None:
 
 
 def unsupported_feature(data: bytes) -> str | None:
-    """What is unusual about a JPEG that has failed to decode. None if nothing is, or if it is cut short."""
+    """The unusual feature of a JPEG that failed to decode. None if it has none, or is cut short."""
     coding, frame = "", b""
     for marker, body, _ in _segments(data):
         if marker in _CODINGS and not coding:
@@ -72,7 +73,7 @@ def unsupported_feature(data: bytes) -> str | None:
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, bytes, int]]:
-    """Each whole segment's marker, its body and where it ends, up to the first picture's end marker."""
+    """Yields each complete segment's marker, body and end offset, up to the first picture's end marker."""
     end = 0
     while match := _MARKER.search(data, end):
         marker, start = match[0][1], match.end()
@@ -100,14 +101,14 @@ def _last_scan(data: bytes) -> int | None:
             if bits % 16 == 0:  # the scan reaches the lowest bit
                 for channel in unfinished.keys() & body[1:-3:2]:
                     unfinished[channel].difference_update(range(first, last + 1))
-    # A download that set its space aside and then stopped ends in zeros, which would pass for a scan.
-    # Only in a progressive scan are they a sure sign: the others may code a flat area as zeros.
+    # A download that reserved its space and then stopped ends in zeros, which would pass for scan data. Zeros
+    # are a sure sign of that only in a progressive JPEG, as other kinds may code a flat area as zeros.
     is_padded = "progressive" in coding and data.endswith(bytes(3))
     return None if is_padded or any(unfinished.values()) else start
 
 
 def _fillers() -> Iterator[bytes]:
-    """Zeros and ones differ in every bit, but both may decode as empty blocks. So noise follows."""
+    """Zeros and ones may both decode as empty blocks, so fillers of random bytes are tried too."""
     fillers = [bytes(_FILLER_SIZE), b"\xff" * _FILLER_SIZE]
     fillers += [Random(seed).randbytes(_FILLER_SIZE) for seed in range(_RANDOM_FILLERS)]
     return (filler.replace(b"\xff", b"\xff\0") for filler in fillers)

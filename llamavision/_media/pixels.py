@@ -23,9 +23,11 @@ _BAND_PIXELS = 1 << 19
 _CHANNEL_COUNTS = (1, 3, 4)
 _FLOAT_SLACK = 1e-3  # rounding can take valid values just past 0 and 1
 
-# For choosing a background, in levels of 255. Smoothing can leave a fringe of contrast 64 on white shapes.
+# A transparent picture is put over white, or over black if it is light artwork such as subtitles. These
+# limits decide which, in levels of 255. Smoothing can leave a fringe of contrast 64 around white shapes, and
+# that must not count as legible.
 _CLEAR_ALPHA, _LEGIBLE_CONTRAST = 16, 72
-_MIN_CLEAR_SHARE = 0.01  # of the picture; less is a rounded corner, not a ground
+_MIN_CLEAR_SHARE = 0.01  # of the picture; a smaller clear area is a rounded corner, not a background
 _MAX_DARK_SHARE = 0.001  # of the artwork; more may be small print, which black would hide
 _ROW_STEP = 16
 
@@ -116,7 +118,7 @@ def _bands(width: int, height: int) -> Iterator[tuple[int, int]]:
 
 def _upright_bands(picture: Image.Image, box: tuple[int, int, int, int], turn: int) -> Iterator[Image.Image]:
     left, top, right, bottom = box
-    # Whether the upright picture's rows are stored as columns, and whether they are stored last first.
+    # Whether the upright picture's rows are stored as columns, and whether they are stored in reverse.
     sideways, backwards = turn >= 5, turn in (3, 4, 7, 8)
     width, height = (bottom - top, right - left) if sideways else (right - left, bottom - top)
     for first, last in _bands(width, height):
@@ -144,7 +146,7 @@ def _from_rgba_array(array: NDArray[Any], order: str) -> NDArray[np.uint8]:
 
 
 def _join(bands: Callable[[], Iterator[Image.Image]], width: int, height: int) -> NDArray[np.uint8]:
-    """The whole picture, over white unless it would vanish there."""
+    """Joins the bands into one picture, over white, or over black if it would vanish on white."""
     result, is_opaque = np.empty((height, width, 3), np.uint8), True
     for (top, bottom), band in zip(_bands(width, height), bands(), strict=True):
         # Screenshots often have an alpha channel that they do not use.
@@ -192,7 +194,7 @@ def _white_level(picture: Image.Image) -> int | None:
 
 
 def _to_srgb(band: Image.Image, white: int | None, metadata: Metadata) -> Image.Image:
-    """In RGBA if the band has transparency, and otherwise in RGB."""
+    """Converts a band to 8-bit sRGB: RGBA if it has transparency, and otherwise RGB."""
     if white is not None:
         band = _scale_grey(band, white)
     if band.mode == "La":  # Pillow converts this mode to no other
@@ -232,7 +234,7 @@ def _over(background: str, band: Image.Image) -> NDArray[np.uint8]:
 
 
 def _needs_black(over_white: NDArray[np.uint8], bands: Iterable[Image.Image]) -> bool:
-    """Whether it would vanish on white. `bands`, the picture in RGBA, are read only if there is doubt."""
+    """Whether the picture would vanish on white. Its RGBA `bands` are read only if a sample leaves doubt."""
     pixel_count = over_white.shape[0] * over_white.shape[1]
     sample = Image.fromarray(over_white[::_ROW_STEP]).convert("L").histogram()
     if sum(sample[: 255 - _LEGIBLE_CONTRAST]) > _MAX_DARK_SHARE * pixel_count:

@@ -1,4 +1,4 @@
-"""Reads deep and planar TIFFs that Pillow refuses or misreads, and names what it lacks to decode others."""
+"""Reads the deep and planar TIFFs that Pillow refuses or misreads, and explains why others fail."""
 
 import io
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _COLOURS = {
     10: "ITU Lab", 32803: "camera raw", 32844: "LogL", 32845: "LogLuv", 34892: "camera raw",
 }  # fmt: skip
 _SAMPLE_FORMATS = {1: "unsigned", 2: "signed", 3: "float", 5: "complex", 6: "complex"}
-# Those that every build of Pillow decodes, and the names of others.
+# The compressions that every build of Pillow decodes, and then the names of others for error messages.
 _USUAL_COMPRESSIONS = (1, 2, 3, 4, 5, 7, 8, _PACKBITS, 32946)
 _COMPRESSIONS = {
     6: "old-style JPEG", 33003: "JPEG 2000", 33005: "JPEG 2000", 34661: "JBIG", 34676: "SGILog",
@@ -32,10 +32,13 @@ _COMPRESSIONS = {
 
 
 class TiffFile(TiffImagePlugin.TiffImageFile):
-    """Pillow looks a layout up in a global table. This shows it a listed one that stores the same bits."""
+    """Reads pixel layouts that are missing from Pillow's global table, without changing that table.
+
+    While Pillow looks the layout up, it is shown the tags of a listed layout that stores the same bits.
+    """
 
     def __init__(self, file: IO[bytes], offset: int | None = None) -> None:
-        """`offset` is that of a page's tags. Pillow would reach a page by reading all those before it."""
+        """`offset` is where a page's tags are. Without it, Pillow would read every earlier page's tags."""
         self._offset = offset
         super().__init__(file)
 
@@ -67,7 +70,7 @@ def is_unusual(picture: Image.Image) -> bool:
 
 
 def page_offsets(file: IO[bytes]) -> Iterator[int]:
-    """Where each page's tags are. The first picture counts as one; later thumbnails and masks do not."""
+    """Yields the offset of each page's tags. After the first picture, thumbnails and masks are skipped."""
     tags, seen = _header(file), set[int]()
     while (offset := tags.next) and offset not in seen:
         seen.add(offset)
@@ -78,25 +81,25 @@ def page_offsets(file: IO[bytes]) -> Iterator[int]:
 
 
 def has_later_pages(file: IO[bytes]) -> bool:
-    """False for any other format, and for a damaged TIFF, whose decoding says what is wrong."""
+    """Whether the file is a TIFF of several pages. Damage gives False, and is reported by decoding."""
     with suppress(Exception):
         return len(list(islice(page_offsets(file), 2))) > 1
     return False
 
 
 def white_level(tags: Tags) -> int | None:
-    """Pillow widens 12-bit samples to 16 bits, and does not scale them."""
+    """The value of white in 12-bit samples, which Pillow widens to 16 bits without scaling them."""
     return 4095 if _bits(tags) == 12 else None
 
 
 def needs_inverting(tags: Tags) -> bool:
-    """Where zero is white, Pillow inverts only plain grey of up to 8 bits."""
+    """Whether zero is white and Pillow leaves it so. Pillow inverts only opaque grey of up to 8 bits."""
     is_plain = _bits(tags) <= 8 and tags.get(_Tag.ExtraSamples) not in _ALPHAS
     return tags.get(_Tag.PhotometricInterpretation) == _WHITE_IS_ZERO and not is_plain
 
 
 def unsupported_feature(file: IO[bytes], error: Exception) -> str | None:
-    """What is unusual about a TIFF that has failed to decode. None if nothing is, or if it is cut short."""
+    """The unusual feature of a TIFF that failed to decode. None if it has none, or is cut short."""
     if file.read(4) == b"MM\0+":
         return "the big-endian BigTIFF layout"
     tags = _header(file)
@@ -140,7 +143,8 @@ def _substitute_tags(tags: Tags) -> dict[int, Any]:
     substitutes: dict[int, Any] = {}
     if needs_inverting(tags):
         substitutes[_Tag.PhotometricInterpretation] = _BLACK_IS_ZERO
-    # Pillow takes any separate plane for plain bytes. libtiff does not, and is given all that is compressed.
+    # Pillow's own decoder reads any separate plane as plain bytes, while libtiff reads it correctly. Pillow
+    # hands every compressed file to libtiff, so the file is said to be compressed.
     is_planar = tags.get(_Tag.PlanarConfiguration) == 2 and tags.get(_Tag.Compression, 1) == 1
     if is_planar and (_is_grey(tags) or _bits(tags) != 8):
         substitutes[_Tag.Compression] = _PACKBITS
@@ -150,6 +154,9 @@ def _substitute_tags(tags: Tags) -> dict[int, Any]:
 
 
 def _ignores_byte_order(tags: Tags) -> bool:
-    """12-bit samples are packed alike in both orders. libtiff, which decompresses, swaps others itself."""
+    """Whether a big-endian grey TIFF should be read as little-endian.
+
+    12-bit samples are packed alike in both orders. In a compressed file, libtiff swaps the bytes itself.
+    """
     is_deep = tags.prefix == TiffImagePlugin.MM and _is_grey(tags) and _bits(tags) > 8
     return is_deep and (_bits(tags) == 12 or tags.get(_Tag.Compression, 1) != 1)

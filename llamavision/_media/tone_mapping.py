@@ -22,7 +22,8 @@ _D65 = (0.3127, 0.3290)
 
 _WHITE_NITS, _PQ_PEAK_NITS, _HLG_PEAK_NITS = 203, 10_000, 1000
 _HLG_GAMMA = 1.2
-# Light up to this share of white is kept as it is. All that is brighter shares the rest of the range.
+# Light up to this fraction of white is kept as it is. Brighter light is compressed into the rest of the
+# range, so white becomes 231 of 255 and highlights lie above it.
 _KNEE = 0.6
 
 _SRGB_STEPS = (1 << 14) - 1
@@ -36,7 +37,7 @@ class HdrFormat:
 
 
 def hdr_format(transfer: int, primaries: int) -> HdrFormat | None:
-    """None for SDR. HDR that leaves its primaries unstated has those of BT.2020."""
+    """Returns None for SDR. HDR whose primaries are unstated or unknown is taken to use BT.2020's."""
     if transfer not in (_PQ, _HLG):
         return None
     return HdrFormat(transfer, primaries if primaries in _CHROMATICITIES else _BT2020)
@@ -51,10 +52,10 @@ def tone_map(signal: NDArray[Any], hdr: HdrFormat) -> NDArray[np.uint8]:
     rows = max(1, _BAND_PIXELS // signal.shape[1])
     for top in range(0, len(signal), rows):
         planes = linear.take(signal[top : top + rows].transpose(2, 0, 1), mode="clip")
-        # einsum runs on this thread, where a matrix product would wake those of BLAS.
+        # einsum runs on this thread, whereas a matrix product would wake BLAS's threads.
         light = np.einsum("ij,jhw->ihw", to_bt709, planes)
         np.maximum(light, 0, out=light)
-        if hdr.transfer == _HLG:  # it holds the scene's light, to which a display adds contrast
+        if hdr.transfer == _HLG:  # HLG holds the scene's light, to which a display adds contrast
             luminance = np.einsum("j,jhw->hw", to_xyz[1].astype(np.float32), light)
             light *= luminance ** (_HLG_GAMMA - 1) * (_HLG_PEAK_NITS / _WHITE_NITS)
         light *= _roll_off(light.max(axis=0)) * _SRGB_STEPS
@@ -64,14 +65,14 @@ def tone_map(signal: NDArray[Any], hdr: HdrFormat) -> NDArray[np.uint8]:
 
 
 def _roll_off(brightest: NDArray[np.float32]) -> NDArray[np.float32]:
-    """The gain that keeps a pixel's brightest colour below 1. All three get it, so the hue is kept."""
+    """The gain that keeps a pixel's brightest channel below 1. All channels get it, to keep the hue."""
     level = np.maximum(brightest, _KNEE)
     return np.asarray((1 - (1 - _KNEE) ** 2 / (level + 1 - 2 * _KNEE)) / level, np.float32)
 
 
 @cache
 def _linear_table(transfer: int, top: int) -> NDArray[np.float32]:
-    """For PQ, the display's light, with white at 1. For HLG, the scene's, with its peak at 1."""
+    """Maps each signal level to linear light, in which 1 is white for PQ and the scene's peak for HLG."""
     signal = np.linspace(0, 1, top + 1)
     if transfer == _HLG:
         high = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12

@@ -25,13 +25,13 @@ _MAX_SIDE = 2048
 
 
 class Clip:
-    """A video, accepted in a prompt wherever an image is. It is read once, here, and can be used again.
+    """A video, accepted in a prompt wherever an image is. It is read when it is made, and can be reused.
 
     source: a path, bytes, a binary file, a data or http(s) URL, or a list of frames.
     max_frames: how many frames to keep, evenly spaced from the first to the last.
-    start, end: take those frames from this part of the video, in seconds. Their times stay the video's.
-    fps, channels: the rate of a list's frames, and the order of its arrays' colours.
-    max_pixels: refuses a video with a larger frame, or whose kept frames together are larger.
+    start, end: take the frames from this part, in seconds. `times` still count from the video's start.
+    fps, channels: for a list of frames, their rate (1 by default) and the order of an array's colours.
+    max_pixels: refuse the video if one frame, or all the kept frames together, have more pixels than this.
     """
 
     def __init__(
@@ -69,12 +69,12 @@ class Clip:
 
     @property
     def times(self) -> tuple[float, ...]:
-        """Each frame's seconds from the start of the video."""
+        """The time of each frame, in seconds from the start of the video."""
         return self._times
 
     @property
     def duration(self) -> float:
-        """Of the whole video, in seconds."""
+        """The length of the whole video in seconds, whatever `start` and `end` are."""
         return self._duration
 
     def __repr__(self) -> str:
@@ -100,7 +100,7 @@ class _Picker:
     end: float
 
     def __call__(self, times: list[float]) -> list[float]:
-        """The times to keep. A video's first need not be 0."""
+        """The times of the frames to keep. `start` and `end` count from `times[0]`, which need not be 0."""
         within = [time for time in times if self.start <= time - times[0] + TIME_SLACK < self.end]
         if not within:
             last = times[-1] - times[0]
@@ -144,7 +144,7 @@ def _sample_list(
 
 
 def _evenly_spaced(times: list[float], count: int) -> list[float]:
-    """The `count` times that are nearest to even spacing. A single one comes from the middle."""
+    """Picks up to `count` of the times, as evenly spaced as possible. A count of 1 picks the middle."""
     if len(times) <= count:
         return times
     moments = np.linspace(times[0], times[-1], count) if count > 1 else [(times[0] + times[-1]) / 2]

@@ -40,7 +40,7 @@ _UNSTATED_MATRIX, _BT2020_MATRIX = 2, 9  # as H.273 numbers them
 
 @dataclass(frozen=True)
 class Frame:
-    """Most frames are dropped, so their pixels are only converted on demand."""
+    """A frame of video. Most frames are dropped, so the pixels are converted only when `read` is called."""
 
     time: float
     read: Callable[[], Pixels]
@@ -63,7 +63,7 @@ class VideoInput:
 
 @dataclass(frozen=True)
 class FrameIndex:
-    """When each frame is shown, and those from which decoding can start."""
+    """The times of all of a video's frames, and of the keyframes from which decoding can start."""
 
     times: list[float]
     keyframes: list[float]
@@ -127,7 +127,7 @@ class VideoReader:
         self._container.close()
 
     def index(self) -> FrameIndex | None:
-        """Decodes nothing. None if the timestamps are missing, or start again part way."""
+        """Lists the frames without decoding them. None if timestamps are missing, or restart part way."""
         times, keyframes = [], []
         with self._translate_errors("read"):
             for packet in self._packets():
@@ -194,7 +194,8 @@ class VideoReader:
         with self._translate_errors("read"):
             for packet in packets:
                 check_cancelled()
-                # The stated size, and then that of the last frame. A stream may change it.
+                # A stream may change its size, so this is checked for every packet. The size is the header's
+                # at first, and later that of the last decoded frame.
                 if self._video.max_pixels is not None and self._stream.width and self._stream.height:
                     check_size(self._stream.width, self._stream.height, self._video.max_pixels)
                 try:
@@ -241,7 +242,7 @@ class VideoReader:
 
 
 def _drop_backlog(packets: Iterator[av.Packet[Any]]) -> Iterator[av.Packet[Any]]:
-    """If reads never block, decoding has fallen behind the source. Then skip ahead to a keyframe."""
+    """Skips ahead to a keyframe if reads stop blocking, which means that decoding has fallen behind."""
     waited, skipping = 0.0, False
     asked = caught_up = perf_counter()
     for packet in packets:
@@ -269,7 +270,7 @@ def _copied(packet: av.Packet[Any]) -> av.Packet[Any]:
 def _to_srgb(frame: av.VideoFrame, width: int) -> NDArray[Any]:
     if (hdr := hdr_format(frame.color_trc, frame.color_primaries)) is None:
         return frame.to_ndarray(width=width, height=frame.height, format="rgb24")
-    if frame.colorspace == _UNSTATED_MATRIX:  # FFmpeg would assume that of standard definition
+    if frame.colorspace == _UNSTATED_MATRIX:  # FFmpeg would assume the matrix of standard definition
         frame.colorspace = _BT2020_MATRIX
     return tone_map(frame.to_ndarray(width=width, height=frame.height, format="rgb48le"), hdr)
 

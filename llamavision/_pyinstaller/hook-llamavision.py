@@ -1,4 +1,4 @@
-"""Tells PyInstaller of what llamavision loads by path or by name, which it cannot see in the imports."""
+"""Tells PyInstaller what llamavision loads by path or by name, since no import statement shows that."""
 
 from pathlib import PurePosixPath
 
@@ -17,7 +17,7 @@ for _extra, _library in find_companions().items():
         if _path := find_installed(str(_name)):
             _files.append((_path, str(_name.parent)))
 
-# PyInstaller sorts the libraries out from the data itself.
+# The libraries are listed as data, since PyInstaller tells the two apart by itself.
 datas = [(str(path), folder) for path, folder in _files]
 datas += collect_data_files("llamavision", includes=["server/page/*"])
 datas += copy_metadata("llguidance")  # it reads its own version as it is imported

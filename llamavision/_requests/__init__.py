@@ -1,1 +1,1 @@
-"""The one path of a request, and the objects that callers hold."""
+"""Starts and runs requests, and defines the objects that callers hold meanwhile, such as streams."""

@@ -37,7 +37,10 @@ class _Turn:
 
 
 class Conversation:
-    """Earlier turns are not computed again. A turn that fails or is cancelled leaves no trace."""
+    """A chat that remembers its turns, and does not compute them again for each new question.
+
+    A turn that fails or is cancelled is left out of the history.
+    """
 
     def __init__(self, pipeline: Pipeline, system: str | None, overflow: Overflow) -> None:
         """Use `Model.chat`."""
@@ -82,7 +85,7 @@ class Conversation:
             turn = _Turn(list(self._history))
             build = partial(self._prepare, turn, question, params)
             stream = Stream[T](self._pipeline, Ask(params), build, blocking=blocking)
-            # It does not hold the stream, so that dropping that cancels the turn.
+            # The turn must not hold the stream, so that dropping the stream cancels the turn.
             turn.answer, self._turn = (stream._handle.job, stream._generation), turn
         return stream
 
@@ -113,7 +116,11 @@ class Conversation:
 
 
 def _first_to_keep(starts: list[int], count_from: Callable[[int], int], room: int) -> int:
-    """All that is kept must be computed again, so this frees up to half of the room for the turns to come."""
+    """The index of the oldest message to keep, when the history must be cut to fit `room`.
+
+    After a cut, all that is kept must be computed again. So this frees up to half of the room for later
+    turns, rather than cutting at every turn.
+    """
     half_full = (count_from(starts[-1]) + room) / 2
     n_to_fit = bisect_left(starts, True, key=lambda start: count_from(start) <= room)
     n_to_half = bisect_left(starts, True, key=lambda start: count_from(start) < half_full) - 1

@@ -37,19 +37,21 @@ from llamavision.errors import (
 BatchRequest: TypeAlias = PromptLike | tuple[PromptLike, Images]
 
 CONCURRENCY = 16
-# What one request may fail with while the others go on. Any other error is the model's.
+# The errors that concern one request, so that the others can go on. Any other error is the model's fault.
 REQUEST_ERRORS = (ImageError, PromptError, DeadlineError, IncompleteError)
-# A usual page's prompt and answer. More pages than fit would push each other out of the context.
+# The tokens of a typical page's prompt and answer. If more pages ran at once than fit in the context, they
+# would push each other out.
 _CONTEXT_PER_PAGE = 2048
 _PAGE_ERRORS = (ImageError, ContextOverflowError, DeadlineError)
 # How long `aclose` waits for a read that is under way. If the source hangs, that read releases it later.
 _RELEASE_SECONDS = 5.0
-# One of these takes the fewest tokens. A family that scales pictures up makes fewer tiles of a thin one.
+# One of these picture shapes takes the fewest tokens in any family. A family that scales pictures up makes
+# fewer tiles of a thin picture than of a square one.
 _SMALLEST_SHAPES = ((1, 1, 3), (1, 100, 3), (100, 1, 3))
 
 
 class Results(Iterator[Result], AsyncIterator[Result], Closing, Generic[Result]):
-    """Gives results to `for` or `async for` as they come. Closing or dropping it cancels the rest."""
+    """Gives results to `for` or `async for` as they come. Closing or dropping it cancels unfinished work."""
 
     def __init__(self, begin: Callable[[Job[Any]], Generator[Result, None, None]]) -> None:
         """Use `Model.generate_each`, `Model.parse` or `Model.watch`."""
@@ -58,7 +60,7 @@ class Results(Iterator[Result], AsyncIterator[Result], Closing, Generic[Result])
         self._reading = threading.Lock()
 
     def close(self) -> None:
-        """Any thread may call this. One that is waiting for a result then finds that there are no more."""
+        """Cancel the unfinished work, from any thread. A loop that is waiting for a result then ends."""
         self._group.cancel()
         if self._reading.acquire(blocking=False):
             try:
@@ -67,7 +69,7 @@ class Results(Iterator[Result], AsyncIterator[Result], Closing, Generic[Result])
                 self._reading.release()
 
     async def aclose(self) -> None:
-        """`close`, which may wait for a camera, without blocking the event loop."""
+        """Like `close`, but does not block the event loop while a camera is released."""
         self._group.cancel()
         await in_thread(lambda _: self._close_and_wait())
 
@@ -199,7 +201,7 @@ def read_pages(
 
 
 def find_mistake(pipeline: Pipeline, task: Task[Any], prompt: object) -> Error | None:
-    """The error that the task would give for any picture at all, such as a bad schema's. It runs no model."""
+    """Finds an error that the task would raise for every picture, such as a bad schema. No model runs."""
 
     def rehearse(blank: Images, context: JobContext) -> Steps[None]:
         task.plan(pipeline, task.read(pipeline, prompt, blank), context)

@@ -1,4 +1,4 @@
-"""The one way to start a request, and the handle that this gives: to wait on, to await or to cancel."""
+"""Starts every request, and gives a handle with which to wait for it, await it or cancel it."""
 
 import asyncio
 import threading
@@ -19,7 +19,7 @@ from llamavision._threads import start_thread
 
 
 class Closing(ABC):
-    """Leaving a `with` block closes it."""
+    """A base for objects that are closed at the end of a `with` block."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -32,7 +32,7 @@ class Closing(ABC):
 
 
 class Handle(Generic[Result]):
-    """A request under way. A wait that is interrupted, by Ctrl-C or by cancelling its task, cancels it."""
+    """A running request. Interrupting a wait, by Ctrl-C or by cancelling the task, cancels the request."""
 
     def __init__(self, job: Job[Result], pipeline: Pipeline | None = None) -> None:
         """The `pipeline` is held so that its model stays open."""
@@ -92,7 +92,7 @@ def start(
     blocking: bool = False,
     group: Job[Any] | None = None,
 ) -> Handle[Result]:
-    """Returns at once; or if `blocking`, when the request is prepared, so that its mistakes raise here.
+    """Starts a request. If `blocking`, waits until it is prepared, so that a bad request raises here.
 
     Ending the `group` cancels the request. Requests of one group do not use up each other's timeouts.
     """
@@ -114,9 +114,9 @@ def start(
 
 
 def in_thread(work: Callable[[Job[Any]], Result]) -> Handle[Result]:
-    """For async callers of work that is more than one request. `work` is given the group for its requests.
+    """Runs blocking `work` on a thread, for async callers. `work` is given the group for its requests.
 
-    It has its own thread, since in the loop's executor a read that hangs would keep the program from ending.
+    The loop's executor is not used, because a read that hung there would keep the program from ending.
     """
     job = Job[Result]()
 

@@ -40,7 +40,7 @@ class Sequence(Closing):
         self._pipeline = pipeline
         self._engine = engine = pipeline.engine
         self._lock = threading.Lock()
-        # Everything appended so far. If the slot has lost some of it, the next decode recomputes that.
+        # Everything appended so far. If the slot has lost some of it, the next decode computes that again.
         self._content: list[Item] = list(source._content) if source else []
         self._n_tokens = count_tokens(self._content)
 
@@ -58,15 +58,15 @@ class Sequence(Closing):
 
     @property
     def n_tokens(self) -> int:
-        """Text tokens and image tokens so far."""
+        """The number of tokens in the sequence, counting both text and images."""
         return self._n_tokens
 
     def fork(self) -> "Sequence":
-        """Another sequence with the same tokens, which the two share at no cost."""
+        """Make another sequence with the same tokens. The two share those tokens at no cost."""
         return self._fork(None)
 
     async def afork(self) -> "Sequence":
-        """`fork`, which may wait for the model, without blocking the event loop."""
+        """Like `fork`, but does not block the event loop while it waits for the model."""
         return await in_thread(self._fork)
 
     def truncate(self, n_tokens: int) -> None:
@@ -94,7 +94,7 @@ class Sequence(Closing):
         self._engine.rewind_later(self._slot, n_items)
 
     def _take_back(self, tokens: range) -> None:
-        """Removes these last tokens, unless another call is using the sequence or has changed it."""
+        """Undoes the appending of `tokens`, unless another call is using the sequence or has changed it."""
         if self._lock.acquire(timeout=_COMMIT_SECONDS):
             if self._release.alive and self._n_tokens == tokens.stop:
                 self._truncate(tokens.start)

@@ -16,7 +16,7 @@ from llamavision._tasks.task import Pipeline, Request
 
 
 class Stream(Iterator[str], AsyncIterator[str], Closing, Generic[T]):
-    """Gives pieces of text to `for` or `async for`; they join to exactly `reply.text`.
+    """An answer as it is written. `for` or `async for` gives pieces that join to exactly `reply.text`.
 
     `await stream` gives the Reply. Closing or dropping the stream cancels it.
     """
@@ -36,16 +36,16 @@ class Stream(Iterator[str], AsyncIterator[str], Closing, Generic[T]):
 
     @property
     def reply(self) -> Reply[T]:
-        """The whole Reply, once there is one: this waits. In async code, `await` the stream instead."""
+        """The whole Reply. This blocks until the answer ends, so in async code `await` the stream instead."""
         return self._handle.result()
 
     @property
     def logprobs(self) -> tuple[TokenLogprob, ...]:
-        """Those of the tokens so far, if they were asked for."""
+        """The log-probabilities of the tokens so far, if the request asked for them."""
         return tuple(self._generation.logprobs)
 
     def events(self) -> "StreamEvents":
-        """The rest of the stream as typed pieces, reasoning included, for `for` or `async for`."""
+        """Iterate over the rest of the stream as typed events, which include the model's reasoning."""
         return StreamEvents(self)
 
     def close(self) -> None:
@@ -82,7 +82,7 @@ class Stream(Iterator[str], AsyncIterator[str], Closing, Generic[T]):
 
 
 class StreamEvents(Iterator[StreamEvent], AsyncIterator[StreamEvent]):
-    """An iterator of both kinds. It shares its position with the stream, and keeps that alive."""
+    """A stream's events, for `for` or `async for`. Reading them advances the stream, and keeps it alive."""
 
     def __init__(self, stream: Stream) -> None:
         """Use `Stream.events`."""

@@ -36,7 +36,7 @@ class Observation(Generic[T]):
     """
 
     frame: Pixels = field(repr=False)  # what the model was shown: upright RGB, and the caller's to keep
-    whole_frame: Pixels = field(repr=False)  # before region= cut `frame` out of it
+    whole_frame: Pixels = field(repr=False)  # the frame before region= cropped it
     time: float  # seconds since the source's first frame
     reply: Reply[T] | None = None  # None with options= or extract=
     scores: dict[str, float] | None = None  # None without options=

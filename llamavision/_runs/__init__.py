@@ -9,7 +9,7 @@ from llamavision.errors import Error
 
 @contextmanager
 def temporary_database() -> Iterator[sqlite3.Connection]:
-    """Names and results wait in a temporary file, so that a huge folder costs no memory."""
+    """A database in a temporary file, so that the names and results of a huge folder cost no memory."""
     try:
         with closing(sqlite3.connect("")) as database:
             yield database

@@ -14,7 +14,8 @@ from llamavision._runs.journal import Entry, ForeignLine, Journal, locked, open_
 from llamavision._runs.scan import Fingerprint, Folder, Reading, name_bytes, name_text, stat_of
 from llamavision._runs.upgrade import VERSION, Upgrader
 
-# Reading this many pictures again in each run costs less than writing the output anew for their sake.
+# A file whose `stat` changed but whose contents did not is hashed again in every run, until its line is
+# updated. For up to this many files, that costs less than rewriting the output.
 _MAX_STALE_STATS = 100
 _LINE_STARTS = [b'{"version": %d, "image": "' % version for version in range(1, VERSION + 1)]
 _REMEDY = "Use another file for this run"
@@ -37,7 +38,7 @@ class Counts:
     failed_before: int = 0
     answered: int = 0
     failed: int = 0
-    changed: int = 0  # while they were being answered
+    changed: int = 0  # files that changed while they were being answered
 
     @property
     def finished(self) -> int:
@@ -75,7 +76,7 @@ class FolderRun:
         self._running: dict[int, _Subject] = {}
 
     def check(self, name: bytes) -> None:
-        """Counts the file's results that stand, and discards its name if nothing is left to ask."""
+        """Counts the file's still valid results, and discards its name if nothing is left to ask."""
         kept = self._kept(name)
         n_failed = sum(entry.failed for entry in kept)
         self.counts.done_before += len(kept) - n_failed
@@ -101,7 +102,8 @@ class FolderRun:
         record: dict[str, Any] = {"version": VERSION, "image": name_text(name)}
         if isinstance(image, lv.Page):
             record |= {"page": image.number, "pages": pages}
-        # The model may have seen either file, and an empty fingerprint matches neither.
+        # If the file changed meanwhile, the model may have seen either version. An empty fingerprint matches
+        # neither, so the next run asks again.
         changed = reading.is_outdated()
         fingerprint = Fingerprint() if changed else reading.fingerprint
         self.journal.add(_new_entry({**record, **fields, "file": fingerprint._asdict(), "task": self._task}))
@@ -116,7 +118,7 @@ class FolderRun:
             try:
                 document = self._folder.document(name)
             except lv.ImageError as error:
-                # It fails in its turn, as a broken picture does, and its line has this error.
+                # The document is passed on as if it were a broken picture, and its line gets this error.
                 yield whole._replace(error=str(error))
                 continue
             if document is None:
@@ -137,7 +139,7 @@ class FolderRun:
             return True
         current = self._read(path).fingerprint
         if current.sha256 is None:
-            return True  # an answer must not give way to an error because a disk is away
+            return True  # an unreadable file, as on an unplugged disk, keeps its answer
         if current.sha256 == entry.sha256 and current.stat:
             self._n_stale_stats += 1
             if self._n_stale_stats > _MAX_STALE_STATS:

@@ -1,4 +1,4 @@
-"""The files from which a stopped run goes on. Nothing is lost if someone changes one during the run."""
+"""The files from which a stopped run resumes. No result is lost if someone changes one during the run."""
 
 import os
 import sqlite3
@@ -39,7 +39,7 @@ class OutputFile:
     """A file that grows during a run. The caller holds its lock."""
 
     def __init__(self, path: Path, contents: Callable[[], Iterable[bytes]], size: int = 0) -> None:
-        """`contents` gives every result, for saving aside, and `size` is how much the file holds now."""
+        """`size` is the file's size now. `contents` gives all results, to save if the file is disturbed."""
         self._path = path
         self._contents = contents
         self._size = size
@@ -47,7 +47,7 @@ class OutputFile:
         self.is_abandoned = False
 
     def append(self, data: bytes, *, overlap: int = 0) -> None:
-        """Writes over the last `overlap` bytes. It is one write, so that a kill cannot come between two."""
+        """Appends `data` over the last `overlap` bytes, in one write so that a kill cannot split it."""
         self._check()
         with self._writing(), self._path.open("r+b") as file:
             file.seek(self._size - overlap)
@@ -88,7 +88,7 @@ class OutputFile:
 
 
 class Entry(NamedTuple):
-    """A line, and what it is about. `page` and `pages` are 0 for a picture, or a file that did not open."""
+    """A journal's line and its subject. `page` and `pages` are 0 for a picture or an unreadable document."""
 
     name: bytes
     line: bytes  # with no line ending
@@ -100,10 +100,10 @@ class Entry(NamedTuple):
 
 
 class ForeignLine(Exception):
-    """A line belongs to something else, so the file must be left alone. The text ends a sentence about it."""
+    """A line is not this run's, so the file must be left alone. The text continues "Line 3 of FILE"."""
 
 
-# Gives None for a line that holds nothing, such as one that a kill cut short.
+# Parses a line. It gives None for a line that holds nothing, such as one that a kill cut short.
 LineReader: TypeAlias = Callable[[bytes], Entry | None]
 
 # A later entry takes an earlier one's place, but an error does not replace an answer about the same file.
@@ -114,7 +114,8 @@ _ADD = """
         sha256 = excluded.sha256, stat = excluded.stat
     WHERE NOT (excluded.failed AND NOT failed AND excluded.sha256 IS sha256)
 """
-# A file's entries go once it has another number of pages. Failing to open the same file drops none.
+# A file's old entries are dropped when its number of pages changes. A failure to open the file, which has 0
+# pages, drops them only if the file's hash has changed too.
 _DROP_OUTDATED = """
     DELETE FROM entries WHERE name = :name AND pages != :pages
         AND (:pages OR (:sha256 IS NOT NULL AND sha256 IS NOT :sha256))
@@ -123,7 +124,7 @@ _DROP_OUTDATED = """
 
 @contextmanager
 def open_journal(path: Path, read_line: LineReader) -> Iterator["Journal"]:
-    """The caller holds the run's lock. However the block ends, each entry is left with one line."""
+    """The caller must hold the run's lock. However the block ends, superseded lines are then removed."""
     with temporary_database() as database:
         journal = Journal(path, read_line, database)
         try:
@@ -133,9 +134,9 @@ def open_journal(path: Path, read_line: LineReader) -> Iterator["Journal"]:
 
 
 class Journal:
-    """Lines are appended, so whatever is done again has two until the run finishes.
+    """A file of results, one to a line. A result that is redone has two lines until the run finishes.
 
-    The entries that hold are also in the database, where they outlast whatever happens to the file.
+    The current entries are also kept in the database, so they survive whatever happens to the file.
     """
 
     def __init__(self, path: Path, read_line: LineReader, database: sqlite3.Connection) -> None:
@@ -171,7 +172,7 @@ class Journal:
         return int(self._database.execute("SELECT count(*) FROM entries").fetchone()[0])
 
     def _read(self) -> None:
-        """Unless a line is foreign, removes a last one that was cut short, so that more can be appended."""
+        """Loads the entries, and mends or removes an unfinished last line so that more can be appended."""
         with self._path.open("a+b") as file:
             file.seek(0)
             line, entry = b"\n", None
@@ -195,5 +196,5 @@ class Journal:
         self._n_lines += 1
 
     def _lines(self) -> Iterator[bytes]:
-        """In the order in which the entries were first made."""
+        """The current lines, in the order in which their entries were first made."""
         return (line + b"\n" for (line,) in self._database.execute("SELECT line FROM entries ORDER BY rowid"))

@@ -1,4 +1,4 @@
-"""What `parse` writes: a document's pages in order, and the saved pages from which it goes on."""
+"""What `parse` writes: a document's pages in order, and the saved pages from which it resumes."""
 
 import json
 import sys
@@ -32,7 +32,7 @@ def to_record(page: lv.ParsedPage) -> Record:
 
 
 class SavedPages:
-    """A journal whose entries are named after their task, so that another command destroys nothing."""
+    """The pages read so far. They are keyed by task, so a run with other settings overwrites none."""
 
     def __init__(self, journal: Journal, task: str, numbers: Container[int]) -> None:
         self._journal = journal
@@ -48,13 +48,13 @@ class SavedPages:
 
 @contextmanager
 def saved_pages(output: Path, task: str, numbers: set[int]) -> Iterator[SavedPages]:
-    """They are in a hidden file beside the output, which goes once the block has written all of them."""
+    """Opens the saved pages, in a hidden file beside the output. It is deleted once they are all written."""
     path = output.with_name(f".{output.name}.pages")
     is_needed = True
     try:
         with open_journal(path, _read_saved_page) as journal:
             yield (saved := SavedPages(journal, task, numbers))
-            # A run of a few pages must not cost a longer one its work.
+            # The file stays if it holds other pages, so that a short run does not undo a longer one.
             is_needed = saved.records.keys() != numbers or any(one.page not in numbers for one in journal)
     finally:
         with suppress(FileNotFoundError):
@@ -88,15 +88,15 @@ JSON_LINES = Format(json.dumps)
 
 
 def is_ordinary(output: Path) -> bool:
-    """Otherwise it is only written from start to end, as a pipe is. A link may be /dev/stdout."""
+    """Whether the output can be rewritten in place. A pipe cannot, nor a link, which may be /dev/stdout."""
     return not output.is_symlink() and (output.is_file() or not output.exists())
 
 
 class Writer:
-    """Writes each page as soon as those before it are there. An ordinary file is whole after each page."""
+    """Writes the pages in order, each as soon as it can. An ordinary file is valid after every page."""
 
     def __init__(self, path: Path | None, form: Format, numbers: Iterable[int]) -> None:
-        """The path is not touched before the first page. None is stdout."""
+        """A `path` of None means stdout. The path is not touched before the first page is written."""
         self._path = path
         self._file = OutputFile(path, self._contents) if path and is_ordinary(path) else None
         self._stream: TextIO = sys.stdout
@@ -111,7 +111,7 @@ class Writer:
             self._write(self._format.show(self._waiting.pop(self._due.popleft())))
 
     def close(self) -> None:
-        """Pages that finished early are written too, after a mark for each one that they waited for."""
+        """Writes the pages that finished out of order, marking each missing earlier page as incomplete."""
         if self._file and self._file.is_abandoned:
             return
         while self._waiting:

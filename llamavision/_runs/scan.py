@@ -24,12 +24,12 @@ _SETTLED_NANOSECONDS = 2 * 10**9
 
 
 class Folder:
-    """The names that are still to do, in order. They are bytes, which no locale changes."""
+    """The names of the files still to do, in order. Names are bytes, so that no locale can change them."""
 
     def __init__(
         self, root: Path, database: sqlite3.Connection, own_names: Container[str], password: str | None
     ) -> None:
-        """`own_names` are those of the run's outputs, which do not count as skipped."""
+        """`own_names` are the names of the run's output files, which do not count as skipped."""
         self.root = root
         self.n_skipped = 0
         self._password = password
@@ -43,11 +43,11 @@ class Folder:
         return os.fsdecode(self._prefix + name)
 
     def discard(self, name: bytes) -> None:
-        """Iterating goes on safely after the name that it is at is discarded."""
+        """Removes a name. It is safe to discard the current name while iterating."""
         self._database.execute("DELETE FROM pending WHERE name = ?", (name,))
 
     def document(self, name: bytes) -> lv.Document | None:
-        """None for a picture, which a TIFF of one page is too."""
+        """Opens the file as a document. Returns None for a picture, including a TIFF of one page."""
         if not name.lower().endswith((b".pdf", b".tif", b".tiff")):
             return None
         document = lv.Document(self.path(name), password=self._password)
@@ -103,7 +103,7 @@ def name_bytes(text: str) -> bytes:
 
 
 class Fingerprint(NamedTuple):
-    """The hash decides. A `stat` that is still the same saves reading the file again."""
+    """Identifies a file's contents by their hash. While `stat` is unchanged, hashing again is skipped."""
 
     sha256: str | None = None
     stat: str | None = None
@@ -143,5 +143,5 @@ def stat_of(path: str) -> str | None:
 
 
 def _describe(status: os.stat_result) -> str:
-    """With the change time, which no copy can set. As text, because jq would round such large numbers."""
+    """Includes the change time, which a copy cannot fake. It is text, as jq would round such numbers."""
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

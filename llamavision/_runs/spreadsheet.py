@@ -13,7 +13,7 @@ from llamavision._files import atomically
 from llamavision._runs.journal import Entry, Journal
 from llamavision._runs.scan import name_text
 
-# The keys that lead to a value.
+# A column is named by the keys that lead to its value in a record.
 _Column: TypeAlias = tuple[str, ...]
 
 _ORDER = (
@@ -30,7 +30,8 @@ _ORDER = (
     "usage",
 )
 _USAGE = ("prompt_tokens", "completion_tokens")
-# Beyond these, parsed values stay JSON. A model that makes up its keys would add columns with each picture.
+# Beyond these limits, parsed values stay as JSON in one cell. Otherwise a model that makes up its keys would
+# add columns with each picture.
 _MAX_PARSED_COLUMNS = 256
 _MAX_DEPTH = 8
 
@@ -55,7 +56,7 @@ def write_csv(path: Path, journal: Journal) -> None:
 
 
 def _columns(journal: Journal, *, split_parsed: bool) -> list[_Column]:
-    """Empty if the parsed values would take too many."""
+    """The columns in order, or an empty list if the parsed values would need too many."""
     found: dict[_Column, None] = {("image",): None, ("error",): None}
     n_parsed = 0
     for entry in journal:
@@ -64,7 +65,8 @@ def _columns(journal: Journal, *, split_parsed: bool) -> list[_Column]:
         if n_parsed > _MAX_PARSED_COLUMNS:
             return []
         found.update(dict.fromkeys(new))
-    # Scores are stored best first, which would let one picture decide their order.
+    # Score columns are sorted by name. They are stored best first, so the first picture would otherwise
+    # decide their order.
     return sorted(
         found, key=lambda column: (_ORDER.index(column[0]), column if column[0] == "scores" else ())
     )
@@ -98,12 +100,12 @@ def _cell(value: Any) -> str | int | float:
     if type(value) is int or (type(value) is float and math.isfinite(value)):
         return value
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    text = text.replace("\0", "\ufffd")  # many readers stop there
+    text = text.replace("\0", "\ufffd")  # many CSV readers stop at a zero byte
     return f"'{text}" if _may_be_formula(text) else text
 
 
 def _may_be_formula(text: str) -> bool:
-    """Spreadsheets may skip spaces and control characters first, and may take full-width signs too."""
+    """Spreadsheets may skip leading spaces and control characters, and may accept a full-width sign."""
     first = next((one for one in text if unicodedata.category(one)[0] not in "CZ"), "")
     is_sign = unicodedata.normalize("NFKC", first).startswith(_FORMULA_STARTS)
     return (is_sign and not _NEGATIVE_NUMBER.fullmatch(text)) or text.startswith(("\t", "\r"))

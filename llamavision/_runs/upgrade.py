@@ -1,4 +1,4 @@
-"""Brings the lines that earlier releases wrote up to date, as they are read. No other code knows them."""
+"""Updates the lines that earlier releases wrote as they are read, so no other code needs their formats."""
 
 import json
 import os
@@ -22,7 +22,7 @@ class Upgrader:
         self._n_newer, self._last_newer = 0, ""
 
     def upgrade(self, record: dict[str, Any], line: bytes) -> tuple[dict[str, Any], bytes]:
-        """The record as it would be made today, and its line, which changes only where it would mislead."""
+        """Returns the record in the current format, and its line, which is rewritten only if it misleads."""
         has_hash = isinstance(record.get("file"), dict) and "sha256" in record["file"]
         if not has_hash:
             self._decode_names(record)
@@ -35,7 +35,8 @@ class Upgrader:
                     record = start | record | start
                     line = json.dumps(record).encode()
         if not has_hash:
-            # The picture counts as unchanged even if it is newer, as every picture of a copied folder is.
+            # With no hash to compare, the picture counts as unchanged. A newer date only earns a warning,
+            # because every picture of a copied folder has one.
             path = self._folder.path(name)
             record["file"] = {"sha256": None, "stat": stat_of(path)}
             if record["file"]["stat"] and Path(path).stat().st_mtime > self._written_at:

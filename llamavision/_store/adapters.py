@@ -20,7 +20,7 @@ from llamavision._store.paths import StrPath, absolute
 from llamavision.errors import ModelError
 
 Lora: TypeAlias = StrPath | tuple[StrPath, float] | Sequence[StrPath | tuple[StrPath, float]]
-# By the name of the weight that it changes, the matrices A and B. The change is B @ A.
+# An adapter's matrices A and B, keyed by the name of the weight that they change. The change is B @ A.
 Deltas: TypeAlias = Mapping[str, tuple[Floats, Floats]]
 
 PEFT_CONFIG = "adapter_config.json"
@@ -44,7 +44,7 @@ def find_adapters(lora: Any) -> list[Adapter]:
 
 @contextmanager
 def fitted_to(model: GgufHeader, adapter: Adapter) -> Iterator[Path]:
-    """Checks that it is for this model. Yields its file, or a copy that fits the model's stacked weights."""
+    """Checks that the adapter fits the model. Yields its file, or a copy made for stacked weights."""
     header, weights = adapter.header, all_tensors(model)
     if header.architecture != model.architecture:
         raise _for_another_model(header, f"it is for {header.architecture!r:.40}, not {model.architecture!r}")
@@ -166,7 +166,7 @@ def _stack(
     bottom: tuple[Floats, Floats] | None,
     shape: tuple[int, ...],
 ) -> tuple[Floats, Floats]:
-    """One delta for two stacked weights. Each B gets rows of zeros in the other's place."""
+    """Joins the deltas of two stacked weights. Each B is padded with zeros in the other weight's rows."""
     (n_inputs, n_outputs), parts = shape[:2], list(filter(None, [top, bottom]))
     if sum(len(b) for _, b in parts) > n_outputs or any(a.shape != (b.shape[1], n_inputs) for a, b in parts):
         raise _for_another_model(adapter, "its recurrent layers have another shape")

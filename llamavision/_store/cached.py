@@ -21,7 +21,7 @@ from llamavision.errors import ModelError
 
 @dataclass(frozen=True)
 class CachedModel:
-    """What is on disk for one model. `remove` takes its `source`."""
+    """What is on disk for one model. Pass its `source` to `remove` to delete it."""
 
     source: str
     # The types of its GGUF files, such as "Q8_0".
@@ -37,7 +37,7 @@ class CachedModel:
 
 @dataclass(frozen=True)
 class CacheEntry:
-    """One model's folders. Each list has only those that exist."""
+    """One model's folders in the two caches. Only folders that exist are listed."""
 
     source: str
     converted: list[Path]
@@ -46,18 +46,18 @@ class CacheEntry:
 
     @property
     def is_ours(self) -> bool:
-        """A download that was interrupted has no listing yet, but has markers."""
+        """Whether llamavision has used the model. An interrupted download has markers but no listing."""
         has_markers = any(os.path.lexists(folder / MARKERS_FOLDER) for folder in self.downloads)
         return bool(self.converted or self.listings) or has_markers
 
     def snapshots(self) -> list[Path]:
-        """A folder for each commit that was downloaded, unless a link leads to it."""
+        """The folder of each downloaded commit, leaving out any that is reached through a link."""
         parents = (folder / "snapshots" for folder in self.downloads if not folder.is_symlink())
         found = (one for parent in parents if not parent.is_symlink() for one in _folders_in(parent))
         return [snapshot for snapshot in found if not snapshot.is_symlink()]
 
     def files(self) -> dict[Path, str]:
-        """Each with its name in its snapshot or conversion. A conversion's own hidden files are left out."""
+        """Maps each file to its name within its snapshot or conversion. Hidden files are left out."""
         roots = self.snapshots() + self.converted
         names = {file: file.relative_to(root).as_posix() for root in roots for file in files_in([root])}
         return {file: name for file, name in names.items() if not name.startswith(".")}
@@ -83,7 +83,7 @@ def cached_models(*, others: bool = False) -> list[CachedModel]:
 
 
 def list_entries() -> list[CacheEntry]:
-    """A conversion that belongs to no cached commit, as a local checkpoint's, has its folder's name."""
+    """A conversion that matches no cached commit, as from a local checkpoint, is named after its folder."""
     downloads = [one.name for one in _folders_in(hub_cache()) if one.name.startswith("models--")]
     names = {name.removeprefix("models--") for name in downloads}
     names |= {folder.name for folder in _folders_in(listings_folder())}
@@ -123,7 +123,7 @@ def _folders_in(parent: Path) -> list[Path]:
 
 
 def _count_bytes(folders: list[Path]) -> int:
-    """The hub's cache links to its files, so each counts once. A file elsewhere takes no room here."""
+    """Counts each file once, however many links lead to it. Links out of the hub's cache count nothing."""
     sizes, cache = {}, hub_cache().resolve()
     for file in files_in(folders):
         with suppress(OSError):  # a broken link, or a file that has just been deleted
@@ -134,10 +134,11 @@ def _count_bytes(folders: list[Path]) -> int:
 
 
 def remove(source: StrPath, *, keep_converted: bool = False) -> int:
-    """Deletes a model from both caches, and returns the bytes that it took there.
+    """Deletes a model's downloads and conversions, and returns the number of bytes that they took.
 
-    `source` is a name from `cached_models`, an alias, or a local checkpoint, of which only the converted copy
-    goes. With a tag such as `":Q8_0"`, only that type goes.
+    `source` is a name from `cached_models`, an alias, or a local checkpoint's folder. For a folder, only the
+    converted copy is deleted. With a tag such as `":Q8_0"`, only that type is deleted.
+
     `keep_converted` deletes only the weights of a checkpoint that has been converted. The model still loads.
     """
     try:
@@ -178,7 +179,7 @@ def _find(source: StrPath) -> tuple[CacheEntry, str | None]:
 
 
 def _files_of_type(entry: CacheEntry, tag: str) -> list[Path]:
-    """The last model takes the other GGUF files with it, which are its projectors."""
+    """The files of the model that `tag` names. If no other model is left, its projectors are included."""
     files = entry.files()
     names = sorted(set(files.values()))
     if not language_models_in(names):
@@ -190,7 +191,7 @@ def _files_of_type(entry: CacheEntry, tag: str) -> list[Path]:
 
 
 def _converted_weights(entry: CacheEntry) -> list[Path]:
-    """Those of each revision that has a whole conversion."""
+    """The checkpoint's weight files, in each revision that has been completely converted."""
     weights, is_converted = [], False
     for snapshot in entry.snapshots():
         checkpoint = Checkpoint(Folder.scan(snapshot))
@@ -198,7 +199,7 @@ def _converted_weights(entry: CacheEntry) -> list[Path]:
         if language_models_in(made) and (projectors_in(made) or not checkpoint.has_vision):
             weights += [snapshot / name for name in checkpoint.weight_names]
             is_converted = True
-    # It is through the listing that a repository's name finds its conversion.
+    # Without a listing, the repository's name would no longer lead to its conversion.
     if not (is_converted and entry.listings):
         raise ModelError(f"{entry.source} has no whole converted copy of a download, so nothing was removed.")
     return weights
@@ -228,7 +229,7 @@ def _remove_folders(entry: CacheEntry) -> None:
 
 
 def _delete_in_hub_cache(*, repos: Collection[Path] = (), blobs: Collection[Path] = ()) -> None:
-    """Through the hub's client, as only it knows which blobs other repositories share."""
+    """Deletes through the hub's client, as only the client knows which blobs other repositories share."""
     from huggingface_hub import DeleteCacheStrategy
 
     none = frozenset[Path]()

@@ -1,4 +1,4 @@
-"""Tells the caller how far a download or a conversion has come, without each function passing that down."""
+"""Reports the progress of a download or conversion, without passing a callback through every function."""
 
 import inspect
 import sys
@@ -31,7 +31,7 @@ _listener: ContextVar[Callable[[Progress], object] | None] = ContextVar("progres
 
 
 class _Cancelled(BaseException):
-    """Carries what the caller's function raised. It is no Exception, so every handler lets it pass."""
+    """Carries what the caller's progress function raised, past every `except Exception` on the way."""
 
 
 def with_progress(progress: ProgressOption, work: Callable[[], Result]) -> Result:
@@ -51,7 +51,10 @@ def with_progress(progress: ProgressOption, work: Callable[[], Result]) -> Resul
 
 
 def report(stage: Stage, name: str, done: int, total: int | None) -> None:
-    """Call it on the caller's thread, and only where the work can be abandoned."""
+    """Reports progress. The listener may raise to cancel, so call this only where the work can stop.
+
+    It must be called on the thread that called `with_progress`.
+    """
     if (listener := _listener.get()) is not None:
         try:
             listener(Progress(stage, name, done, total))
@@ -75,7 +78,7 @@ class _Bars:
         if title != self._title:
             self.close()
             self._title = title
-            # Where stderr is a file, every update would stay.
+            # If stderr is not a terminal, every update stays in the output, so updates are made rarely.
             seconds = 0.1 if sys.stderr.isatty() else 10
             self._bar = tqdm(desc=title, total=progress.total, unit="B", unit_scale=True, mininterval=seconds)
         self._bar.total = progress.total

@@ -21,7 +21,8 @@ from llamavision._store.paths import StrPath, absolute
 from llamavision._store.progress import ProgressOption, with_progress
 from llamavision.errors import ModelError
 
-# None: find the matching projector. False: use none. Text: a file or a type in the model's own source.
+# None finds the matching projector, and False uses none. A string names a file or a type in the model's own
+# folder or repository.
 _Projector = Path | str | Literal[False] | None
 
 
@@ -35,10 +36,11 @@ def download(
     """Returns a model's files, downloading and converting them if need be. Once cached, it needs no network.
 
     `source` is an alias, `"owner/repo"`, a folder or a GGUF file. Add `":Q4_K_M"` or the like to choose a
-    type. Without a source, it is the environment's LLAMAVISION_MODEL, or else the default model. `mmproj`
-    names the projector if the matching one should not be looked for, and False loads none.
+    type. Without a source, the model is the environment's LLAMAVISION_MODEL, or else the default one.
 
-    `progress` is True for bars on stderr, or a function that gets each `Progress`. Raising in it cancels.
+    The matching projector is found automatically. Pass `mmproj` to name another, or False for none.
+
+    `progress` is True for bars on stderr, or a function that gets each `Progress` and may raise to cancel.
     """
     if isinstance(source, ModelFiles):
         mmproj = (source.mmproj or False) if mmproj is None else mmproj
@@ -54,11 +56,11 @@ def convert(
 ) -> ModelFiles:
     """Converts a checkpoint, in a folder or on the hub, to GGUF files in `out_dir`.
 
-    The type is `quant`, or a tag such as `":F16"` on `source`; if both are given, they must agree. With
-    neither it is Q8_0. The projector is F16, unless the type is BF16 or F32. SmolVLM and SmolLM need nothing
-    more; other architectures need the `convert` extra.
+    The type is Q8_0, unless `quant` or a tag such as `":F16"` on `source` names another. If both are given,
+    they must agree. The projector is F16, unless the type is BF16 or F32. Architectures other than SmolVLM,
+    SmolLM and granite-docling need the `convert` extra.
 
-    A PEFT LoRA folder gives one file, the result's `model`, for `load(lora=...)`.
+    A PEFT LoRA folder becomes a single file. Pass the result's `model` to `load` as `lora`.
     """
     address, folder = Address.parse(source), absolute(check_text("out_dir", out_dir))
     if address.tag and quant and check_quant(quant) != address.tag.upper():

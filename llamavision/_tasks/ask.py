@@ -23,7 +23,7 @@ from llamavision.errors import Error, PromptError
 
 @dataclass(frozen=True)
 class Ask(BatchTask[Reply]):
-    # A stream's, from which it reads the answer as that is written.
+    # A Stream passes its own Generation, so that it can read the answer while it is being written.
     generation: Generation | None = None
 
     result_name = "reply"
@@ -80,7 +80,7 @@ class Ask(BatchTask[Reply]):
         return {"answer": "", **asked, "finish_reason": "", "prompt_tokens": 0, "completion_tokens": 0}
 
     def _allowed_calls(self, pipeline: Pipeline, prompt: Prompt) -> CallSource | None:
-        """The tools are the prompt's, which may have been prepared with them."""
+        """The tools are taken from the prompt, because `Model.prepare` may have been given them."""
         params = self.params
         if not (tools := chosen_tools(prompt._options.tools or (), params.tool_choice)):
             return None

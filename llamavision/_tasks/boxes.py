@@ -15,7 +15,7 @@ from llamavision.errors import ImageError, PromptError
 
 @dataclass(frozen=True)
 class Box:
-    """A rectangle in the pixels of the upright picture that `read_image` gives, from its top left corner."""
+    """A labelled rectangle, in pixels from the top left of the upright picture that `read_image` gives."""
 
     label: str
     left: float
@@ -42,7 +42,7 @@ class Crop(NamedTuple):
 
     @classmethod
     def parse(cls, region: Any) -> "Crop":
-        """Edges between pixels move outwards."""
+        """Checks a caller's region, and rounds its edges outwards to whole pixels."""
         edges = [region.left, region.top, region.right, region.bottom] if isinstance(region, Box) else region
         edges = edges.tolist() if isinstance(edges, np.ndarray) else edges
         if not isinstance(edges, list | tuple) or len(edges) != 4 or not all(map(_is_coordinate, edges)):

@@ -66,7 +66,7 @@ class Score(Task[list[float]]):
         return cls(GenerationParams.parse({**settings, "thinking": False}), listed)
 
     def plan(self, pipeline: Pipeline, request: Request, context: JobContext) -> Steps[list[float]]:
-        """An answer counts both with one leading space and without, however the caller wrote it."""
+        """An answer's score adds up its forms with and without a leading space, however it was given."""
         check_text_length("An answer", max(map(len, self.answers)), pipeline.engine.context_size)
         vocab, prompt, variants = pipeline.vocab, self.build(pipeline, request), {}
         if not vocab.end_tokens:
@@ -85,7 +85,7 @@ class Score(Task[list[float]]):
 
 
 def _list_strings(given: Any) -> tuple[str, ...]:
-    """Empty if it is anything else."""
+    """The strings in `given`, or an empty tuple unless it is an iterable of nothing but strings."""
     listed = tuple(given) if np.iterable(given) and not isinstance(given, str) else ()
     return listed if all(isinstance(one, str) for one in listed) else ()
 

@@ -1,4 +1,9 @@
-"""Asks a model where something is, and maps its boxes back to the caller's picture."""
+"""Asks a model where something is, and maps its boxes back to the caller's picture.
+
+Each family's prompt and format (its `LocateTask`) follow its makers' cookbooks, papers and model cards, with
+two exceptions. Qwen2-VL's prompt is a common one that is not known to be theirs. Qwen3.5's makers give no
+format, so it is asked as Qwen3-VL is.
+"""
 
 import json
 import re
@@ -26,7 +31,7 @@ from llamavision._tasks.parse.parser import MAX_PAGE_TOKENS, FramedPage, answer_
 from llamavision._tasks.task import Pipeline, Request, Task, one_picture, picture_in
 from llamavision.errors import ImageError, IncompleteError, ModelError, PromptError
 
-# Gives an answer's boxes in fractions of the picture, which the model saw at that size.
+# Takes an answer and the size at which the model saw the picture. Gives boxes in fractions of the picture.
 _BoxReader: TypeAlias = Callable[[str, Size], Iterable[Box]]
 
 
@@ -58,7 +63,8 @@ class Locate(Task[list[Box]]):
         read = partial(read_boxes, task, self.what) if task else _part_reader(page_task, self.what)
         page = image if isinstance(image, Page) else Page(DecodedPage(read_image(image)), 1)
         framed = FramedPage(page, page_task)
-        # Asked for one kind of part, or held to boxes alone, a page model invents them. So it reads all.
+        # A page model such as granite-docling invents boxes if it is asked for one kind of part, or held to
+        # boxes with no text. So it reads the whole page with no grammar, and its blocks are filtered.
         prompt = task.prompt.format(self.what) if task else page_task.prompt
 
         def ask(*, allows_remark: bool) -> Steps[Reply]:
@@ -121,7 +127,10 @@ _REGEX_RULES = {
 
 
 def grammar_for(task: LocateTask, *, allows_remark: bool) -> str:
-    """No maker says how its model answers that it sees nothing. So a remark lets it use its own words."""
+    """A grammar for the task's boxes.
+
+    No maker says how its model answers when it finds nothing, so `allows_remark` lets it use its own words.
+    """
 
     def rule(template: str) -> str:
         return _translate(template, _GBNF_RULES, lambda text: f" {json.dumps(text)} ") or '""'
@@ -137,12 +146,12 @@ def grammar_for(task: LocateTask, *, allows_remark: bool) -> str:
 
 
 def is_only_talk(answer: str) -> bool:
-    """Whether it is a remark that does not say that there is nothing, such as "It is on the left"."""
+    """Whether the answer has no boxes and yet does not deny a match, as in "It is on the left"."""
     return bool(answer.strip() and re.fullmatch(_REMARK, answer)) and not _DENIAL.search(answer)
 
 
 def read_boxes(task: LocateTask, what: str, answer: str, seen_size: Size) -> Iterator[Box]:
-    """In fractions of the picture, which the model saw at `seen_size`. A label holds until the next one."""
+    """Yields the answer's boxes in fractions of the picture. A box with no label takes the previous one."""
     patterns = [_translate(template, _REGEX_RULES, re.escape) for template in task.boxes]
     matches = sorted(
         (one for pattern in patterns for one in re.finditer(pattern, answer)), key=re.Match.start

@@ -27,12 +27,12 @@ from llamavision.errors import ContextOverflowError, PromptError
 # What a task is run on: messages whose pictures are still unread, or a function that gives the whole prompt.
 Request: TypeAlias = Sequence[Message] | Callable[[], Prompt]
 
-# The limit is the context's size, if that is more.
+# The most messages in a prompt. If the context has more tokens than this, its size is the limit instead.
 _MAX_MESSAGES = 10_000
 
 
 class Pipeline:
-    """The model stays open while anything holds this: a Model, Stream, Conversation or Sequence."""
+    """A loaded model's parts. They stay open while a Model, Stream, Conversation or Sequence holds this."""
 
     def __init__(
         self, engine: Engine, builder: PromptBuilder, vocab: Vocab, model: Path, *, speculate: bool
@@ -90,13 +90,13 @@ class Task(ABC, Generic[Result]):
 
 
 class BatchTask(Task[Result]):
-    """A task that the keywords of `generate_each` can name. `watch`, Ray and the commands take the same."""
+    """A task that `generate_each`, `watch`, Ray and the commands can run on many requests."""
 
     # The field of an Observation that holds the result.
     result_name: ClassVar[str]
 
     def for_model(self, pipeline: Pipeline) -> Self:
-        """Checks it against the model, and does once what each of many requests would otherwise do."""
+        """Checks the task against the model, and does once the work that each request would repeat."""
         return self
 
     def following(self, result: Result) -> Self:
@@ -104,15 +104,15 @@ class BatchTask(Task[Result]):
         return self
 
     def copy_of(self, result: Result) -> Result:
-        """One that a caller may change, while the original is given again for later frames."""
+        """A copy that the caller may change, since `watch` gives the original again for later frames."""
         return deepcopy(result)
 
     def problem(self, result: Result) -> Exception | None:
-        """Why a program could not use the result."""
+        """The error that makes the result unusable, such as a reply that cannot be parsed, or None."""
         return None
 
     def chances(self, result: Result) -> Iterator[tuple[tuple[str, ...], float]]:
-        """For printing: the words of each finding, and how sure the model is of it."""
+        """Yields the words of each finding, and the model's confidence in it, for printing."""
         return iter(())
 
     @abstractmethod
@@ -120,7 +120,7 @@ class BatchTask(Task[Result]):
 
     @abstractmethod
     def to_row(self, result: Result) -> dict[str, Any]:
-        """For a table. Each cell is a string, an integer, or a list of floats."""
+        """The result as a row of a table. Each cell is a string, an integer, or a list of floats."""
 
     @abstractmethod
     def blank_row(self) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class BatchTask(Task[Result]):
 
 @dataclass(frozen=True)
 class Compute(Task[Result]):
-    """Work that takes no options and no request, so that its plan is all there is to it."""
+    """A task that only runs `steps`. It takes no options and no request."""
 
     steps: Callable[[JobContext], Steps[Result]]
     params: GenerationParams = field(default=GenerationParams.parse({}), kw_only=True)
@@ -145,7 +145,7 @@ def one_picture(image: Any) -> Request:
 
 
 def picture_in(request: Request) -> Any:
-    """For a request from `one_picture`."""
+    """The picture in a request that `one_picture` made."""
     assert not callable(request)
     return request[0].pictures[0].image
 

@@ -30,11 +30,12 @@ from llamavision.errors import ImageError
 MAX_PAGES = 100_000
 _POINTS_PER_INCH = 72
 _DEFAULT_DPI = 144
-# Larger pages get fewer dpi. About A3 fits by default, and A4 at 600 dpi if that is asked for.
+# A page that would pass these limits is drawn at a lower resolution. The first limit fits about A3 at the
+# default dpi. The second applies when a size or dpi is asked for, and fits A4 at 600 dpi.
 _MAX_DEFAULT_PIXELS = 4_000_000
 _MAX_RENDER_PIXELS = 36_000_000
 _MAX_RENDER_SIDE = 16_384
-# How much may come before a PDF's header, and after its end.
+# How many bytes may come before a PDF's header, and after its end.
 _MAX_PREFIX, _MAX_SUFFIX = 1024, 1 << 20
 
 _MAX_DPI = 2400
@@ -42,14 +43,14 @@ _FILE_TYPES = (str, os.PathLike, bytes, bytearray, memoryview)
 
 PageNumbers: TypeAlias = int | str | Iterable[int]
 
-# Word processors turn a hyphen into a dash.
+# A range may have any dash, because word processors turn a hyphen into one.
 _RANGE = re.compile(r"\s*([0-9]{1,9})?\s*(?:([-\u2010-\u2015])\s*([0-9]{1,9})?\s*)?")
 _MAX_LISTED = 1_000_000
 
 
 @dataclass(frozen=True)
 class StoredFile:
-    """A file on disk stays there, so that a long scan costs no memory. Nothing is held open."""
+    """A document's file. A file on disk is opened again for each read, so a long scan costs no memory."""
 
     name: str
     location: str | bytes = field(repr=False)  # a path, or the contents
@@ -66,7 +67,7 @@ class StoredFile:
         return cls(name, str(path), _stamp(status))
 
     def open(self) -> BinaryIO:
-        """Raises if the file has changed, as its pages would then be those of two documents."""
+        """Raises if the file has changed, so that pages of two different documents are never mixed."""
         if isinstance(self.location, bytes):
             return io.BytesIO(self.location)
         try:
@@ -95,13 +96,13 @@ class Pages(ABC):
 
     @abstractmethod
     def render(self, index: int, at_least: Size | None) -> NDArray[np.uint8]:
-        """At `size`. A page that is drawn, as a PDF's is, is made just large enough for `at_least`."""
+        """The page's pixels, at `size`. A PDF's page may instead be drawn to just cover `at_least`."""
 
     def text(self, index: int, max_seconds: float | None = None) -> str:
         return ""
 
     def text_turns(self, index: int) -> int:
-        """By how many clockwise quarter turns the text is known to lie."""
+        """The clockwise quarter turns by which the page's text is rotated, or 0 if that is unknown."""
         return 0
 
 
@@ -171,7 +172,8 @@ class _PdfPages(Pages):
         with stored.open() as file:
             file.seek(max(0, file.seek(0, io.SEEK_END) - _MAX_SUFFIX))
             tail = file.read()
-        # pdfium may open such a file, and would show what is missing as blank paper.
+        # A file that ends in an object was cut short. pdfium may open it all the same, and would show what is
+        # missing as blank paper.
         if max(tail.rfind(b"startxref"), tail.rfind(b"%%EOF")) <= tail.rfind(b" obj"):
             raise ImageError(f"Cannot read {self.name}: it is damaged or cut short.")
         self.count = self._call("count")
@@ -197,7 +199,7 @@ class _PdfPages(Pages):
         if at_least:
             scale = max(at_least[0] / width, at_least[1] / height)
         max_pixels = _MAX_RENDER_PIXELS if self._dpi or at_least else _MAX_DEFAULT_PIXELS
-        # Less a pixel, which rounding may add.
+        # The limit is lowered by one pixel a side, because rounding may add one.
         scale = min(
             scale,
             (math.sqrt(max_pixels) - 1) / math.sqrt(width * height),
@@ -206,7 +208,7 @@ class _PdfPages(Pages):
         return max(1, round(width * scale)), max(1, round(height * scale))
 
     def _call(self, method: str, *arguments: int, max_seconds: float | None = None) -> Any:
-        """The first argument is a page's index."""
+        """Calls a method of pdfium's `Reader`. The first of `arguments`, if any, is a page's index."""
         self._stored.open().close()
         try:
             file = self._stored.location, self._password
@@ -220,18 +222,18 @@ class Page:
     """One page of a Document. It is accepted wherever an image is, and is drawn only when it is needed."""
 
     def __init__(self, pages: Pages, number: int) -> None:
-        """Use `Document`, which is a sequence of them."""
+        """Use `Document`, which is a sequence of pages."""
         self._pages = pages
         self._number = number
 
     @property
     def number(self) -> int:
-        """Its place in the file, from 1."""
+        """The page's number in the file, counted from 1."""
         return self._number
 
     @cached_property
     def size(self) -> Size:
-        """The width and height of what `read_image` gives for it."""
+        """The width and height, in pixels, of the picture that `read_image` gives for this page."""
         return self._pages.size(self._number - 1)
 
     @cached_property
@@ -253,7 +255,10 @@ class Page:
 
 
 class KeptPage(Page):
-    """Keeps its last picture, so that it outlasts its file. `read_image` then gives that picture."""
+    """A page that keeps the picture last drawn for a model, so that it still works once its file is gone.
+
+    `read_image` then gives that picture too.
+    """
 
     def __init__(self, page: Page) -> None:
         super().__init__(page._pages, page.number)
@@ -280,7 +285,7 @@ class Document(Sequence[Page]):
     ) -> None:
         """`source` is a path, bytes, a binary file, or a data or http(s) URL.
 
-        pages: which to take, counted from 1: a number, a list, a range, or text such as "1-3,7,10-".
+        pages: the pages to take, counted from 1: a number, a list, a range, or text such as "1-3,7,10-".
         dpi: draw a PDF at this resolution. By default it is drawn at the size that the model will use.
         """
         if dpi is not None:
@@ -328,7 +333,7 @@ class Document(Sequence[Page]):
 
 
 class _NoSuchPage(ImageError, IndexError):
-    """It is an IndexError too, which is how a sequence ends."""
+    """This error is also an IndexError, because iterating over a Sequence relies on that to stop."""
 
 
 def _is_unicode(text: str) -> bool:
@@ -336,7 +341,7 @@ def _is_unicode(text: str) -> bool:
 
 
 def select_pages(wanted: object, available: Sequence[int], name: str) -> list[int]:
-    """The numbers in the order given, each once."""
+    """The page numbers that `wanted` names, in the order given and without repeats."""
     known, chosen = set(available), dict[int, None]()
     listed = _listed(wanted, min(available), max(available))
     for number in islice(listed, _MAX_LISTED):
@@ -361,7 +366,7 @@ def _listed(wanted: object, first: int, last: int) -> Iterator[object]:
         return
     for piece in filter(str.strip, wanted.split(",")):
         if not (found := _RANGE.fullmatch(" ".join(piece.split()))):
-            # The escapes show a character that is invisible, or that only looks like one of these.
+            # `!a` escapes the text, to expose a character that is invisible or only looks like ASCII.
             raise ImageError(f'Pages are written like "1-3,7,10-", in ASCII, not {piece.strip()!a:.60}.')
         start = int(found[1] or first)
         end = int(found[3] or max(last, start)) if found[2] else start

@@ -1,4 +1,4 @@
-"""Runs pdfium in helper processes. It is not thread-safe, and a bad file can hang or crash it."""
+"""Runs pdfium in helper processes, because pdfium is not thread-safe and a bad file can hang or crash it."""
 
 import os
 import queue
@@ -11,11 +11,11 @@ from llamavision import _isolation
 from llamavision._cancellation import poll, stepping_aside
 from llamavision._threads import start_thread
 
-# A path or the contents, and the password.
+# A PDF's path or contents, and its password.
 PdfFile: TypeAlias = tuple[str | bytes, str | None]
 
 MAX_SECONDS = 60
-# A second one, so that one slow page does not hold up every other caller.
+# There are two helpers, so that one slow page does not hold up every other caller.
 _MAX_HELPERS = 2
 
 _in_process = threading.Lock()
@@ -27,7 +27,8 @@ def call(file: PdfFile, key: object, *request: Any, max_seconds: float | None = 
 
     A failure raises ValueError, whose text is the reason, as a clause.
     """
-    # Errors are raised only after this block, so that a caller who handles one has its turn back.
+    # An exception would leave this block without waiting for the request's turn again. A caller may handle
+    # the error and go on, so errors are raised only after the block.
     with stepping_aside():
         try:
             answer = _call_helper(file, key, request, max_seconds or MAX_SECONDS)
@@ -47,13 +48,13 @@ def call(file: PdfFile, key: object, *request: Any, max_seconds: float | None = 
 
 
 class _Helper(_isolation.TimedHelper):
-    """An error ends it, which suits pdfium: that would report its last error again for the next file."""
+    """A helper ends after any error. Otherwise pdfium would report that error again for the next file."""
 
     def __init__(self) -> None:
         super().__init__(f"{__package__}.pdfium_reader", "run_helper")
         self._key: object = None
         try:
-            start_thread("llamavision-pdf", lambda: self.process.wait())  # reaps it if it leaves while idle
+            start_thread("llamavision-pdf", lambda: self.process.wait())  # reaps a helper that exits idle
         except BaseException:
             self.close()
             raise
@@ -78,7 +79,8 @@ def _call_helper(file: PdfFile, key: object, request: tuple[object, ...], max_se
             with suppress(_isolation.HelperLostError):
                 answer, held[0] = helper.ask(file, key, request, max_seconds), helper
                 return answer
-        # This is the file's error, so that a batch can get past a page that the machine has no memory for.
+        # This is reported as a fault of the file, so that a batch can get past a page that the machine has no
+        # memory for.
         raise ValueError("its helper process was killed on every attempt, perhaps to free memory")
     finally:
         for kept in held:
@@ -92,7 +94,7 @@ def _forget_helpers() -> None:
         _idle.put(None)
 
 
-# None stands for a helper that may be started.
+# The idle helpers. Each None is a free place, in which a new helper may be started.
 _idle: "queue.LifoQueue[_Helper | None]"
 _forget_helpers()
 if hasattr(os, "register_at_fork"):

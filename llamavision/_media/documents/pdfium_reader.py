@@ -31,7 +31,7 @@ class Reader:
         self._pages_loaded = 0
 
     def answer(self, file: tuple[str | bytes, str | None] | None, method: str, *arguments: int) -> Any:
-        """`file` is a path or contents, with the password; None means the last one.
+        """Calls `method` on `file`: a path or contents, and a password. None means the previous file.
 
         A failure is returned as a ValueError, whose text continues "Cannot read the PDF:".
         """
@@ -54,7 +54,7 @@ class Reader:
         return len(self._pdf)
 
     def size(self, index: int) -> tuple[float, float]:
-        """In points, cropped and rotated as a viewer shows it."""
+        """The page's size in points, cropped and rotated as a viewer shows it."""
         width, height = self._pdf.get_page_size(index)
         return width, height
 
@@ -65,7 +65,7 @@ class Reader:
         return text.replace("\r\n", "\n").replace("\x02", "-\n")
 
     def text_turns(self, index: int) -> int:
-        """By how many clockwise quarter turns nearly all the text is shown. Otherwise 0."""
+        """The clockwise quarter turns by which nearly all the text is rotated, or 0 if it is mixed."""
         with self._page(index) as page:
             layer = page.get_textpage()
             sample = range(0, count := layer.count_chars(), count // _ANGLE_SAMPLES + 1)
@@ -99,7 +99,7 @@ class Reader:
         try:
             self._pdf = pdfium.PdfDocument(file[0])
         except pdfium.PdfiumError:
-            # Only now, as pdfium refuses a wrong password even for a file that needs none.
+            # The password is tried second, as pdfium refuses a wrong one even for a file that needs none.
             self._pdf = pdfium.PdfDocument(*file)
         self._pdf.init_forms()
 
@@ -109,7 +109,7 @@ class Reader:
 
 
 def run_helper(channel: _isolation.Channel) -> NoReturn:
-    """Leaves when it has been idle for a while, which frees the file and the memory."""
+    """The helper's main function. It exits after a few idle seconds, to free the file and the memory."""
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def receive() -> None:

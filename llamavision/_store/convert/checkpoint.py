@@ -31,7 +31,7 @@ _EDITED_BY_HAND = re.compile(r"chat_template\.(jinja|json)|(tokenizer_|preproces
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Files are fetched as they are needed, so an unusable one is refused before its weights download."""
+    """Files are fetched as needed, so an unusable checkpoint is refused before its weights download."""
 
     source: Source
 
@@ -45,7 +45,7 @@ class Checkpoint:
 
     @property
     def weight_names(self) -> list[str]:
-        """Empty if the source is no checkpoint."""
+        """The names of the weight files. The list is empty if the source is not a checkpoint."""
         names = self.source.names if "config.json" in self.source.names else []
         return list(filter(_SAFETENSORS.fullmatch, names)) or list(filter(_TORCH_FILES.fullmatch, names))
 
@@ -74,9 +74,10 @@ class Checkpoint:
         return self.source.fetch(self.file_names)
 
     def recoded_texts(self) -> dict[str, str]:
-        """The files that an editor has saved with a byte-order mark or in UTF-16, which converters misread.
+        """The text of each file that was saved with a byte-order mark or in UTF-16, by name.
 
-        It also refuses broken JSON, for which their errors name no file. It fetches no weights.
+        Converters misread such files. Broken JSON is refused here too, because the converters' own errors
+        name no file. No weights are fetched.
         """
         texts = {}
         for name in filter(_EDITED_BY_HAND.fullmatch, self.source.names):

@@ -30,7 +30,7 @@ DEFAULT_QUANT = "Q8_0"
 logger = logging.getLogger("llamavision")
 
 DIRECT_QUANTS = ("Q8_0", *FLOAT_TYPES)
-"""What the converters write by themselves. Other types are made from F16."""
+"""The types that the converters write directly. Other types are quantised from F16."""
 
 
 def check_quant(quant: str, *, f32: bool = True) -> str:
@@ -54,7 +54,7 @@ def converted_folder(checkpoint: Checkpoint) -> Path:
 
 
 def convert_in_cache(checkpoint: Checkpoint, quant: str, *, with_projector: bool) -> ModelFiles:
-    """Converts whichever of the two files the cache lacks. Only then is the checkpoint downloaded."""
+    """Converts the model or projector if the cache lacks it. Only then is the checkpoint downloaded."""
     label, folder = checkpoint.source.label, converted_folder(checkpoint)
     model = folder / f"{checkpoint.name}-{quant}.gguf"
     mmproj = folder / f"mmproj-{checkpoint.name}-{_float_quant(quant)}.gguf"
@@ -145,7 +145,7 @@ def _make_once(target: Path, write: Callable[[Path], None]) -> None:
 
 
 def _write_as(write: Callable[[str, Path], None], quant: str, target: Path) -> None:
-    """Most types are quantised from an F16 copy."""
+    """Has `write` make the file directly if it can, and otherwise quantises a temporary F16 copy."""
     if quant in DIRECT_QUANTS:
         write(quant, target)
         return

@@ -34,7 +34,8 @@ _LEGACY_SCRIPTS = _LLAMA_CPP_SCRIPTS / "legacy-models"
 _OUR_SCRIPTS = Path(__file__).with_name("scripts")
 _EXTRA = ("torch", "transformers", "sentencepiece")
 
-# A tensor's name, its new name, and where it goes. The first match counts. See scripts/split_weights.py.
+# Each rule is a pattern for a tensor's name, its replacement, and the part that the tensor goes to. The first
+# rule that matches is used. See scripts/split_weights.py.
 _Rules = Sequence[tuple[str, str, str]]
 _TOWER_RULES: _Rules = [(r"^vision_model\.", "vision_model.", "tower")]
 _LLAVA_RULES: _Rules = [
@@ -64,7 +65,7 @@ _VISION_RULES: dict[str, _Rules] = {
 _MODEL_OPTIONS = {"qwen3_5": ["--no-mtp"], "qwen3_5_moe": ["--no-mtp"]}
 
 _ARCHITECTURES = {"llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM", "qwen2": "Qwen2ForCausalLM"}
-# A LLaVA checkpoint's model_type, and that of its language model, unless it has a text_config that says.
+# Maps a LLaVA checkpoint's model_type to that of its language model, for when it has no text_config.
 _LLAVAS = {
     "llava": "llama", "llava_llama": "llama", "llava_mistral": "mistral", "llava_next": "llama",
     "mobilevlm": "llama",
@@ -90,6 +91,7 @@ class Staged:
     vision_folder: Path | None = None  # if it is not `text_folder`
 
     def nearest_quant(self, mmproj_quant: str) -> str:
+        # The legacy scripts cannot write BF16.
         return "F16" if self.legacy_command and mmproj_quant == "BF16" else mmproj_quant
 
     def write_model(self, quant: str, target: Path) -> None:
@@ -137,7 +139,7 @@ def stage(checkpoint: Checkpoint, scratch: Path) -> Staged:
 
 
 def _stage_llava(checkpoint: Checkpoint, scratch: Path) -> Staged:
-    """Takes both the authors' layout and transformers'."""
+    """Stages a LLaVA or MobileVLM checkpoint, in either its authors' layout or that of transformers."""
     config = checkpoint.config
     text = config.get("text_config", {**config, "model_type": _LLAVAS[config["model_type"]]})
     text_type = _supported("language model", text.get("model_type", "llama"), _ARCHITECTURES)
@@ -246,9 +248,9 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
 def _run(
     checkpoint: Checkpoint, step: str, command: Sequence[str | Path], target: Path | None = None
 ) -> None:
-    """In a process of its own, since torch and llama.cpp may each bring an OpenMP runtime.
+    """Runs a script in a process of its own, since torch and llama.cpp may each bring an OpenMP runtime.
 
-    The only sign of its progress is the size of `target`.
+    The only sign of the script's progress is the size of `target`.
     """
     paths = [str(_LLAMA_CPP_SCRIPTS / "gguf-py"), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUTF8": "1"}

@@ -39,7 +39,8 @@ _MODULES = {
 }  # fmt: skip
 # Vision towers keep their layers under "encoder" or "transformer", or call them blocks.
 _LANGUAGE_MODULE = re.compile(r".*model\.layers\.(\d+)\.(.+)")
-# These start from a changed base model, or use the adapter in a way that a plain LoRA cannot.
+# PEFT settings that llama.cpp cannot apply. The initialisations change the base model's weights, and the
+# other settings use the adapter in a way that a plain LoRA cannot express.
 _OTHER_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _OTHER_USES = ("alora_invocation_tokens", "layer_replication", "target_parameters")
 
@@ -83,7 +84,7 @@ def _needs_merging(label: str, reason: str) -> ModelError:
 
 
 def _base_model(label: str, name: Any) -> tuple[str, dict[str, Any]]:
-    """Its architecture, and its language model's settings. Only its config.json is fetched."""
+    """The base model's architecture, and its language model's settings. Only config.json is fetched."""
     try:
         config = Address.parse(name).with_source(lambda source: Checkpoint(source).config)
     except ModelError as error:
@@ -133,7 +134,7 @@ def _scale(module: str, rank: int, settings: Mapping[str, Any]) -> float:
 def _reordered(
     name: str, a: Floats, b: Floats, architecture: str, config: Mapping[str, Any]
 ) -> tuple[Floats, Floats]:
-    """Puts B's rows and A's columns in the order in which llama.cpp's converter puts the weight's."""
+    """Reorders B's rows and A's columns, as llama.cpp's converter reorders those of the base weight."""
     if architecture == "llama" and name in ("attn_q", "attn_k"):
         heads = config.get("num_attention_heads", 32)
         heads = heads if name == "attn_q" else config.get("num_key_value_heads") or heads

@@ -1,4 +1,4 @@
-"""Runs llama.cpp's quantiser in a helper process, as nothing else can stop it."""
+"""Runs llama.cpp's quantiser in a helper process, since killing the process is the only way to stop it."""
 
 import logging
 import re

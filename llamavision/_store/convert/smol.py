@@ -158,7 +158,7 @@ def _describe_projector(writer: gguf.GGUFWriter, folder: Path) -> _Tensors:
 
 
 def _preprocessor_config(folder: Path) -> dict[str, Any]:
-    """transformers 5 saves it inside the processor's."""
+    """The image processor's settings, which transformers 5 saves inside processor_config.json."""
     if (folder / "preprocessor_config.json").exists() or not (folder / "processor_config.json").exists():
         return read_json(folder / "preprocessor_config.json")
     return dict(read_json(folder / "processor_config.json")["image_processor"])

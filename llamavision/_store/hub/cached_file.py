@@ -1,4 +1,4 @@
-"""Downloads a file into huggingface_hub's cache, and checks it. huggingface_hub checks only its size."""
+"""Downloads a file into huggingface_hub's cache and verifies its checksum, which that library does not."""
 
 import hashlib
 import logging
@@ -28,6 +28,8 @@ _CHECKSUM = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 RATE_LIMITED = (429,)
 TRANSIENT = (408, 429, 500, 502, 503, 504)
 
+# A refused request is tried five more times, after these waits unless the hub asks for others. The waits may
+# add up to two minutes. huggingface_hub retries the transfer of a file by itself.
 _BACKOFF_SECONDS = (1, 2, 4, 8, 16)
 _MAX_TOTAL_SECONDS = 120
 
@@ -36,10 +38,10 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class CachedFile:
-    """A marker with the file's checksum is written before the download, and removed after the check.
+    """A file in the hub's cache. It is checked once, after its download.
 
-    So a process that is killed in between leaves the check to the next one, and a checked file is not hashed
-    again.
+    A marker that holds the checksum is written before the download, and removed after the check. If the
+    process is killed in between, the next one finds the marker and checks. A file with no marker is trusted.
     """
 
     repo_id: str
@@ -76,7 +78,7 @@ class CachedFile:
             for _ in range(2):
                 if self.is_ready():
                     return
-                if _CHECKSUM.fullmatch(etag):  # A mirror may have ETags of its own.
+                if _CHECKSUM.fullmatch(etag):  # A mirror's ETags may not be checksums, and get no check.
                     with writing_in(self._marker.parent), atomically(self._marker) as marker:
                         marker.write_text(etag)
                 on_bytes(0)
@@ -91,7 +93,7 @@ class CachedFile:
 
     @property
     def _marker(self) -> Path:
-        # It is in the hub's cache so that it is copied and deleted with the file.
+        # The marker is in the hub's cache, so that it is copied and deleted together with the file.
         key = hashlib.sha256(f"{self.commit}/{self.name}".encode()).hexdigest()[:32]
         return repo_folder(self.repo_id) / MARKERS_FOLDER / key
 
@@ -99,7 +101,7 @@ class CachedFile:
         return self.path.is_file() and self._marker.exists()
 
     def _lock(self) -> AbstractContextManager[object]:
-        # The hub client's own lock, which also works on file systems that lack flock.
+        # The hub client's lock is used because it also works on file systems that lack flock.
         from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
         self._marker.parent.mkdir(parents=True, exist_ok=True)
@@ -148,7 +150,10 @@ def repo_folder(repo_id: str) -> Path:
 
 
 def with_retries(request: Callable[[], Result], statuses: Container[int]) -> Result:
-    """huggingface_hub retries neither a listing nor a checksum, and its `http_backoff` has no bound."""
+    """Calls `request`, and tries again after an HTTP error with one of these statuses.
+
+    huggingface_hub does not retry a request for a listing or a checksum, and its `http_backoff` has no bound.
+    """
     from huggingface_hub.errors import HfHubHTTPError
 
     total = 0

@@ -37,7 +37,7 @@ def is_quant(text: str) -> bool:
 
 
 def base_name(name: str) -> str:
-    """A name without its type and role. A model and its projector have the same one."""
+    """A file's name without its type and role. A model and its projector have the same base name."""
     joined = "".join(word for word in _words(name) if word not in _ROLE_WORDS)
     return re.sub(r"v(?=\d)", "", joined)  # One publisher writes both "v1.6" and "1.6".
 
@@ -80,7 +80,7 @@ def language_models_in(names: Iterable[str]) -> list[str]:
 
 
 def tagged(names: Sequence[str], tag: str) -> list[str]:
-    """The files that `tag` means: it is a file's name or a type."""
+    """The files that `tag` selects. A tag is either a file's name or a type."""
     by_name = [name for name in names if tag in (name, PurePosixPath(name).name)]
     by_type = [name for name in names if quant_of(name) == tag.upper()]
     return by_name or by_type or [name for name in names if quant_of(name) == f"UD-{tag.upper()}"]
@@ -107,7 +107,7 @@ def _stem(name: str) -> str:
 
 
 def _words(name: str) -> list[str]:
-    """The words that are left without a name's type, format and "mmproj"."""
+    """The words of a file's name, leaving out its type, its format and "mmproj"."""
     words = re.split(r"[\W_]+", _QUANT.sub("", _PROJECTOR.sub("", _stem(name))).lower())
     return [word for word in words if word not in _FORMAT_WORDS]
 

@@ -1,4 +1,4 @@
-"""Picks a model's vision projector from the files beside it, and warns if it goes without one."""
+"""Picks a model's vision projector from the files beside it, and warns if the model is left without one."""
 
 import platform
 import re
@@ -21,6 +21,7 @@ from llamavision._store.hub.file_names import (
 from llamavision._store.hub.sources import Folder, Repo, Source
 from llamavision.errors import ModelError
 
+# A projector's types, best first. The model's own type comes before these if it is a float type.
 _PREFERENCE = (*FLOAT_TYPES, "Q8_0")
 _SPEECH = re.compile(r"audio[a-z]*|speech[a-z]*|asr|tts|vocoder|whisper")
 
@@ -32,7 +33,7 @@ def find_projector(source: Source, model: str) -> Path | None:
         path = source.fetch([name]) / name
         if not _lacks_vision(path):
             return path
-        # Its other types are no better, and may be a long download.
+        # The same projector's other types lack vision too, and may be a long download.
         rejected = [match for match in matches if Path(match).parent == Path(name).parent]
         names = [other for other in names if other not in rejected]
     return None
@@ -55,7 +56,7 @@ def warn_of_unused_projectors(source: Source, model: str) -> None:
 
 
 def _for_this_cpu(source: Source, matches: Sequence[str]) -> str:
-    """ggml multiplies BF16 with scalar code on Arm. But a cached model must load with no download."""
+    """Avoids BF16 on Arm, where ggml multiplies it slowly, unless avoiding it would need a download."""
     best = matches[0]
     if quant_of(best) != "BF16" or not platform.machine().lower().startswith(("arm", "aarch64")):
         return best
@@ -65,7 +66,7 @@ def _for_this_cpu(source: Source, matches: Sequence[str]) -> str:
 
 
 def _lacks_vision(path: Path) -> bool:
-    """Only its header shows that a file such as Ultravox's mmproj is for audio."""
+    """Only the header shows that a projector such as Ultravox's is for audio alone."""
     try:
         return not read_header(path).metadata.get("clip.has_vision_encoder")
     except ModelError:
@@ -73,10 +74,14 @@ def _lacks_vision(path: Path) -> bool:
 
 
 def _matching_projectors(where: str, names: Sequence[str], model: str, *, is_repo: bool) -> list[str]:
-    """The files of the projector that belongs to `model`, best first.
+    """The files of the projector that belongs to `model`, best first. The first rule that matches wins:
 
-    That is the projector named after it, or else one that is named after no other model. A folder may hold
-    unrelated models, whereas a repository holds copies of one, however their names are spelled.
+    1. The projector that is named after the model.
+    2. A repository's only projector, unless it belongs to a model whose name has no word in common.
+    3. The projector that belongs to no other model, by its name or its subfolder. An unclear match raises.
+
+    Rule 2 is not for local folders, which may hold unrelated models. A repository usually holds copies of one
+    model, however their names are spelled.
     """
     projectors = _vision_projectors(names, model)
     others = [name for name in models_in(names) if base_name(name) != base_name(model)]
@@ -118,7 +123,7 @@ def _vision_projectors(names: Sequence[str], model: str) -> list[str]:
 
 
 def _is_for_speech(projector: str, model: str) -> bool:
-    """Words that the model's name has too say nothing about the projector."""
+    """Whether the projector's name says that it is for speech. Words in the model's name do not count."""
     words = _words(projector) - _words(model)
     return "vision" not in words and any(map(_SPEECH.fullmatch, words))
 
@@ -128,25 +133,25 @@ def _is_one_projector(names: Sequence[str]) -> bool:
 
 
 def _belongs_to(others: Sequence[str], projector: str, model: str) -> bool:
-    """Whether it is named after one of `others`, or is beside one of them and not beside `model`."""
+    """Whether `projector` is named after one of `others`, or is beside one of them and not `model`."""
     if base_name(projector) in map(base_name, others):
         return True
     return not _is_beside(projector, model) and any(_is_beside(projector, other) for other in others)
 
 
 def _could_be_anothers(others: Sequence[str], projector: str, model: str) -> bool:
-    """Among several models, only its place can show that a projector is `model`'s."""
+    """Whether the projector's folder leaves open that it belongs to one of `others`."""
     return any(_is_beside(projector, other) or not _is_beside(projector, model) for other in others)
 
 
 def _are_unrelated(model: str, other: str) -> bool:
-    """A few repositories collect different models. Their names have no word in common."""
+    """Whether the names share no word, as in the few repositories that collect different models."""
     words, other_words = _words(model), _words(other)
     return bool(words and other_words) and words.isdisjoint(other_words)
 
 
 def _is_beside(projector: str, model: str) -> bool:
-    """In the model's folder or above it: shards are often kept in a folder for each type."""
+    """Whether the projector is in the model's folder or above it, as each type often has a subfolder."""
     return _folder(projector) in PurePosixPath(model).parents
 
 

@@ -1,4 +1,4 @@
-"""Finds a model's files from its name, in a folder or a hub repository, which have one interface."""
+"""Finds a model's files from its name. A local folder and a hub repository have the same interface."""
 
 import json
 import logging
@@ -31,8 +31,8 @@ _LISTING_TIMEOUT = 15
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 
-# Short names for models, which docs/models.md lists too. The number is about the GiB that each takes with the
-# default settings, by its size and attention cache. It is for `doctor`, which has no headers to read.
+# Short names for models, which docs/choose-a-model.md lists too. The number estimates the GiB that each takes
+# with the default settings, from its size and attention cache. `doctor` needs it, having no headers to read.
 _MODELS = {
     "smolvlm-256m": ("HuggingFaceTB/SmolVLM-256M-Instruct", 0.6),
     "smolvlm-500m": ("HuggingFaceTB/SmolVLM-500M-Instruct", 1.1),
@@ -90,8 +90,8 @@ class Folder:
 class Repo:
     """One commit of a hub repository. The files live in huggingface_hub's cache.
 
-    That cache holds only the files that were downloaded, and choosing among them could give another model
-    than choosing among all. So its full listing is kept in our own cache.
+    That cache holds only the files that were downloaded, and choosing among those could give a different
+    model than choosing among all. So the repository's full list of files is kept in our own cache.
     """
 
     label: str
@@ -110,7 +110,7 @@ class Repo:
 
     @classmethod
     def current(cls, repo_id: str, revision: str) -> "Repo":
-        """The repository as the hub has it; if the hub gives no answer, what the caches have of it."""
+        """The repository as the hub lists it now, or as the caches know it if that request fails."""
         from huggingface_hub import HfApi
 
         request = partial(HfApi().model_info, repo_id, revision=revision, timeout=_LISTING_TIMEOUT)
@@ -126,7 +126,7 @@ class Repo:
 
     @classmethod
     def _cached_snapshot(cls, repo_id: str, revision: str) -> "Repo | None":
-        """What another program has downloaded."""
+        """The files that another program has downloaded into the hub's cache, if any."""
         root = repo_folder(repo_id)
         commit = revision
         with suppress(OSError):
@@ -171,7 +171,7 @@ Source: TypeAlias = Folder | Repo
 
 
 def listings_folder(repo_id: str = "") -> Path:
-    """One repository's, or the folder of them all."""
+    """The folder of one repository's listings, or with no `repo_id`, the parent of all such folders."""
     return cache_folder() / "listings-v1" / repo_id.replace("/", "--")
 
 
@@ -206,7 +206,7 @@ class Address:
 
     @classmethod
     def parse(cls, source: StrPath, revision: str | None = None) -> "Address":
-        """What exists on this machine wins over an alias or a repository of the same name."""
+        """Parses a model's name. A path that exists wins over an alias or repository of the same name."""
         text = check_text("source", source)
         name, _, tag = text.rpartition(":") if ":" in text[2:] else (text, "", "")
         for path, path_tag in ((absolute(text), ""), (absolute(name), tag)):

@@ -19,7 +19,8 @@ def transfer(download: Callable[..., object], on_bytes: Callable[[int], None], *
         download(tqdm_class=_counter(on_bytes))
         return
 
-    # hf_xet counts on a thread of its own, and ignores what is raised there. So this thread only watches.
+    # hf_xet reports progress on a thread of its own, and ignores what is raised there. So the download runs
+    # on another thread, while this one polls the count and calls `on_bytes`.
     latest = 0
 
     def remember(n_bytes: int) -> None:
@@ -36,7 +37,7 @@ def transfer(download: Callable[..., object], on_bytes: Callable[[int], None], *
                 while not running.done():
                     _abort_all()
                     wait([running], MAX_POLL_SECONDS)
-            # If another call's cancelling has ended this download too, it starts again.
+            # Aborting ends every Xet download. If another call's abort ended this one, it starts again.
             if not running.exception() or _aborts == aborts_before:
                 running.result()
                 return
@@ -53,7 +54,7 @@ def _abort_all() -> None:
 
 def _counter(on_bytes: Callable[[int], None]) -> type:
     class Counter(tqdm):  # type: ignore[type-arg]
-        """A hidden bar. With hf_xet the bytes that are written lag far behind those that are received."""
+        """A hidden bar. It counts bytes received too, as with hf_xet the bytes written lag far behind."""
 
         written = received = 0
 

@@ -53,7 +53,7 @@ class Extract(BatchTask[Extraction]):
         return (self.questionnaire or _Questionnaire(pipeline, self)).plan(request, context)
 
     def chances(self, result: Extraction) -> Iterator[tuple[tuple[str, ...], float]]:
-        """Each field's name and its value as JSON. An object gives those of its own fields."""
+        """Yields each field's name, its value as JSON, and its confidence. Nested objects are flattened."""
 
         def walk(data: dict[str, Any], prefix: str) -> Iterator[tuple[tuple[str, ...], float]]:
             for key, value in data.items():
@@ -95,7 +95,7 @@ class _Questionnaire:
         answers: dict[Question, FieldAnswer] = {}
         branches = [self._branch(*pair, n_shared, answers) for pair in zip(questions, prompts, strict=True)]
         steps = run_branches(context, context.preprocess(prompts[0]._content[:n_shared]), branches)
-        # Off the scheduler's thread, since a class's own validators may take any time.
+        # The form is filled off the scheduler's thread, since a class's own validators may be slow.
         return context.then(steps, lambda _: self._form.fill(answers))
 
     def _branch(

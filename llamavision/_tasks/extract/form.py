@@ -32,8 +32,8 @@ class Extraction(Generic[T]):
 
     # An instance of the schema's class, or a dict for a JSON Schema.
     value: T
-    # The model's probability for each field's value; for a choice, among its options. A nested field's name
-    # has dots, as in "pet.colour".
+    # The model's probability for each field's value. For a choice, it is relative to the other options. A
+    # nested field's name has dots, as in "pet.colour".
     confidence: dict[str, float]
     # The value as plain data, whatever its class.
     data: dict[str, Any] = field(repr=False)
@@ -46,9 +46,9 @@ class Extraction(Generic[T]):
 class Question:
     field_name: str
     text: str
-    # It matters only if these are all answered with yes.
+    # The question matters only if all of these are answered with yes.
     conditions: tuple["Question", ...]
-    # It is either scored among options, which map from their words to their values, or its value is written.
+    # A question has either `options` to score, which map words to values, or the `shape` of a value to write.
     options: Mapping[str, Any] | None = None
     shape: Shape | None = None
     is_brief: bool = True
@@ -66,7 +66,7 @@ class _Field:
     presence: Question | None = None  # whether an optional field has a value at all
     questions: list[Question] = field(default_factory=list)
     fields: list["_Field"] = field(default_factory=list)
-    # Makes its value from the values of its questions, or of its fields.
+    # Makes the field's value from the answers to its questions, or from the values of its own fields.
     combine: Callable[[list[Any]], Any] = field(default=itemgetter(0))
 
     @property
@@ -75,7 +75,7 @@ class _Field:
 
 
 class Form:
-    """It does not change once it is made, so any number of requests may share it."""
+    """A schema's questions. A Form never changes once it is made, so any number of requests may share it."""
 
     def __init__(self, schema: Any, style: QuestionStyle) -> None:
         self.questions: list[Question] = []
@@ -99,7 +99,7 @@ class Form:
         confidence: dict[str, float] = {}
 
         def read(one: _Field, owner_chance: float) -> FieldAnswer:
-            """The result's confidence takes for granted that the field's owner is there."""
+            """The confidence that is returned assumes that the object which holds the field is present."""
             is_there, chance = answers[one.presence] if one.presence else (True, 1.0)
             if not is_there:
                 confidence.update(dict.fromkeys(_names_in(one), owner_chance * chance))
@@ -125,7 +125,8 @@ class Form:
             owner.fields.append(one := _Field((*owner.path, key), owner.conditions))
             shape = Shape.of(part, shapes[0].root)
             wording = Wording(one.path, shape.description)
-            # "No" and zero are answers, which a model would report as nothing to see.
+            # Booleans and counts are not asked whether they are present, because a model would report a real
+            # "no" or zero as nothing to see.
             if shape.is_nullable and not (shape.is_boolean or _is_count(shape, wording)):
                 one.presence = self._ask_yes_or_no(one, wording.presence())
                 one.conditions += (one.presence,)
@@ -179,7 +180,7 @@ class Form:
 
 
 def _is_count(shape: Shape, wording: Wording) -> bool:
-    """Whether it is one that may be zero."""
+    """Whether the field is a count that may be zero."""
     may_be_zero = not shape.has_only_bounds or shape.is_within_bounds(0)
     return shape.types == {"integer"} and wording.is_count and may_be_zero
 
@@ -189,7 +190,7 @@ def _names_in(one: _Field) -> list[str]:
 
 
 def _spelled(choices: list[Any]) -> dict[str, Any]:
-    """The words that a model would say for each. Empty if they would not tell the values apart."""
+    """Maps the words that a model would say to each choice. Empty if words cannot tell the choices apart."""
     options = {normalize("NFC", str(value)).replace("_", " ").strip(): value for value in choices}
     are_words = all(isinstance(value, str | int | float) for value in choices) and "" not in options
     are_words &= all(len(option) <= _MAX_OPTION_CHARACTERS for option in options)

@@ -1,4 +1,4 @@
-"""Reads values from a plain answer, such as "$1,200.50" or "Two". What is in doubt is not read.
+"""Reads values from a plain answer, such as "$1,200.50" or "Two". An ambiguous answer gives no value.
 
 A small model answers far better in its own words than in JSON, whose quotes and endings it is not used to.
 """
@@ -35,7 +35,7 @@ _TIME = re.compile(r"(\d{1,2}):(\d\d)(:\d\d)? ?(?:([ap])\.?m)?", re.IGNORECASE |
 
 
 def without_markup(answer: str) -> str:
-    """With no full stop, and no quotes or bold type around it."""
+    """The answer without a final full stop, and without quotes or bold marks around it."""
     text = answer.strip().removesuffix(".")
     for mark in ("**", '"'):
         if text.count(mark) == 2 and text.startswith(mark) and text.endswith(mark):
@@ -44,7 +44,7 @@ def without_markup(answer: str) -> str:
 
 
 def readings(answer: str, shape: Shape) -> Iterator[str]:
-    """What the answer may mean, as JSON, likeliest first. The field's constraint has yet to check them."""
+    """Yields what the answer may mean as JSON, likeliest first. The caller checks each against the field."""
     if shape.items:
         yield from _lists(answer, shape.items, shape.keywords.get("maxItems"))
         return
@@ -65,7 +65,8 @@ def readings(answer: str, shape: Shape) -> Iterator[str]:
 
 
 def _lists(answer: str, items: Shape, max_items: object) -> Iterator[str]:
-    # Where items have a space between them, a comma with none is within an item, as in 1,200.
+    # If the items are separated in another way, a comma with no space after it is within an item, as in
+    # 1,200.
     separator = r", |[;\n]" if re.search(r", |[;\n]", answer) else ","
     parts = [] if answer.lower() in _NOTHING else re.split(separator, answer)
     texts = (re.sub(r"^(and|[-*\u2022]|[0-9]+\.) ", "", part.strip()).rstrip(".,") for part in parts)
@@ -75,7 +76,7 @@ def _lists(answer: str, items: Shape, max_items: object) -> Iterator[str]:
 
 
 def _number_in(answer: str) -> Decimal | None:
-    """None unless there is exactly one."""
+    """The number in the answer, or None unless it holds exactly one."""
     if answer.lower() in _NUMBER_WORDS:
         return Decimal(_NUMBER_WORDS.index(answer.lower()))
     text = "".join(" " if unicodedata.category(character) == "Zs" else character for character in answer)
@@ -87,7 +88,7 @@ def _number_in(answer: str) -> Decimal | None:
 
 
 def _date_in(answer: str) -> str | None:
-    """None if the day and the month could be either way round."""
+    """The answer's date in ISO format. None if it has none, or if day and month could be swapped."""
     numbers = re.findall("[0-9]+", answer)
     years = [int(number) for number in numbers if len(number) == 4]
     named = [month for month, name in enumerate(_MONTHS, 1) if re.search(rf"\b{name}", answer.lower())]

@@ -11,7 +11,7 @@ from llamavision._constraints.schemas.tightening import Schema, subschemas
 from llamavision._threads import cached_property
 from llamavision.errors import PromptError
 
-# Those that restrict a value. By the standard, any other is only a note.
+# The keywords that restrict a value. By the standard, any other keyword is only an annotation.
 _KEYWORDS = frozenset(
     """type enum const $ref $dynamicRef $recursiveRef anyOf oneOf allOf not if then else
     properties required additionalProperties patternProperties propertyNames minProperties maxProperties
@@ -45,7 +45,8 @@ class Shape:
         while n_references < _MAX_REFERENCES:
             if not isinstance(part, dict):
                 part = {} if part is True else {"allOf": [part]}
-            # A class has a title. Its description is its docstring, which is not about this field.
+            # A referenced part with a title is a class. Its description is the class's docstring, which is
+            # not about this field.
             is_class = n_references and "title" in part
             if not (description or is_class) and isinstance(part.get("description"), str):
                 description = " ".join(part["description"].split())
@@ -62,7 +63,7 @@ class Shape:
 
     @cached_property
     def properties(self) -> dict[str, Any] | None:
-        """An object's, if each can be asked for alone."""
+        """An object's properties, or None unless each of them can be asked for on its own."""
         properties, required = self.keywords.get("properties"), self.keywords.get("required", [])
         if not (isinstance(properties, dict) and isinstance(required, list) and self.types <= {"object"}):
             return None
@@ -71,7 +72,7 @@ class Shape:
 
     @cached_property
     def choices(self) -> list[Any] | None:
-        """Every value that it allows, if it lists them."""
+        """Every value that the schema allows, or None if it does not list them."""
         match [(key, value) for key, value in self.keywords.items() if key != "type"]:
             case [("const", value)]:
                 return [value]
@@ -89,13 +90,13 @@ class Shape:
 
     @cached_property
     def labels(self) -> list[Any]:
-        """The choices of a list that may hold any of them, or none."""
+        """The choices for a list's items, if the list may hold any selection of them, even an empty one."""
         is_free = self.keywords.keys() <= {"type", "items", "uniqueItems"}
         return (self.items.choices or []) if is_free and self.items and not self.items.is_boolean else []
 
     @cached_property
     def types(self) -> set[str]:
-        """Empty if it does not say."""
+        """The JSON types that the schema allows. The set is empty if the schema names none."""
         named = self.keywords.get("type", [])
         own = set(map(str, named if isinstance(named, list) else [named]))
         if unknown := sorted(own - _TYPES):
@@ -108,7 +109,7 @@ class Shape:
 
     @cached_property
     def has_only_bounds(self) -> bool:
-        """Whether it is a string or a number that `is_within_bounds` can check."""
+        """Whether this is a string or number with no rule but the bounds that `is_within_bounds` checks."""
         are_bounds = (
             key in _LENGTH_BOUNDS | _NUMBER_BOUNDS and type(value) in (int, float)
             for key, value in self.keywords.items()
@@ -122,7 +123,7 @@ class Shape:
 
     @cached_property
     def items(self) -> "Shape | None":
-        """What a list holds. None for anything else, a tuple included."""
+        """The shape of a list's items. None for anything but a list, and for a tuple."""
         is_list = self.types == {"array"} and "prefixItems" not in self.keywords
         return Shape.of(self.keywords.get("items", {}), self.root) if is_list else None
 
@@ -147,7 +148,7 @@ class Shape:
 
     @cached_property
     def _members(self) -> list["Shape"]:
-        """A union's. Unions within it are left out, since one may hold itself."""
+        """The members of a union. Empty if a member is a union too, since that one may contain itself."""
         listed = self.keywords.get("anyOf", self.keywords.get("oneOf"))
         distinct = {json.dumps(part): part for part in (listed if isinstance(listed, list) else ())}
         members = [Shape.of(part, self.root) for part in distinct.values()]
@@ -155,7 +156,7 @@ class Shape:
 
 
 def _without_null(keywords: Schema) -> tuple[Schema, bool]:
-    """And whether they allowed null. What allows nothing else is the constant null."""
+    """Returns the keywords without null, and whether they allowed it. Null alone becomes a constant."""
     nulls = {"type": "null", "enum": None, "anyOf": {"type": "null"}, "oneOf": {"type": "null"}}
     listed = {
         key: keywords[key] if isinstance(keywords[key], list) else [keywords[key]]

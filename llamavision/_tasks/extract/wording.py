@@ -25,7 +25,7 @@ class Wording(NamedTuple):
 
     @property
     def is_instruction(self) -> bool:
-        """Such as "Describe the scene". It may well want more than a short answer."""
+        """Whether the description is an order such as "Describe the scene", which may need a long answer."""
         return bool(_INSTRUCTS.match(self.description))
 
     @property
@@ -69,7 +69,7 @@ class Wording(NamedTuple):
 
     @property
     def _sentences(self) -> tuple[str, str]:
-        """The description's first, with no full stop, and the rest."""
+        """The description's first sentence without its full stop, and the text after it."""
         first, *rest = re.split(r"(?<=\w\w)\.(?= [A-Z]|$)", self.description, maxsplit=1)
         return first, "".join(rest)
 
@@ -81,12 +81,12 @@ class Wording(NamedTuple):
         return "{}?{}".format(*self._sentences) if is_question else None
 
     def _in_context(self, question: str) -> str:
-        """Two objects may have the same field, as a sender and a recipient each have a name."""
+        """Names the field's owner in the question, since a sender and a recipient may each have a name."""
         return question if self._owners in question.lower() else f"About the {self._owners}: {question}"
 
 
 def _words(name: str) -> str:
-    """From snake_case, camelCase or kebab-case."""
+    """Turns a name in snake_case, camelCase or kebab-case into lower-case words."""
     return " ".join(re.split(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", name)).strip().lower()
 
 

@@ -63,7 +63,7 @@ class Writer:
             token = int(row.argmax())
             is_whole = token in vocab.end_tokens or token in vocab.control_tokens
             piece = b"" if is_whole else vocab.piece(token)
-            # A full stop or the end says nothing of the value, unless there is nothing else.
+            # A full stop or an end token counts towards the confidence only if it is the first token.
             if piece not in (b"", b".") or not tokens:
                 logprob += float(row[token])
             tokens, data = (*tokens, token), data + piece
@@ -73,13 +73,16 @@ class Writer:
         return _PlainAnswer(data.decode(errors="replace"), math.exp(logprob), is_whole)
 
     def _fits(self, reading: str) -> bool:
-        if self._shape.has_only_bounds:  # as most fields have, and so need no constraint's process
+        if self._shape.has_only_bounds:  # most fields do, and so need no constraint process
             return self._shape.is_within_bounds(json.loads(reading))
         tokens = [*self._vocab.tokenize_continuation(reading), min(self._vocab.end_tokens)]
         return all(map(self._new_constraint().try_accept, tokens))
 
     def _write_json(self, opening: str) -> Answering[FieldAnswer]:
-        """The model is not shown a string's quotes. The value ends as soon as the model would leave it."""
+        """Writes the value under the field's constraint, and ends it as soon as the model would move on.
+
+        The model is not shown a string's opening quote.
+        """
         vocab, constraint = self._vocab, self._new_constraint()
         ends, [quote] = list(vocab.end_tokens), vocab.tokenize_continuation('"')
         is_string = self._shape.types == {"string"} and constraint.try_accept(quote)

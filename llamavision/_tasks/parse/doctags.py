@@ -25,13 +25,14 @@ LESS_THAN = "\ufdd0"
 _LISTS = ("ordered_list", "unordered_list")
 _TABLES = ("otsl", "chart")
 _FIGURES = (*_TABLES, "picture")
-# Nothing else is nested.
+# The tags that may be nested, and the tags that each may be inside.
 _PARENTS = {"list_item": _LISTS, "caption": _FIGURES, "footnote": (*_FIGURES, "code")}
 _TEXTS = (
     *("title", "text", "formula", "code", "page_header", "page_footer", *_PARENTS),
     *("checkbox_selected", "checkbox_unselected", *(f"section_header_level_{n}" for n in range(1, 7))),
 )
-# docling-core's Markdown has nothing for these. The first kind become text, and the second only hold others.
+# docling-core's Markdown leaves out these tags. So the first kind are read as plain text, and the second
+# kind, which only wrap other tags, are dropped.
 _AS_TEXT = r"paragraph|references|smiles|(?:key|value)_\d{1,4}"
 _WRAPPERS = r"form|key_value_region|document_index|inline|group"
 
@@ -184,7 +185,7 @@ class _Writer:
             self._end_block()
 
     def _end_block(self) -> None:
-        """The model sometimes comes back to a box, and writes the same for it again. That is kept once."""
+        """Keeps a block only once, as the model sometimes returns to a box and writes the same again."""
         block, self._pieces = "".join(self._pieces), []
         if block not in self._boxed_blocks:
             self._blocks.append(block)

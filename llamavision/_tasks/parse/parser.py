@@ -30,13 +30,14 @@ from llamavision.errors import Error, ImageError, ModelError
 
 AnyBox = TypeVar("AnyBox", bound=Box)
 
-# A page that would need more than this keeps its shape.
+# A page is padded at its ends to reach the task's `side_ratio`, unless it would grow longer by more than
+# this.
 _MAX_LENGTHENING = 1.08
 
 
 @dataclass(frozen=True)
 class ParsedPage:
-    """One page. It prints as its Markdown."""
+    """One page as `Model.parse` read it. It prints as its Markdown."""
 
     number: int
     markdown: str
@@ -53,7 +54,11 @@ class ParsedPage:
 
 
 class FramedPage(Page):
-    """A page with a white margin, turned level if its text layer shows that it lies sideways."""
+    """A page as the model is shown it: with a white margin, and turned level if its text lies sideways.
+
+    Without the margin, granite-docling invents text on Letter pages. Such a page also gets extra margin at
+    its ends, so that it fits 3 x 4 tiles and is not stretched onto 4 x 4.
+    """
 
     def __init__(self, page: Page, task: PageTask) -> None:
         super().__init__(page._pages, page.number)
@@ -66,7 +71,7 @@ class FramedPage(Page):
         return self._turned(width * (1 + 2 * across), height * (1 + 2 * down))
 
     def on_page(self, box: AnyBox) -> AnyBox:
-        """From fractions of what the model saw, to pixels of the original."""
+        """Converts a box from fractions of what the model saw to pixels of the original page."""
         left, top, right, bottom = box.left, box.top, box.right, box.bottom
         for _ in range(self._turns):
             left, top, right, bottom = 1 - bottom, left, 1 - top, right
@@ -89,7 +94,7 @@ class FramedPage(Page):
 
     @cached_property
     def _margins(self) -> tuple[float, float]:
-        """Beside the original and above it, as fractions of its width and its height."""
+        """The side margin as a fraction of the page's width, and the top margin as one of its height."""
         (width, height), margin = self.original.size, self._task.margin
         lengthening = min(width, height) / max(width, height) / self._task.side_ratio
         if not 1 < lengthening <= _MAX_LENGTHENING:
@@ -99,7 +104,7 @@ class FramedPage(Page):
 
     @cached_property
     def _turns(self) -> int:
-        """Anticlockwise quarter turns."""
+        """The anticlockwise quarter turns that make the text level."""
         return self._pages.text_turns(self.number - 1)
 
     def _turned(self, width: float, height: float) -> Size:

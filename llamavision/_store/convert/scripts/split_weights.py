@@ -1,7 +1,7 @@
 """Sorts a checkpoint's tensors into parts: split_weights.py RULES OUT_DIR WEIGHT_FILE...
 
-RULES is a JSON list of [pattern, replacement, part]. A part with a suffix becomes one float32 torch file, as
-llama.cpp's legacy scripts want. One without becomes a folder of safetensors, written a shard at a time.
+RULES is a JSON list of [pattern, replacement, part]. A part whose name has a suffix becomes one float32 torch
+file, as llama.cpp's legacy scripts want. Any other part becomes a folder of safetensors shards.
 """
 
 import json
@@ -29,7 +29,7 @@ def sort(tensors: dict[str, Any], rules: list[list[str]]) -> dict[str, dict[str,
     for name, tensor in tensors.items():
         for pattern, replacement, part in rules:
             if re.match(pattern, name):
-                # The copy is because safetensors refuses tensors that share memory, as tied weights do.
+                # The tensor is cloned, as safetensors refuses tensors that share memory, like tied weights.
                 parts[part][re.sub(pattern, replacement, name, count=1)] = tensor.contiguous().clone()
                 break
     return parts
