@@ -1,131 +1,121 @@
-"""How well and how fast real pages are parsed, and whether memory grows with a document's length.
+"""How well and how fast `parse` reads real pages.
 
-    python -m benchmarks.documents pages|embeddings FOLDER
-    python -m benchmarks.documents memory
-
-FOLDER holds the manuals below, from Debian 12's packages of these names, unzipped.
+The pages come from five manuals. Unzip these files of Debian 12's packages into the folder for --manuals:
+bashref.pdf (bash-doc), R-intro.pdf (r-doc-pdf), debian-reference.en.pdf (debian-reference-en),
+policy.pdf (debian-policy) and gnuplot.pdf (gnuplot-doc).
 """
 
-import argparse
 import html
+import io
 import re
-import subprocess
 import sys
-import tempfile
 import time
-from contextlib import suppress
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 
-import psutil
-from PIL import Image
-from reportlab.lib.utils import ImageReader
+import pypdfium2
 
 import llamavision as lv
-from benchmarks.accuracy import embeddings
-from tests.documents.samples import SCRIPT, drawn
+from benchmarks.support.harness import row, table
+from benchmarks.support.rivals import LLAMA_SERVER, chat, llama_server, question
+from llamavision._tasks.parse.doctags import read_doctags
+from llamavision._tasks.parse.parser import FramedPage
+from tests.documents.samples import SCRIPT, numbered
 from tests.documents.similarity import word_similarity
-from tests.pictures import noise
 from tests.scripted import write_scripted
 
-MANUALS = {
-    "bashref.pdf": "bash-doc",
-    "R-intro.pdf": "r-doc-pdf",
-    "debian-reference.en.pdf": "debian-reference-en",
-    "policy.pdf": "debian-policy",
-    "gnuplot.pdf": "gnuplot-doc",
-}
+MANUALS = ["bashref.pdf", "R-intro.pdf", "debian-reference.en.pdf", "policy.pdf", "gnuplot.pdf"]
+PAGES_AT_ONCE = 4  # as `parse` takes in the default context
 
 
-def real_pages(folder, numbers):
-    """As one PDF, so that they share batches."""
-    import pypdfium2
+def add_arguments(parser):
+    parser.add_argument("--manuals", type=Path, help="the folder that holds them")
+    parser.add_argument("--numbers", type=int, nargs="+", default=[40, 60], help="the pages of each manual")
 
+
+def load(run, **settings):
+    source = write_scripted(run.scratch, SCRIPT, doctags=True) if run.quick else "granite-docling"
+    return lv.load(source, **settings)
+
+
+def read_pages(run):
+    """The pages by name. They are joined in one PDF, so that they can share batches."""
+    if run.quick:
+        return dict(enumerate(lv.Document(numbered(2))))
+    if not run.manuals:
+        sys.exit("Name the manuals' folder with --manuals. --help says what it must hold.")
     joined = pypdfium2.PdfDocument.new()
     for name in MANUALS:
-        joined.import_pages(pypdfium2.PdfDocument(folder / name), [number - 1 for number in numbers])
-    with tempfile.TemporaryFile() as file:
-        joined.save(file)
-        return lv.Document(file)
+        joined.import_pages(pypdfium2.PdfDocument(run.manuals / name), [number - 1 for number in run.numbers])
+    joined.save(file := io.BytesIO())
+    names = [f"{name} {number}" for name in MANUALS for number in run.numbers]
+    return dict(zip(names, lv.Document(file), strict=True))
 
 
-def pages(folder, numbers):
-    document, model, scores = real_pages(folder, numbers), lv.load("granite-docling"), []
-    started = time.perf_counter()
-    parsed = list(model.parse(document))
-    seconds = time.perf_counter() - started
-    print("| Page | Tokens | Blocks | Markdown |\n|---|---|---|---|")
-    names = [f"{name} {number}" for name in MANUALS for number in numbers]
-    for name, page, result in zip(names, document, parsed, strict=True):
-        truth = page.text.replace("-\n", "")
-        markdown = html.unescape(re.sub("<!--.*?-->", "", result.markdown))
-        scores.append(
-            [word_similarity(read, truth) for read in (" ".join(one.text for one in result.blocks), markdown)]
-        )
-        shown = " | ".join(f"{score:.3f}" for score in scores[-1])
-        print(f"| {name} | {len(result.reply.tokens)} | {shown} | {result.error or ''}")
-    print(f"| Mean | | {' | '.join(f'{mean(column):.3f}' for column in zip(*scores, strict=True))} |")
-    print(f"{seconds / len(parsed):.1f} s a page")
+def score(text, page):
+    return word_similarity(text, page.text.replace("-\n", ""))
 
 
-def compare_embeddings(folder, numbers):
-    document = real_pages(folder, numbers)
-    exact = embeddings(lv.load("granite-docling:F32"), document)
-    for name, options in {
-        "stock": {"accelerate": False},
-        "default": {},
-        "int8": {"precision": "int8"},
-    }.items():
-        cosines = (embeddings(lv.load("granite-docling", **options), document) * exact).sum(1)
-        low = f"{(cosines < 0.999).sum()} of {len(cosines)} under 0.999"
-        print(f"{name}: mean {cosines.mean():.5f}, worst {cosines.min():.5f}, {low}")
+def score_blocks(blocks, page):
+    return score(" ".join(block.text for block in blocks), page)
 
 
-def peak_memory(command):
-    """Of the command and its helper processes together, in MB."""
-    peak = 0
-    with subprocess.Popen(command) as run:
-        while run.poll() is None:
-            with suppress(psutil.Error):
-                process = psutil.Process(run.pid)
-                peak = max(peak, sum(one.memory_full_info().pss for one in [process, *process.children()]))
-            time.sleep(0.02)
-    assert not run.returncode
-    return peak / 1e6
+def accuracy(run):
+    """The similarity of each page's words, in order, to its text layer."""
+    pages, scores = read_pages(run), []
+    table("Page", "Tokens", "Blocks' text", "Markdown", "Error")
+    with load(run) as model:
+        for (name, page), parsed in zip(pages.items(), model.parse(list(pages.values())), strict=True):
+            markdown = html.unescape(re.sub("<!--.*?-->", "", parsed.markdown))
+            scores.append([score_blocks(parsed.blocks, page), score(markdown, page)])
+            row(name, len(parsed.reply.tokens), *(f"{one:.3f}" for one in scores[-1]), parsed.error or "")
+    for name, average in {"Mean": mean, "Median": median}.items():
+        row(name, "", *(f"{average(column):.3f}" for column in zip(*scores, strict=True)), "")
 
 
-def scan(seed):
-    """A page with a picture of its own, of half a megabyte."""
-    return lambda canvas: canvas.drawImage(
-        ImageReader(Image.fromarray(noise(seed, 350, 400))), 0, 0, 595, 842
-    )
+def parse_with(model, group):
+    return [page.reply.text for page in model.parse(group)]
 
 
-def memory():
-    with tempfile.TemporaryDirectory() as name:
-        folder, peaks = Path(name), {}
-        model = write_scripted(folder, SCRIPT, doctags=True).model
-        for n_pages in (50, 500):
-            (pdf := folder / "scan.pdf").write_bytes(drawn(*map(scan, range(n_pages))))
-            words = ["parse", pdf, "-o", folder / "out.md", "-m", model, "-q"]
-            peaks[n_pages] = peak_memory([sys.executable, "-m", "llamavision", *words])
-            print(f"{n_pages} pages, {pdf.stat().st_size / 1e6:.0f} MB on disk: {peaks[n_pages]:.0f} MB")
-    print(f"Ratio: {peaks[500] / peaks[50]:.3f}")
+def parse_with_server(url, requests, group):
+    with ThreadPoolExecutor(PAGES_AT_ONCE) as pool:
+        results = pool.map(partial(chat, url, max_tokens=2000, cache_prompt=False), map(requests.get, group))
+    return [result["choices"][0]["message"]["content"] for result in results]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["pages", "embeddings", "memory"])
-    parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--numbers", type=int, nargs="+", default=[40, 60], help="the pages of each manual")
-    arguments = parser.parse_args()
-    if arguments.what == "memory":
-        memory()
-    else:
-        {"pages": pages, "embeddings": compare_embeddings}[arguments.what](
-            arguments.folder, arguments.numbers
-        )
+def server_request(model, page):
+    """Holds the very picture that `parse` shows the model, so that both cut the same tiles."""
+    encoder = model._pipeline.builder.encoder
+    task = encoder.family.page_task
+    return question(task.prompt, encoder.read(FramedPage(page, task), task.detail).pixels)
 
 
-if __name__ == "__main__":
-    main()
+def speed(run):
+    """The contestants take turns, on four pages at a time."""
+    pages, totals, doctags = list(read_pages(run).values()), defaultdict(float), defaultdict(list)
+    with ExitStack() as stack:
+        on, off = (stack.enter_context(load(run, speculate=one)) for one in (True, False))
+        contestants = {"llamavision": partial(parse_with, on), "speculate=False": partial(parse_with, off)}
+        if LLAMA_SERVER:
+            flags = "--special", "--parallel", str(PAGES_AT_ONCE), "--kv-unified", "--cache-ram", "0"
+            url = stack.enter_context(llama_server(on.files, *flags))
+            requests = {page: server_request(on, page) for page in pages}
+            contestants["llama-server"] = partial(parse_with_server, url, requests)
+        for turn, first in enumerate(range(0, len(pages), PAGES_AT_ONCE)):
+            for name in reversed(contestants) if turn % 2 else contestants:
+                started = time.perf_counter()
+                doctags[name] += contestants[name](pages[first : first + PAGES_AT_ONCE])
+                totals[name] += time.perf_counter() - started
+
+    table("Contestant", "Seconds a page", "Against llamavision", "Blocks' text")
+    for name, total in totals.items():
+        blocks = (read_doctags(text)[1] for text in doctags[name])
+        similarity = mean(map(score_blocks, blocks, pages))
+        row(name, f"{total / len(pages):.1f}", f"{total / totals['llamavision']:.2f}", f"{similarity:.3f}")
+
+
+PARTS = [accuracy, speed]

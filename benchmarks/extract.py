@@ -1,34 +1,36 @@
 """How often `extract` is right, how well its confidence tells, and what further fields cost.
 
-    python -m benchmarks.extract accuracy|wording|speed [-m MODEL] [--detail DETAIL]
-
-`accuracy` and `wording` need scikit-image, scikit-learn and matplotlib, for their sample photos.
+`accuracy` needs scikit-image, scikit-learn and matplotlib, for their sample photos.
 """
 
-import argparse
 import json
 from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import partial
 from itertools import count, pairwise
-from pathlib import Path
 from statistics import mean
 
 import numpy as np
 
 import llamavision as lv
-from benchmarks import known_fields
-from benchmarks.harness import interleave, seconds
-from benchmarks.known_fields import boolean, one_of, text
+from benchmarks.support import known_fields
+from benchmarks.support.harness import row, seconds, table
+from benchmarks.support.known_fields import boolean, one_of, text
+from tests.pictures import COFFEE
 
+MODEL = "smolvlm-500m"
 BANDS = [0, 0.5, 0.7, 0.9, 0.99, 1.001]
-PHOTO = Path(__file__).parents[1] / "examples" / "photos" / "coffee.png"
 
 
-def cases(model, detail):
+def add_arguments(parser):
+    parser.add_argument("--detail", choices=["low", "auto", "high"], default="auto")
+
+
+def cases(run, model):
     """No wording was tuned on these photos, or on this seed."""
-    for case in [*known_fields.photos(), *known_fields.drawings(seed=1, each=10)]:
-        yield case._replace(image=model.encode_image(case.image, detail=detail))
+    photos = [] if run.quick else known_fields.photos()
+    for case in [*photos, *known_fields.drawings(seed=1, each=run.size(10, quick=1))]:
+        yield case._replace(image=model.encode_image(case.image, detail=run.detail))
 
 
 def is_right(value, truth):
@@ -52,9 +54,10 @@ def one_answer(model, case, prompt):
     return {}
 
 
-def accuracy(model, detail):
+def accuracy(run):
+    model = lv.load(run.model)
     errors, totals, marks = defaultdict(Counter), Counter(), []
-    for case in cases(model, detail):
+    for case in cases(run, model):
         fields = case.schema["properties"]
         names = ", ".join(map(json.dumps, fields))
         listing = "".join(f'\n"{name}": {field["description"]}' for name, field in fields.items())
@@ -70,55 +73,25 @@ def accuracy(model, detail):
             for way, value in values.items():
                 errors[way][kind] += not (name in value and is_right(value[name], truth))
             marks.append((described.confidence[name], is_right(described.value[name], truth)))
-    print(f"Errors in {totals.total()} fields: {dict(totals)}")
+    table("Errors", f"In {totals.total()} fields", *(f"{total} {kind}" for kind, total in totals.items()))
     for way, counts in errors.items():
-        print(f"  {way}: {counts.total()} {dict(counts)}")
+        row(way, counts.total(), *(counts[kind] for kind in totals))
     print_calibration(marks)
 
 
 def print_calibration(marks):
     gap = 0
+    table("Confidence from", "Fields", "Claimed", "Right")
     for low, high in pairwise(BANDS):
         if band := [mark for mark in marks if low <= mark[0] < high]:
             claimed, right = map(mean, zip(*band, strict=True))
             gap += abs(claimed - right) * len(band) / len(marks)
-            print(f"  confidence from {low}: {len(band)} fields, {claimed:.0%} claimed, {right:.0%} right")
-    print(f"  expected calibration error: {gap:.3f}")
+            row(low, len(band), f"{claimed:.0%}", f"{right:.0%}")
+    print(f"\nThe expected calibration error is {gap:.3f}.")
 
 
-def wording(model, detail):
-    """Ways to put a choice to `choose`, with and without dividing by each option's score with no picture."""
-    errors, totals = defaultdict(Counter), Counter()
-    for case in cases(model, detail):
-        for name, field in case.schema["properties"].items():
-            question, truth = field["description"], case.truth[name]
-            if not question.endswith("?") or (kind := kind_of(field)) not in ("boolean", "enum"):
-                continue
-            options, truth = (
-                (field["enum"], truth) if kind == "enum" else (["yes", "no"], "yes" if truth else "no")
-            )
-            ending = "\nAnswer briefly." if kind == "enum" else "\nAnswer yes or no."
-            ask = partial(model.choose, images=case.image, options=options)
-            listed = [
-                ask(f"{question} Options: {', '.join(one)}.{ending}") for one in (options, options[::-1])
-            ]
-            brief, blind = ask(question + ending), ask(question + ending, images=None)
-            ways = {
-                "the question alone": ask(question),
-                "with an ending": brief,
-                "and divided by the score with no picture": {one: brief[one] / blind[one] for one in options},
-                "options named": listed[0],
-                "options named in both orders": {one: listed[0][one] * listed[1][one] for one in options},
-            }
-            totals[kind] += 1
-            for way, scores in ways.items():
-                errors[way][kind] += max(scores, key=scores.get) != truth
-    print(f"Errors in {dict(totals)}")
-    for way, counts in errors.items():
-        print(f"  {way}: {dict(counts)}")
-
-
-def speed(model, detail):
+def speed(run):
+    model = lv.load(run.model)
     first = {"has_person": boolean("Is there a person?")}
     scored = first | {
         "has_cup": boolean("Is there a cup?"),
@@ -130,11 +103,11 @@ def speed(model, detail):
         "cups": known_fields.count("How many cups are there?"),
         "drink": text("What drink is this?"),
     }
-    photo, shifts = lv.read_image(PHOTO), count(1)
+    photo, shifts = lv.read_image(COFFEE), count(1)
 
     def on_new_picture(ask):
         picture = np.roll(photo, next(shifts), axis=1)
-        return seconds(lambda: ask(picture, detail=detail))
+        return seconds(lambda: ask(picture, detail=run.detail))
 
     asks = {
         "One field": partial(model.extract, schema={"properties": first}),
@@ -142,21 +115,10 @@ def speed(model, detail):
         "Five, all scored": partial(model.extract, schema={"properties": scored}),
         "Five, two of them written": partial(model.extract, schema={"properties": mixed}),
     }
-    times = interleave({name: partial(on_new_picture, ask) for name, ask in asks.items()}, rounds=15)
+    times = run.interleave({name: partial(on_new_picture, ask) for name, ask in asks.items()}, rounds=15)
+    table("Work", "Seconds", "Against one field")
     for name, sample in times.items():
-        print(f"{name}: {sample:.3f} s, {sample.median / times['One field'].median:.2f} times one field")
+        row(name, f"{sample:.3f}", f"{sample.median / times['One field'].median:.2f}")
 
 
-def main():
-    parts = {part.__name__: part for part in (accuracy, wording, speed)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("-m", "--model")
-    parser.add_argument("--detail", choices=["low", "auto", "high"], default="auto")
-    arguments = parser.parse_args()
-    with lv.load(arguments.model) as model:
-        parts[arguments.part](model, arguments.detail)
-
-
-if __name__ == "__main__":
-    main()
+PARTS = [accuracy, speed]

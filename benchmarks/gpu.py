@@ -1,21 +1,13 @@
-"""An answer about a picture on a device, against libmtmd's own helper with the same files, on random weights.
+"""An answer on a GPU, against libmtmd's own helper, on 2 GB of random weights."""
 
-    python -m benchmarks.gpu FOLDER [--device NAME]
-
-The models, about 2 GB, are written to the folder and used again. Nothing is downloaded.
-"""
-
-import argparse
 import time
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-import llamavision as lv
-from benchmarks.full_width import PAIRS, pair_files
-from benchmarks.harness import Sample, interleave
+from benchmarks.support.full_width import PAIRS, pair_files
+from benchmarks.support.harness import Sample, load_uncached, row, table
 from llamavision import _core
 from llamavision._core.backends.devices import device_pointers
 from llamavision._core.native import ffi, lib, path_bytes
@@ -27,6 +19,10 @@ PROMPT = (
     f"<|im_start|>user\n{IMAGE}What is this?<|im_end|>\n<|im_start|>assistant\n"
 )
 N_TOKENS = 64
+
+
+def add_arguments(parser):
+    parser.add_argument("--device", default="gpu", help="as for load")
 
 
 class Helper:
@@ -74,31 +70,25 @@ def our_answer(model, picture):
     return reply.usage.prompt_tokens, reply.timings.first_token, reply.timings.generate
 
 
-def compare(name, files, device, rounds):
+def compare(run, name):
     picture = noise(0, 896, 672)  # whole squares for every Qwen, so that neither side resizes it
+    files = pair_files(run, name)
     with ExitStack() as stack:
-        model = lv.load(files, device=device, cache_bytes=0, reuse_prefix=False, speculate=False)
+        model = load_uncached(files, device=run.size(run.device, quick="auto"), speculate=False)
         helper = Helper(files, stack.enter_context(model).device, stack)
         contestants = {"ours": partial(our_answer, model, picture), "helper": partial(helper.answer, picture)}
-        ours, theirs = (np.array(sample.values).T for sample in interleave(contestants, rounds).values())
+        ours, theirs = (np.array(sample.values).T for sample in run.interleave(contestants, 5).values())
     assert ours[0, 0] == theirs[0, 0], "the prompts differ"
     for index, work in [(1, "first token"), (2, f"{N_TOKENS - 1} more tokens")]:
         mine, other = Sample(list(ours[index])), Sample(list(theirs[index]))
         ratio = other.median / mine.median
-        print(f"| {name}, {work}, on {model.device} | {mine:.3f} | {other:.3f} | {ratio:.2f} |", flush=True)
+        row(f"{name}, {work}, on {model.device}", f"{mine:.3f}", f"{other:.3f}", f"{ratio:.2f}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--device", default="gpu")
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    print("| Work | Ours, seconds | libmtmd's helper | Our speed against it |\n|---|---|---|---|")
+def answers(run):
+    table("Work", "Ours, seconds", "libmtmd's helper", "Our speed against it")
     for name in PAIRS:
-        compare(name, pair_files(name, arguments.folder), arguments.device, arguments.rounds)
+        compare(run, name)
 
 
-if __name__ == "__main__":
-    main()
+PARTS = [answers]

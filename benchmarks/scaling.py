@@ -1,54 +1,36 @@
-"""Time and memory at ten times the usual pixels, images and prompt length. Linux only.
+"""Time and memory at ten times the usual pixels, images, tokens and messages."""
 
-    python benchmarks/scaling.py
-
-Every figure comes from a new process, with the caches off. Memory is the rise in its peak resident size.
-"""
-
-import argparse
-import ctypes
-import json
-import re
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-from harness import SMOLVLM, interleave, seconds
 from PIL import Image
 
 import llamavision as lv
+from benchmarks.support.harness import in_new_process, load_uncached, row, seconds_and_mib, table
+from tests.pictures import COFFEE, SMOLVLM, noise
 
+MODEL = SMOLVLM
 SENTENCE = "The quick brown fox jumps over the lazy dog. "  # ten tokens
-Work = Callable[[], object]
 
 
-def photo(folder: Path, megapixels: int) -> Path:
-    path = folder / f"{megapixels}.jpg"
+def pixels(model, folder, scale):
+    path = folder / f"{scale}.jpg"
     if not path.exists():
-        height = round((megapixels * 1e6 * 3 / 4) ** 0.5)
-        tile = lv.read_image(Path(__file__).parents[1] / "examples/photos/coffee.png")
-        Image.fromarray(np.tile(tile, (25, 25, 1))[:height, : height * 4 // 3]).save(path)
-    return path
+        height = round((12e6 * scale * 3 / 4) ** 0.5)
+        Image.fromarray(np.tile(lv.read_image(COFFEE), (25, 25, 1))[:height, : height * 4 // 3]).save(path)
+    return partial(model.generate, "What is it?", path, detail="low", max_tokens=1)
 
 
-def pixels(model: lv.Model, folder: Path, scale: int) -> Work:
-    return partial(model.generate, "What is it?", photo(folder, 12 * scale), detail="low", max_tokens=1)
-
-
-def images(model: lv.Model, folder: Path, scale: int) -> Work:
-    frames = list(np.random.default_rng(0).integers(0, 256, (scale, 480, 640, 3), np.uint8))
+def images(model, folder, scale):
+    frames = [noise(seed, 640, 480) for seed in range(scale)]
     return partial(model.generate, "What changes?", frames, detail="low", max_tokens=1)
 
 
-def prompt(model: lv.Model, folder: Path, scale: int) -> Work:
+def tokens(model, folder, scale):
     return partial(model.generate, SENTENCE * 20 * scale, max_tokens=1)
 
 
-def preparing(model: lv.Model, folder: Path, scale: int) -> Work:
+def messages(model, folder, scale):
     turns = [{"role": role, "content": SENTENCE * 4 + "<image>"} for role in ("user", "assistant")]
     return partial(model.prepare, turns * 100 * scale)
 
@@ -56,51 +38,27 @@ def preparing(model: lv.Model, folder: Path, scale: int) -> Work:
 CASES = {
     "An answer about a JPEG of 12, then 120 megapixels": pixels,
     "An answer about 1, then 10 images": images,
-    "An answer to 200, then 2,000 tokens": prompt,
-    "Preparing 200, then 2,000 messages": preparing,
+    "An answer to 200, then 2,000 tokens": tokens,
+    "Preparing 200, then 2,000 messages": messages,
 }
 
 
-def resident(field: str) -> float:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+def measure(source, make_work, folder, scale):
+    with load_uncached(source) as model:
+        model.generate("Hi", noise(0), max_tokens=1)
+        return seconds_and_mib(make_work(model, folder, scale))
 
 
-def measure_here(case: str, scale: int, folder: Path) -> None:
-    with lv.load(SMOLVLM, cache_bytes=0, reuse_prefix=False, progress=False) as model:
-        model.generate("Hi", np.zeros((9, 9), np.uint8), max_tokens=1)
-        work = CASES[case](model, folder, scale)
-        ctypes.CDLL(None).malloc_trim(0)  # or the work would reuse freed memory unseen
-        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-        before = resident("VmRSS")
-        print(json.dumps([seconds(work), resident("VmHWM") - before]))
+def tenfold(run):
+    table("Work", "Seconds", "Ratio", "Peak MiB added", "Ratio")
+    # A quick run stays in this process and at the usual size.
+    call = run.size(partial(in_new_process, measure), quick=measure)
+    scales = {"usual": 1, "large": run.size(10, quick=1)}
+    for case, make_work in CASES.items():
+        sizes = {name: partial(call, run.model, make_work, run.scratch, one) for name, one in scales.items()}
+        medians = [np.median(one.values, axis=0) for one in run.interleave(sizes, 3, warm_up=0).values()]
+        cells = (f"{small:.3g}, {large:.4g} | {large / small:.1f}" for small, large in np.transpose(medians))
+        row(case, *cells)
 
 
-def measure(case: str, scale: int, folder: str, megabytes: list[float]) -> float:
-    command = [sys.executable, __file__, "--child", case, str(scale), folder]
-    taken, memory = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    megabytes.append(memory)
-    return taken
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=[case.__name__ for case in CASES.values()])
-    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.child:
-        return measure_here(options.child[0], int(options.child[1]), Path(options.child[2]))
-    print("| Work | Seconds | Ratio | MiB | Ratio |\n|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        for case in (case for case, make in CASES.items() if options.only in (None, make.__name__)):
-            memory: dict[str, list[float]] = {"1": [], "10": []}
-            runs = {scale: partial(measure, case, int(scale), folder, memory[scale]) for scale in memory}
-            times = [sample.median for sample in interleave(runs, options.rounds, warm_up=0).values()]
-            sizes = [float(np.median(values)) for values in memory.values()]
-            cells = (f"{small:.3g}, {large:.4g} | {large / small:.1f}" for small, large in (times, sizes))
-            print(f"| {case} | {' | '.join(cells)} |", flush=True)
-    return None
-
-
-if __name__ == "__main__":
-    main()
+PARTS = [tenfold]

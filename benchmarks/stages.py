@@ -1,87 +1,59 @@
-"""Each stage of a real model with our kernels against the stock ones, with caches off. See docs/speed.md.
+"""Each stage of a real model, with our kernels against the stock ones. OpenVINO takes part as a peer."""
 
-    python -m benchmarks.stages
-
-With --avx2 both sides are limited to AVX2, which needs an install of a release wheel.
-"""
-
-import argparse
-import resource
-import subprocess
-import sys
 from contextlib import ExitStack
 from functools import partial
 
 import llamavision as lv
-from benchmarks.harness import SMOLVLM
-from benchmarks.kernel_harness import compare, encoder_peaks, limit_to_avx2, load, load_stock_q8, start_table
-from benchmarks.openvino_tile import openvino_tiles
+from benchmarks.support.against_stock import compare, encoder_peaks, load_stock_q8, start_table
+from benchmarks.support.harness import in_new_process, load_uncached, seconds_and_mib
+from benchmarks.support.rivals import PEER_PYTHON, peer
 from llamavision._cli.commands.bench import generation_rate, prefill_rate, tile_seconds
-from tests.pictures import CAT
+from tests.pictures import CAT, SMOLVLM
 
-PHOTO = lv.read_image(CAT)
+MODEL = SMOLVLM
 PROMPT_TOKENS = 875
 TILE_GOP = (176, 39)  # in matmuls and in attention, for the encoder of the 256M and 500M models
 
 
-def peak_memory(repo, accelerate):
-    """In MiB, of a new process that answers one question."""
-    command = [sys.executable, "-m", "benchmarks.stages", "-m", repo, "--peak-memory", str(int(accelerate))]
-    return float(subprocess.check_output(command))
-
-
-def compare_memory(repo):
-    sides = {"stock": False, "llamavision": True}
-    peaks = {name: partial(peak_memory, repo, on) for name, on in sides.items()}
-    compare("Peak memory, MiB", peaks, 1, warm_up=0, are_rates=True)
-
-
-def compare_tiles(repo, rounds, openvino):
+def tile(run):
     models = {
-        "stock F16": load(repo, accelerate=False),
-        "llamavision, int8": load(repo, precision="int8"),
-        "llamavision, 16-bit": load(repo, precision="16-bit"),
-        "stock Q8_0": load_stock_q8(repo),
+        "stock F16": load_uncached(run.model, accelerate=False),
+        "llamavision, int8": load_uncached(run.model, precision="int8"),
+        "llamavision, 16-bit": load_uncached(run.model, precision="16-bit"),
+        "stock Q8_0": load_stock_q8(run.model),
     }
-    contestants = {name: partial(tile_seconds, model, PHOTO, "low") for name, model in models.items()}
+    photo = lv.read_image(CAT)
+    contestants = {name: partial(tile_seconds, model, photo, "low") for name, model in models.items()}
     with ExitStack() as stack:
-        peers = stack.enter_context(openvino_tiles(repo)) if openvino else {}
-        compare("One tile, seconds", contestants | peers | encoder_peaks(*TILE_GOP), rounds)
+        if PEER_PYTHON:
+            openvino = stack.enter_context(peer("openvino-tile", run.model))
+            contestants["OpenVINO"] = lambda: openvino([])[0]
+        start_table()
+        compare("One tile, seconds", run.interleave(contestants | encoder_peaks(run, *TILE_GOP), rounds=7))
 
 
-def compare_language(repo, rounds):
-    models = {"stock": load(repo, accelerate=False), "llamavision": load(repo)}
+def language(run):
+    models = {"stock": load_uncached(run.model, accelerate=False), "llamavision": load_uncached(run.model)}
+    start_table()
     for work, measure in {
         f"Prefill of {PROMPT_TOKENS}": partial(prefill_rate, n_tokens=PROMPT_TOKENS),
         "One sequence": partial(generation_rate, n_sequences=1),
         "8 sequences": partial(generation_rate, n_sequences=8),
     }.items():
         rates = {name: partial(measure, model) for name, model in models.items()}
-        compare(f"{work}, tokens/s", rates, rounds, are_rates=True)
+        compare(f"{work}, tokens/s", run.interleave(rates, rounds=7), are_rates=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-m", "--model", default=SMOLVLM)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--avx2", action="store_true")
-    parser.add_argument("--openvino", action="store_true", help="also time OpenVINO")
-    parser.add_argument("--peak-memory", type=int, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    repo, rounds = arguments.model, arguments.rounds
+def mib_for_an_answer(source, accelerate):
+    load = partial(load_uncached, source, accelerate=accelerate)
+    return seconds_and_mib(lambda: load().generate("What is this?", CAT, detail="high", max_tokens=16))[1]
 
-    if arguments.peak_memory is not None:
-        load(repo, accelerate=bool(arguments.peak_memory)).generate("What is this?", [PHOTO], detail="high")
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        print(peak / 2 ** (20 if sys.platform == "darwin" else 10))
-        return
-    if arguments.avx2:
-        limit_to_avx2()
+
+def memory(run):
+    sides = {"stock": False, "llamavision": True}
+    peaks = {name: partial(in_new_process, mib_for_an_answer, run.model, on) for name, on in sides.items()}
     start_table()
-    compare_memory(repo)  # first, as a child's peak starts from its parent's
-    compare_tiles(repo, rounds, arguments.openvino)
-    compare_language(repo, rounds)
+    compare("Peak memory, MiB", run.interleave(peaks, rounds=1, warm_up=0))
 
 
-if __name__ == "__main__":
-    main()
+PARTS = [tile, language, memory]

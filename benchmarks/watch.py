@@ -1,31 +1,27 @@
-"""Answers a second on a 30 fps source, against llama-server at its cheapest; and how old the frames are.
+"""Answers a second from a 30 fps camera, against llama-server, and the age of their frames."""
 
-LLAMA_SERVER=/path/to/llama-server python benchmarks/watch.py
-"""
-
-import argparse
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack
 from itertools import count, islice
-from pathlib import Path
 
 import numpy as np
-from harness import SMOLVLM, chat, data_url, interleave, llama_server, question, seconds
 
 import llamavision as lv
+from benchmarks.support.harness import row, seconds, table
+from benchmarks.support.rivals import LLAMA_SERVER, chat, llama_server, question
+from tests.pictures import COFFEE, SMOLVLM
 
+MODEL = SMOLVLM
 PROMPT = "Describe the picture in detail."
-FPS = 30
+FPS, N_TOKENS, N_FRAMES = 30, 8, 10
 
 
 class Camera:
     """640x480, panning over a photo. Each frame holds its own number, so that none comes twice."""
 
     def __init__(self) -> None:
-        photo = lv.read_image(Path(__file__).parents[1] / "examples/photos/coffee.png")
-        self._scene = photo.repeat(2, 0).repeat(2, 1)
+        self._scene = lv.read_image(COFFEE).repeat(2, 0).repeat(2, 1)
         self._numbers = count()
         self._taken: dict[int, float] = {}
 
@@ -46,47 +42,44 @@ class Camera:
             yield self.take(due)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMOLVLM)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--tokens", type=int, default=8, help="in each answer")
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    camera, ages, tokens = Camera(), [], arguments.tokens
+def answers(run):
+    camera, ages = Camera(), []
 
     def watched() -> float:
-        with closing(model.watch(camera, PROMPT, reuse=False, max_tokens=tokens)) as watching:
+        with model.watch(camera, PROMPT, reuse=False, max_tokens=N_TOKENS) as watching:
             started = time.perf_counter()
-            for seen in islice(watching, 10):
+            for seen in islice(watching, N_FRAMES):
                 ages.append(camera.age(seen.frame))
-                assert seen.reply.usage.completion_tokens == tokens
-            return (time.perf_counter() - started) / 10
+                assert seen.reply.usage.completion_tokens == N_TOKENS
+            return (time.perf_counter() - started) / N_FRAMES
 
     def alone() -> float:
-        return seconds(lambda: model.generate(PROMPT, camera.take(0), detail="low", max_tokens=tokens))
+        return seconds(lambda: model.generate(PROMPT, camera.take(0), detail="low", max_tokens=N_TOKENS))
 
     def served() -> float:
-        """The server is spared the capture, and the making of its JPEG."""
-        messages = question(PROMPT, data_url(camera.take(0), "JPEG"))
+        """The server's time leaves out the capture and the making of its JPEG."""
+        messages = question(PROMPT, camera.take(0), "JPEG")
         started = time.perf_counter()
-        assert chat(url, messages, max_tokens=tokens)["usage"]["completion_tokens"] == tokens
+        assert chat(url, messages, max_tokens=N_TOKENS)["usage"]["completion_tokens"] == N_TOKENS
         return time.perf_counter() - started
 
-    with (
-        lv.load(arguments.model, threads=arguments.threads, device="cpu") as model,
-        llama_server(model.files, arguments.threads, "--image-max-tokens", "64") as url,
-    ):
-        times = interleave({"watch": watched, "generate": alone, "llama-server": served}, arguments.rounds)
+    with ExitStack() as stack:
+        model = stack.enter_context(lv.load(run.model, device="cpu"))
+        contestants = {"watch": watched, "generate": alone}
+        if LLAMA_SERVER:
+            url = stack.enter_context(llama_server(model.files, "--image-max-tokens", "64"))
+            contestants["llama-server"] = served
+        times = run.interleave(contestants, rounds=5)
 
+    table("Contestant", "Seconds an answer", "Against watch")
     for name, sample in times.items():
-        print(f"{name:13} {sample:.3f} s an answer, {1 / sample.median:.2f} a second")
-    speed = times["llama-server"].median / times["watch"].median
-    age = np.percentile(ages[10:], 95) / times["generate"].median
-    print(f"Rate: {speed:.1f} times llama-server's (target: 4 or more)")
-    print(f"95th-percentile age of {len(ages) - 10} frames: {age:.2f} inferences (target: 2 or less)")
-    sys.exit(speed < 4 or bool(age > 2))
+        row(name, f"{sample:.3f}", f"{sample.median / times['watch'].median:.2f}")
+    ages = ages[-N_FRAMES * len(times["watch"].values) :]  # without the warm-up
+    age = np.percentile(ages, 95) / times["generate"].median
+    print(f"\nAt the 95th percentile of {len(ages)}, an answer's frame is {age:.2f} inferences old.")
+    run.expect(age <= 2, "an answer's frame is at most 2 inferences old")
+    if LLAMA_SERVER:
+        run.expect(times["llama-server"].median >= 4 * times["watch"].median, "4 times llama-server's rate")
 
 
-if __name__ == "__main__":
-    main()
+PARTS = [answers]

@@ -1,15 +1,10 @@
-"""The host's own time for a token and for a frame, which no GPU can shorten. See docs/speed.md.
+"""The time that the CPU spends around each pass, which no GPU can shorten.
 
-    python -m benchmarks.host_time
-
-A tiny model with a vocabulary of 150,000 runs on the tests' stand-in GPU, which hands back random numbers in
-no time. What is left is ours and llama.cpp's: graphs, copies, sampling and scheduling. With --compute
-the stand-in really computes. That time is taken away, but it empties the caches. It needs Linux and `cc`.
+A tiny model with a vocabulary of 150,000 runs on the tests' stand-in GPU, which hands back random numbers at
+once. The time that is left goes on graphs, copies, sampling and scheduling.
 """
 
-import argparse
 import ctypes
-import tempfile
 import time
 from concurrent.futures import Future
 from functools import partial
@@ -18,13 +13,21 @@ from pathlib import Path
 import numpy as np
 
 import llamavision as lv
-from benchmarks.harness import interleave
+from benchmarks.support.harness import Run, row, table
 from tests.packaging.installs import ROOT, Install, compile_stand_in
 from tests.pictures import noise
 from tests.tiny import language, templates, vision, vocabulary
 from tests.tiny.files import Gguf
 
-VOCAB_SIZE, N_TOKENS, N_FRAMES, ROUNDS = 150_000, 200, 10, 7
+VOCAB_SIZE, N_TOKENS, N_FRAMES = 150_000, 200, 10
+
+
+def add_arguments(parser):
+    parser.add_argument(
+        "--compute",
+        action="store_true",
+        help="make the stand-in compute, which empties the CPU's caches; its own time is not counted",
+    )
 
 
 def write_model(folder):
@@ -40,12 +43,12 @@ def write_model(folder):
     )
 
 
-def measure(library, compute):
+def measure(run, library):
     model = lv.load(write_model(Path.cwd()), device="cuda", threads=1, speculate=False)
     computing = ctypes.c_double.in_dll(ctypes.CDLL(library), "seconds_computing")
     result = np.random.default_rng(0).normal(0, 3, VOCAB_SIZE).astype(np.float32)
     result[list(model.end_tokens)] = -100
-    if not compute:
+    if not run.compute:
         ctypes.c_void_p.in_dll(ctypes.CDLL(library), "canned_result").value = result.ctypes.data
 
     def scheduler_seconds():
@@ -74,22 +77,19 @@ def measure(library, compute):
         "A 720p frame, on the scheduler's thread": partial(milliseconds, scheduler_seconds, watch, N_FRAMES),
         "A 720p frame, on every thread": partial(milliseconds, time.process_time, watch, N_FRAMES),
     }
-    print("| | Milliseconds |\n|---|---|")
-    for name, sample in interleave(contestants, ROUNDS).items():
-        print(f"| {name} | {sample:.2f} |")
+    table("Work", "Milliseconds")
+    for name, sample in run.interleave(contestants, rounds=7).items():
+        row(name, f"{sample:.2f}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--compute", action="store_true")
-    compute = parser.parse_args().compute
-    with tempfile.TemporaryDirectory() as name:
-        install = Install(folder := Path(name), partial(compile_stand_in, folder=folder))
-        install.add_driver()
-        install.environment["PYTHONPATH"] += f":{ROOT}"
-        source = f"from benchmarks.host_time import measure; measure({str(install.add_cuda())!r}, {compute})"
-        print(install.output("-c", source), end="")
+def overhead(run):
+    """The stand-in GPU is found only by a process that runs from a private install."""
+    install = Install(run.scratch, partial(compile_stand_in, folder=run.scratch))
+    install.add_driver()
+    install.environment["PYTHONPATH"] += f":{ROOT}"
+    own_run = Run(quick=run.quick, rounds=run.rounds, compute=run.compute)
+    source = f"from benchmarks.host import Run, measure; measure({own_run!r}, {str(install.add_cuda())!r})"
+    print(install.output("-c", source), end="")
 
 
-if __name__ == "__main__":
-    main()
+PARTS = [overhead]

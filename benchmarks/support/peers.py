@@ -1,7 +1,7 @@
-"""Runs one peer library in a process of its own, as they all bring a ggml or a thread pool.
+"""Runs one other library in a process of its own, as each brings its own ggml or thread pool.
 
-Usage: peers.py NAME REPO MODEL MMPROJ THREADS. Each line in is a JSON list of messages; each line out has the
-seconds that the answer took, and the prompt's length.
+Usage: peers.py NAME REPO MODEL MMPROJ THREADS. Each line of input is a JSON list of messages. Each line of
+output has the seconds that the answer took, and the prompt's length.
 """
 
 import base64
@@ -62,11 +62,37 @@ def transformers(repo, model, mmproj, threads, split=True):
     return answer
 
 
+def openvino_tile(repo, model, mmproj, threads):
+    """Encodes one tile of SmolVLM, whatever the messages are."""
+    import openvino
+    import torch
+    from transformers import AutoModel
+
+    class Tile(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            network = AutoModel.from_pretrained(repo, dtype=torch.float32, attn_implementation="sdpa")
+            self.vision, self.connector = network.vision_model, network.connector
+
+        def forward(self, pixels):
+            embeddings = self.vision.embeddings
+            patches = embeddings.patch_embedding(pixels).flatten(2).transpose(1, 2)
+            hidden = self.vision.encoder(patches + embeddings.position_embedding.weight)[0]
+            return self.connector(self.vision.post_layernorm(hidden))
+
+    pixels = torch.rand(1, 3, 512, 512)
+    with torch.no_grad():
+        graph = openvino.convert_model(Tile().eval(), example_input=pixels, input=[pixels.shape])
+    compiled = openvino.compile_model(graph, "CPU", {"INFERENCE_NUM_THREADS": threads})
+    return lambda messages: compiled(pixels.numpy())[0].shape[1]
+
+
 PEERS = {
     "llama-cpp-python": llama_cpp_python,
     "xllamacpp": xllamacpp,
     "transformers": transformers,
     "transformers-unsplit": partial(transformers, split=False),
+    "openvino-tile": openvino_tile,
 }
 
 

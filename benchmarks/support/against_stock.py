@@ -1,26 +1,23 @@
-"""What the benchmarks of the kernels share: their table, the processor's peak, and the limit to AVX2."""
+"""What the comparisons with llama.cpp's stock kernels share: their table, the peak, and the limit to AVX2."""
 
-import atexit
 import os
+import platform
 import shutil
 import subprocess
 import sys
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import gguf
 
 import llamavision as lv
-from benchmarks.harness import interleave
+from benchmarks.support.harness import load_uncached, row, table
 from llamavision import _core
 from tests.tiny.files import Gguf
 
 PEAK = "the processor's peak"
-
-
-def load(source, **options):
-    return lv.load(source, cache_bytes=0, reuse_prefix=False, progress=False, **options)
+HAS_PEAK = platform.machine() == "x86_64"  # peak.c is written for x86
 
 
 def load_stock_q8(repo):
@@ -32,45 +29,48 @@ def load_stock_q8(repo):
     }
     projector.tensors = {one.name: one.data for one in reader.tensors}
     with tempfile.TemporaryDirectory() as folder:
-        return load(repo, mmproj=projector.write(Path(folder, "mmproj.gguf"), "Q8_0"), accelerate=False)
+        mmproj = projector.write(Path(folder, "mmproj.gguf"), "Q8_0")
+        return load_uncached(repo, mmproj=mmproj, accelerate=False)
 
 
 def start_table():
-    print(f"{_core.kernel_name()} kernels against stock {' '.join(_core.cpu_features())}\n")
-    print("| Work | Contestant | Median (range) | Speed against the first |\n|---|---|---|---|")
+    table("Work", "Contestant", "Median (range)", "Speed against the first")
 
 
-def compare(work, contestants, rounds, *, warm_up=1, are_rates=False):
-    samples = interleave(contestants, rounds, warm_up)
+def compare(work, samples, *, are_rates=False):
     first = next(iter(samples.values())).median
     for name, sample in samples.items():
         speed = sample.median / first if are_rates else first / sample.median
-        print(f"| {work} | {name} | {sample:.4g} | {speed:.2f} |", flush=True)
+        row(work, name, f"{sample:.4g}", f"{speed:.2f}")
 
 
 @cache
-def _peak_program():
-    folder = tempfile.mkdtemp()
-    atexit.register(shutil.rmtree, folder)
-    program = Path(folder, "peak")
+def _peak_program(folder):
+    program = folder / "peak"
     subprocess.run(["cc", "-O2", "-pthread", Path(__file__).with_name("peak.c"), "-o", program], check=True)
     return program
 
 
-def peak_gops(bits):
+def _peak_gops(run, bits):
     """Billions of operations a second on integers of this size, with the current kernels' instructions."""
     arguments = [_core.kernel_name(), str(bits), str(_core.default_threads())]
-    return float(subprocess.check_output([_peak_program(), *arguments]))
+    return float(subprocess.check_output([_peak_program(run.scratch), *arguments]))
 
 
-def encoder_peaks(matmul_gop, attention_gop):
+def encoder_peaks(run, matmul_gop, attention_gop):
     """Contestants that give the seconds of an encoder that did nothing but multiply."""
     # An int8 encoder keeps half of attention, the values, in 16 bits.
-    values_gop = attention_gop / 2
-    return {
-        f"{PEAK}, 16-bit": lambda: (matmul_gop + attention_gop) / peak_gops(16),
-        f"{PEAK}, int8": lambda: (matmul_gop + values_gop) / peak_gops(8) + values_gop / peak_gops(16),
+    values_gop, gops = attention_gop / 2, partial(_peak_gops, run)
+    peaks = {
+        f"{PEAK}, 16-bit": lambda: (matmul_gop + attention_gop) / gops(16),
+        f"{PEAK}, int8": lambda: (matmul_gop + values_gop) / gops(8) + values_gop / gops(16),
     }
+    return peaks if HAS_PEAK else {}
+
+
+def language_peak(run, token_gop):
+    """A contestant that gives the tokens a second of a language model that did nothing but multiply."""
+    return {PEAK: lambda: _peak_gops(run, 8) / token_gop} if HAS_PEAK else {}
 
 
 def limit_to_avx2():

@@ -1,11 +1,13 @@
-"""Models with random weights at the real ones' widths, and a quarter of their layers and vocabulary."""
+"""Models with random weights at the real ones' widths, and a quarter of their layers and vocabulary.
 
-from pathlib import Path
+They are written to the run's folder once, and used again. A quick run gets the tiny models in their place.
+"""
 
 import numpy as np
 
 import llamavision as lv
-from tests.tiny import build_family, vocabulary
+from benchmarks.support.harness import Run
+from tests.tiny import build_family, vocabulary, write_family
 from tests.tiny.files import Gguf
 
 # The tiny family to widen; its encoder's width, feed-forward width and layers; other metadata.
@@ -22,10 +24,12 @@ PAIRS = {"Qwen3-VL-2B, Q8_0": ("Qwen3-VL-2B", "Q8_0"), "Qwen2.5-VL-3B, Q4_K_M": 
 _HEADS, _TEXT_WIDTH, _VOCAB_SIZE = 16, 2048, 151936 // 4
 
 
-def encoder_files(name: str, folder: Path) -> lv.ModelFiles:
+def encoder_files(run: Run, name: str) -> lv.ModelFiles:
     """The language model is a thin one of the right width."""
     family, width, feed_forward, n_layers, settings = ENCODERS[name]
-    files = lv.ModelFiles(folder / f"{family}.gguf", folder / f"mmproj-{family}.gguf")
+    if run.quick:
+        return lv.ModelFiles(*write_family(family, run.folder, dtype="F16"))
+    files = lv.ModelFiles(run.folder / f"{family}.gguf", run.folder / f"mmproj-{family}.gguf")
     if not files.mmproj.exists():
         model, projector = build_family(family)
         model = _widen(model, "blk", 2, lambda name, size: _TEXT_WIDTH if size == 64 else size)
@@ -57,9 +61,11 @@ def encoder_files(name: str, folder: Path) -> lv.ModelFiles:
     return files
 
 
-def language_files(quant: str, folder: Path, name: str = "Qwen3-VL-2B") -> lv.ModelFiles:
+def language_files(run: Run, quant: str, name: str = "Qwen3-VL-2B") -> lv.ModelFiles:
     family, feed_forward, n_layers, kv_heads = _LANGUAGE_MODELS[name]
-    source, quantised = folder / f"language-{family}-F16.gguf", folder / f"{family}-{quant}"
+    if run.quick:
+        return lv.ModelFiles(write_family(family, run.folder / "language", dtype="Q8_0")[0], None)
+    source, quantised = run.folder / f"language-{family}-F16.gguf", run.folder / f"{family}-{quant}"
     if not source.exists():
         model, _ = build_family(family)
         tokens = model.metadata["tokenizer.ggml.tokens"]
@@ -87,10 +93,10 @@ def language_files(quant: str, folder: Path, name: str = "Qwen3-VL-2B") -> lv.Mo
     return lv.ModelFiles(next(quantised.glob("*.gguf")), None)
 
 
-def pair_files(name: str, folder: Path) -> lv.ModelFiles:
+def pair_files(run: Run, name: str) -> lv.ModelFiles:
     """Both halves at full width."""
     family, quant = PAIRS[name]
-    return lv.ModelFiles(language_files(quant, folder, family).model, encoder_files(family, folder).mmproj)
+    return lv.ModelFiles(language_files(run, quant, family).model, encoder_files(run, family).mmproj)
 
 
 def _widen(tiny: Gguf, prefix: str, n_layers: int, wider) -> Gguf:
