@@ -1,21 +1,29 @@
 """The docs' examples run and are well typed, their links lead somewhere, and no public name is left out."""
 
+import csv
+import inspect
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
-from llamavision._cli import COMMANDS
-from tests.pictures import PHOTOS, SMOLVLM
+import llamavision as lv
+from llamavision._cli import COMMANDS, _parse, main
+from tests.pictures import SMOLVLM
 from tests.release.surface import describe
 
 ROOT = Path(__file__).parents[1]
 README, DOCS = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
-CHANGELOG = ROOT / "CHANGELOG.md"
+OTHER_PAGES = [ROOT / "CHANGELOG.md"] + [
+    ROOT / folder / "README.md"
+    for folder in ("benchmarks", "native/accelerator", "vendor/llama.cpp", "wheels")
+]
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 
 # Some examples show other libraries that the tests do not install.
@@ -81,6 +89,16 @@ def examples(page):
     ]
 
 
+def blocks(page, language):
+    return [block[3] for block in BLOCK.finditer(read(page)) if block[2] == language]
+
+
+def commands(page):
+    """The arguments of each `llamavision` command in the page's shell blocks."""
+    lines = re.findall(r"(?:^|&& )llamavision (.+)", "".join(blocks(page, "sh")), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
 def as_module(page):
     """All of a page's Python blocks, run or not, each on the lines that it has in the page."""
     text, source = read(page), ""
@@ -95,19 +113,59 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.real
-@pytest.mark.parametrize("page", list(filter(examples, [README, *DOCS])), ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
-    shutil.copytree(PHOTOS, tmp_path, dirs_exist_ok=True)
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    """The current folder holds the examples, as a clone's root does. The default model is a smaller one."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LLAMAVISION_MODEL", SMOLVLM)
-    namespace = {"__name__": "__main__"}
+    return tmp_path
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("page", list(filter(examples, [README, *DOCS])), ids=lambda page: page.name)
+def test_examples_run(page, clone):
+    namespace = {"__name__": "__main__", "__file__": str(clone / "script.py")}
     try:
         for example in examples(page):
             exec(example, namespace)
     finally:
         namespace.clear()
+
+
+@pytest.mark.parametrize("page", list(filter(commands, [README, *DOCS])), ids=lambda page: page.name)
+def test_commands_have_real_flags_and_name_files_that_are_shipped(page, clone):
+    for words in commands(page):
+        _parse(words)
+        inputs = [word for flag, word in pairwise(words) if flag not in ("-o", "--csv", "--draw")]
+        files = [word for word in inputs if re.fullmatch(r"examples/.*|\S+\.[a-z]\w{1,4}", word)]
+        assert [name for name in files if not Path(name).exists()] == []
+
+
+@pytest.mark.real
+def test_commands_about_the_example_files_run(clone, capsys):
+    """The other commands need a camera, a terminal, a large model or minutes."""
+    for page in README, *DOCS:
+        for words in commands(page):
+            if words[0] in ("ask", "batch") and words[1].startswith("examples/"):
+                assert main(words) == 0, capsys.readouterr().err
+
+    def column(file, name):
+        return [row[name] for row in csv.DictReader(Path(file).read_text("utf-8-sig").splitlines())]
+
+    assert column("classes.csv", "choice") == ["cat", "coffee", "rocket"]
+    assert column("totals.csv", "parsed.total") == ["12.5", "23.75"]
+
+
+def test_the_schema_that_is_shown_is_the_one_that_is_shipped():
+    assert blocks(ROOT / "docs" / "get-values.md", "json") == [read(ROOT / "examples" / "receipt.json")]
+
+
+def test_the_whole_signature_of_watch_is_shown():
+    (shown,) = blocks(ROOT / "docs" / "watch-cameras.md", "text")
+    _, *parameters = inspect.signature(lv.Model.watch).parameters.values()
+    signature = inspect.Signature([one.replace(annotation=one.empty) for one in parameters])
+    assert " ".join(shown.split()).replace('"', "'") == f"model.watch{signature}"
 
 
 @pytest.mark.long
@@ -137,7 +195,7 @@ def test_examples_pass_strict_mypy_and_misspelt_names_fail_it(tmp_path):
     assert found == expected, checked.stdout
 
 
-@pytest.mark.parametrize("page", [README, CHANGELOG, *DOCS], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, *DOCS, *OTHER_PAGES], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", read(page))):
         target = page.parent / path if path else page
@@ -150,7 +208,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_ci_runs_the_readmes_test_command():
-    (command,) = [block[3].strip() for block in BLOCK.finditer(read(README)) if "pytest" in block[3]]
+    (command,) = [block.strip() for block in blocks(README, "sh") if "pytest" in block]
     assert f"\n{command} " in read(ROOT / ".ci" / "run")
 
 
@@ -158,11 +216,11 @@ def test_every_public_name_is_documented():
     words = set(re.findall(r"\w+", "".join(re.findall(r"`[^`\n]+`", "".join(map(read, DOCS))))))
     names = {re.match(r"[\w.]+", line)[0].rpartition(".")[2] for line in describe() if line[0] != "$"}
     assert {name for name in names if not name.startswith("_")} - words == set()
-    assert [name for name in COMMANDS if f"`{name}`" not in read(ROOT / "docs" / "cli.md")] == []
+    assert [name for name in COMMANDS if f"`{name}`" not in read(ROOT / "docs" / "look-up.md")] == []
 
 
-def test_the_architecture_page_has_the_contracts_layers_and_names_real_files():
-    text = read(ROOT / "docs" / "architecture.md")
+def test_the_contributors_page_has_the_contracts_layers_and_names_real_files():
+    text = read(ROOT / "docs" / "contribute.md")
     table = text.partition("| Part |")[2].partition("\n\n")[0]
     parts = [re.findall(r"`(\w+)", row.split("|")[1]) for row in table.splitlines()[2:]]
     layers = re.search(r"layers = \[(.*?)]", read(ROOT / "pyproject.toml"), re.DOTALL)[1]

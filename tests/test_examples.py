@@ -12,7 +12,6 @@ from starlette.testclient import TestClient
 import llamavision as lv
 from tests.media.videos import write_video
 from tests.pictures import CAT, COFFEE, PHOTOS, SMOLVLM
-from tests.test_docs import BLOCK, ROOT, read
 
 pytestmark = pytest.mark.real
 
@@ -52,10 +51,10 @@ def test_alt_text_app(run):
         assert client.post("/alt-text", content=bytes(20_000_001)).status_code == 413
 
 
-def test_the_jetson_pages_alert(run, tmp_path, capsys, monkeypatch):
-    (block,) = [block for block in BLOCK.finditer(read(ROOT / "docs" / "jetson.md")) if block[2] == "python"]
+def test_zone_alert(run, tmp_path, capsys, monkeypatch):
+    source = (PHOTOS.parent / "zone_alert.py").read_text()
     # No photo here shows a person, so a cat stands in.
-    (script := tmp_path / "alert.py").write_text(block[3].replace("a person?", "a cat?"))
+    (script := tmp_path / "alert.py").write_text(source.replace("a person?", "a cat?"))
     cat, coffee = (lv.read_image(photo)[:300, :450] for photo in (CAT, COFFEE))
     frames = [np.hstack(pair) for pair in [(cat, coffee), (coffee, cat), (cat, cat), (cat, coffee)]]
     monkeypatch.chdir(tmp_path)

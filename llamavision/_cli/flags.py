@@ -45,7 +45,10 @@ def add_model_arguments(parser: ArgumentParser) -> None:
         "--no-accelerate", dest="accelerate", action="store_false", help="use only the stock CPU kernels"
     )
     group.add_argument(
-        "--precision", choices=get_args(lv.Precision), default="auto", help="of the vision encoder on the CPU"
+        "--precision",
+        choices=get_args(lv.Precision),
+        default="auto",
+        help="how the CPU computes the vision encoder",
     )
     group.add_argument(
         "--no-speculate",
@@ -70,7 +73,7 @@ def add_document_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("documents")
     group.add_argument("--pages", metavar="LIST", help="which to read, such as 1-3,7 (default: all)")
     group.add_argument("--dpi", type=float, help="draw a PDF at this resolution (default: the model's)")
-    group.add_argument("--password", help="of an encrypted PDF")
+    group.add_argument("--password", help="the password of an encrypted PDF")
 
 
 def add_task_arguments(parser: ArgumentParser) -> None:

@@ -92,8 +92,8 @@ def _parse_tool(given: object) -> Tool:
         raise PromptError(f"A tool is a function, a class or a dict that defines one, not {given!r:.60}.")
     if not isinstance(name, str) or not _NAME.fullmatch(name) or not name.isprintable():
         raise PromptError(
-            f"{name!r:.140} cannot be a tool's name. That has 1 to 128 characters, and no spaces, quotes, "
-            "commas, backslashes, or brackets other than square ones."
+            f"{name!r:.140} cannot be a tool's name. A name has 1 to 128 characters, and no spaces, "
+            "quotes, commas, backslashes, or brackets other than square ones."
         )
     try:
         shown = _as_text(_describe_arguments(given) if callable(given) else parameters)

@@ -151,6 +151,6 @@ class Prompt:
             name = differing[0]
             value = [tool.name for tool in given.tools or ()] if name == "tools" else getattr(given, name)
             raise PromptError(
-                f"This call needs {name}={value!r:.60}, and the Prompt was prepared otherwise. "
-                "Give that to prepare."
+                f"This call needs {name}={value!r:.60}, but the Prompt was prepared with another value. "
+                "Pass the same value to prepare."
             )

@@ -187,7 +187,7 @@ def test_200_random_schemas_give_valid_output_or_a_clear_error(tiny, seed):
 
 
 def test_the_docs_list_every_keyword_that_is_refused(tiny):
-    page = (Path(__file__).parents[2] / "docs" / "typed-answers.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "check-limits.md").read_text("utf-8")
     listed = re.findall(r"`(.+?)`", re.search(r"^\| Refused \|.*", page, re.MULTILINE)[0])
     drafts = [jsonschema.Draft7Validator, jsonschema.Draft201909Validator, VALIDATOR]
     keywords = {keyword for draft in drafts for keyword in draft.VALIDATORS} | set(listed)

@@ -1,5 +1,7 @@
-"""An app that PyInstaller has frozen, with no option but what our hook gives it."""
+"""An app that PyInstaller has frozen with its model inside, as the manual describes."""
 
+import os
+import shutil
 import subprocess
 import sys
 
@@ -10,11 +12,13 @@ from tests.pictures import CAT, SMOLVLM
 
 APP = """
 import sys
+from pathlib import Path
+
 import llamavision as lv
 
-with lv.load(sys.argv[1], progress=False) as model:
-    print(model.generate("What animal is this?", sys.argv[2], detail="low", max_tokens=12))
-    print(model.generate("Is it a cat?", sys.argv[2], detail="low", regex="Yes|No"))
+with lv.load(Path(__file__).parent / "model") as model:
+    print(model.generate("What animal is this?", sys.argv[1], detail="low", max_tokens=12))
+    print(model.generate("Is it a cat?", sys.argv[1], detail="low", regex="Yes|No"))
 print(*[device.name for device in lv.devices()])
 """
 # These only make freezing slow.
@@ -35,9 +39,18 @@ UNUSED = [
 @pytest.mark.real
 def test_a_frozen_app_answers(tmp_path):
     (tmp_path / "app.py").write_text(APP)
+    files = lv.download(SMOLVLM, progress=False)
+    (tmp_path / "model").mkdir()
+    for path in *files.shards, files.mmproj:
+        shutil.copy(path, tmp_path / "model")
     freeze = [sys.executable, "-m", "PyInstaller", "app.py", *(f"--exclude-module={name}" for name in UNUSED)]
-    subprocess.run(freeze, cwd=tmp_path, check=True)
-    printed = subprocess.check_output([tmp_path / "dist/app/app", SMOLVLM, CAT], cwd=tmp_path, text=True)
+    subprocess.run([*freeze, "--add-data", "model:model"], cwd=tmp_path, check=True)
+    shutil.rmtree(tmp_path / "model")
+
+    caches = dict.fromkeys(["HF_HOME", "HF_HUB_CACHE", "LLAMAVISION_CACHE"], str(tmp_path / "cache"))
+    offline = os.environ | caches | {"HF_HUB_OFFLINE": "1"}
+    printed = subprocess.check_output([tmp_path / "dist/app/app", CAT], cwd=tmp_path, env=offline, text=True)
+    assert not (tmp_path / "cache").exists()
     answer, constrained, devices = printed.splitlines()
     assert "cat" in answer.lower()
     assert constrained in ("Yes", "No")

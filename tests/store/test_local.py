@@ -109,5 +109,5 @@ def test_only_repositories_have_revisions(tmp_path):
 
 
 def test_the_manual_lists_every_alias():
-    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "choose-a-model.md").read_text(encoding="utf-8")
     assert all(f"| `{alias}` | `{source}` |" in manual for alias, source in ALIASES.items())

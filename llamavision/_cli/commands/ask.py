@@ -15,10 +15,10 @@ def add_ask_arguments(parser: ArgumentParser) -> None:
         "--video", action="append", default=[], metavar="FILE_OR_URL", help="a video to ask about; repeatable"
     )
     parser.add_argument(
-        "--max-frames", type=int, default=8, metavar="N", help="shown of each video (default: 8)"
+        "--max-frames", type=int, default=8, metavar="N", help="the frames to show of each video (default: 8)"
     )
     parser.add_argument("--start", type=float, default=0, metavar="SECONDS", help="show videos from here")
-    parser.add_argument("--end", type=float, metavar="SECONDS", help="and up to here")
+    parser.add_argument("--end", type=float, metavar="SECONDS", help="show videos up to here")
     flags.add_task_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the answer, counts and timings as JSON")
     flags.add_document_arguments(parser)

@@ -29,7 +29,7 @@ def add_batch_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--csv", type=Path, metavar="FILE", help="at the end, also write all results as CSV")
     parser.add_argument("--retry-errors", action="store_true", help="ask again about pictures that failed")
-    parser.add_argument("--password", help="of the encrypted PDFs")
+    parser.add_argument("--password", help="the password of the encrypted PDFs")
     flags.add_task_arguments(parser)
     parser.add_argument(
         "--jobs", type=int, default=8, metavar="N", help="pictures under way at once (default: 8)"

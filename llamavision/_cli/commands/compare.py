@@ -45,7 +45,7 @@ def add_compare_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("pictures", nargs="+", metavar="PICTURE", help="files or URLs")
     parser.add_argument("--prompt", default="Describe this picture.", help="asked about each picture")
     parser.add_argument(
-        "--max-tokens", type=int, default=64, metavar="N", help="of each answer (default: 64)"
+        "--max-tokens", type=int, default=64, metavar="N", help="the longest answer (default: 64)"
     )
     parser.add_argument("--detail", type=flags.parse_detail, default="auto", help="as for ask")
     for side in ("reference", "candidate"):

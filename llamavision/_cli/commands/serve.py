@@ -19,8 +19,8 @@ _LISTS = {
 }
 _LIMITS = {
     "max_body_bytes": "the largest request, with any images that it has fetched (default: 32 MiB)",
-    "max_images": "in one request, with pages and frames (default: 64)",
-    "max_pixels": "in one request's images together (default: 64 million)",
+    "max_images": "the most images, pages and frames in one request (default: 64)",
+    "max_pixels": "the most pixels in all of one request's images (default: 64 million)",
     "max_pending": "unfinished requests; more get a 429 (default: 32)",
 }
 

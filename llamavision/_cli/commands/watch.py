@@ -24,7 +24,10 @@ def add_watch_arguments(parser: ArgumentParser) -> None:
         "--region", type=_parse_region, metavar="LEFT,TOP,RIGHT,BOTTOM", help="look only at these pixels"
     )
     parser.add_argument(
-        "--every", type=float, metavar="SECONDS", help="between frames (default: 1 in a file, 0 when live)"
+        "--every",
+        type=float,
+        metavar="SECONDS",
+        help="the time between frames (default: 1 in a file, 0 when live)",
     )
     parser.add_argument(
         "--live", action=BooleanOptionalAction, help="drop frames to stay current (default: all but files)"
