@@ -8,7 +8,9 @@ import shlex
 import shutil
 import subprocess
 import sys
-from itertools import pairwise
+from contextlib import ExitStack
+from itertools import groupby, pairwise
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ import llamavision as lv
 from llamavision._cli import COMMANDS, _parse, main
 from tests.pictures import SMOLVLM
 from tests.release.surface import describe
+from tests.server.running import in_process
 
 ROOT = Path(__file__).parents[1]
 README, DOCS = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
@@ -24,6 +27,7 @@ OTHER_PAGES = [ROOT / "CHANGELOG.md"] + [
     ROOT / folder / "README.md"
     for folder in ("benchmarks", "native/accelerator", "vendor/llama.cpp", "wheels")
 ]
+SERVER_URL = "http://127.0.0.1:8000"
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 
 # Some examples show other libraries that the tests do not install.
@@ -79,9 +83,9 @@ def read(page):
     return page.read_text(encoding="utf-8")
 
 
-def examples(page):
+def examples(page, server_url=SERVER_URL):
     """The Python blocks to run, compiled so that a traceback names the page's own lines."""
-    text = read(page)
+    text = read(page).replace(SERVER_URL, server_url)
     return [
         compile("\n" * text.count("\n", 0, block.start(3)) + block[3], page, "exec")
         for block in BLOCK.finditer(text)
@@ -126,11 +130,13 @@ def clone(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", list(filter(examples, [README, *DOCS])), ids=lambda page: page.name)
 def test_examples_run(page, clone):
     namespace = {"__name__": "__main__", "__file__": str(clone / "script.py")}
-    try:
-        for example in examples(page):
+    with ExitStack() as stack:
+        stack.callback(namespace.clear)
+        url = SERVER_URL
+        if page.name == "serve.md":
+            url = stack.enter_context(in_process(lv.download(SMOLVLM))).url
+        for example in examples(page, url):
             exec(example, namespace)
-    finally:
-        namespace.clear()
 
 
 @pytest.mark.parametrize("page", list(filter(commands, [README, *DOCS])), ids=lambda page: page.name)
@@ -221,8 +227,8 @@ def test_every_public_name_is_documented():
 
 def test_the_contributors_page_has_the_contracts_layers_and_names_real_files():
     text = read(ROOT / "docs" / "contribute.md")
-    table = text.partition("| Part |")[2].partition("\n\n")[0]
-    parts = [re.findall(r"`(\w+)", row.split("|")[1]) for row in table.splitlines()[2:]]
+    rows = re.findall(r"^\| (\d+) \|([^|]+)", text, re.MULTILINE)
+    parts = [re.findall(r"`(\w+)", str(list(layer))) for _, layer in groupby(rows, itemgetter(0))]
     layers = re.search(r"layers = \[(.*?)]", read(ROOT / "pyproject.toml"), re.DOTALL)[1]
     assert [["__main__"], *parts] == [re.findall(r"\w+", layer) for layer in layers.split(",")[:-1]]
 
