@@ -159,7 +159,7 @@ def test_commands_about_the_example_files_run(clone, capsys):
     def column(file, name):
         return [row[name] for row in csv.DictReader(Path(file).read_text("utf-8-sig").splitlines())]
 
-    assert column("classes.csv", "choice") == ["animal", "drink", "vehicle"]
+    assert column("classes.csv", "choice") == ["animal", "drink", "rocket"]
     assert column("totals.csv", "parsed.total") == ["12.5", "23.75"]
 
 
