@@ -193,7 +193,7 @@ def _manifest(path: Path, extra: str | None) -> Iterator[Any]:
         manifest = json.loads(path.read_bytes())
         # The builds must match, as ggml itself compares only an API version, which many commits share.
         if manifest["build"] != own:
-            raise DeviceError(f"It was built for llamavision {manifest['build']}, not {own}. {remedy}")
+            raise DeviceError(f"It belongs to build {manifest['build']}, but this is build {own}. {remedy}")
         yield manifest
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise DeviceError(f"Its manifest cannot be read ({error!r}). {remedy}") from error
