@@ -1,4 +1,4 @@
-"""The one way to replace a file, and the one way to read a text file that a user saved."""
+"""The one way to lock and to replace a file, and the one way to read a text file that a user saved."""
 
 import io
 import json
@@ -10,11 +10,43 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from llamavision.errors import BusyError
+
 
 @contextmanager
-def scratch_folder(parent: Path, prefix: str = ".partial-") -> Iterator[Path]:
-    """A temporary folder inside `parent`, so that its files can be renamed into place."""
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as scratch:
+def locked(output: Path) -> Iterator[None]:
+    """Holds a hidden lock file beside the output, and makes the folder if need be. A link is not followed."""
+    import filelock  # it is slow to import
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    path = output.with_name(f".{output.name}.lock")
+    try:
+        held = filelock.FileLock(path).acquire(timeout=0)
+    except filelock.Timeout:
+        raise BusyError(f"Another run is writing {output}. Wait, or use another file.") from None
+    with held:
+        ours = path.stat()
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows deletes it when it is released
+                if os.path.samestat(ours, path.stat()):
+                    path.unlink()
+
+
+@contextmanager
+def scratch_folder(target: Path, *, is_only_writer: bool = False) -> Iterator[Path]:
+    """A temporary folder beside `target`, so that its files can be renamed into place.
+
+    A caller that holds a lock passes `is_only_writer`, which clears what a killed writer of `target` left.
+    """
+    prefix = f".partial-{zlib.crc32(os.fsencode(target.name)):08x}-"
+    if is_only_writer:
+        with os.scandir(target.parent) as entries:  # a glob would hold all of a huge folder's names
+            for entry in entries:
+                if entry.name.startswith(prefix):
+                    shutil.rmtree(entry, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as scratch:
         yield Path(scratch)
 
 
@@ -23,15 +55,8 @@ def atomically(target: Path, *, is_only_writer: bool = False) -> Iterator[Path]:
     """Yields a path to write, which becomes `target` if the block does not raise.
 
     A kill at any moment leaves the old file or the new one, and of two writers the later one wins.
-    A caller that holds a lock passes `is_only_writer`, which clears what a killed writer left.
     """
-    prefix = f".partial-{zlib.crc32(os.fsencode(target.name)):08x}-"
-    if is_only_writer:
-        with os.scandir(target.parent) as entries:  # a glob would hold all of a huge folder's names
-            for entry in entries:
-                if entry.name.startswith(prefix):
-                    shutil.rmtree(entry, ignore_errors=True)
-    with scratch_folder(target.parent, prefix) as scratch:
+    with scratch_folder(target, is_only_writer=is_only_writer) as scratch:
         yield scratch / target.name
         move_into_place(scratch / target.name, target)
 
@@ -48,6 +73,11 @@ def move_into_place(finished: Path, target: Path) -> None:
         if not target.is_symlink():
             shutil.copymode(target, finished)
     finished.replace(target)
+
+
+def has_contents(path: Path) -> bool:
+    """Whether replacing this file would lose anything."""
+    return path.is_file() and path.stat().st_size > 0
 
 
 def read_text(path: str | os.PathLike[str], error: type[Exception]) -> str:

@@ -3,6 +3,7 @@
 A helper greets with its process id, and then answers one request at a time. It ends when this program does.
 """
 
+import importlib
 import logging
 import mmap
 import os
@@ -32,24 +33,17 @@ Ready: TypeAlias = Callable[[float], object]
 # How many helpers are tried for one call, if each is killed before it answers.
 ATTEMPTS = 3
 
-# A helper has its own process group, so that Ctrl-C does not reach it. It ignores SIGTERM, because a service
-# manager signals every process at once and the program may still want to finish its answers. It skips the
-# package's `__init__` in order to start sooner.
+# A helper skips the package's `__init__` in order to start sooner.
 _BOOTSTRAP = """
-import os, signal, sys
-if os.name == "posix":
-    os.setpgid(0, 0)
-signal.signal(signal.SIGINT, signal.SIG_IGN)
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
+import sys
 sys.path[:] = {path!a}
 sys.modules["llamavision"] = package = type(sys)("llamavision")
 package.__path__ = {package_path!a}
 try:
-    from llamavision._isolation import inherited_channel
-    from {module} import {function}
+    from llamavision._isolation import become_helper
 except ModuleNotFoundError:
     sys.exit({not_importable})
-{function}(inherited_channel(int(sys.argv[1])), *sys.argv[2:])
+become_helper(*sys.argv[1:])
 """
 # A helper's exit statuses. On Windows, `abort` gives 3 too, and a fault gives its exception's code.
 _FAILED, _NOT_IMPORTABLE = 3, 4
@@ -192,20 +186,11 @@ class PythonHelper(Helper):
     """Runs `function(channel, *arguments)` in a new Python."""
 
     def __init__(self, module: str, function: str, *arguments: str | Path) -> None:
-        # In a frozen or embedding program, the executable is the program itself.
-        if not Path(sys.executable or "").name.lower().startswith("python"):
-            raise NoHelperError("this program has no Python executable")
-        bootstrap = _BOOTSTRAP.format(
-            path=[entry for entry in sys.path if isinstance(entry, str)],
-            package_path=list(sys.modules["llamavision"].__path__),
-            not_importable=_NOT_IMPORTABLE,
-            module=module,
-            function=function,
-        )
+        command = [*_helper_command(), module.removeprefix("llamavision."), function]
         try:
             with _inheritable_channel() as (self.channel, handle, options):
                 self.process = subprocess.Popen(
-                    [sys.executable, "-c", bootstrap, str(handle), *arguments],
+                    [*command, str(handle), *arguments],
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
@@ -250,6 +235,23 @@ class TimedHelper(PythonHelper):
         poll(is_ready)
 
 
+def _helper_command() -> list[str]:
+    """The command that calls `become_helper` with its further arguments."""
+    if flag := getattr(sys, "_llamavision_helper_flag", None):  # set by our runtime hook for PyInstaller
+        return [sys.executable, flag]
+    bootstrap = _BOOTSTRAP.format(
+        path=[entry for entry in sys.path if isinstance(entry, str)],
+        package_path=list(sys.modules["llamavision"].__path__),
+        not_importable=_NOT_IMPORTABLE,
+    )
+    if Path(sys.executable or "").name.lower().startswith("python"):
+        return [sys.executable, "-c", bootstrap]
+    # The executable is a program that embeds Python, such as uWSGI. That Python's own may be installed too.
+    if (python := Path(sys.exec_prefix, "bin", "python{}.{}".format(*sys.version_info))).exists():
+        return [str(python), "-c", bootstrap]
+    raise NoHelperError("this program has no Python executable")
+
+
 @contextmanager
 def _inheritable_channel() -> Iterator[tuple[Channel, int, dict[str, Any]]]:
     """Our end, the other end's number in the child, and the options of `Popen` that pass it on."""
@@ -271,7 +273,22 @@ def _inheritable_channel() -> Iterator[tuple[Channel, int, dict[str, Any]]]:
             raise
 
 
-def inherited_channel(handle: int) -> Channel:
+def become_helper(module: str, function: str, handle: str, *arguments: str) -> None:
+    """The start of every helper process. `module` is a module of llamavision."""
+    # A helper has its own process group, so that Ctrl-C does not reach it. It ignores SIGTERM, because a
+    # service manager signals every process at once and the program may still want to finish its answers.
+    if os.name == "posix":
+        os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        main = getattr(importlib.import_module(f"llamavision.{module}"), function)
+    except ModuleNotFoundError:
+        sys.exit(_NOT_IMPORTABLE)
+    main(_inherited_channel(int(handle)), *arguments)
+
+
+def _inherited_channel(handle: int) -> Channel:
     if sys.platform == "win32":
         from multiprocessing.connection import PipeConnection
 

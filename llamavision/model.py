@@ -169,7 +169,7 @@ class _Iterating:
     ) -> Watch[T]:
         """Ask about frame after frame of a camera (its number or device), a stream, a file or an iterable.
 
-        live: drop frames to stay current. This is the default, except for recordings, lists and arrays.
+        live: drop frames to stay current. This is the default for a camera or a stream, but not an iterable.
         channels: the order of the colours in an iterable's arrays; "bgr" for OpenCV's.
         every: the seconds between frames. The default is 1, or 0 on a live source.
         reuse: while the scene is unchanged, give the last answer again without running the model.
@@ -295,6 +295,7 @@ class Model(_Iterating, Closing):
         detail: Detail = "auto",
         system: str | None = None,
         template_variables: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
         timeout: float | None = None,
     ) -> dict[str, float]:
         """The probability that the answer starts with each option, best first. The probabilities sum to 1.
@@ -302,7 +303,8 @@ class Model(_Iterating, Closing):
         The model does not reason before it chooses.
         """
         shaping = {"detail": detail, "system": system, "template_variables": template_variables}
-        return self._run(Choose.parse(options, {**shaping, "timeout": timeout}), prompt, images)
+        task = Choose.parse(options, {**shaping, "cache_salt": cache_salt, "timeout": timeout})
+        return self._run(task, prompt, images)
 
     def score(
         self,
@@ -313,11 +315,13 @@ class Model(_Iterating, Closing):
         detail: Detail = "auto",
         system: str | None = None,
         template_variables: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
         timeout: float | None = None,
     ) -> list[float]:
         """For each answer, the log-probability that the model writes just that and ends its turn."""
         shaping = {"detail": detail, "system": system, "template_variables": template_variables}
-        return self._run(Score.parse(answers, {**shaping, "timeout": timeout}), prompt, images)
+        task = Score.parse(answers, {**shaping, "cache_salt": cache_salt, "timeout": timeout})
+        return self._run(task, prompt, images)
 
     def extract(
         self,
@@ -328,6 +332,7 @@ class Model(_Iterating, Closing):
         system: str | None = None,
         template_variables: Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
+        cache_salt: str | None = None,
         timeout: float | None = None,
     ) -> Extraction[T]:
         """Fill in a class or a JSON Schema, by asking the model about each field separately.
@@ -337,8 +342,8 @@ class Model(_Iterating, Closing):
         max_tokens: the longest answer for one field; 256 by default.
         """
         shaping = {"detail": detail, "system": system, "template_variables": template_variables}
-        task = Extract.parse(schema, {**shaping, "max_tokens": max_tokens, "timeout": timeout})
-        return self._run(task, None, images)
+        running = {"max_tokens": max_tokens, "cache_salt": cache_salt, "timeout": timeout}
+        return self._run(Extract.parse(schema, {**shaping, **running}), None, images)
 
     def locate(
         self,
@@ -347,14 +352,15 @@ class Model(_Iterating, Closing):
         *,
         detail: Detail = "auto",
         max_tokens: int | None = None,
+        cache_salt: str | None = None,
         timeout: float | None = None,
     ) -> list[Box]:
         """Find `what` in the image, and return a box for each match, in pixels of the upright picture.
 
         The list is empty if nothing matches. A model that was not trained to point raises ModelError.
         """
-        task = Locate.parse(what, {"detail": detail, "max_tokens": max_tokens, "timeout": timeout})
-        return self._run(task, None, image)
+        settings = {"detail": detail, "max_tokens": max_tokens, "cache_salt": cache_salt, "timeout": timeout}
+        return self._run(Locate.parse(what, settings), None, image)
 
     def prepare(
         self,
@@ -377,10 +383,16 @@ class Model(_Iterating, Closing):
         return self._run(task, prompt, images)
 
     def encode_image(
-        self, image: ImageLike, *, detail: Detail = "auto", timeout: float | None = None
+        self,
+        image: ImageLike,
+        *,
+        detail: Detail = "auto",
+        cache_salt: str | None = None,
+        timeout: float | None = None,
     ) -> EncodedImage:
         """Run the vision encoder. The result is accepted wherever an image is."""
-        return self._run(Encode.parse({"detail": detail, "timeout": timeout}), None, image)
+        task = Encode.parse({"detail": detail, "cache_salt": cache_salt, "timeout": timeout})
+        return self._run(task, None, image)
 
     def sequence(self) -> Sequence:
         """An empty sequence, for `decode_batch`."""

@@ -15,7 +15,8 @@ add_custom_command(OUTPUT "${glue}" VERBATIM
 if(SKBUILD_SABI_VERSION)
   set(stable_abi USE_SABI ${SKBUILD_SABI_VERSION})
 endif()
-python_add_library(_native MODULE WITH_SOABI ${stable_abi} "${glue}" bridge.cpp logs.cpp sampling.cpp)
+python_add_library(_native MODULE WITH_SOABI ${stable_abi} "${glue}"
+  bridge.cpp logs.cpp mapped_weights.cpp sampling.cpp)
 target_include_directories(_native PRIVATE . "${core_dir}/src")
 target_compile_features(_native PRIVATE cxx_std_17)
 target_compile_definitions(_native PRIVATE LV_CORE_COMMIT="${core_commit}")

@@ -81,6 +81,14 @@ llama_model * lv_load_model(const char * path, llama_model_params params) {
     return guarded<llama_model *>(nullptr, [&] { return llama_model_load_from_file(path, params); });
 }
 
+llama_model * lv_load_vocab(FILE * file) {
+    llama_model_params params = llama_model_default_params();
+    params.vocab_only = true;
+    params.load_mode = LLAMA_LOAD_MODE_NONE;
+    std::rewind(file);
+    return guarded<llama_model *>(nullptr, [&] { return llama_model_load_from_file_ptr(file, params); });
+}
+
 llama_model * lv_load_model_outline(const char * path, llama_model_params params, const char * architecture,
                                     int32_t n_tokens) {
     // The vocabulary is replaced by a blank one, as building it takes longer than the rest of this load.

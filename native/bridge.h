@@ -39,9 +39,15 @@ bool lv_encoder_eval_callback(struct ggml_tensor * node, bool asking, void * abo
 bool lv_ignore_progress(float progress, void * unused);
 
 struct llama_model * lv_load_model(const char * path, struct llama_model_params params);
+// Reads only the vocabulary, from the start of an open file. For a split model, the file is the first shard.
+struct llama_model * lv_load_vocab(FILE * file);
 // Reads only the file's header, and allocates nothing for the tensors or for a context. The tokens have no text.
 struct llama_model * lv_load_model_outline(const char * path, struct llama_model_params params,
                                            const char * architecture, int32_t n_tokens);
+// From now on, weights that can no longer be read from the model's file become zeros, and do not end the process.
+bool lv_guard_mappings(const struct llama_model * model);
+bool lv_has_lost_mapping(const struct llama_model * model);
+void lv_free_model(struct llama_model * model);
 struct llama_context * lv_context_new(struct llama_model * model, struct llama_context_params params);
 struct llama_adapter_lora * lv_load_adapter(struct llama_model * model, const char * path);
 bool lv_set_adapters(struct llama_context * context, struct llama_adapter_lora ** adapters, float * scales, size_t count);

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +19,17 @@ _LOAD_FLAGS = (
     *("context_size", "max_sequences", "threads", "accelerate", "precision", "speculate", "chat_template"),
 )
 _NUMBER_FLAGS = ("max_tokens", *(name for name, spec in lv.OPTIONS.items() if spec.sampling), "timeout")
+
+
+class _ReadFile(Action):
+    """Reads a flag's file with the function `const`, and notes its name, so that no output replaces it."""
+
+    def __call__(self, parser: ArgumentParser, arguments: Namespace, name: Any, flag: object = None) -> None:
+        try:
+            setattr(arguments, self.dest, self.const(name))
+        except ArgumentTypeError as error:
+            raise ArgumentError(self, str(error)) from error
+        arguments.files_read = [*getattr(arguments, "files_read", ()), name]
 
 
 def add_source_arguments(parser: ArgumentParser) -> None:
@@ -58,7 +69,8 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     )
     group.add_argument(
         "--chat-template",
-        type=_read_template,
+        action=_ReadFile,
+        const=_read_template,
         metavar="NAME_OR_FILE",
         help="a format's name, or a Jinja file",
     )
@@ -82,18 +94,19 @@ def add_task_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--option", action="append", dest="options", help="score this answer; repeatable")
     group.add_argument(
         "--extract",
-        type=_read_object,
+        action=_ReadFile,
+        const=_read_object,
         metavar="JSON_OR_FILE",
         help="in place of a question, ask for each field of this JSON Schema",
     )
 
 
+def as_flag(name: str) -> str:
+    return "--option" if name == "options" else f"--{name.replace('_', '-')}"
+
+
 def read_task(arguments: Namespace, question: str | None) -> BatchTask[Any]:
     """The task that the flags ask for. A mistake in them raises here, so call this before loading a model."""
-
-    def as_flag(name: str) -> str:
-        return "--option" if name == "options" else f"--{name.replace('_', '-')}"
-
     task = task_for(answer_options(arguments), arguments.options, arguments.extract, as_flag)
     if (question is not None) != task.takes_prompt:
         raise lv.PromptError("Give either a question, or a schema with --extract.")
@@ -109,22 +122,20 @@ def add_answer_arguments(
     def add(name: str, shown_default: object = None, note: str = "", **extra: Any) -> None:
         note += "" if shown_default is None else f" (default: {shown_default})"
         if name in only:
-            group.add_argument(
-                f"--{name.replace('_', '-')}", help=lv.OPTIONS[name].description + note, **extra
-            )
+            group.add_argument(as_flag(name), help=lv.OPTIONS[name].description + note, **extra)
 
     add("detail", detail, type=parse_detail, default=detail)
     add("system")
     add("thinking", action="store_true", default=None)
-    add("template_variables", type=_read_object, metavar="JSON_OR_FILE")
+    add("template_variables", action=_ReadFile, const=_read_object, metavar="JSON_OR_FILE")
     for name in _NUMBER_FLAGS:
         add(name, lv.OPTIONS[name].default, type=lv.OPTIONS[name].number)
     add("stop", note="; repeatable", action="append", metavar="TEXT")
     add("skip_special_tokens", action="store_true", default=None)
-    add("schema", type=_read_object, metavar="JSON_OR_FILE")
+    add("schema", action=_ReadFile, const=_read_object, metavar="JSON_OR_FILE")
     add("regex")
-    add("grammar", type=_read_text, metavar="FILE")
-    add("prediction", type=_read_text, metavar="FILE")
+    add("grammar", action=_ReadFile, const=_read_text, metavar="FILE")
+    add("prediction", action=_ReadFile, const=_read_text, metavar="FILE")
 
 
 def answer_options(arguments: Namespace) -> lv.Options:

@@ -1,8 +1,10 @@
 """The pictures and documents that a command names."""
 
 import os
+import stat
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 import llamavision as lv
@@ -34,12 +36,22 @@ def names_picture(word: str) -> bool:
     return " " not in word and Path(word).suffix.lower() in FILE_SUFFIXES
 
 
-def local_file(name: str) -> str | None:
-    """The path of the ordinary file that `name` refers to, or None for stdin, a URL or a pipe."""
-    path = os.path.expanduser(literal(name))  # noqa: PTH111 (Path's raises for "~a.pdf")
-    return path if path != "-" and os.path.isfile(path) else None  # noqa: PTH113 (never raises)
+def check_target(flag: str, target: Path, arguments: Namespace, subject: str | None = None) -> None:
+    """Refuses to write over a file that the command reads. `subject` names its picture or document."""
+    if any(_is_same_file(name, target) for name in [subject, *getattr(arguments, "files_read", ())] if name):
+        raise lv.PromptError(f"{flag} would overwrite {target}, which is an input of this command.")
 
 
-def refuse_overwriting(flag: str, target: Path, name: str, kind: str) -> None:
-    if (source := local_file(name)) and target.exists() and target.samefile(source):
-        raise lv.PromptError(f"{flag} would overwrite {target}, which is the {kind} itself.")
+def check_text_target(flag: str, target: Path, arguments: Namespace, subject: str | None = None) -> None:
+    """Also refuses the name of a picture, a document or a model, which text must never replace."""
+    check_target(flag, target, arguments, subject)
+    if {target.suffix.lower(), target.resolve().suffix.lower()} & {*FILE_SUFFIXES, ".gguf"}:
+        raise lv.PromptError(f"{flag} writes text, and {target} names a picture, a document or a model.")
+
+
+def _is_same_file(name: str, target: Path) -> bool:
+    with suppress(OSError, ValueError):  # the name may be a URL, or the target may not exist
+        path = Path(os.path.expanduser(literal(name)))  # noqa: PTH111 (Path's raises for "~a.pdf")
+        status = os.fstat(sys.stdin.fileno()) if name == "-" else path.stat()
+        return stat.S_ISREG(status.st_mode) and os.path.samestat(status, target.stat())
+    return False

@@ -11,6 +11,9 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 from tqdm import tqdm
 
 import llamavision as lv
+from llamavision._cli.flags import as_flag
+from llamavision._files import atomically
+from llamavision._tasks.ask import why_cut
 
 
 def print_json(value: object) -> None:
@@ -37,6 +40,11 @@ def print_stream(stream: lv.Stream) -> lv.Reply:
     return stream.reply
 
 
+def report_cut(reply: lv.Reply, max_tokens: int | None) -> None:
+    if cause := why_cut(reply, max_tokens, as_flag):
+        print(f"llamavision: the answer was cut short. {cause}", file=sys.stderr)
+
+
 def progress_bar(unit: str, quiet: bool, **options: Any) -> "tqdm[Any]":
     # Update rarely when stderr is a file, where every update would stay.
     interval = 0.1 if sys.stderr.isatty() else 10
@@ -55,4 +63,5 @@ def draw_boxes(page: lv.Page, boxes: Iterable[Mapping[str, Any]], target: Path) 
         colour = ImageColor.getrgb(f"hsl({zlib.crc32(label.encode()) % 360}, 90%, 35%)")
         pen.rectangle(box, (*colour, 24), colour, max(2, text_size // 8))
         pen.text((box[0], max(box[1], text_size)), label, colour, font, anchor="ld")
-    image.save(target)
+    with atomically(target.resolve()) as path:
+        image.save(path, Image.registered_extensions()[target.suffix.lower()])

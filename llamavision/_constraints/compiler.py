@@ -15,7 +15,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 from llamavision import _isolation
@@ -23,7 +22,7 @@ from llamavision._cancellation import check_cancelled, wait_until, when_ended
 from llamavision._constraints.matchers import Matchers
 from llamavision._constraints.schemas import ReplyParser, parse_schema
 from llamavision._constraints.source import CallSource, Constraint, ConstraintSource, TokenMask
-from llamavision._core import Vocab, load_vocab_only
+from llamavision._core import MappedFile, Vocab, load_vocab_only
 from llamavision._isolation import Channel, Helper, PythonHelper, Ready
 from llamavision.errors import Error, ModelError, PromptError
 
@@ -41,10 +40,10 @@ _LOWEST_PRIORITY = 19
 _MAX_WAITING_WORKERS = 32
 
 
-def start_fork_server(model: Path) -> PythonHelper:
+def start_fork_server() -> PythonHelper:
     if not hasattr(os, "fork"):
         raise _isolation.NoHelperError("this system cannot fork")
-    return PythonHelper(__name__, run_fork_server.__name__, model)
+    return PythonHelper(__name__, run_fork_server.__name__)
 
 
 class Worker(Helper):
@@ -54,11 +53,12 @@ class Worker(Helper):
     kills the worker and sends back its exit status.
     """
 
-    def __init__(self, server: PythonHelper, kind: str) -> None:
+    def __init__(self, server: PythonHelper, kind: str, model: MappedFile) -> None:
+        """The server is sent the model's open file, since the file may no longer have a name."""
         self._server = server
         try:
             with ExitStack() as sent, ExitStack() as on_error:
-                descriptors, ours = array.array("i"), []
+                descriptors, ours = array.array("i", [model.descriptor]), []
                 for channel, theirs in (_isolation.channel_pair() for _ in range(2)):
                     on_error.callback(channel.close)
                     descriptors.append(sent.enter_context(theirs).fileno())
@@ -96,10 +96,10 @@ class Worker(Helper):
         wait_until(has_replied)
 
 
-def run_fork_server(control: Channel, model: str) -> NoReturn:
+def run_fork_server(control: Channel) -> NoReturn:
     """Forks workers until `control` ends. It has one thread, so it can fork safely."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    matchers = Matchers(Vocab(load_vocab_only(Path(model))))
+    matchers: Matchers | None = None
     selector = selectors.SelectSelector()
     selector.register(control.socket, selectors.EVENT_READ)
     killed: list[tuple[int, Channel]] = []
@@ -110,9 +110,11 @@ def run_fork_server(control: Channel, model: str) -> NoReturn:
                 os.kill(key.data[0], signal.SIGKILL)
                 killed.append(selector.unregister(key.fd).data)
                 continue
-            kind, descriptors, *_ = socket.recv_fds(control.socket, 1, 2)
+            kind, descriptors, *_ = socket.recv_fds(control.socket, 1, 3)
             if not kind:
                 os.killpg(0, signal.SIGKILL)
+            with os.fdopen(descriptors.pop(0), "rb") as model:
+                matchers = matchers or Matchers(Vocab(load_vocab_only(model)))
             matchers.prepare(_KINDS[kind[0]])
             end, watched = (socket.socket(fileno=number) for number in descriptors)
             lifeline = Channel(watched)
@@ -174,12 +176,11 @@ def _run_worker(matchers: Matchers, channel: Channel) -> NoReturn:
 class ConstraintCompiler:
     """One for each model. It starts no process until a request has a constraint."""
 
-    def __init__(self, vocab: Vocab, model: Path, *, looks_ahead: bool) -> None:
+    def __init__(self, vocab: Vocab, model: MappedFile, *, looks_ahead: bool) -> None:
         """With `looks_ahead`, its constraints have `forced_tokens`."""
         self._looks_ahead = looks_ahead
         self._vocab = vocab
-        self._model = model.absolute()
-        self._identity = _identity(model)
+        self._model = model
         self._process = os.getpid()
         self._lock = threading.RLock()  # a finalizer may close on a thread that holds it
         self._server: _isolation.PythonHelper | None = None
@@ -232,11 +233,9 @@ class ConstraintCompiler:
                 self._server.close()
                 self._server = None
             if not self._server:
-                if _identity(self._model) != self._identity:
-                    raise _isolation.NoHelperError("the model's file has been changed or deleted")
-                self._server = start_fork_server(self._model)
+                self._server = start_fork_server()
             server = self._server
-        worker = Worker(server, source.kind)
+        worker = Worker(server, source.kind, self._model)
         self._workers[id(worker)] = worker
         return worker
 
@@ -291,10 +290,3 @@ class _IsolatedConstraint:
             if attempts == 1 or not isinstance(error, _isolation.HelperLostError):
                 raise
         return self._call(*request, attempts=attempts - 1)
-
-
-def _identity(path: Path) -> tuple[int, ...] | None:
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
-    return None

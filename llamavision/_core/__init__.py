@@ -21,6 +21,7 @@ from llamavision._core.context import (
 )
 from llamavision._core.grammar import Grammar
 from llamavision._core.logs import OutOfMemoryError, forward_logs
+from llamavision._core.mapped_file import MappedFile
 from llamavision._core.mtmd import Chunk, Geometry, MtmdEncoder, TileInput, TokenLimits
 from llamavision._core.native import LIBRARY_DIR, return_freed_memory
 from llamavision._core.placement import AbortedError, CpuRuntime, Placement, kernel_name, kernel_names

@@ -1,11 +1,12 @@
 """A language model's weights: loading them, their types, and quantising them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from llamavision._core.backends.devices import cpu_features, device_pointers
 from llamavision._core.logs import failure, last_error, native_call
+from llamavision._core.mapped_file import MappedFile
 from llamavision._core.native import Handle, Pointer, ffi, from_c_string, lib, path_bytes
 from llamavision._core.placement import Placement
 from llamavision.errors import ModelError
@@ -31,17 +32,8 @@ class Outline(NamedTuple):
 class LlamaModel(Handle):
     """A model file as llama.cpp has loaded it, with or without its tensors."""
 
-    def __init__(self, path: Path, params: Any, *parents: Pointer, outline: Outline | None = None) -> None:
-        params.progress_callback = ffi.addressof(lib, "lv_ignore_progress")
-        with native_call():
-            if outline:
-                architecture = outline.architecture.encode()
-                model = lib.lv_load_model_outline(path_bytes(path), params, architecture, outline.vocab_size)
-            else:
-                model = lib.lv_load_model(path_bytes(path), params)
-            if not model:
-                raise failure(f"Could not load {path}", "Use a smaller model or type, or fewer gpu_layers.")
-        super().__init__(model, lib.llama_model_free, *parents)
+    def __init__(self, model: Pointer, *parents: Pointer) -> None:
+        super().__init__(model, lib.lv_free_model, *parents)
         self.trained_context: int = lib.llama_model_n_ctx_train(model)
         self.vocab_size: int = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
         # `Vocab` keeps its tables here, as they can take megabytes and must be freed with the weights.
@@ -52,27 +44,44 @@ class LlamaModel(Handle):
         super().close()
 
 
-def load_vocab_only(path: Path) -> LlamaModel:
+def load_vocab_only(file: BinaryIO) -> LlamaModel:
     """This reads no tensor, and loads no backend."""
     lib.lv_capture_logs()
-    params = lib.llama_model_default_params()
-    params.vocab_only = True
-    return LlamaModel(path, params)
+    with native_call():
+        if not (model := lib.lv_load_vocab(file)):
+            raise ModelError(f"Could not read the model's vocabulary: {last_error()}")
+    return LlamaModel(model)
 
 
 class Weights(LlamaModel):
     def __init__(
-        self, path: Path, placement: Placement, gpu_layers: int | None = None, outline: Outline | None = None
+        self,
+        shards: Sequence[Path],
+        placement: Placement,
+        gpu_layers: int | None = None,
+        outline: Outline | None = None,
     ) -> None:
+        self.files = [] if outline else list(map(MappedFile, shards))
+        self._changed_file = ""
         self.placement = placement
         params = lib.llama_model_default_params()
         params.devices = devices = ffi.new("ggml_backend_dev_t[]", [placement.ggml_device, ffi.NULL])
         # No layer is offloaded to the accelerator: it reads the weights in the CPU's own buffers.
         params.n_gpu_layers = 0 if placement.on_cpu else gpu_layers or -1
         params.use_extra_bufts = placement.needs_repacking or not placement.accelerator
-        super().__init__(path, params, devices, *placement.cpu.pointers(), outline=outline)
+        params.progress_callback = ffi.addressof(lib, "lv_ignore_progress")
+        path, parents = shards[0], placement.cpu.pointers()
+        with native_call():
+            if outline:
+                architecture = outline.architecture.encode()
+                model = lib.lv_load_model_outline(path_bytes(path), params, architecture, outline.vocab_size)
+            else:
+                model = lib.lv_load_model(path_bytes(path), params)
+            if model:
+                super().__init__(model, devices, *parents)
+            if not model or not lib.lv_guard_mappings(model):
+                raise failure(f"Could not load {path}", "Use a smaller model or type, or fewer gpu_layers.")
 
-        model = self.pointer
         if lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model):
             raise ModelError(f"{path} is not a decoder-only language model, which llamavision needs.")
         self.width: int = lib.llama_model_n_embd_inp(model)
@@ -86,6 +95,27 @@ class Weights(LlamaModel):
             if not (adapter := lib.lv_load_adapter(self.pointer, path_bytes(path))):
                 raise failure(f"Could not load the adapter {path.name}", "Use fewer gpu_layers.")
         self.adapters.append((adapter, scale))
+
+    def check_unchanged(self) -> None:
+        """Raises ModelError from the moment that a file of the weights is written to, or cannot be read."""
+        files = self.files
+        if not self._changed_file and lib.lv_has_lost_mapping(self.pointer):
+            self._changed_file = files[0].name
+        for file in files:
+            # A file that was closed meanwhile has not changed, although it can no longer be read.
+            if not self._changed_file and file.has_changed() and file.close.alive:
+                self._changed_file = file.name
+        if self._changed_file:
+            raise ModelError(
+                f"The model's file {self._changed_file} has been changed since it was loaded, or can no "
+                "longer be read. Load the model again. To replace a file that is in use, rename the new "
+                "file over it."
+            )
+
+    def close(self) -> None:
+        super().close()
+        for file in self.files:
+            file.close()
 
 
 def can_skip_repacking(quantised_types: Iterable[str]) -> bool:

@@ -119,11 +119,11 @@ class TileInputs:
         self._own_keys: dict[bytes, bytes] = {}
         self._lock = threading.Lock()
 
-    def preprocess(self, content: Content) -> tuple[list[Item], bool]:
+    def preprocess(self, content: Content, salt: bytes) -> tuple[list[Item], bool]:
         """Returns the content without its full-size pictures, and whether it holds newly resized pixels.
 
         A cached tile keeps only its embeddings. Any other tile is resized now, unless another job already
-        holds the resized pixels.
+        holds the resized pixels. Tiles are cached and shared under keys that begin with `salt`.
         """
         holds_pixels = False
 
@@ -133,13 +133,14 @@ class TileInputs:
                 return tile
             if tile.passes:
                 return replace(tile, passes=list(map(ready, tile.passes)))
-            if known := self._find(tile, self._own_keys.get(tile.key, tile.key)):
+            key = salt + tile.key
+            if known := self._find(tile, self._own_keys.get(key, key)):
                 return known
             check_cancelled()
             resized = tile.preprocess()[tile.index]
             if resized.key and tile.cacheable:
-                self._remember(tile.key, resized.key)
-            if known := self._find(tile, key := resized.key or tile.key):
+                self._remember(key, salt + resized.key)
+            if known := self._find(tile, key := salt + (resized.key or tile.key)):
                 return known
             holds_pixels = True
             return replace(tile, key=key, preprocess=list, input=self._resized.setdefault(key, resized))

@@ -54,7 +54,7 @@ class Engine:
     ) -> None:
         self.context_size = context.size
         self.max_pending = max_pending
-        self._vocab_size = context.weights.vocab_size
+        self._weights = context.weights
         self._kv_cache = KVCache(context, end_tokens, reuse=reuse_prefix)
         self._encoder_cache = EncoderCache(cache_bytes)
         self._scheduler = Scheduler(context, encoder, self._kv_cache, self._encoder_cache)
@@ -79,6 +79,7 @@ class Engine:
         self.check_process()
         if self._scheduler.closing:
             raise ModelError("The model is closed.")
+        self._weights.check_unchanged()
 
     def accept(self, job: Job[Any]) -> None:
         """Counts the job as pending until it is done. Call this before reading its images."""
@@ -94,7 +95,7 @@ class Engine:
         def prepare(step_aside: StepAside) -> None:
             job.clock.run_at(1)
             context = JobContext(
-                job, self._kv_cache, self._encoder_cache, self._tile_inputs, self._vocab_size
+                job, self._kv_cache, self._encoder_cache, self._tile_inputs, self._weights.vocab_size
             )
             try:
                 with working_for(job, step_aside):
@@ -110,9 +111,9 @@ class Engine:
         preparer = self._preparer if job in self._pending else self._side_preparer
         preparer.submit(job, prepare, blocking=blocking)
 
-    def preprocess(self, content: Content) -> Content:
+    def preprocess(self, content: Content, salt: bytes = b"") -> Content:
         """Resizes the images that are not cached, so that the scheduler's thread does not have to."""
-        return self._tile_inputs.preprocess(content)[0]
+        return self._tile_inputs.preprocess(content, salt)[0]
 
     def release_later(self, slots: list[Slot]) -> None:
         def release() -> None:

@@ -110,6 +110,7 @@ class Job(Generic[Result]):
 
     timeout: float | None = None
     group: object = None  # jobs in one group, such as a batch, do not use up each other's timeouts
+    salt: bytes = b""  # jobs share prefixes and encoded tiles only if their salts are equal
     clock: Clock = field(default_factory=Clock)
     started: float = field(default_factory=time.perf_counter)
     future: "Future[Result]" = field(default_factory=Future)

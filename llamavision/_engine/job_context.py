@@ -36,7 +36,7 @@ class JobContext:
 
     def preprocess(self, content: Content) -> Content:
         """Call this while preparing the job, and keep only what it returns."""
-        content, self.job.holds_pixels = self._tile_inputs.preprocess(content)
+        content, self.job.holds_pixels = self._tile_inputs.preprocess(content, self.job.salt)
         self._tile_inputs.normalize_first_pass(content)
         return content
 
@@ -67,13 +67,14 @@ class JobContext:
     def admit(self, content: Content, *, max_new_tokens: int, min_new_tokens: int = 0) -> Steps[Slot]:
         """Waits for a slot with the longest cached prefix. Reserves capacity for the rest and the answer."""
         kv_cache, keys, n_tokens = self.kv_cache, keys_of(content), count_tokens(content)
+        salt = self.job.salt
         while True:
             if self.job.blocked:
                 yield Wait(for_capacity=True)
                 continue
             # The last item is always computed, for its logits.
-            source, n_items = kv_cache.best_prefix(keys[:-1])
-            n_pending = count_tokens(content[n_items : kv_cache.pending_prefix(keys[:-1])])
+            source, n_items = kv_cache.best_prefix(keys[:-1], salt)
+            n_pending = count_tokens(content[n_items : kv_cache.pending_prefix(keys[:-1], salt)])
             self.job.waits_for_prefix = n_pending >= _MIN_SHARED_PREFIX
             if self.job.waits_for_prefix:
                 yield Wait(for_capacity=False)
@@ -84,7 +85,7 @@ class JobContext:
                 break
             yield Wait(for_capacity=True)
         self._require(n_tokens + min_new_tokens, available, slots=1)
-        slot = kv_cache.open(source, n_items)
+        slot = kv_cache.open(source, n_items, salt)
         slot.reserved, slot.pending_prompt = min(available, n_tokens + max_new_tokens), keys
         slot.checkpoints = kv_cache.checkpoints_for(content, slot.n_computed)
         if not self.job.admitted.done():

@@ -38,6 +38,7 @@ class Slot:
     """One of llama.cpp's sequence ids, and the content that the KV cache holds for it."""
 
     id: int
+    salt: bytes = b""  # only requests with this salt may start from its content
     keys: list[Key] = field(default_factory=list)
     blocks: list[_Block] = field(default_factory=list)
     # The tokens of the last block that are still to be computed, as a tile may span batches.
@@ -114,10 +115,10 @@ class KVCache:
         """Whether it pays to wait for a running request's prefix. A recurrent model cannot rewind to it."""
         return self.reuse and not self.is_recurrent
 
-    def best_prefix(self, keys: Sequence[Key]) -> tuple[Slot | None, int]:
+    def best_prefix(self, keys: Sequence[Key], salt: bytes) -> tuple[Slot | None, int]:
         """The slot that can supply the most items of `keys`, and how many."""
         best: tuple[Slot | None, int] = (None, 0)
-        for slot in [*self.active, *self._idle] if self.reuse else []:
+        for slot in [one for one in [*self.active, *self._idle] if self.reuse and one.salt == salt]:
             # A slot can beat the best prefix so far only if it also matches the item after that prefix.
             if min(len(slot.keys), len(keys)) <= best[1] or slot.keys[best[1]] != keys[best[1]]:
                 continue
@@ -126,11 +127,12 @@ class KVCache:
                 best = slot, length
         return best
 
-    def pending_prefix(self, keys: Sequence[Key]) -> int:
+    def pending_prefix(self, keys: Sequence[Key], salt: bytes) -> int:
         """How many items of `keys` a running request is about to compute."""
         if not self.shares_pending_prefixes:
             return 0
-        return max((common_length(slot.pending_prompt, keys) for slot in self.active), default=0)
+        prompts = (slot.pending_prompt for slot in self.active if slot.salt == salt)
+        return max((common_length(prompt, keys) for prompt in prompts), default=0)
 
     def checkpoints_for(self, prompt: Content, n_computed: int) -> list[int]:
         """The lengths of the prompt at which to save the state of a recurrent model, which cannot rewind.
@@ -157,8 +159,11 @@ class KVCache:
         """The tokens of a prefix that an active slot holds already, and so need no more capacity."""
         return sum(block.n_tokens for block in slot.blocks[:n_items] if block.active_ref_count) if slot else 0
 
-    def open(self, source: Slot | None = None, n_items: int = 0) -> Slot:
-        """Opens a slot with the first `n_items` of `source`, or an empty slot if they cannot be copied."""
+    def open(self, source: Slot | None = None, n_items: int = 0, salt: bytes = b"") -> Slot:
+        """Opens a slot with the first `n_items` of `source`, or an empty slot if they cannot be copied.
+
+        The slot has the salt of its source, or `salt` if it has no source.
+        """
         if source in self._idle:
             self._idle.remove(source)
             self._idle.append(source)
@@ -171,7 +176,7 @@ class KVCache:
                 return source
         if not self._free_ids:
             self._evict()
-        slot = Slot(self._free_ids.pop())
+        slot = Slot(self._free_ids.pop(), source.salt if source else salt)
         if source and n_items and n_items <= source.n_computed and self._can_rewind(source, n_items):
             self._context.copy(source.id, slot.id, source.position(n_items))
             slot.keys, slot.blocks = source.keys[:n_items], source.blocks[:n_items]
@@ -250,7 +255,8 @@ class KVCache:
         return not weights.sliding_window or 0 <= self._context.first_position(slot.id) <= oldest_needed
 
     def _covers(self, slot: Slot, other: Slot) -> bool:
-        return slot.keys[: len(other.keys)] == other.keys and self._can_rewind(slot, len(other.keys))
+        is_prefix = slot.salt == other.salt and slot.keys[: len(other.keys)] == other.keys
+        return is_prefix and self._can_rewind(slot, len(other.keys))
 
     def _evict(self, index: int = 0) -> None:
         slot = self._idle.pop(index)

@@ -184,7 +184,10 @@ class Scheduler:
         try:
             if self.closing or all(job.done for job in jobs):
                 raise AbortedError
-            work()
+            try:
+                work()
+            finally:  # nothing may be used that was computed from another file's weights
+                self._context.weights.check_unchanged()
         except Exception as error:
             failure = error
         self._running = []

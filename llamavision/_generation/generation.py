@@ -14,7 +14,7 @@ from llamavision._engine.job import NO_DRAFT, DecodeRequest, Draft, Job, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
 from llamavision._generation.drafts import MAX_DRAFT_TOKENS, Drafter
-from llamavision._generation.loops import is_looping
+from llamavision._generation.loops import LoopDetector
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.output_parser import CallParser, OutputParser
 from llamavision._generation.reasoning import ReasoningParser, ReasoningSampler
@@ -51,8 +51,10 @@ class Generation:
         self._vocab = vocab
         self._lock = threading.RLock()  # a finalizer may cancel on a thread that holds it
         self._tokens: list[int] = []
-        self._max_tokens: int = params.max_tokens
+        self._max_tokens = 0  # set once the prompt's length is known
         self._ended = False  # by the model's own choice
+        self._loops: LoopDetector | None = None
+        self._is_looping = False
         self._drafter = Drafter([])
         self._n_drafted = self._n_accepted = 0
         self._output = OutputParser(vocab, None, None, (), skip_special_tokens=False, continues=False)
@@ -68,6 +70,7 @@ class Generation:
         content: Content,
         prompt: Prompt,
         constraint: Constraint | None,
+        compile_again: Callable[[], Constraint | None],
         parse: ReplyParser | None,
         calls: CallSource | None,
         stop_words: Sequence[str],
@@ -88,6 +91,8 @@ class Generation:
             self._vocab, parser, call_parser, stop, self.params.skip_special_tokens, prompt._continues
         )
         self._constraint, self._parse, self._drafter = constraint, parse, drafter
+        if self.params.stops_loops:
+            self._loops = LoopDetector(self._vocab, partial(sampler.count_allowed, compile_again))
         self._prompt_tokens, self._image_tokens = count_tokens(content), count_tokens(tiles_of(content))
         self._preprocess = self._elapsed()
         sample = ReasoningSampler(self._vocab, sampler, parser).sample if parser else sampler.sample
@@ -106,7 +111,8 @@ class Generation:
         self, context: JobContext, prompt: Content, sample: Callable[[Floats], int], *, is_constrained: bool
     ) -> Steps[Reply]:
         content, kv_cache, logits = list(prompt), context.kv_cache, context.new_logits()
-        self._max_tokens = min(self.params.max_tokens, kv_cache.size - self._prompt_tokens)
+        room = kv_cache.size - self._prompt_tokens
+        self._max_tokens = min(self.params.max_tokens or room, room)
         slot: Slot | None = None
         # A job keeps its embeddings if the cache may not, in case it must give up its slot and start again.
         is_cached = all(tile.cacheable for tile in tiles_of(prompt))
@@ -145,9 +151,11 @@ class Generation:
                 content += self._tokens[len(content) - len(prompt) :]
         finally:
             release_slot()
-            # The caller may keep the stream, which must not keep these two alive.
-            self._constraint, self._drafter = None, Drafter([])
-        return self._finish("stop" if self._ended or self._output.stopped else "length", complete=self._ended)
+            # The caller may keep the stream, which must not keep these alive.
+            self._constraint, self._loops, self._drafter = None, None, Drafter([])
+        if self._ended or self._output.stopped:
+            return self._finish("stop", complete=self._ended)
+        return self._finish("repetition" if self._is_looping else "length")
 
     def _draft(self, slot: Slot) -> Draft:
         """A draft that fits in the slot's reservation, and so also within `max_tokens`."""
@@ -171,9 +179,8 @@ class Generation:
 
     @property
     def _is_finished(self) -> bool:
-        if self._job.done or self._ended or self._output.stopped or len(self._tokens) >= self._max_tokens:
-            return True
-        return self.params.stops_loops and is_looping(self._tokens)
+        is_cut = self._is_looping or len(self._tokens) >= self._max_tokens
+        return self._job.done or self._ended or self._output.stopped or is_cut
 
     def _admit(self, context: JobContext, content: Content, n_new_tokens: int) -> Steps[Slot | None]:
         """Waits for a slot. Returns None if the answer has begun and open sequences leave it no room."""
@@ -195,6 +202,8 @@ class Generation:
             self.events += self._output.push(token, self._constraint.call_text if self._constraint else b"")
         self._drafter.follow(token)
         self._job.notify()
+        if loops := self._loops:
+            self._is_looping = loops.is_looping(self._tokens, self._max_tokens - len(self._tokens))
 
     def _finish(self, reason: FinishReason, *, complete: bool = False) -> Reply:
         """Builds the reply. Later calls return the same reply, whatever their `reason`."""

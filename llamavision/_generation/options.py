@@ -1,6 +1,7 @@
 """The generation options. Each is declared once, in `Options`, for the library, command line and server."""
 
 import difflib
+import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -49,7 +50,7 @@ class Options(TypedDict, Generic[T], total=False):
     system: Annotated[str | None, OptionSpec("a system message")]
     thinking: Annotated[bool | None, OptionSpec("let a model that can reason do so first", False)]
     template_variables: Annotated[Mapping[str, Any] | None, OptionSpec("variables for the chat template")]
-    max_tokens: Annotated[int | None, OptionSpec("the longest answer, with its reasoning", 512, int, 1)]
+    max_tokens: Annotated[int | None, OptionSpec("the longest answer, with its reasoning", None, int, 1)]
     temperature: Annotated[float | None, _sampling("0 always takes the likeliest token", 0, float, 0, 1000)]
     top_k: Annotated[int | None, _sampling("sample from this many tokens; 0 for all", 0, int, 0, 2**31 - 1)]
     top_p: Annotated[float | None, _sampling("sample from this share of the probability", 1, float, 0, 1)]
@@ -71,6 +72,7 @@ class Options(TypedDict, Generic[T], total=False):
     ]
     parallel_tool_calls: Annotated[bool | None, OptionSpec("allow several calls in an answer", True)]
     prediction: Annotated[str | None, OptionSpec("text that the answer is likely to quote, for speed")]
+    cache_salt: Annotated[str | None, OptionSpec("share the caches only with requests of the same salt")]
     timeout: Annotated[float | None, OptionSpec("give up after this many seconds", None, float, 0)]
 
 
@@ -88,7 +90,7 @@ class GenerationParams:
     """The options once they are checked, each with its default if it was not given."""
 
     prompt: PromptOptions
-    max_tokens: int
+    max_tokens: int | None
     temperature: float
     top_k: int
     top_p: float
@@ -107,9 +109,10 @@ class GenerationParams:
     tool_choice: str | Mapping[str, str]
     parallel_tool_calls: bool
     prediction: str | None
+    cache_salt: str | None
     timeout: float | None
 
-    # Only tasks set the fields below. They are not options that a caller can give.
+    # The fields below are not options that a caller can give.
     stops_loops: bool = False
     allows_control_tokens: bool = False  # whether a constraint may match control tokens
     previous_answer: Sequence[int] = ()  # a source of drafts
@@ -135,7 +138,14 @@ class GenerationParams:
         if tools and "tools" in (variables or {}):
             raise PromptError("Give tools as an option or in template_variables, not as both.")
         prompt = PromptOptions(values.pop("detail"), values.pop("system"), thinking, variables, tools)
-        return cls(**values, prompt=prompt)
+        # A caller who names a limit gets all that the model writes within it, however much of it repeats.
+        return cls(**values, prompt=prompt, stops_loops=values["max_tokens"] is None)
+
+    @property
+    def salt(self) -> bytes:
+        """`cache_salt` as the engine takes it. The hash has a fixed length, so it can lead a tile's key."""
+        given = self.cache_salt
+        return b"" if given is None else hashlib.sha256(given.encode(errors="surrogatepass")).digest()
 
     def uncached(self) -> Self:
         """A copy that keeps pictures only briefly, as watched frames or parsed pages would fill the cache."""
@@ -166,6 +176,8 @@ def _parse_value(name: str, value: Any) -> Any:
         return bool(value)
     if name == "system" and not isinstance(value, str):
         raise PromptError(f"The system message is a string, not {type(value).__name__}.")
+    if name == "cache_salt" and not isinstance(value, str):
+        raise PromptError(f"cache_salt is a string, not {type(value).__name__}.")
     if name == "prediction":
         return _check_prediction(value)
     if name == "stop":

@@ -12,8 +12,13 @@ from llamavision.errors import IncompleteError
 # What a schema describes: its class, or Any for a JSON Schema.
 T = TypeVar("T", default=Any)
 
-FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "tool_calls"]
-_CAUSES = {"stop": "a stop string", "length": "max_tokens or the context's end", "cancelled": "close()"}
+FinishReason: TypeAlias = Literal["stop", "length", "repetition", "cancelled", "tool_calls"]
+_CAUSES = {
+    "stop": "a stop string",
+    "length": "max_tokens or the context's end",
+    "repetition": "a loop, in which the model repeated itself",
+    "cancelled": "close()",
+}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Chooses each token from the model's logits."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from random import Random
 
 import numpy as np
@@ -39,6 +41,7 @@ class Sampler:
         self._params = params
         self._random = Random(None if params.seed is None else params.seed % 2**64)
         self._counts: Counter[int] = Counter()
+        self._constrained_tokens: list[int] = []  # the reasoning is not among them
 
     def propose(self, logits: Floats) -> int:
         """Picks a token and ignores the constraint. Penalties count the token only after `accept`."""
@@ -61,8 +64,17 @@ class Sampler:
             logits[~self._constraint.allowed_tokens(likeliest)] = -np.inf
             if not self._constraint.try_accept(token := self._pick(logits)):
                 raise PromptError("The constraint cannot be followed: it refuses a token that it allowed.")
+        if self._constraint:
+            self._constrained_tokens.append(token)
         self.accept(token)
         return token
+
+    def count_allowed(self, compile_again: Callable[[], Constraint | None], tokens: Sequence[int]) -> int:
+        """How many of `tokens` could follow the answer. A constraint cannot go back, so this tries a copy."""
+        if not (self._constrained_tokens and (constraint := compile_again())):
+            return len(tokens)
+        accepted = takewhile(constraint.try_accept, [*self._constrained_tokens, *tokens])
+        return sum(1 for _ in accepted) - len(self._constrained_tokens)
 
     def _with_bias(self, logits: Floats) -> Floats:
         if len(self._biased):

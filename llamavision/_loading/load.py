@@ -90,7 +90,7 @@ def load(
     text_placement = place_model(header, text_device, cpu)
     settings = context_settings(header, context_size, max_sequences)
     LoadPlan(header, projector, text_placement, image_device, gpu_layers, settings).check_memory()
-    weights = _core.Weights(files.model, text_placement, gpu_layers)
+    weights = _core.Weights(files.shards, text_placement, gpu_layers)
     for adapter in adapters:
         with fitted_to(header, adapter) as path:
             weights.add_adapter(path, adapter.scale)
@@ -109,7 +109,9 @@ def load(
     except BusyError as error:
         raise ModelError(str(error)) from error
     # A recurrent model does not speculate, as it cannot rewind past a wrong guess.
-    pipeline = Pipeline(engine, builder, vocab, files.model, speculate=speculate and not weights.recurrent)
+    pipeline = Pipeline(
+        engine, builder, vocab, weights.files[0], speculate=speculate and not weights.recurrent
+    )
     return Model(pipeline, files, text_device, image_device if encoder else None)
 
 

@@ -58,7 +58,7 @@ class LoadPlan:
         model, n_tokens = self.model, len(self.model.metadata["tokenizer.ggml.tokens"])
         outline = _core.Outline(model.architecture, n_tokens)
         context = _core.Context(
-            _core.Weights(model.path, self.placement, self.gpu_layers, outline), self.settings
+            _core.Weights([model.path], self.placement, self.gpu_layers, outline), self.settings
         )
         uses, logits = context.memory_use(), context.n_sequences * n_tokens * _FLOAT
         uses["cpu"] += MemoryUse(compute=logits + n_tokens * _VOCABULARY_BYTES_PER_TOKEN)

@@ -187,17 +187,17 @@ async def fetch(
     """Download an untrusted http(s) URL, for `read_image` or `Clip`. A failure raises FetchError.
 
     allowed_hosts: the only hosts that may be contacted, even by a redirect. Write "name" for ports 80 and
-    443, or "name:port" for another. By default any host is allowed.
+    443, or "name:port" for another. By default, any host with a public address is allowed.
     """
-    with _downloading(url, allowed_hosts, max_bytes, timeout) as result:
+    with _downloading(url, allowed_hosts, max_bytes, timeout, only_public=allowed_hosts is None) as result:
         return await asyncio.wait_for(asyncio.wrap_future(result), timeout)
 
 
 def fetch_blocking(url: str) -> bytes:
-    """The download stops if the current request ends."""
+    """Downloads a URL of the caller's own, from any host. The download stops if the current request ends."""
     deadline = time.monotonic() + DOWNLOAD_SECONDS
     try:
-        with _downloading(url, None, MAX_DOWNLOAD_BYTES, DOWNLOAD_SECONDS) as result:
+        with _downloading(url, None, MAX_DOWNLOAD_BYTES, DOWNLOAD_SECONDS, only_public=False) as result:
             wait_until(lambda seconds: futures.wait([result], seconds).done or time.monotonic() > deadline)
             return result.result(0)
     except FetchError as error:
@@ -215,7 +215,7 @@ def redact_url(url: str) -> str:
 
 @contextmanager
 def _downloading(
-    url: str, hosts: Iterable[str] | None, max_bytes: int, timeout: float
+    url: str, hosts: Iterable[str] | None, max_bytes: int, timeout: float, *, only_public: bool
 ) -> Iterator[futures.Future[bytes]]:
     """Downloads on a thread, because a socket's timeout bounds neither a name lookup nor slow headers."""
     from llamavision._media.http_client import HttpClient  # urllib is slow to import
@@ -225,7 +225,8 @@ def _downloading(
     def run() -> None:
         with suppress(futures.InvalidStateError):  # the caller has stopped waiting
             try:
-                result.set_result(HttpClient(hosts, result).get(url.strip(), max_bytes, timeout))
+                client = HttpClient(hosts, result, only_public=only_public)
+                result.set_result(client.get(url.strip(), max_bytes, timeout))
             except Exception as error:
                 result.set_exception(error)
 

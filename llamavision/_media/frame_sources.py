@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -93,9 +93,6 @@ class FrameSelector:
     every: float | None
     check_open: Callable[[], None]  # raises once the model is closed
 
-    def is_live(self, default: bool) -> bool:
-        return default if self.live is None else self.live
-
     def latest(self, capture: Capture) -> Frames:
         """Yields the newest frame, at most once in `every` seconds. The source's last frame is never dropped.
 
@@ -139,7 +136,7 @@ def frames_to_watch(source: WatchSource, channels: Channels, selector: FrameSele
     if isinstance(source, str | os.PathLike):
         return _from_file(source, selector)
     images = list_frames(source)
-    if selector.is_live(not isinstance(images, Sequence | np.ndarray)):
+    if selector.live:
         return selector.latest(lambda _: _from_images(images, channels, snapshot))
     return selector.sample(_from_images(images, channels, lambda image: image))
 
@@ -167,9 +164,11 @@ def _from_file(path: str | os.PathLike[str], selector: FrameSelector) -> Frames:
 def _from_live_input(video: LiveInput, selector: FrameSelector) -> Frames:
     reader = open_live(video)
     # A URL may turn out to be a recording, which has a duration.
-    if not selector.is_live(not reader.has_duration):
+    is_recording = reader.has_duration or (isinstance(video, GstPipeline) and video.reads_files)
+    is_live = not is_recording if selector.live is None else selector.live
+    if not is_live:
         yield from selector.sample(_play(reader))
-    elif reader.has_duration:
+    elif is_recording:
         yield from selector.latest(partial(_in_real_time, _play(reader)))
     else:
         yield from selector.latest(partial(_reconnecting, video, reader))

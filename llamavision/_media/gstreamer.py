@@ -30,6 +30,7 @@ _OUTPUT = (
     "! matroskamux streamable=true ! fdsink sync=false fd={}"
 )
 _FINAL_APPSINK = re.compile(r"!\s*appsink\b[^!]*$")
+_FILE_READERS = ("filesrc", "multifilesrc", "splitfilesrc", "splitmuxsrc", "imagesequencesrc")
 _ERROR = re.compile(r"^(?:ERROR:|WARNING: erroneous pipeline:|Error generated\.) *(.+)", re.MULTILINE)
 _READ_TIMEOUT, _EXIT_SECONDS = 10.0, 1.0
 _PIPE_BYTES, _LOG_BYTES = 1 << 20, 1 << 16
@@ -41,6 +42,10 @@ class GstPipeline:
     name: str
     remedy: str
     may_end: bool  # if False, the end of the pipeline is a fault and not the end of the video
+
+    @property
+    def reads_files(self) -> bool:
+        return any(word in _FILE_READERS or word.startswith("uri=file:") for word in self.words)
 
 
 def csi_camera(number: str) -> GstPipeline:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import ipaddress
 import re
 import socket
 from collections.abc import Iterable
@@ -17,16 +18,34 @@ _MAX_REDIRECTS = 10
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _HEADERS = {"User-Agent": "llamavision", "Accept": "image/*,*/*;q=0.5"}
 
+_GLOBAL_UNICAST, _NAT64 = ipaddress.IPv6Network("2000::/3"), ipaddress.IPv6Network("64:ff9b::/96")
+# `ipaddress` takes parts of these for public. They are for protocols' own use, and for Azure's host agent.
+_NOT_PUBLIC = list(map(ipaddress.ip_network, ["192.0.0.0/24", "2001::/23", "168.63.129.16/32"]))
+
+
+def is_public(text: str) -> bool:
+    """Whether an IP address is on the public internet. One that wraps an IPv4 address is judged by that."""
+    address = ipaddress.ip_address(text)
+    if isinstance(address, ipaddress.IPv6Address):
+        translated = ipaddress.IPv4Address(address.packed[-4:]) if address in _NAT64 else None
+        if wrapped := address.ipv4_mapped or address.sixtofour or translated:
+            address = wrapped
+        elif address not in _GLOBAL_UNICAST:
+            return False
+    return address.is_global and not address.is_multicast and not any(address in one for one in _NOT_PUBLIC)
+
 
 class HttpClient(request.HTTPHandler, request.HTTPSHandler, request.HTTPRedirectHandler):
     """Makes one download. Its connections are shut down as soon as `result` is done or cancelled."""
 
     max_repeats = _MAX_REDIRECTS  # so that a loop meets our own limit first
 
-    def __init__(self, hosts: Iterable[str] | None, result: Future[bytes]) -> None:
+    def __init__(self, hosts: Iterable[str] | None, result: Future[bytes], *, only_public: bool) -> None:
+        """`hosts` are the only ones that may be contacted. With None, a host may have any name."""
         super().__init__()
         hosts = [hosts] if isinstance(hosts, str) else hosts
         self._hosts = None if hosts is None else {host.lower() for host in hosts}
+        self._only_public = only_public
         self._result = result
         self._redirects = 0
 
@@ -38,8 +57,10 @@ class HttpClient(request.HTTPHandler, request.HTTPSHandler, request.HTTPRedirect
         if credentials:
             token = base64.b64encode(unquote_to_bytes(credentials)).decode()
             asked.add_unredirected_header("Authorization", f"Basic {token}")
+        # A proxy would look the host up itself, where its address could not be checked.
+        opener = request.build_opener(self, request.ProxyHandler({} if self._only_public else None))
         try:
-            response = request.build_opener(self).open(self._checked(asked, "it names"), timeout=timeout)
+            response = opener.open(self._checked(asked, "it names"), timeout=timeout)
         except error.HTTPError as refusal:
             refusal.close()
             raise
@@ -61,9 +82,11 @@ class HttpClient(request.HTTPHandler, request.HTTPSHandler, request.HTTPRedirect
 
     def do_open(self, http_class: Any, req: request.Request, **options: Any) -> Any:
         result = self._result
+        connect = _connect_if_public if self._only_public else socket.create_connection
 
         class Connection(http_class):  # type: ignore[misc]
             def connect(self) -> None:
+                self._create_connection = connect
                 super().connect()
                 # The socket is duplicated, since urllib gives up its own handle once the headers are read.
                 duplicate = socket.fromfd(self.sock.fileno(), self.sock.family, self.sock.type)
@@ -83,6 +106,18 @@ class HttpClient(request.HTTPHandler, request.HTTPSHandler, request.HTTPRedirect
             if self._hosts.isdisjoint(spellings):
                 raise FetchError(f"{lead} a host that is not allowed", "host")
         return asked
+
+
+def _connect_if_public(target: tuple[str, int], *options: Any) -> socket.socket:
+    """Connects to the very address that was checked, as a second lookup of the name could give another."""
+    (host, port), failure = target, None
+    for *_, (address, *_) in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        try:
+            if is_public(str(address)):
+                return socket.create_connection((str(address), port), *options)
+        except OSError as problem:
+            failure = problem
+    raise failure or FetchError(f"{host:.60} has no public address, and is not in allowed_hosts", "host")
 
 
 def _shut_down(connection: socket.socket) -> None:

@@ -93,7 +93,7 @@ class Conversation:
         history = [*turn.history, *(message.map_images(_kept) for message in question)]
         system = self._system if params.prompt.system is None else params.prompt.system
         size = self._pipeline.engine.context_size
-        room = size - min(params.max_tokens, size // 4)
+        room = size - min(params.max_tokens or size, size // 4)
 
         def build(first: int) -> Prompt:
             return self._pipeline.builder.build(_with_system(system, history[first:]), params.prompt, size)

@@ -96,7 +96,7 @@ def start(
 
     Ending the `group` cancels the request. Requests of one group do not use up each other's timeouts.
     """
-    engine, job = pipeline.engine, Job[Result](task.params.timeout)
+    engine, job = pipeline.engine, Job[Result](task.params.timeout, salt=task.params.salt)
     engine.check_usable()
     with job.failing_on_error():
         if task.is_counted:

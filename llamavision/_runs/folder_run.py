@@ -1,24 +1,30 @@
 """A run over a folder: which pictures and pages it must ask about, and the line that each one gets."""
 
+import codecs
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import llamavision as lv
-from llamavision._runs.journal import Entry, ForeignLine, Journal, locked, open_journal
+from llamavision._files import locked
+from llamavision._runs.journal import Entry, ForeignLine, Journal, open_journal
 from llamavision._runs.scan import Fingerprint, Folder, Reading, name_bytes, name_text, stat_of
 from llamavision._runs.upgrade import VERSION, Upgrader
+from llamavision._tasks.ask import CUT_REASONS
 
 # A file whose `stat` changed but whose contents did not is hashed again in every run, until its line is
 # updated. For up to this many files, that costs less than rewriting the output.
 _MAX_STALE_STATS = 100
 _LINE_STARTS = [b'{"version": %d, "image": "' % version for version in range(1, VERSION + 1)]
 _REMEDY = "Use another file for this run"
+
+Outcome: TypeAlias = Literal["answered", "cut", "failed"]
 
 
 class _Subject(NamedTuple):
@@ -34,22 +40,28 @@ class _Subject(NamedTuple):
 @dataclass
 class Counts:
     total: int = 0  # a document that is not open yet counts as one
-    done_before: int = 0
-    failed_before: int = 0
-    answered: int = 0
-    failed: int = 0
+    # How many pictures had each outcome, in earlier runs and in this one.
+    before: Counter[Outcome] = field(default_factory=Counter)
+    now: Counter[Outcome] = field(default_factory=Counter)
     changed: int = 0  # files that changed while they were being answered
 
     @property
+    def has_failures(self) -> bool:
+        return bool(self.before["failed"] or self.now["failed"] or self.changed)
+
+    @property
     def finished(self) -> int:
-        return self.done_before + self.failed_before + self.answered + self.failed
+        return self.before.total() + self.now.total()
 
 
 @contextmanager
 def open_run(
-    folder: Folder, output: Path, task: Mapping[str, Any], *, retry_errors: bool
+    folder: Folder, output: Path, task: Mapping[str, Any], *, retry: Container[Outcome]
 ) -> Iterator["FolderRun"]:
-    """`task` is what all the lines have in common, besides the folder: `prompt`, `model` and `settings`."""
+    """`task` is what all the lines have in common, besides the folder: `prompt`, `model` and `settings`.
+
+    A picture whose earlier outcome is in `retry` is asked about again.
+    """
     if output.exists() and not output.is_file():
         raise lv.PromptError(f"{output} is not an ordinary file, which a run needs in order to resume.")
     root = folder.root.resolve()
@@ -57,20 +69,22 @@ def open_run(
         root = Path(os.path.relpath(root, home))  # so that the two can be moved together
     task = {"folder": name_text(os.fsencode(root.as_posix())), **task}
     upgrader = Upgrader(folder, root.as_posix(), output)
-    with locked(output), open_journal(output, partial(_read_entry, task, upgrader)) as journal:
+    with locked(output.resolve()), open_journal(output, partial(_read_entry, task, upgrader)) as journal:
         upgrader.warn_of_newer_pictures()
-        yield FolderRun(folder, journal, task, retry_errors)
+        yield FolderRun(folder, journal, task, retry)
 
 
 class FolderRun:
     """Call `check` for each of the folder's names. Then ask about the `images`, and `record` each answer."""
 
-    def __init__(self, folder: Folder, journal: Journal, task: Mapping[str, Any], retry_errors: bool) -> None:
+    def __init__(
+        self, folder: Folder, journal: Journal, task: Mapping[str, Any], retry: Container[Outcome]
+    ) -> None:
         self.journal = journal
         self.counts = Counts()
         self._folder = folder
         self._task = task
-        self._retry_errors = retry_errors
+        self._retry = retry
         self._n_stale_stats = 0
         self._read = lru_cache(1)(Reading)  # once for all the pages of a document
         self._running: dict[int, _Subject] = {}
@@ -78,9 +92,7 @@ class FolderRun:
     def check(self, name: bytes) -> None:
         """Counts the file's still valid results, and discards its name if nothing is left to ask."""
         kept = self._kept(name)
-        n_failed = sum(entry.failed for entry in kept)
-        self.counts.done_before += len(kept) - n_failed
-        self.counts.failed_before += n_failed
+        self.counts.before.update(map(_outcome, kept))
         self.counts.total += len(kept)
         if kept and len(kept) >= kept[0].pages:
             self._folder.discard(name)
@@ -106,9 +118,9 @@ class FolderRun:
         # neither, so the next run asks again.
         changed = reading.is_outdated()
         fingerprint = Fingerprint() if changed else reading.fingerprint
-        self.journal.add(_new_entry({**record, **fields, "file": fingerprint._asdict(), "task": self._task}))
-        self.counts.answered += "error" not in fields
-        self.counts.failed += "error" in fields
+        entry = _new_entry({**record, **fields, "file": fingerprint._asdict(), "task": self._task})
+        self.journal.add(entry)
+        self.counts.now[_outcome(entry)] += 1
         self.counts.changed += changed
 
     def _pending(self) -> Iterator[_Subject]:
@@ -131,7 +143,7 @@ class FolderRun:
 
     def _kept(self, name: bytes) -> list[Entry]:
         standing = filter(self._stands, self.journal.of(name))
-        return [entry for entry in standing if not (entry.failed and self._retry_errors)]
+        return [entry for entry in standing if _outcome(entry) not in self._retry]
 
     def _stands(self, entry: Entry) -> bool:
         path = self._folder.path(entry.name)
@@ -146,6 +158,15 @@ class FolderRun:
                 update = {"version": VERSION, "file": current._asdict()}
                 self.journal.add(_new_entry(json.loads(entry.line) | update))
         return current.sha256 == entry.sha256
+
+
+def holds_batch_results(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.peek().removeprefix(codecs.BOM_UTF8).startswith(tuple(_LINE_STARTS))
+
+
+def _outcome(entry: Entry) -> Outcome:
+    return "failed" if entry.failed else "cut" if entry.is_cut else "answered"
 
 
 def _new_entry(record: Mapping[str, Any]) -> Entry:
@@ -181,7 +202,8 @@ def _to_entry(record: Mapping[str, Any], line: bytes) -> Entry:
         raise ForeignLine("has no valid page and pages. Delete the line")
     parts = record["file"]["sha256"], record["file"].get("stat")
     fingerprint = (part if isinstance(part, str) and part.isascii() else None for part in parts)
-    return Entry(name_bytes(record["image"]), line, page, pages, bool(record.get("error")), *fingerprint)
+    failed, is_cut = bool(record.get("error")), record.get("finish_reason") in CUT_REASONS
+    return Entry(name_bytes(record["image"]), line, page, pages, failed, is_cut, *fingerprint)
 
 
 def _check_task(stored: Mapping[str, Any], task: Mapping[str, Any]) -> None:

@@ -8,31 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-import filelock
-
 import llamavision as lv
 from llamavision._files import atomically
 from llamavision._runs import temporary_database
-
-
-@contextmanager
-def locked(output: Path) -> Iterator[None]:
-    """Holds a hidden lock file beside the output, and makes the folder if need be."""
-    real = output.resolve()
-    real.parent.mkdir(parents=True, exist_ok=True)
-    path = real.with_name(f".{real.name}.lock")
-    try:
-        held = filelock.FileLock(path).acquire(timeout=0)
-    except filelock.Timeout:
-        raise lv.BusyError(f"Another run is writing {output}. Wait, or use another file.") from None
-    with held:
-        ours = path.stat()
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # Windows deletes it when it is released
-                if os.path.samestat(ours, path.stat()):
-                    path.unlink()
 
 
 class OutputFile:
@@ -95,6 +73,7 @@ class Entry(NamedTuple):
     page: int = 0
     pages: int = 0
     failed: bool = False
+    is_cut: bool = False
     sha256: str | None = None
     stat: str | None = None
 
@@ -108,9 +87,9 @@ LineReader: TypeAlias = Callable[[bytes], Entry | None]
 
 # A later entry takes an earlier one's place, but an error does not replace an answer about the same file.
 _ADD = """
-    INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)
+    INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (name, page) DO UPDATE SET
-        line = excluded.line, pages = excluded.pages, failed = excluded.failed,
+        line = excluded.line, pages = excluded.pages, failed = excluded.failed, is_cut = excluded.is_cut,
         sha256 = excluded.sha256, stat = excluded.stat
     WHERE NOT (excluded.failed AND NOT failed AND excluded.sha256 IS sha256)
 """

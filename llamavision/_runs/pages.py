@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeAlias
 
 import llamavision as lv
+from llamavision._files import has_contents, move_into_place
 from llamavision._runs.journal import Entry, Journal, OutputFile, open_journal
+from llamavision._runs.scan import stat_of
 
 Record: TypeAlias = dict[str, Any]
 
@@ -88,8 +90,31 @@ JSON_LINES = Format(json.dumps)
 
 
 def is_ordinary(output: Path) -> bool:
-    """Whether the output can be rewritten in place. A pipe cannot, nor a link, which may be /dev/stdout."""
-    return not output.is_symlink() and (output.is_file() or not output.exists())
+    """Whether the output is or will be a file, and not a pipe or a device."""
+    return output.is_file() or not output.exists()
+
+
+@contextmanager
+def replacing(output: Path, task: str, tell: Callable[[str], None]) -> Iterator[Path]:
+    """Yields the file to write pages to. An earlier output is replaced only if the block does not raise.
+
+    Until then the pages are in a file beside it. That file is named after the task, so that it cannot be
+    another document's. The caller must hold the output's lock.
+    """
+    waiting = output.with_name(f"{output.stem}.partial-{task[:8]}{output.suffix}")
+    if not has_contents(output):
+        yield output
+        waiting.unlink(missing_ok=True)
+        return
+    before = stat_of(output)
+    try:
+        yield waiting
+        if stat_of(output) not in (before, None):
+            raise lv.Error(f"{output} was changed during the run.")
+        move_into_place(waiting, output)
+    finally:
+        if has_contents(waiting):
+            tell(f"{output} is left as it was. The pages of this run are in {waiting}.")
 
 
 class Writer:

@@ -135,7 +135,7 @@ class Reading:
         return not self.fingerprint.stat and Reading(self._path).fingerprint.sha256 != self.fingerprint.sha256
 
 
-def stat_of(path: str) -> str | None:
+def stat_of(path: str | Path) -> str | None:
     try:
         return _describe(os.stat(path))  # noqa: PTH116
     except OSError:

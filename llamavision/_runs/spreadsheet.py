@@ -1,17 +1,19 @@
 """The results as CSV, in which no cell can be taken for a formula."""
 
+import codecs
 import csv
 import json
 import math
 import re
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from llamavision._files import atomically
 from llamavision._runs.journal import Entry, Journal
-from llamavision._runs.scan import name_text
+from llamavision._runs.scan import name_bytes, name_text
 
 # A column is named by the keys that lead to its value in a record.
 _Column: TypeAlias = tuple[str, ...]
@@ -39,10 +41,36 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 _NEGATIVE_NUMBER = re.compile(r"-([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
+def is_table_of(path: Path, journal: Journal) -> bool:
+    """Whether `write_csv` made this file from this journal, some of whose entries may have changed since.
+
+    A table that a spreadsheet program has saved does not count, and shows it by a header with no quotes.
+    """
+    with path.open("rb") as start:
+        if not start.peek().startswith(codecs.BOM_UTF8 + b'"image",'):
+            return False
+    csv.field_size_limit(2**31 - 1)
+    with suppress(ValueError, csv.Error), path.open(encoding="utf-8-sig", newline="") as file:
+        has_answers = False
+        for row in csv.DictReader(file):
+            if not row.get("error"):
+                has_answers = True
+                names = {row["image"], row["image"].removeprefix("'")}
+                if any(_is_row_of(row, entry) for name in names for entry in journal.of(name_bytes(name))):
+                    return True
+        return not has_answers
+    return False
+
+
+def _is_row_of(row: dict[str, str], entry: Entry) -> bool:
+    values = _values(entry, split_parsed=not row.get("parsed"))
+    return all(row.get(".".join(column)) == str(_cell(value)) for column, value in values.items())
+
+
 def write_csv(path: Path, journal: Journal) -> None:
+    """The caller must hold the table's lock."""
     columns = _columns(journal, split_parsed=True) or _columns(journal, split_parsed=False)
     split_parsed = any(column[0] == "parsed" and len(column) > 1 for column in columns)
-    path.parent.mkdir(parents=True, exist_ok=True)
     with (
         atomically(path.resolve(), is_only_writer=True) as partial,
         # Excel takes a file for UTF-8 only if it has a byte-order mark.

@@ -52,7 +52,13 @@ def download(
 
 
 def convert(
-    source: StrPath, out_dir: StrPath, *, quant: str | None = None, progress: ProgressOption = True
+    source: StrPath,
+    out_dir: StrPath,
+    *,
+    quant: str | None = None,
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+    progress: ProgressOption = True,
 ) -> ModelFiles:
     """Converts a checkpoint, in a folder or on the hub, to GGUF files in `out_dir`.
 
@@ -61,7 +67,11 @@ def convert(
     SmolLM and granite-docling need the `convert` extra.
 
     A PEFT LoRA folder becomes a single file. Pass the result's `model` to `load` as `lora`.
+
+    overwrite: whether to replace files that `out_dir` already has.
+    trust_remote_code: whether to run the checkpoint's own Python, and to read weights that are pickled.
     """
+    _check_switches(overwrite=overwrite, trust_remote_code=trust_remote_code)
     address, folder = Address.parse(source), absolute(check_text("out_dir", out_dir))
     if address.tag and quant and check_quant(quant) != address.tag.upper():
         raise ModelError(
@@ -70,7 +80,7 @@ def convert(
     chosen = check_quant(address.tag or (DEFAULT_QUANT if quant is None else quant))
 
     def write(found: Source) -> ModelFiles:
-        return convert_to_folder(Checkpoint(found), folder, chosen)
+        return convert_to_folder(Checkpoint(found, trust_remote_code), folder, chosen, overwrite=overwrite)
 
     return with_progress(progress, lambda: address.with_source(write))
 
@@ -81,17 +91,30 @@ def quantize(
     *,
     quant: str = "Q4_K_M",
     mmproj: StrPath | Literal[False] | None = None,
+    overwrite: bool = False,
     progress: ProgressOption = True,
 ) -> ModelFiles:
     """Writes a model in another type to `out_dir`, with a copy of its projector.
 
     A tag such as `":F16"` on `source` chooses the file to read, and `quant` is the type to write.
+    Files that `out_dir` already has are replaced only with `overwrite`, and the source never is.
     """
+    _check_switches(overwrite=overwrite)
     folder, quant = absolute(check_text("out_dir", out_dir)), check_quant(quant, f32=False)
     address, projector = Address.parse(source), _parse_projector(mmproj)
     return with_progress(
-        progress, lambda: quantize_to_folder(_find_files(address, projector, "F16"), folder, quant)
+        progress,
+        lambda: quantize_to_folder(
+            _find_files(address, projector, "F16"), folder, quant, overwrite=overwrite
+        ),
     )
+
+
+def _check_switches(**switches: object) -> None:
+    """A string such as "false" must not turn a safeguard off."""
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise ModelError(f"{name} is True or False, not {value!r:.60}.")
 
 
 def _parse_projector(mmproj: object) -> _Projector:

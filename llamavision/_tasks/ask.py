@@ -1,14 +1,15 @@
 """Has the model write an answer."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from typing_extensions import Self
 
 from llamavision._constraints.call_grammar import Preamble
-from llamavision._constraints.source import CallSource, Either
+from llamavision._constraints.source import CallSource, Constraint, Either
 from llamavision._constraints.tools import chosen_tools
 from llamavision._engine.job import Steps
 from llamavision._engine.job_context import JobContext
@@ -19,6 +20,24 @@ from llamavision._generation.reply import Reply
 from llamavision._prompt.prompt import Prompt
 from llamavision._tasks.task import BatchTask, Pipeline, Request
 from llamavision.errors import Error, PromptError
+
+# The finish reasons of an answer that the model had not finished.
+CUT_REASONS = ("length", "repetition")
+
+
+def is_cut(reply: Reply) -> bool:
+    return reply.finish_reason in CUT_REASONS
+
+
+def why_cut(reply: Reply, max_tokens: int | None, spell: Callable[[str], str] = str) -> str | None:
+    """Says why the answer was cut short, if it was. `spell` gives a setting's name as the user types it."""
+    if not is_cut(reply):
+        return None
+    if reply.finish_reason == "repetition":
+        return "The model began to repeat itself, and was stopped."
+    if (n_tokens := len(reply.tokens)) == max_tokens:
+        return f"It reached the limit of {n_tokens:,} tokens. Raise {spell('max_tokens')}."
+    return f"The context ran out after {n_tokens:,} tokens of answer. Raise {spell('context_size')}."
 
 
 @dataclass(frozen=True)
@@ -33,21 +52,41 @@ class Ask(BatchTask[Reply]):
         return cls(GenerationParams.parse(settings))
 
     def plan(self, pipeline: Pipeline, request: Request, context: JobContext) -> Steps[Reply]:
-        params, vocab = self.params, pipeline.vocab
-        constraint, parse = pipeline.constraints.compile(params.schema, params.regex, params.grammar)
+        params, vocab, compiler = self.params, pipeline.vocab, pipeline.constraints
+        compile_form = partial(compiler.compile, params.schema, params.regex, params.grammar)
+        form, parse = compile_form()
         prompt = self.build(pipeline, request)
-        if calls := self._allowed_calls(pipeline, prompt):
-            calling = pipeline.constraints.compile_source(calls)
-            constraint = Either(calling, constraint) if constraint and calls.preamble == "json" else calling
+        calls = self._allowed_calls(pipeline, prompt)
+
+        def with_calls(form: Constraint | None) -> Constraint | None:
+            if not calls:
+                return form
+            calling = compiler.compile_source(calls)
+            return Either(calling, form) if form and calls.preamble == "json" else calling
+
+        constraint = with_calls(form)
         pipeline.check_fit(prompt, 1)
         content, stop_words = context.preprocess(prompt._content), pipeline.builder.stop_words
         drafter = Drafter(list_sources(vocab, prompt, params, constraint) if pipeline.speculate else [])
         generation = self.generation or Generation(params, vocab)
-        return generation.begin(context, content, prompt, constraint, parse, calls, stop_words, drafter)
+        return generation.begin(
+            context,
+            content,
+            prompt,
+            constraint,
+            lambda: with_calls(compile_form()[0]),
+            parse,
+            calls,
+            stop_words,
+            drafter,
+        )
+
+    def with_params(self, **changes: Any) -> Self:
+        return replace(self, params=replace(self.params, **changes))
 
     def following(self, result: Reply) -> Self:
         """The last frame's answer is a good draft of the next one's."""
-        return replace(self, params=replace(self.params, previous_answer=result.tokens))
+        return self.with_params(previous_answer=result.tokens)
 
     def copy_of(self, result: Reply) -> Reply:
         return result

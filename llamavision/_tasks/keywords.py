@@ -11,7 +11,7 @@ from llamavision._tasks.task import BatchTask
 from llamavision.errors import PromptError
 
 # The settings that mean something when the model writes no answer of its own.
-_PROMPT_SETTINGS = {"detail", "system", "thinking", "template_variables", "timeout"}
+_PROMPT_SETTINGS = {"detail", "system", "thinking", "template_variables", "cache_salt", "timeout"}
 
 
 def task_for(

@@ -19,15 +19,14 @@ from llamavision._engine.job import Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._families import POINTING_MODELS
 from llamavision._families.family import LocateTask, PageTask
-from llamavision._generation.loops import is_looping
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
 from llamavision._media.documents.document import DecodedPage, Document, Page
 from llamavision._media.images import is_image_source, read_image
 from llamavision._media.pixels import Size
-from llamavision._tasks.ask import Ask
+from llamavision._tasks.ask import Ask, why_cut
 from llamavision._tasks.boxes import Box
-from llamavision._tasks.parse.parser import MAX_PAGE_TOKENS, FramedPage, answer_reader
+from llamavision._tasks.parse.parser import FramedPage, answer_reader
 from llamavision._tasks.task import Pipeline, Request, Task, one_picture, picture_in
 from llamavision.errors import ImageError, IncompleteError, ModelError, PromptError
 
@@ -43,7 +42,7 @@ class Locate(Task[list[Box]]):
     def parse(cls, what: object, settings: Mapping[str, Any]) -> Self:
         if not isinstance(what, str) or not what.strip():
             raise PromptError(f'locate takes what to find first, such as "the red car", not {what!r:.60}.')
-        params = GenerationParams.parse(settings, max_tokens=MAX_PAGE_TOKENS)
+        params = GenerationParams.parse(settings)
         return cls(replace(params, stops_loops=True, allows_control_tokens=True), " ".join(what.split()))
 
     def read(self, pipeline: Pipeline, prompt: object, images: Any) -> Request:
@@ -79,7 +78,7 @@ class Locate(Task[list[Box]]):
             return reply
 
         def to_boxes(reply: Reply) -> list[Box]:
-            _check_whole(reply)
+            _check_whole(reply, self.params.max_tokens)
             seen_size = encoder.target_size(framed.size, self.params.prompt.detail)
             boxes = dict.fromkeys(map(framed.on_page, read(reply.text, seen_size)))
             return [box for box in boxes if box.left < box.right and box.top < box.bottom]
@@ -102,15 +101,11 @@ def _part_reader(task: PageTask, what: str) -> _BoxReader:
     return read
 
 
-def _check_whole(reply: Reply) -> None:
-    if reply.finish_reason != "length":
-        return
-    if not is_looping(reply.tokens):
-        raise IncompleteError(
-            f"The model had not finished after {len(reply.tokens):,} tokens, so boxes may be missing. "
-            "Raise max_tokens or context_size, or look at a part of the picture."
-        )
-    warnings.warn("The model began to repeat itself, and was stopped. Boxes may be missing.", stacklevel=1)
+def _check_whole(reply: Reply, max_tokens: int | None) -> None:
+    if cause := why_cut(reply, max_tokens):
+        if reply.finish_reason == "length":
+            raise IncompleteError(f"The answer was cut short, so boxes may be missing. {cause}")
+        warnings.warn(f"{cause} Boxes may be missing.", stacklevel=1)
 
 
 _EDGES = ("left", "top", "right", "bottom")

@@ -5,13 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeAlias
 
 from typing_extensions import Self
 
 from llamavision._constraints.compiler import ConstraintCompiler
-from llamavision._core import Vocab
+from llamavision._core import MappedFile, Vocab
 from llamavision._engine.engine import Engine
 from llamavision._engine.job import Result, Steps
 from llamavision._engine.job_context import JobContext
@@ -35,13 +34,13 @@ class Pipeline:
     """A loaded model's parts. They stay open while a Model, Stream, Conversation or Sequence holds this."""
 
     def __init__(
-        self, engine: Engine, builder: PromptBuilder, vocab: Vocab, model: Path, *, speculate: bool
+        self, engine: Engine, builder: PromptBuilder, vocab: Vocab, file: MappedFile, *, speculate: bool
     ) -> None:
         self.engine = engine
         self.builder = builder
         self.vocab = vocab
         self.speculate = speculate
-        self.constraints = ConstraintCompiler(vocab, model, looks_ahead=speculate)
+        self.constraints = ConstraintCompiler(vocab, file, looks_ahead=speculate)
         # Also runs when the pipeline is dropped, and at exit.
         self.close = weakref.finalize(self, _close, engine, self.constraints)
 

@@ -49,6 +49,7 @@ def create_app(
     max_images: int = 64,
     max_pixels: int = 64_000_000,
     max_pending: int = 32,
+    max_tokens: int | None = None,
 ) -> Starlette:
     """An ASGI app that serves `model`, which stays the caller's to close. A bad argument raises ValueError.
 
@@ -59,12 +60,13 @@ def create_app(
     image_hosts: the hosts that images may be fetched from. With none, only data URLs are taken.
     max_body_bytes, max_images, max_pixels: limits on one request, which count all its images together.
     max_pending: how many unfinished requests to accept before answering 429.
+    max_tokens: the longest answer, whatever a client asks for.
     """
     if not isinstance(model, lv.Model):
         raise ValueError(f"create_app takes what llamavision.load returns, not {type(model).__name__}.")
     if api_key is not None and not (isinstance(api_key, str) and re.fullmatch("[!-~]+", api_key)):
         raise ValueError("An API key is one or more ASCII letters, digits and signs, with no spaces.")
-    limits = Limits(max_body_bytes, max_images, max_pixels, max_pending)
+    limits = Limits(max_body_bytes, max_images, max_pixels, max_pending, max_tokens)
     hosts = _check_entries("allowed_hosts", allowed_hosts)
     origins = _check_entries("allowed_origins", allowed_origins)
     image_hosts = _check_entries("image_hosts", image_hosts)

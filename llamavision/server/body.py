@@ -30,10 +30,11 @@ class Limits:
     max_images: int
     max_pixels: int
     max_pending: int
+    max_tokens: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if type(value) is not int or value < 1:
+            if (type(value) is not int or value < 1) and (name, value) != ("max_tokens", None):
                 raise ValueError(f"{name} is an integer from 1 up, not {value!r:.60}.")
 
 

@@ -1,5 +1,6 @@
 """Joins a protocol to the service. Every POST route is made here, with the same limits and cancelling."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ from llamavision.server.errors import APIError, json_response
 from llamavision.server.middleware import STREAM_FAILURE, SUMMARY, AsgiEndpoint, cancel_on_disconnect
 from llamavision.server.query import Query
 from llamavision.server.service import Answers, Piece, Service, Ticket
+
+# The fields by which a client may set itself apart from others at its address. Every protocol takes them.
+CLIENT_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
 
 
 class Responder(ABC):
@@ -88,9 +92,10 @@ def post_route(service: Service, path: str, handle: Callable[[Call], Awaitable[N
     async def endpoint(scope: Scope, receive: Receive, send: Send) -> None:
         # Admission comes before the body is read, so that a request that is refused costs no memory.
         with service.admit() as ticket:
-            body = await read_body(Request(scope, receive), service.limits.max_body_bytes)
+            body = await read_body(request := Request(scope, receive), service.limits.max_body_bytes)
             ticket.body_bytes = len(body)
             call = Call(service, ticket, parse_object(body), scope, receive, send)
+            ticket.cache_salt = _cache_salt(request, call._fields)
             del body
             try:
                 await cancel_on_disconnect(receive, partial(work, call))
@@ -98,6 +103,15 @@ def post_route(service: Service, path: str, handle: Callable[[Call], Awaitable[N
                 scope[SUMMARY] = _summary(ticket.usage) if ticket.usage else ""
 
     return Route(path, AsgiEndpoint(endpoint), methods=["POST"])
+
+
+def _cache_salt(request: Request, fields: Json) -> str:
+    """Keeps each client's prompts and pictures from the others, who could tell what is cached.
+
+    A proxy's header is added to the address and does not replace it, since any client can write that header.
+    """
+    address = request.client and request.client.host, request.headers.getlist("x-forwarded-for")
+    return json.dumps([*address, *map(fields.get, CLIENT_FIELDS)])
 
 
 def _summary(usage: lv.Usage) -> str:

@@ -10,9 +10,6 @@ from llamavision.errors import PixelLimitError
 from llamavision.server.body import Limits, raise_with
 from llamavision.server.errors import APIError, invalid
 
-# A `max_tokens` that sets no limit. The library still ends an answer when the context is full.
-NO_LIMIT = 2**31
-
 FETCH_SECONDS = 30.0
 
 # Decoding a video may take a minute. Its request gives up its turn to be prepared meanwhile, so that requests

@@ -18,10 +18,6 @@ from llamavision.server.query import Attachment, AttachmentReader, Query
 
 Result = TypeVar("Result")
 
-# The default for max_tokens when the model reasons. The library's default seldom leaves room for the answer.
-_REASONING_MAX_TOKENS = 4096
-# The default for max_tokens with a document model, whose answer is a whole page.
-_PAGE_MAX_TOKENS = 8192
 # Text that is far too long for the context is refused by its length, as tokenising megabytes is slow.
 # Prose has about 4 characters a token.
 _MAX_CHARACTERS_PER_TOKEN = 16
@@ -37,6 +33,7 @@ class Ticket:
 
     places: int = 1  # one for each answer
     body_bytes: int = 0
+    cache_salt: str = ""
     usage: lv.Usage | None = None
 
 
@@ -82,7 +79,7 @@ class Service:
         """Leaving the block cancels the answers that are unfinished, and records them all in the metrics."""
         self._widen(ticket, query.n_answers)
         answers = Answers(
-            self.model, await self._request(ticket, query), self._options(query), query.n_answers
+            self.model, await self._request(ticket, query), self._task(ticket, query), query.n_answers
         )
         try:
             yield answers
@@ -124,15 +121,14 @@ class Service:
     def _thinks(self, query: Query) -> bool:
         return self.model.thinks_by_default if query.thinking is None else query.thinking
 
-    def _options(self, query: Query) -> lv.Options:
-        options = query.options.copy()
+    def _task(self, ticket: Ticket, query: Query) -> Ask:
+        options = query.options | {"cache_salt": ticket.cache_salt}
         if self.model.page_format == "doctags":
             # DocTags are control tokens. One of docling's presets asks to skip them, which loses the markup.
             options["skip_special_tokens"] = False
-            options["max_tokens"] = options.get("max_tokens") or _PAGE_MAX_TOKENS
-        elif self._thinks(query):
-            options["max_tokens"] = options.get("max_tokens") or _REASONING_MAX_TOKENS
-        return options
+        task, cap = Ask.parse(options), self.limits.max_tokens
+        # The cap is set after parsing, so that a loop is still stopped if the client named no limit.
+        return task.with_params(max_tokens=min(cap, task.params.max_tokens or cap)) if cap else task
 
     def _n_pending(self) -> int:
         return sum(ticket.places for ticket in self._tickets)
@@ -166,12 +162,10 @@ class Piece:
 
 
 class Answers:
-    def __init__(
-        self, model: lv.Model, build: Callable[[], lv.Prompt], options: lv.Options, count: int
-    ) -> None:
+    def __init__(self, model: lv.Model, build: Callable[[], lv.Prompt], task: Ask, count: int) -> None:
         self._model = model
         self._build = build
-        self._options = options
+        self._task = task
         self._count = count
         self._streams: list[lv.Stream] = []
 
@@ -205,11 +199,9 @@ class Answers:
         return replies
 
     def _start(self) -> lv.Stream:
-        seed = self._options.get("seed")
-        options = self._options | {"seed": None if seed is None else seed + len(self._streams)}
-        self._streams.append(
-            lv.Stream(self._model._pipeline, Ask.parse(options), self._build, blocking=False)
-        )
+        seed = self._task.params.seed
+        task = self._task.with_params(seed=None if seed is None else seed + len(self._streams))
+        self._streams.append(lv.Stream(self._model._pipeline, task, self._build, blocking=False))
         return self._streams[-1]
 
     async def _pieces(self, index: int, stream: lv.Stream) -> AsyncIterator[Piece]:

@@ -37,7 +37,6 @@ struct llama_vocab;
 struct llama_model_params {
     ggml_backend_dev_t * devices;
     int32_t n_gpu_layers;
-    bool vocab_only;
     bool use_extra_bufts;
     bool (*progress_callback)(float, void *);
     ...;

@@ -11,7 +11,7 @@ import pytest
 
 import llamavision as lv
 from llamavision._runs import pages
-from llamavision._runs.journal import locked
+from llamavision._files import locked
 from tests.documents.samples import MARKDOWN, SCRIPT, drawn, noisy_tiff, numbered, with_broken_page
 from tests.engine.tools import wait_until
 from tests.pictures import CAT

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import llamavision as lv
-from llamavision._generation.loops import is_looping
+
 from tests.documents.samples import (
     HEADING,
     MARKDOWN,

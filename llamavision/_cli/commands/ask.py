@@ -48,8 +48,7 @@ def run_ask(arguments: Namespace) -> None:
             result = output.print_stream(
                 model.stream(question or "", images, **flags.answer_options(arguments))
             )
-            if result.finish_reason == "length":
-                print("llamavision: the answer was cut short; raise --max-tokens", file=sys.stderr)
+            output.report_cut(result, arguments.max_tokens)
         else:
             result = model._run(task, question, images)
     if arguments.json:

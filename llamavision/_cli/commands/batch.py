@@ -3,18 +3,20 @@
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import llamavision as lv
-from llamavision._cli import flags, output
+from llamavision._cli import flags, inputs, output
+from llamavision._files import has_contents, locked
 from llamavision._requests.each import REQUEST_ERRORS, find_mistake, run_each
 from llamavision._runs import temporary_database
-from llamavision._runs.folder_run import Counts, open_run
-from llamavision._runs.scan import FILE_SUFFIXES, Folder
-from llamavision._runs.spreadsheet import write_csv
-from llamavision._tasks.task import BatchTask
+from llamavision._runs.folder_run import Counts, FolderRun, open_run
+from llamavision._runs.scan import FILE_SUFFIXES, Folder, stat_of
+from llamavision._runs.spreadsheet import is_table_of, write_csv
+from llamavision._tasks.task import BatchTask, Pipeline
 
 _SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".ods")
 
@@ -28,7 +30,12 @@ def add_batch_arguments(parser: ArgumentParser) -> None:
         "-o", "--output", type=Path, required=True, help="a JSON Lines file; if it exists, the run goes on"
     )
     parser.add_argument("--csv", type=Path, metavar="FILE", help="at the end, also write all results as CSV")
-    parser.add_argument("--retry-errors", action="store_true", help="ask again about pictures that failed")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="let --csv replace a file that is not this run's"
+    )
+    retry = partial(parser.add_argument, action="append_const", dest="retry", default=[])
+    retry("--retry-errors", const="failed", help="ask again about pictures that failed")
+    retry("--retry-cut", const="cut", help="ask again about pictures whose answer was cut short")
     parser.add_argument("--password", help="the password of the encrypted PDFs")
     flags.add_task_arguments(parser)
     parser.add_argument(
@@ -39,7 +46,7 @@ def add_batch_arguments(parser: ArgumentParser) -> None:
     flags.add_answer_arguments(parser)
 
 
-def run_batch(arguments: Namespace) -> None:
+def run_batch(arguments: Namespace) -> int:
     task = flags.read_task(arguments, arguments.question)
     _check(arguments)
     with temporary_database() as database:
@@ -50,7 +57,8 @@ def run_batch(arguments: Namespace) -> None:
             raise lv.ImageError(f"There are no pictures in {arguments.folder}: no name ends in {suffixes}.")
         # No picture comes twice, so a cache of encoded ones would only fill up.
         with flags.load_model(arguments, cache_bytes=0, progress=not arguments.quiet) as model:
-            _run_on(folder, model, task, arguments)
+            counts = _run_on(folder, model, task, arguments)
+    return 1 if counts.has_failures else 0
 
 
 def _check(arguments: Namespace) -> None:
@@ -64,11 +72,14 @@ def _check(arguments: Namespace) -> None:
     # Some file systems ignore case.
     if table and str(table.resolve()).lower() == str(output.resolve()).lower():
         raise lv.PromptError("--csv needs a file of its own, as -o is JSON Lines. Try -o results.jsonl.")
+    inputs.check_text_target("-o", output, arguments)
+    if table:
+        inputs.check_text_target("--csv", table, arguments)
     if output.suffix.lower() in _SPREADSHEET_SUFFIXES:
         warnings.warn(f"{output} gets JSON Lines, whatever its name. For CSV, add --csv FILE.", stacklevel=1)
 
 
-def _run_on(folder: Folder, model: lv.Model, task: BatchTask[Any], arguments: Namespace) -> None:
+def _run_on(folder: Folder, model: lv.Model, task: BatchTask[Any], arguments: Namespace) -> Counts:
     if model.vision_device is None:
         raise lv.ImageError("This model reads only text: it has no projector. Pass --mmproj.")
     task = task.for_model(pipeline := model._pipeline)
@@ -76,37 +87,67 @@ def _run_on(folder: Folder, model: lv.Model, task: BatchTask[Any], arguments: Na
         raise mistake
     settings = flags.hash_settings(arguments, options=arguments.options, extract=arguments.extract)
     shared = {"prompt": arguments.question, "model": model.files.fingerprint(), "settings": settings}
-    with open_run(folder, arguments.output, shared, retry_errors=arguments.retry_errors) as run:
-        counts, quiet = run.counts, arguments.quiet
-        with output.progress_bar(
-            "pictures", quiet, iterable=folder, desc="Checking", delay=2, leave=False
-        ) as names:
-            for name in names:
-                run.check(name)
-        requests = ((arguments.question, image) if task.takes_prompt else image for image in run.images())
-        begin = partial(run_each, pipeline, task, requests, concurrency=arguments.jobs, keep_errors=True)
-        with (
-            lv.Results(begin) as outcomes,
-            output.progress_bar("pictures", quiet, total=counts.total, initial=counts.finished) as bar,
-        ):
-            for index, outcome in outcomes:
-                run.record(index, _fields(task, run.path(index), outcome))
-                bar.total = counts.total
-                bar.update()
-        if counts.failed or counts.failed_before or counts.changed or not quiet:
+    with ExitStack() as stack:
+        run = stack.enter_context(open_run(folder, arguments.output, shared, retry=arguments.retry))
+        if arguments.csv:
+            stack.enter_context(locked(arguments.csv.resolve()))
+            _check_table(run, arguments)
+        table_before = arguments.csv and stat_of(arguments.csv)
+        _answer(folder, run, pipeline, task, arguments)
+        counts = run.counts
+        if not arguments.quiet or counts.has_failures or counts.now["cut"] or counts.before["cut"]:
             print(f"{arguments.output}: {_summary(counts, folder.n_skipped)}", file=sys.stderr)
         if arguments.csv:
+            if stat_of(arguments.csv) != table_before:  # someone has saved it during the run
+                _check_table(run, arguments)
             write_csv(arguments.csv, run.journal)
+    return counts
+
+
+def _check_table(run: FolderRun, arguments: Namespace) -> None:
+    table = arguments.csv
+    if not arguments.overwrite and has_contents(table) and not is_table_of(table, run.journal):
+        raise lv.PromptError(
+            f"{table} exists, and is not the table that batch made of {arguments.output}. "
+            "Choose another name, or pass --overwrite to replace it."
+        )
+
+
+def _answer(
+    folder: Folder, run: FolderRun, pipeline: Pipeline, task: BatchTask[Any], arguments: Namespace
+) -> None:
+    counts, quiet = run.counts, arguments.quiet
+    with output.progress_bar(
+        "pictures", quiet, iterable=folder, desc="Checking", delay=2, leave=False
+    ) as names:
+        for name in names:
+            run.check(name)
+    requests = ((arguments.question, image) if task.takes_prompt else image for image in run.images())
+    begin = partial(run_each, pipeline, task, requests, concurrency=arguments.jobs, keep_errors=True)
+    with (
+        lv.Results(begin) as outcomes,
+        output.progress_bar("pictures", quiet, total=counts.total, initial=counts.finished) as bar,
+    ):
+        for index, outcome in outcomes:
+            run.record(index, _fields(task, run.path(index), outcome))
+            bar.total = counts.total
+            bar.update()
 
 
 def _summary(counts: Counts, n_skipped: int) -> str:
-    text = f"{counts.answered:,} answered, {counts.failed:,} failed, {counts.done_before:,} done before"
-    if counts.failed_before:
-        text += f", {counts.failed_before:,} failed before"
-    if n_skipped:
-        text += f", {n_skipped:,} skipped for their file type"
-    if counts.failed or counts.failed_before:
+    now, before = counts.now, counts.before
+    text = f"{now['answered']:,} answered, {now['failed']:,} failed, {before['answered']:,} done before"
+    for count, what in [
+        (now["cut"], "cut short"),
+        (before["cut"], "cut short before"),
+        (before["failed"], "failed before"),
+        (n_skipped, "skipped for their file type"),
+    ]:
+        text += f", {count:,} {what}" if count else ""
+    if now["failed"] or before["failed"]:
         text += "; --retry-errors asks again about those that failed"
+    if now["cut"] or before["cut"]:
+        text += "; --retry-cut asks again about those that were cut"
     if counts.changed:
         text += f"; {counts.changed:,} changed while being read, so run again"
     return text

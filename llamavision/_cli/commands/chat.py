@@ -39,7 +39,7 @@ def run_chat(arguments: Namespace) -> None:
                     print(_HELP, file=sys.stderr)
                 else:
                     with chat.stream(line, images, **options) as stream:
-                        output.print_stream(stream)
+                        output.report_cut(output.print_stream(stream), arguments.max_tokens)
                     images = []
             except lv.Error as error:
                 if isinstance(error, lv.ImageError) and not command.startswith("/"):

@@ -16,7 +16,7 @@ def add_locate_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("what", help='what to find, such as "red car"')
     parser.add_argument("--draw", type=Path, metavar="FILE", help="also write the picture with its boxes")
     parser.add_argument("--json", action="store_true", help="print the picture's size and the boxes as JSON")
-    parser.add_argument("--max-tokens", type=int, help="the longest answer (default: 8192)")
+    parser.add_argument("--max-tokens", type=int, help="the longest answer")
     flags.add_document_arguments(parser)
     flags.add_model_arguments(parser)
     flags.add_answer_arguments(parser, only={"detail", "timeout"})
@@ -31,7 +31,7 @@ def run_locate(arguments: Namespace) -> None:
     if arguments.draw:
         if arguments.draw.suffix.lower() not in _DRAWING_SUFFIXES:
             raise lv.PromptError(f"--draw takes a file that ends in {', '.join(_DRAWING_SUFFIXES)}.")
-        inputs.refuse_overwriting("--draw", arguments.draw, arguments.picture, "picture")
+        inputs.check_target("--draw", arguments.draw, arguments, arguments.picture)
     with flags.load_model(arguments) as model:
         settings = {name: getattr(arguments, name) for name in ("detail", "max_tokens", "timeout")}
         boxes = model.locate(arguments.what, document, **settings)

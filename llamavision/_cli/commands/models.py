@@ -82,11 +82,18 @@ def add_convert_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("out_dir", metavar="FOLDER", help="where the model and its projector go")
     parser.add_argument("-q", "--quant", help="F16, Q4_K_M and the like (default: Q8_0; F16 for an adapter)")
+    parser.add_argument("--overwrite", action="store_true", help="replace files that the folder already has")
+    parser.add_argument(
+        "--trust-remote-code",
+        action="store_true",
+        help="run the checkpoint's Python, and read pickled weights",
+    )
     parser.add_argument("--json", action="store_true", help="print the files' paths as JSON")
 
 
 def run_convert(arguments: Namespace) -> None:
-    _print_files(lv.convert(arguments.source, arguments.out_dir, quant=arguments.quant), arguments.json)
+    options = {name: getattr(arguments, name) for name in ("quant", "overwrite", "trust_remote_code")}
+    _print_files(lv.convert(arguments.source, arguments.out_dir, **options), arguments.json)
 
 
 def add_quantize_arguments(parser: ArgumentParser) -> None:
@@ -94,12 +101,13 @@ def add_quantize_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("out_dir", metavar="FOLDER", help="where the model and a copy of its projector go")
     parser.add_argument("-q", "--quant", default="Q4_K_M", help="Q8_0, Q6_K and the like (default: Q4_K_M)")
     parser.add_argument("--mmproj", help="the vision projector, if it is not found beside the model")
+    parser.add_argument("--overwrite", action="store_true", help="replace files that the folder already has")
     parser.add_argument("--json", action="store_true", help="print the files' paths as JSON")
 
 
 def run_quantize(arguments: Namespace) -> None:
-    files = lv.quantize(arguments.source, arguments.out_dir, quant=arguments.quant, mmproj=arguments.mmproj)
-    _print_files(files, arguments.json)
+    options = {name: getattr(arguments, name) for name in ("quant", "mmproj", "overwrite")}
+    _print_files(lv.quantize(arguments.source, arguments.out_dir, **options), arguments.json)
 
 
 def _print_files(files: lv.ModelFiles, as_json: bool) -> None:

@@ -5,15 +5,16 @@ import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack, closing
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
 import llamavision as lv
 from llamavision._cli import flags, inputs
 from llamavision._cli.output import draw_boxes, progress_bar
+from llamavision._files import locked
 from llamavision._runs import pages
-from llamavision._runs.journal import locked
-from llamavision._runs.scan import Reading
+from llamavision._runs.folder_run import holds_batch_results
 
 _DEFAULT_MODEL = "granite-docling"
 _FORMATS = {".json": pages.JSON, ".jsonl": pages.JSON_LINES}
@@ -28,7 +29,7 @@ def add_parse_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="write JSON, with each block's box")
     parser.add_argument("--draw", type=Path, metavar="FOLDER", help="also write each page with its boxes")
-    parser.add_argument("--max-tokens", type=int, help="the longest answer for a page (default: 8192)")
+    parser.add_argument("--max-tokens", type=int, help="the longest answer for a page")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
     flags.add_document_arguments(parser)
     flags.add_model_arguments(parser)
@@ -41,27 +42,34 @@ def run_parse(arguments: Namespace) -> None:
     # The arguments are checked before the model loads, so that a mistake fails before any download.
     flags.answer_options(arguments)
     document = inputs.open_document(arguments.document, arguments)
-    _prepare_targets(arguments)
-    output, source = arguments.output, inputs.local_file(arguments.document)
+    output = _find_output(arguments)
+    if arguments.draw:
+        arguments.draw.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=arguments.draw).close()  # raises if nothing can be written there
     with ExitStack() as stack:
-        if to_file := output and pages.is_ordinary(output):
+        if output and pages.is_ordinary(output):
             stack.enter_context(locked(output))
         model = stack.enter_context(flags.load_model(arguments, progress=not arguments.quiet))
         if arguments.draw and model.page_format != "doctags":
             raise lv.PromptError(f"This model gives no boxes to draw. Use -m {_DEFAULT_MODEL}.")
         saved = None
-        if source and to_file:
-            hashes = {"document": Reading(source).fingerprint.sha256, "model": model.files.fingerprint()}
+        if output and pages.is_ordinary(output):
+            hashes = {"document": document._stored.sha256(), "model": model.files.fingerprint()}
             task = flags.hash_settings(arguments, **hashes, dpi=arguments.dpi)
             saved = stack.enter_context(pages.saved_pages(output, task, {page.number for page in document}))
-        failed = _parse(model, document, saved, Path(source or "page").stem, arguments)
-    if failed:
-        numbers = ",".join(map(str, sorted(failed)))
-        raise lv.Error(f"{len(failed):,} of {len(document):,} pages are incomplete: {numbers}.")
+            tell = partial(print, "llamavision:", file=sys.stderr)
+            output = stack.enter_context(pages.replacing(output, task, tell))
+        if failed := _parse(model, document, saved, output, arguments):
+            numbers = ",".join(map(str, sorted(failed)))
+            raise lv.Error(f"{len(failed):,} of {len(document):,} pages are incomplete: {numbers}.")
 
 
 def _parse(
-    model: lv.Model, document: lv.Document, saved: pages.SavedPages | None, stem: str, arguments: Namespace
+    model: lv.Model,
+    document: lv.Document,
+    saved: pages.SavedPages | None,
+    output: Path | None,
+    arguments: Namespace,
 ) -> list[int]:
     """Returns the numbers of the pages that are incomplete."""
     wanted = {page.number: page for page in document}
@@ -72,10 +80,11 @@ def _parse(
     suffix = arguments.output.suffix.lower() if arguments.output else ""
     form = _FORMATS.get(suffix, pages.JSON if arguments.json else pages.MARKDOWN)
     # When the pages are printed to the terminal, a progress bar would break them up.
-    quiet = arguments.quiet or (not arguments.output and sys.stdout.isatty())
+    quiet = arguments.quiet or (not output and sys.stdout.isatty())
+    stem = Path(arguments.document).stem if os.path.isfile(arguments.document) else "page"  # noqa: PTH113 (never raises)
     failed = []
     with (
-        closing(pages.Writer(arguments.output, form, wanted)) as writer,
+        closing(pages.Writer(output, form, wanted)) as writer,
         progress_bar("pages", quiet, total=len(wanted), initial=len(done)) as bar,
     ):
         for record in chain(done.values(), map(pages.to_record, parsed)):
@@ -91,13 +100,15 @@ def _parse(
     return failed
 
 
-def _prepare_targets(arguments: Namespace) -> None:
-    if arguments.output == Path("-"):
-        arguments.output = None
-    if output := arguments.output:
-        if output.is_dir():
-            raise lv.PromptError(f"-o takes a file, and {output} is a folder.")
-        inputs.refuse_overwriting("-o", output, arguments.document, "document")
-    if arguments.draw:
-        arguments.draw.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=arguments.draw).close()  # raises if nothing can be written there
+def _find_output(arguments: Namespace) -> Path | None:
+    """The file to write, which is never a link to one. None means stdout."""
+    output: Path | None = arguments.output
+    # Opening /dev/stdout again would empty a file that the shell appends to.
+    if output is None or output in map(Path, ["-", "/dev/stdout", "/dev/fd/1"]):
+        return None
+    if output.is_dir():
+        raise lv.PromptError(f"-o takes a file, and {output} is a folder.")
+    inputs.check_text_target("-o", output, arguments, arguments.document)
+    if output.is_file() and holds_batch_results(output):
+        raise lv.PromptError(f"{output} holds the results of llamavision batch. Choose another name for -o.")
+    return output.resolve() if output.is_symlink() and pages.is_ordinary(output) else output

@@ -18,6 +18,7 @@ _LISTS = {
     "image_hosts": ("--image-host", "HOST[:PORT]", "fetch images from this host"),
 }
 _LIMITS = {
+    "max_tokens": "the longest answer, whatever a client asks for (default: what the context holds)",
     "max_body_bytes": "the largest request, with any images that it has fetched (default: 32 MiB)",
     "max_images": "the most images, pages and frames in one request (default: 64)",
     "max_pixels": "the most pixels in all of one request's images (default: 64 million)",
@@ -36,6 +37,9 @@ def add_serve_arguments(parser: ArgumentParser) -> None:
         metavar="KEY",
         default=os.environ.get("LLAMAVISION_API_KEY"),
         help="require this key (default: $LLAMAVISION_API_KEY, which other users cannot see)",
+    )
+    group.add_argument(
+        "--no-api-key", action="store_true", help="let other machines connect although no key is set"
     )
     for name, (flag, metavar, summary) in _LISTS.items():
         group.add_argument(flag, dest=name, action="append", metavar=metavar, help=f"{summary}; repeatable")
@@ -58,14 +62,14 @@ def run_serve(arguments: Namespace) -> None:
     # uvicorn raises SIGTERM again once it has stopped, which would kill the process before the model closes.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # The port is opened before the model loads, so that a port in use fails before any download.
-    with _listen(arguments.host, arguments.port) as listener, flags.load_model(arguments) as model:
+    with _listen(arguments) as listener, flags.load_model(arguments) as model:
         try:
             app = create_app(model, name=arguments.name or _hub_name(arguments.model), **options)
         except ValueError as error:
             raise lv.Error(str(error)) from error
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
         logging.getLogger("llamavision.server").setLevel(logging.INFO)
-        Runner(app, listener, partial(_announce, listener, keyed=arguments.api_key is not None)).run()
+        Runner(app, listener, partial(_announce, listener)).run()
 
 
 def _read_port(text: str) -> int:
@@ -79,24 +83,28 @@ def _hub_name(source: str | None) -> str | None:
     return None if source is None or os.path.exists(os.path.expanduser(source)) else source  # noqa: PTH110, PTH111 (never raise)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(arguments: Namespace) -> socket.socket:
+    host, port = arguments.host, arguments.port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host.strip("[]"), port), family=family, backlog=2048)
     except (OSError, TypeError) as error:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise lv.Error(f"Cannot listen on {host}:{port}: {reason}. Try another --port or --host.") from error
+    is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    if not (is_local or arguments.api_key or arguments.no_api_key):
+        listener.close()
+        raise lv.Error(
+            "On this --host, anyone who can reach the port could use the server. "
+            "Set a key in LLAMAVISION_API_KEY, or pass --no-api-key to do without one."
+        )
     # Connections inherit this. Without it, small pieces of an answer wait for the client's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
-def _announce(listener: socket.socket, *, keyed: bool) -> None:
+def _announce(listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     address = ipaddress.ip_address(host)
-    if not address.is_loopback and not keyed:
-        print(
-            "llamavision: warning: anyone who can reach this port may use it; set --api-key", file=sys.stderr
-        )
     shown = "localhost" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
     print(f"The page is at http://{shown}:{port}/ and the API at http://{shown}:{port}/v1", flush=True)

@@ -30,7 +30,9 @@ def add_watch_arguments(parser: ArgumentParser) -> None:
         help="the time between frames (default: 1 in a file, 0 when live)",
     )
     parser.add_argument(
-        "--live", action=BooleanOptionalAction, help="drop frames to stay current (default: all but files)"
+        "--live",
+        action=BooleanOptionalAction,
+        help="drop frames to stay current (default: all but recordings)",
     )
     parser.add_argument(
         "--no-reuse", action="store_false", dest="reuse", help="ask even when the scene has not changed"
@@ -74,6 +76,9 @@ def run_watch(arguments: Namespace) -> None:
                     elif not (seen.reused and was_reused):
                         text = _as_text(seen, task.chances(result))
                         print(f"{seen.time:8.1f} s {counter.rate:5.1f}/s  {text}", flush=True)
+                        # Someone who set a limit expects it in frame after frame, and needs no reminder.
+                        if seen.reply and not (seen.reused or arguments.max_tokens):
+                            output.report_cut(seen.reply, None)
                     was_reused = seen.reused
         finally:
             if counter.frames:

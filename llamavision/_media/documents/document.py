@@ -1,5 +1,6 @@
 """The Document and the Page that callers hold, and the pages of each kind of file."""
 
+import hashlib
 import io
 import math
 import os
@@ -80,6 +81,13 @@ class StoredFile:
             f"Cannot read {self.name} any more: {reason}. A Document reads its file as pages are needed, "
             "so pass the bytes of one that will not last."
         )
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        with self.open() as file:
+            while piece := file.read(1 << 18):
+                digest.update(piece)
+        return digest.hexdigest()
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:
@@ -298,8 +306,8 @@ class Document(Sequence[Page]):
                 f"not {type(source).__name__}."
             )
         with open_file(source, "document") as (file, name):
-            stored = StoredFile.of(file, name)
-        self._pages = open_pages(stored, dpi, password)
+            self._stored = StoredFile.of(file, name)
+        self._pages = open_pages(self._stored, dpi, password)
         if self._pages.count > MAX_PAGES:
             raise ImageError(f"Cannot read {name}: it has over {MAX_PAGES:,} pages. Split it first.")
         self._numbers: Sequence[int] = range(1, self._pages.count + 1)

@@ -34,6 +34,7 @@ class Checkpoint:
     """Files are fetched as needed, so an unusable checkpoint is refused before its weights download."""
 
     source: Source
+    is_trusted: bool = False  # whether its Python may run, and its pickles be read
 
     @property
     def name(self) -> str:
@@ -71,7 +72,21 @@ class Checkpoint:
         return read_json(self.source.fetch([name]) / name) if name in self.source.names else None
 
     def fetch(self) -> Path:
-        return self.source.fetch(self.file_names)
+        return self.source.fetch([*self.file_names, *self._code_names])
+
+    @property
+    def _code_names(self) -> list[str]:
+        return [name for name in self.source.names if name.endswith(".py") and self.is_trusted]
+
+    def refusal(self, need: str) -> ModelError:
+        return ModelError(
+            f"Converting {self.source.label} {need}, which could do anything on this machine. "
+            "If you trust its makers, pass trust_remote_code=True (--trust-remote-code)."
+        )
+
+    def check_pickles(self) -> None:
+        if not self.is_trusted and any(map(_TORCH_FILES.fullmatch, self.weight_names)):
+            raise self.refusal(f"would unpickle {self.weight_names[0]}")
 
     def recoded_texts(self) -> dict[str, str]:
         """The text of each file that was saved with a byte-order mark or in UTF-16, by name.
@@ -93,8 +108,7 @@ class Checkpoint:
         texts, folder = self.recoded_texts(), self.fetch()
         if not texts:
             return folder
-        code = [name for name in self.source.names if name.endswith(".py") and self.source.has(name)]
-        for name in [*self.file_names, *code]:
+        for name in [*self.file_names, *self._code_names]:
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             if name in texts:
                 (scratch / name).write_text(texts[name], "utf-8")

@@ -10,16 +10,16 @@ from pathlib import Path
 from llamavision import _core
 from llamavision._extras import extra_advice
 from llamavision._families import check_files
-from llamavision._files import atomically, move_into_place, scratch_folder
+from llamavision._files import atomically, scratch_folder
 from llamavision._gguf.checks import all_tensors
-from llamavision._gguf.header import read_header
 from llamavision._gguf.model_files import ModelFiles
 from llamavision._store.adapters import find_adapters
 from llamavision._store.convert.checkpoint import Checkpoint
+from llamavision._store.convert.new_files import new_files
 from llamavision._store.convert.peft import is_peft_adapter, write_peft_adapter
 from llamavision._store.convert.quantizer import write_quantized
 from llamavision._store.hub.file_names import FLOAT_TYPES, with_quant
-from llamavision._store.paths import cache_folder, writing_in
+from llamavision._store.paths import cache_folder
 from llamavision.errors import ModelError
 
 # Raise the version whenever the same checkpoint would give different files.
@@ -70,55 +70,48 @@ def convert_in_cache(checkpoint: Checkpoint, quant: str, *, with_projector: bool
     return ModelFiles(model, mmproj)
 
 
-def convert_to_folder(checkpoint: Checkpoint, folder: Path, quant: str) -> ModelFiles:
+def convert_to_folder(checkpoint: Checkpoint, folder: Path, quant: str, *, overwrite: bool) -> ModelFiles:
     """Nothing appears in `folder` unless the files pass the checks of `load`."""
+    mmproj_quant = _float_quant(quant)
     if is_peft_adapter(checkpoint):
-        target = folder / f"{checkpoint.name}-lora-{_float_quant(quant)}.gguf"
-        with writing_in(folder), atomically(target) as path:
-            write_peft_adapter(checkpoint, _float_quant(quant), path)
-            find_adapters(path)
-        return ModelFiles(target)
+        with new_files(folder / f"{checkpoint.name}-lora-{mmproj_quant}.gguf", overwrite) as new:
+            write_peft_adapter(checkpoint, mmproj_quant, new.model)
+            find_adapters(new.model)
+            return new.move_into_place()
     if not checkpoint.weight_names:
         raise ModelError(f"{checkpoint.source.label} is not a checkpoint: it needs config.json and weights.")
-    mmproj_quant = _float_quant(quant)
-    with writing_in(folder), scratch_folder(folder) as scratch:
-        model = scratch / f"{checkpoint.name}-{quant}.gguf"
-        mmproj = scratch / f"mmproj-{checkpoint.name}-{mmproj_quant}.gguf"
+    with new_files(folder / f"{checkpoint.name}-{quant}.gguf", overwrite) as new:
         if checkpoint.is_smol():
-            _write_smol(checkpoint, quant, model)
-            if checkpoint.has_vision:
-                _write_smol(checkpoint, mmproj_quant, mmproj, projector=True)
+            write_model: Callable[[str, Path], None] = partial(_write_smol, checkpoint)
+            write_projector: Callable[[str, Path], None] = partial(_write_smol, checkpoint, projector=True)
+            has_projector = checkpoint.has_vision
         else:
             from llamavision._store.convert.llama_cpp_scripts import stage
 
-            staged = stage(checkpoint, scratch / "staged")
-            mmproj = mmproj.with_name(f"mmproj-{checkpoint.name}-{staged.nearest_quant(mmproj_quant)}.gguf")
-            staged.write_projector(mmproj_quant, mmproj)
-            _write_as(staged.write_model, quant, model)
-        made = ModelFiles(model, mmproj if mmproj.exists() else None)
-        check_files(made)
-        for path in filter(None, (made.mmproj, made.model)):
-            move_into_place(path, folder / path.name)
-    return ModelFiles(folder / model.name, made.mmproj and folder / mmproj.name)
+            staged = stage(checkpoint, new.model.with_name("staged"))
+            write_model, write_projector = partial(_write_as, staged.write_model), staged.write_projector
+            has_projector, mmproj_quant = staged.has_projector, staged.nearest_quant(mmproj_quant)
+        if has_projector:
+            new.add_projector(
+                f"mmproj-{checkpoint.name}-{mmproj_quant}.gguf", partial(write_projector, mmproj_quant)
+            )
+        write_model(quant, new.model)
+        check_files(ModelFiles(new.model, new.mmproj))
+        return new.move_into_place()
 
 
-def quantize_to_folder(files: ModelFiles, folder: Path, quant: str) -> ModelFiles:
+def quantize_to_folder(files: ModelFiles, folder: Path, quant: str, *, overwrite: bool) -> ModelFiles:
     model, mmproj = check_files(files)
     target = folder / with_quant(model.path.name, quant)
-    if target.exists() and target.samefile(model.path):
+    if target.exists() and any(map(target.samefile, filter(None, [*files.shards, files.mmproj]))):
         raise ModelError(f"{target} would replace its own source. Choose another type or folder.")
-    copy = None if mmproj is None else folder / mmproj.path.name
-    if mmproj and copy and copy.exists() and read_header(copy).fingerprint() != mmproj.fingerprint():
-        raise ModelError(f"{copy} is another model's projector, and would be lost. Choose another folder.")
-    if any(one.holds_weights and one.type not in FLOAT_TYPES for one in all_tensors(model).values()):
-        logger.warning("%s is already quantised. Starting from F16 would lose less.", model.path.name)
-
-    with writing_in(folder), atomically(target) as path:
-        write_quantized(model.path, path, quant)
-    if mmproj and copy and not copy.exists():
-        with writing_in(folder), atomically(copy) as path:
-            shutil.copyfile(mmproj.path, path)
-    return ModelFiles(target, copy)
+    with new_files(target, overwrite) as new:
+        if any(one.holds_weights and one.type not in FLOAT_TYPES for one in all_tensors(model).values()):
+            logger.warning("%s is already quantised. Starting from F16 would lose less.", model.path.name)
+        if mmproj:
+            new.add_projector(mmproj.path.name, partial(shutil.copyfile, mmproj.path))
+        write_quantized(model.path, new.model, quant)
+        return new.move_into_place()
 
 
 def _float_quant(quant: str) -> str:
@@ -149,7 +142,7 @@ def _write_as(write: Callable[[str, Path], None], quant: str, target: Path) -> N
     if quant in DIRECT_QUANTS:
         write(quant, target)
         return
-    with scratch_folder(target.parent) as scratch:
+    with scratch_folder(target) as scratch:
         write("F16", scratch / target.name)
         write_quantized(scratch / target.name, target, quant)
 

@@ -32,6 +32,7 @@ logger = logging.getLogger("llamavision")
 _LLAMA_CPP_SCRIPTS = _core.LIBRARY_DIR / "converter"
 _LEGACY_SCRIPTS = _LLAMA_CPP_SCRIPTS / "legacy-models"
 _OUR_SCRIPTS = Path(__file__).with_name("scripts")
+_NEEDS_TRUST = 77  # an exit status of scripts/run_untrusted.py
 _EXTRA = ("torch", "transformers", "sentencepiece")
 
 # Each rule is a pattern for a tensor's name, its replacement, and the part that the tensor goes to. The first
@@ -90,6 +91,10 @@ class Staged:
     legacy_command: Sequence[str | Path] = ()
     vision_folder: Path | None = None  # if it is not `text_folder`
 
+    @property
+    def has_projector(self) -> bool:
+        return bool(self.legacy_command) or self.checkpoint.has_vision
+
     def nearest_quant(self, mmproj_quant: str) -> str:
         # The legacy scripts cannot write BF16.
         return "F16" if self.legacy_command and mmproj_quant == "BF16" else mmproj_quant
@@ -99,7 +104,6 @@ class Staged:
         self._run_main_script("Converting the model", self.text_folder, quant, target, *options)
 
     def write_projector(self, quant: str, target: Path) -> None:
-        """Writes nothing for a model without vision."""
         step = "Converting the projector"
         if self.legacy_command:
             output = target.parent / "legacy"
@@ -107,17 +111,19 @@ class Staged:
             command = [_OUR_SCRIPTS / "run_legacy.py", *self.legacy_command, *options]
             _run(self.checkpoint, step, command, target)
             next(output.glob("*.gguf")).rename(target)
-        elif self.checkpoint.has_vision:
+        else:
             self._run_main_script(step, self.vision_folder or self.text_folder, quant, target, "--mmproj")
 
     def _run_main_script(self, step: str, folder: Path, quant: str, target: Path, *options: str) -> None:
         options += ("--outtype", quant.lower(), f"--model-name={self.checkpoint.name}")
         script = _LLAMA_CPP_SCRIPTS / "convert_hf_to_gguf.py"
-        _run(self.checkpoint, step, [script, folder, "--outfile", target, *options], target)
+        guard = [] if self.checkpoint.is_trusted else [_OUR_SCRIPTS / "run_untrusted.py"]
+        _run(self.checkpoint, step, [*guard, script, folder, "--outfile", target, *options], target)
 
 
 def stage(checkpoint: Checkpoint, scratch: Path) -> Staged:
     checkpoint.recoded_texts()  # A broken file is named before torch is asked for.
+    checkpoint.check_pickles()
     if not all(map(importlib.util.find_spec, _EXTRA)):
         raise ModelError(f"Converting {checkpoint.source.label} needs torch. {extra_advice('convert')}")
     config = checkpoint.config
@@ -133,7 +139,7 @@ def stage(checkpoint: Checkpoint, scratch: Path) -> Staged:
             return Staged(
                 checkpoint, checkpoint.fetch_as_utf8(scratch / "text"), vision_folder=scratch / "vision"
             )
-    except (AttributeError, LookupError, TypeError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"The config.json of {checkpoint.source.label} is malformed: {error!r}.") from error
     return Staged(checkpoint, checkpoint.fetch_as_utf8(scratch / "text"))
 
@@ -154,6 +160,8 @@ def _stage_llava(checkpoint: Checkpoint, scratch: Path) -> Staged:
     if config["model_type"] == "llava_next" or config.get("image_aspect_ratio") == "anyres":
         vision["image_grid_pinpoints"] = config["image_grid_pinpoints"]
         vision["mm_patch_merge_type"] = config.get("mm_patch_merge_type", "spatial_unpad")
+    # This setting can name code on the hub, which transformers would fetch and run.
+    vision = {key: value for key, value in vision.items() if "_implementation" not in key}
     _write_json(scratch / "tower" / "config.json", vision | {"model_type": "clip_vision_model"})
 
     command: list[str | Path] = [_LEGACY_SCRIPTS / "convert_image_encoder_to_gguf.py"]
@@ -171,12 +179,13 @@ def _named_tower(checkpoint: Checkpoint, scratch: Path) -> Checkpoint:
     def use(tower: Checkpoint) -> Checkpoint:
         tower.source.fetch(tower.small_names)
         if not (scratch / "tower").exists():
+            tower.check_pickles()
             _split(tower, _TOWER_RULES, scratch)
         return tower
 
     try:
         address = Address.parse(beside if beside.is_dir() else name)
-        return address.with_source(lambda source: use(Checkpoint(source)))
+        return address.with_source(lambda source: use(Checkpoint(source, checkpoint.is_trusted)))
     except ModelError as error:
         raise ModelError(
             f"Could not get the CLIP model that mm_vision_tower names in config.json. {error}"
@@ -236,7 +245,7 @@ def _normalization(checkpoint: Checkpoint) -> list[str]:
     settings = checkpoint.read("preprocessor_config.json") or {}
     if "image_mean" not in settings or "image_std" not in settings:
         return []
-    mean, deviation = ([str(value) for value in settings[key]] for key in ("image_mean", "image_std"))
+    mean, deviation = ([str(float(value)) for value in settings[key]] for key in ("image_mean", "image_std"))
     return ["--image-mean", *mean, "--image-std", *deviation]
 
 
@@ -275,5 +284,7 @@ def _run(
     logger.debug("%s:\n%s%s", step, output, errors)
     if process.returncode:
         last_line = errors.strip().rpartition("\n")[2]
+        if process.returncode == _NEEDS_TRUST:
+            raise checkpoint.refusal(last_line)
         reason = last_line if process.returncode > 0 else "it was killed, perhaps for lack of memory"
         raise ModelError(f"{step} failed for {checkpoint.source.label}: {reason}")

@@ -37,8 +37,7 @@ class Extract(BatchTask[Extraction]):
     def parse(cls, schema: object, settings: Mapping[str, Any]) -> Self:
         if schema is None:
             raise PromptError("extract needs a schema: a dataclass, a pydantic model or a JSON Schema.")
-        params = GenerationParams.parse({**settings, "thinking": False}, max_tokens=_MAX_FIELD_TOKENS)
-        return cls(params, schema)
+        return cls(GenerationParams.parse({**settings, "thinking": False}), schema)
 
     def for_model(self, pipeline: Pipeline) -> Self:
         return replace(self, questionnaire=_Questionnaire(pipeline, self))
@@ -108,7 +107,7 @@ class _Questionnaire:
             n_tokens, answering = scoring.longest_variant(variants), _choose(question.options, variants)
         else:
             room = pipeline.engine.context_size - prompt.n_tokens - len(reasoning.block)
-            n_tokens = max(1, min(self._params.max_tokens, room))
+            n_tokens = max(1, min(self._params.max_tokens or _MAX_FIELD_TOKENS, room))
             writer = Writer(pipeline, question, n_tokens)
             answering, guess = writer.write(), writer.guess if pipeline.speculate else no_draft
         n_tokens += len(reasoning.block)
@@ -120,7 +119,7 @@ class _Questionnaire:
         def is_needed() -> bool:
             return all(answers[one].value for one in question.conditions if one in answers)
 
-        rest = pipeline.engine.preprocess(prompt._content[n_shared:])
+        rest = pipeline.engine.preprocess(prompt._content[n_shared:], self._params.salt)
         return Branch(answer(), n_tokens, rest, guess, is_needed)
 
 

@@ -15,14 +15,14 @@ from llamavision._engine.job import Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._extras import extra_advice
 from llamavision._families.family import PageFormat, PageTask
-from llamavision._generation.loops import is_looping, without_repeats
+from llamavision._generation.loops import without_repeats
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
 from llamavision._media.documents.document import DecodedPage, Document, Page, select_pages
 from llamavision._media.file_sources import FileSource
 from llamavision._media.images import ImageSource, Pixels, read_image
 from llamavision._media.pixels import Size
-from llamavision._tasks.ask import Ask
+from llamavision._tasks.ask import Ask, why_cut
 from llamavision._tasks.boxes import Block, Box
 from llamavision._tasks.task import Pipeline, Request, Task, one_picture, picture_in
 from llamavision._threads import cached_property
@@ -114,7 +114,6 @@ class FramedPage(Page):
 # Gives an answer's Markdown, and its blocks in fractions of the page.
 _AnswerReader: TypeAlias = Callable[[str], tuple[str, list[Block]]]
 
-MAX_PAGE_TOKENS = 8192
 _FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.DOTALL)
 
 
@@ -127,7 +126,7 @@ class ReadPage(Task[ParsedPage]):
 
     @classmethod
     def parse(cls, page_task: PageTask, settings: Mapping[str, Any]) -> Self:
-        params = GenerationParams.parse(settings, detail=page_task.detail, max_tokens=MAX_PAGE_TOKENS)
+        params = GenerationParams.parse(settings, detail=page_task.detail)
         params = replace(
             params.uncached(), stops_loops=True, skip_special_tokens=page_task.format != "doctags"
         )
@@ -142,14 +141,8 @@ class ReadPage(Task[ParsedPage]):
         return context.then(steps, partial(self._to_parsed_page, page))
 
     def _to_parsed_page(self, page: FramedPage, reply: Reply) -> ParsedPage:
-        answer, n_tokens, error = reply.text, len(reply.tokens), None
-        if reply.finish_reason == "length":
-            if is_looping(reply.tokens):
-                answer, error = without_repeats(answer), "The model began to repeat itself, and was stopped."
-            elif n_tokens >= self.params.max_tokens:
-                error = f"Its answer reached max_tokens, {self.params.max_tokens:,}."
-            else:
-                error = f"The context ran out after {n_tokens:,} tokens of answer. Raise context_size."
+        answer = without_repeats(reply.text) if reply.finish_reason == "repetition" else reply.text
+        error = why_cut(reply, self.params.max_tokens)
         markdown, blocks = self.read_answer(answer)
         placed = tuple(map(page.on_page, blocks))
         return ParsedPage(page.number, markdown, placed, page.original.size, reply, error)

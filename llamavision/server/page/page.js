@@ -93,6 +93,8 @@ function setAttached(files) {
 
 // Asking
 
+const CUT_SHORT = { length: "Cut short at the token limit", repetition: "Stopped, as it began to repeat itself" };
+
 function settings() {
   // The field may be blank, or half typed while the live loop runs.
   const limit = $("length").validity.valid && Number($("length").value);
@@ -109,7 +111,7 @@ async function answer(turn, messages, signal, onFirstWords) {
       onFirstWords = null;
       turn.add(choice.delta);
     }
-    if (chunk.timings) [timings, reason] = [chunk.timings, choice.finish_reason];
+    if (chunk.timings) [timings, reason] = [chunk.timings, choice.native_finish_reason ?? choice.finish_reason];
     if (chunk.usage) turn.showFigures(chunk.usage, timings);
   }
   return reason;
@@ -133,7 +135,7 @@ async function ask(signal) {
   turn.showState("Looking…", true);
   try {
     const reason = await answer(turn, messages, signal, () => turn.showState("", true));
-    turn.showState(reason === "length" ? "Cut short at the token limit" : "");
+    turn.showState(CUT_SHORT[reason] ?? "");
   } catch (error) {
     turn.showState(signal.aborted ? "Stopped" : "Broken off");
     // A question that got no answer goes back to where it was typed.

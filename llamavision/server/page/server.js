@@ -9,6 +9,8 @@ export class Failure extends Error {
 }
 
 let key = "";
+// Visitors who share an address still get separate caches.
+const salt = crypto.getRandomValues(new Uint32Array(4)).join();
 
 export function setKey(text) {
   // With a character that a header cannot hold, `fetch` would fail just as it does when there is no server.
@@ -43,7 +45,7 @@ export const describeModel = async () => (await (await call("v1/models")).json()
 export const preview = async (file) => (await call("page/preview", { file })).json();
 
 export async function* complete(request, signal) {
-  const body = { ...request, stream: true, stream_options: { include_usage: true } };
+  const body = { ...request, cache_salt: salt, stream: true, stream_options: { include_usage: true } };
   const response = await call("v1/chat/completions", body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {

@@ -13,7 +13,7 @@ from starlette.routing import Route
 
 import llamavision as lv
 from llamavision.server.body import Json
-from llamavision.server.endpoint import Call, Responder, post_route
+from llamavision.server.endpoint import CLIENT_FIELDS, Call, Responder, post_route
 from llamavision.server.errors import APIError, invalid, to_json, unsupported
 from llamavision.server.query import Attachment, Query, as_data_url
 from llamavision.server.service import Service
@@ -80,8 +80,8 @@ Sampling: Any = sampling_struct(temperature=(0, 2), frequency_penalty=(-2, 2), p
 
 # These fields never change the answer. The first set is OpenAI's, and the second is other servers' hints.
 IGNORED = {
-    *("metadata", "safety_identifier", "service_tier", "store", "user"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("metadata", "service_tier", "store", "prompt_cache_options", "prompt_cache_retention"),
+    *CLIENT_FIELDS,
 } | {
     "cache_prompt",
     "id_slot",
@@ -172,6 +172,11 @@ def openai_routes(service: Service, path: str, read: _Reader) -> list[Route]:
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def native_finish(reply: lv.Reply) -> Json:
+    """OpenAI's clients know a cut answer only by OpenAI's own words, so a loop is named in another field."""
+    return {"native_finish_reason": reply.finish_reason} if reply.finish_reason == "repetition" else {}
 
 
 def arguments_text(call: lv.ToolCall) -> str:

@@ -14,15 +14,16 @@ from starlette import requests, responses
 from starlette.routing import Route
 
 import llamavision as lv
+from llamavision._tasks.ask import is_cut
 from llamavision.server.body import Json, read_struct, without_nulls
-from llamavision.server.endpoint import Call, Responder, post_route
+from llamavision.server.endpoint import CLIENT_FIELDS, Call, Responder, post_route
 from llamavision.server.errors import APIError, json_response, to_json
 from llamavision.server.protocols import common
 from llamavision.server.protocols.common import Effort, Strict
-from llamavision.server.query import NO_LIMIT, Attachment, Query, as_data_url, text_part
+from llamavision.server.query import Attachment, Query, as_data_url, text_part
 from llamavision.server.service import Piece, Service
 
-_IGNORED = {"keep_alive", "shift", "truncate"}
+_IGNORED = {"keep_alive", "shift", "truncate", *CLIENT_FIELDS}
 _NEUTRAL: dict[str, list[object]] = {"context": [[]], "raw": [False], "suffix": [""], "template": [""]}
 # Ollama loads the model again when these options change. They are ignored here, as the server's flags decide.
 _LOAD_OPTIONS = {
@@ -109,7 +110,7 @@ def _to_query(request: Request, messages: list[Json], tools: list[Json]) -> Quer
     )
     # In Ollama's options, a number below the useful range turns the setting off.
     options = common.sampling_options(given) | {
-        "max_tokens": given.num_predict if given.num_predict is None or given.num_predict > 0 else NO_LIMIT,
+        "max_tokens": max(given.num_predict or 0, 0) or None,
         "top_k": max(given.top_k or 0, 0),
         "seed": None if given.seed == -1 else given.seed,
         "stop": common.stop_strings(given.stop),
@@ -245,7 +246,7 @@ def _ending(reply: lv.Reply) -> Json:
     }
     return {
         "done": True,
-        "done_reason": "length" if reply.finish_reason == "length" else "stop",
+        "done_reason": reply.finish_reason if is_cut(reply) else "stop",
         "prompt_eval_count": reply.usage.prompt_tokens,
         "eval_count": reply.usage.completion_tokens,
         **{f"{name}_duration": round(value * 1e9) for name, value in seconds.items()},

@@ -14,12 +14,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 import llamavision as lv
+from llamavision._tasks.ask import is_cut
 from llamavision.server.body import Json, read_struct, without_nulls
 from llamavision.server.endpoint import Responder
 from llamavision.server.errors import APIError, invalid, json_response
 from llamavision.server.protocols import common
 from llamavision.server.protocols.common import AnyText, Count, Detail, Effort, File, Function, Strict, Typed
-from llamavision.server.query import NO_LIMIT, Attachment, Query, text_part
+from llamavision.server.query import Attachment, Query, text_part
 from llamavision.server.service import Piece, Service, total_usage
 
 # These fields are refused, except with the values here, which ask for nothing and which many clients send.
@@ -152,7 +153,7 @@ def _read_options(chat: Chat, vocab_size: int) -> lv.Options:
         name = "max_completion_tokens" if chat.max_tokens is None else "max_tokens"
         raise invalid(name, "It is from 1 up, or -1 for no limit.")
     options: lv.Options = {
-        "max_tokens": NO_LIMIT if max_tokens == -1 else max_tokens,
+        "max_tokens": None if max_tokens == -1 else max_tokens,
         "repeat_penalty": _either(chat, "repetition_penalty", "repeat_penalty"),
         "logit_bias": {int(key): bias for key, bias in chat.logit_bias.items()},
         "stop": common.stop_strings(chat.stop),
@@ -258,7 +259,7 @@ class Completion(Responder):
 
     def whole(self, replies: list[lv.Reply]) -> Json:
         choices = [
-            self._choice(index, {"message": _message(reply)}, reply.logprobs or (), reply.finish_reason)
+            self._choice(index, {"message": _message(reply)}, reply.logprobs or (), reply)
             for index, reply in enumerate(replies)
         ]
         counts = {"usage": _usage(total_usage(replies)), "timings": asdict(replies[0].timings)}
@@ -274,7 +275,7 @@ class Completion(Responder):
                 [self._choice(index, {"delta": self._delta(index, event)}, piece.logprobs)]
             )
         self._replies[index] = event
-        choice = self._choice(index, {"delta": {}}, piece.logprobs, event.finish_reason)
+        choice = self._choice(index, {"delta": {}}, piece.logprobs, event)
         return opening + self._chunk([choice], timings=asdict(event.timings)) + self._closing()
 
     def failure(self, error: APIError) -> bytes:
@@ -301,14 +302,17 @@ class Completion(Responder):
         )
 
     def _choice(
-        self, index: int, content: Json, logprobs: Sequence[lv.TokenLogprob], finish: str | None = None
+        self, index: int, content: Json, logprobs: Sequence[lv.TokenLogprob], reply: lv.Reply | None = None
     ) -> Json:
+        """`reply` is given once the answer has ended."""
         listed = (
             {"content": list(map(common.logprob_json, logprobs)), "refusal": None}
             if self._has_logprobs
             else None
         )
-        return {"index": index, **content, "logprobs": listed, "finish_reason": finish}
+        reason = reply and ("length" if is_cut(reply) else reply.finish_reason)
+        ending = {"finish_reason": reason, **(common.native_finish(reply) if reply else {})}
+        return {"index": index, **content, "logprobs": listed, **ending}
 
 
 def _message(reply: lv.Reply) -> Json:

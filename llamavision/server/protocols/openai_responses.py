@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from starlette.routing import Route
 
 import llamavision as lv
+from llamavision._tasks.ask import is_cut
 from llamavision.server.body import Json, read_struct, without_nulls
 from llamavision.server.endpoint import Responder
 from llamavision.server.errors import APIError, invalid, unsupported
@@ -326,14 +327,14 @@ class Response(Responder):
         self._item = None
 
     def _finish(self, reply: lv.Reply) -> Iterator[_Change]:
-        is_cut = reply.finish_reason == "length"
-        status = "incomplete" if is_cut else "completed"
-        if not (reply.text or reply.tool_calls or is_cut):
+        status = "incomplete" if is_cut(reply) else "completed"
+        if not (reply.text or reply.tool_calls or is_cut(reply)):
             yield from self._open(is_message=True)
         yield from self._close(status)
         ending = {
             "status": status,
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut(reply) else None,
+            **common.native_finish(reply),
             "output": self._output,
             "usage": _usage(reply.usage),
             "timings": asdict(reply.timings),
