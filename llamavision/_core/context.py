@@ -197,6 +197,10 @@ class Context(Handle):
         """Forget the positions from `start` on. Returns False if recurrent memory refuses a partial cut."""
         return bool(lib.llama_memory_seq_rm(self._memory, sequence, start, -1))
 
+    def clear(self) -> None:
+        """Forgets everything. After an aborted pass, recurrent memory may take an unused state for zeros."""
+        lib.llama_memory_clear(self._memory, False)
+
     def first_position(self, sequence: int) -> int:
         """The oldest position still held: a sliding window evicts earlier ones."""
         return int(lib.llama_memory_seq_pos_min(self._memory, sequence))

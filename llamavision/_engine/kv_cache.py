@@ -238,6 +238,7 @@ class KVCache:
             self._evict()
         for slot in self.active:
             self.rewind(slot, 0)
+        self._context.clear()
 
     def close(self) -> None:
         """Forgets what every slot held, as callers may keep a closed model and its sequences."""

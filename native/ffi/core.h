@@ -113,6 +113,7 @@ void llama_attach_threadpool(struct llama_context *, struct ggml_threadpool *, s
 uint32_t llama_n_ubatch(const struct llama_context *);
 void llama_batch_ext_free(struct llama_batch_ext *);
 llama_memory_t llama_get_memory(const struct llama_context *);
+void llama_memory_clear(llama_memory_t, bool data);
 bool llama_memory_seq_rm(llama_memory_t, int32_t sequence, int32_t from, int32_t to);
 void llama_memory_seq_cp(llama_memory_t, int32_t source, int32_t target, int32_t from, int32_t to);
 int32_t llama_memory_seq_pos_min(llama_memory_t, int32_t sequence);

@@ -240,3 +240,28 @@ def test_a_batch_stopped_in_the_core_harms_no_sequence(load_tiny, family, monkey
         logits = model.decode_batch({sequence: [71]})[0]
         np.testing.assert_allclose(logits, fresh_logits(model, *tokens)[-1], atol=TOLERANCE)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("family", ["hybrid", "lfm2-vl"])
+def test_a_new_sequence_inherits_no_state_from_an_aborted_pass(load_tiny, monkeypatch, family):
+    model, tokens = load_tiny(family), [50, 60, 70]
+    expected = fresh_logits(model, *tokens)[-1]
+    scheduler, sequences = model._engine._scheduler, [model.sequence() for _ in range(6)]
+    with paused(model):
+        scheduler._kv_cache.clear()
+    model.decode_batch({one: [80 + number] * 4 for number, one in enumerate(sequences)})
+    # The next pass spans the states of the sequences between these two, which are now unused.
+    first, *between, last = sequences
+    for one in between:
+        one.truncate(0)
+    decode = scheduler._context.decode
+
+    def abort(*arguments, **options):
+        monkeypatch.undo()
+        scheduler._abort_flag.requested = True
+        decode(*arguments, **options)
+
+    monkeypatch.setattr(scheduler._context, "decode", abort)
+    model.decode_batch({first: [90], last: [91]})
+    for logits in model.decode_batch(dict.fromkeys(between, tokens)):
+        np.testing.assert_allclose(logits, expected, atol=TOLERANCE)
