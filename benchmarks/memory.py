@@ -60,7 +60,10 @@ def camera():
 def watch(run):
     lengths, sizes = run.size((1_000, 10_000), quick=(2, 20)), []
     source = write_family("smolvlm-fast", run.scratch / "watch")[0]
-    with lv.load(source, threads=1) as model, model.watch(camera(), "What?", max_tokens=2) as watching:
+    with (
+        lv.load(source, threads=1) as model,
+        model.watch(camera(), "What?", live=True, max_tokens=2) as watching,
+    ):
         for n_frames in lengths:
             assert not any(seen.reused for seen in islice(watching, n_frames))
             sizes.append(psutil.Process().memory_info().rss / 1e6)

@@ -46,7 +46,7 @@ def answers(run):
     camera, ages = Camera(), []
 
     def watched() -> float:
-        with model.watch(camera, PROMPT, reuse=False, max_tokens=N_TOKENS) as watching:
+        with model.watch(camera, PROMPT, live=True, reuse=False, max_tokens=N_TOKENS) as watching:
             started = time.perf_counter()
             for seen in islice(watching, N_FRAMES):
                 ages.append(camera.age(seen.frame))

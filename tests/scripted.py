@@ -13,6 +13,7 @@ CONTROLS = ["<|box|>", "<|box_start|>", "<|box_end|>", "<|object_ref_start|>", "
 ANSWER = ["It", " is", "<|box|>", " wet", END]
 # From inside an open block. A prompt that closes the block ends in "\n\n", and so gets only the answer.
 REASONED = ["Let", " me", " see", ".\n", "</think>", "\n\n", *ANSWER]
+LOOP = ["Again", " and", " again", ". ", "Again"]
 # What follows "<tool_call>" in two calls; the same as names and arguments; and their tools.
 CALLS = ['\n{"name": "', "weather", '", "arguments": {"city": "', "Zür", "ich", '"}}\n</tool_call>']
 CALLS += ['\n<tool_call>\n{"name": "look", ', '"arguments": {"zoom": 2', "}}\n</tool_call>", END]

@@ -112,6 +112,7 @@ class FrameSelector:
         every, due = 1 if self.every is None else self.every, 0.0
         with closing(frames):
             for frame in frames:
+                self.check_open()
                 if (now := frame.time + TIME_SLACK) >= due:
                     due = (now // every + 1) * every if every > TIME_SLACK else 0
                     yield frame

@@ -1,6 +1,7 @@
 """What `parse` writes: a document's pages in order, and the saved pages from which it resumes."""
 
 import json
+import stat
 import sys
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -108,6 +109,7 @@ def replacing(output: Path, task: str, tell: Callable[[str], None]) -> Iterator[
         return
     before = stat_of(output)
     try:
+        waiting.touch(stat.S_IMODE(output.stat().st_mode) | stat.S_IWUSR)  # it is as private as the output
         yield waiting
         if stat_of(output) not in (before, None):
             raise lv.Error(f"{output} was changed during the run.")
@@ -115,6 +117,8 @@ def replacing(output: Path, task: str, tell: Callable[[str], None]) -> Iterator[
     finally:
         if has_contents(waiting):
             tell(f"{output} is left as it was. The pages of this run are in {waiting}.")
+        else:
+            waiting.unlink(missing_ok=True)
 
 
 class Writer:

@@ -177,7 +177,7 @@ def test_a_model_that_only_talks_is_asked_again_and_held_to_the_format(pointing)
 
 
 def test_an_answer_that_is_cut_short_raises(pointing):
-    with pytest.raises(lv.IncompleteError, match="not finished after 2 tokens"):
+    with pytest.raises(lv.IncompleteError, match=r"boxes may be missing\. It reached the limit of 2 tokens"):
         pointing(["[", CAT, "]", END]).locate("cat", noise(0), max_tokens=2)
 
 

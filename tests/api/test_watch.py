@@ -7,6 +7,7 @@ from itertools import count, islice, pairwise
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import llamavision as lv
 from tests.engine.tools import assert_fresh
@@ -167,9 +168,28 @@ class Stepped:
             self.done.acquire()
 
 
+def test_an_iterable_loses_no_frame(tiny, tmp_path):
+    frames = list(map(numbered, range(20)))
+    for number, frame in enumerate(frames):
+        Image.fromarray(frame).save(tmp_path / f"{number}.png")
+
+    def refilling(buffer):
+        for buffer[:] in frames:
+            yield buffer
+
+    for source in (
+        iter(frames),
+        tmp_path.glob("*.png"),
+        dict(enumerate(frames)).values(),
+        refilling(numbered(0)),
+    ):
+        seen = list(tiny.watch(source, "?", **BRIEF))
+        assert sorted(number_of(one.frame) for one in seen) == list(range(20))
+
+
 def test_the_newest_frame_wins_and_is_safe_from_a_reused_buffer(tiny):
     camera = Stepped()
-    watching = tiny.watch(camera, "?", **BRIEF)
+    watching = tiny.watch(camera, "?", live=True, **BRIEF)
     numbers = [number_of(next(watching).frame)]
     camera.done.acquire()
     for frames in (5, 1, 20):
@@ -192,7 +212,7 @@ def endless(events):
 
 
 def test_every_spaces_out_a_live_source(tiny):
-    with closing(tiny.watch(endless([]), "?", every=0.1, **BRIEF)) as watching:
+    with closing(tiny.watch(endless([]), "?", live=True, every=0.1, **BRIEF)) as watching:
         started = time.perf_counter()
         times = [seen.time for seen in islice(watching, 4)]
         assert time.perf_counter() - started >= 0.3
@@ -221,7 +241,7 @@ def test_the_error_of_a_source_comes_after_its_last_frame(tiny):
         yield numbered(9)
         raise KeyError("unplugged")
 
-    watching = tiny.watch(failing(), "?", **BRIEF)
+    watching = tiny.watch(failing(), "?", live=True, **BRIEF)
     assert number_of(next(watching).frame) == 9
     with pytest.raises(KeyError, match="unplugged"):
         next(watching)

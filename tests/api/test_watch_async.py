@@ -67,9 +67,10 @@ def test_cancelling_the_task_stops_the_answer_and_releases_the_source(tiny):
     assert tiny.stats.tokens_decoded < ENDLESS
 
 
-def test_another_thread_can_end_a_watch_that_waits_for_a_frame(tiny):
+@pytest.mark.parametrize("live", [True, False])
+def test_another_thread_can_end_a_watch_that_waits_for_a_frame(tiny, live):
     events, seen = [], []
-    watching = tiny.watch(endless(events), "?", every=3600, **BRIEF)
+    watching = tiny.watch(endless(events), "?", live=live, every=1e9, **BRIEF)
     reader = threading.Thread(target=lambda: seen.extend(watching))
     reader.start()
     wait_until(lambda: seen)

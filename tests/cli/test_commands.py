@@ -10,6 +10,7 @@ import pytest
 
 import llamavision as lv
 from tests.pictures import CAT, COFFEE, SMOLVLM
+from tests.scripted import LOOP, write_scripted
 
 SCHEMA = {
     "type": "object",
@@ -192,3 +193,20 @@ def test_pull_prints_the_files(command, tiny_files):
 
 def test_version(command):
     assert command("--version").out == f"llamavision {lv.__version__}\n"
+
+
+@pytest.mark.parametrize("name", ["ask", "chat"])
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "The model began to repeat itself, and was stopped."),
+        (["--max-tokens", 9], "It reached the limit of 9 tokens. Raise --max-tokens."),
+        (["--max-tokens", 5000, "--context-size", 64], "tokens of answer. Raise --context-size."),
+    ],
+)
+def test_a_cut_answer_is_reported_with_its_own_cause(command, tmp_path, name, flags, cause):
+    question = ["Why?"] * (name == "ask")
+    outcome = command(name, *question, "-m", write_scripted(tmp_path, LOOP).model, *flags, stdin=b"Why?")
+    assert outcome.out.startswith("Again and again")
+    assert outcome.err.splitlines()[-1].startswith("llamavision: the answer was cut short.")
+    assert outcome.err.endswith(f"{cause}\n")

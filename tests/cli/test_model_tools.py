@@ -103,7 +103,7 @@ def test_quantize_loses_nothing(run, fails, tmp_path):
     write_family("smolvlm-fast", "other", seed=1)
     before = contents(tmp_path / "exact")
     fails("quantize exact:Q8_0 exact -q Q8_0", "its own source")
-    fails("quantize other exact", "another model's projector")
+    fails("quantize other exact", "F32.gguf exists, and would be lost")
     fails("quantize exact:F32 exact -q F32", "Choose from")
     fails("quantize exact/mmproj-smolvlm-fast-F32.gguf exact", "is a projector")
     assert contents(tmp_path / "exact") == before

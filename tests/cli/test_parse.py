@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import llamavision as lv
-from llamavision._runs import pages
 from llamavision._files import locked
+from llamavision._runs import pages
 from tests.documents.samples import MARKDOWN, SCRIPT, drawn, noisy_tiff, numbered, with_broken_page
 from tests.engine.tools import wait_until
 from tests.pictures import CAT
@@ -80,7 +80,7 @@ def test_a_failed_page_is_marked_and_only_it_is_tried_again(parse, tmp_path, ask
     (tmp_path / "a.pdf").write_bytes(with_broken_page(3, 2))
     for _ in range(2):
         outcome = parse("a.pdf", "-o", "a.md", "-q", "--draw", "boxes")
-        assert (outcome.status, outcome.err) == (1, "llamavision: 1 of 3 pages are incomplete: 2.\n")
+        assert (outcome.status, outcome.err.endswith(": 1 of 3 pages are incomplete: 2.\n")) == (1, True)
         assert (
             tmp_path / "a.md"
         ).read_text() == f"{MARKDOWN}\n\n<!-- Page 2 is incomplete. -->\n\n{MARKDOWN}\n"
@@ -91,6 +91,57 @@ def test_a_failed_page_is_marked_and_only_it_is_tried_again(parse, tmp_path, ask
     (tmp_path / "a.pdf").write_bytes(numbered(3))
     assert parse("a.pdf", "-o", "a.md").status == 0
     assert asked == [[1, 2, 3], [2], [1, 2, 3], [1], [2], [1, 2, 3]]
+
+
+@pytest.mark.filterwarnings("ignore:Page")
+@pytest.mark.parametrize("name", ["a.md", "link.md"])
+@pytest.mark.parametrize("source", ["b.pdf", "-"])
+def test_an_output_is_replaced_only_by_a_complete_result(parse, tmp_path, asked, source, name):
+    (tmp_path / "link.md").symlink_to(output := tmp_path / "a.md")
+    assert parse("a.pdf", "-o", name).status == 0
+    output.chmod(0o600)
+    (tmp_path / "b.pdf").write_bytes(broken := with_broken_page(2, 2))
+    for _ in range(2):
+        outcome = parse(source, "-o", name, stdin=broken)
+        (waiting,) = tmp_path.glob("a.partial-*.md")
+        assert (outcome.status, waiting.name in outcome.err, output.read_text()) == (1, True, markdown(3))
+        assert waiting.read_text() == f"{MARKDOWN}\n\n<!-- Page 2 is incomplete. -->\n"
+    assert waiting.stat().st_mode & 0o777 == 0o600
+    assert parse(source, "-o", name, "--pages", 1, stdin=broken).status == 0
+    assert ((tmp_path / name).read_text(), output.stat().st_mode & 0o777) == (markdown(1), 0o600)
+    assert (waiting.exists(), asked) == (False, [[1, 2, 3], [1, 2], [2]])
+
+
+@pytest.mark.parametrize(("event", "status", "kept"), [("ctrl-c", 130, "earlier"), ("edit", 1, "edited!!")])
+def test_a_rerun_that_is_disturbed_says_where_its_pages_are(
+    parse, tmp_path, monkeypatch, event, status, kept
+):
+    (output := tmp_path / "a.md").write_text("earlier")
+    read = lv.Model.parse
+
+    def disturbed(*arguments, **options):
+        yield from read(*arguments, **options)
+        if event == "ctrl-c":
+            raise KeyboardInterrupt
+        output.write_text(kept)
+
+    monkeypatch.setattr(lv.Model, "parse", disturbed)
+    outcome = parse("a.pdf", "-o", "a.md")
+    (waiting,) = tmp_path.glob("a.partial-*.md")
+    assert (outcome.status, waiting.name in outcome.err) == (status, True)
+    assert (output.read_text(), waiting.read_text()) == (kept, markdown(3))
+
+
+def test_neither_stdin_nor_a_batchs_results_are_replaced(parse, command, fill, tmp_path):
+    command("batch", fill("a.png"), "?", "-o", "a.jsonl", "--threads", 1)
+    before = (tmp_path / "a.jsonl").read_bytes()
+    assert "holds the results of llamavision batch" in parse("a.pdf", "-o", "a.jsonl").err
+    (scan := tmp_path / "scan").write_bytes(noisy_tiff(1))
+    with scan.open("rb") as stdin:
+        words = [sys.executable, "-m", "llamavision", "parse", "-", "-o", scan]
+        result = subprocess.run(words, stdin=stdin, env=checkout(), capture_output=True, check=False)
+    assert b"an input of this command" in result.stderr
+    assert ((tmp_path / "a.jsonl").read_bytes(), scan.read_bytes()) == (before, noisy_tiff(1))
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
@@ -177,7 +228,8 @@ def test_a_link_is_written_through(parse, tmp_path):
         (["missing.pdf"], "No such file"),
         (["a.pdf", "--pages", "4"], "no page 4"),
         (["a.pdf", "--max-tokens", "0"], "max_tokens"),
-        (["a.pdf", "-o", "./a.pdf"], "the document itself"),
+        (["a.pdf", "-o", "./a.pdf"], "an input of this command"),
+        (["a.pdf", "-o", "b.pdf"], "names a picture, a document or a model"),
         (["a.pdf", "-o", "model"], "is a folder"),
         (["a.pdf", "--draw", "a.pdf"], "exists"),
     ],

@@ -32,7 +32,7 @@ def test_the_file_here_is_read(command, here, words):
 
 
 def test_chat_reads_the_files_here(command, here):
-    outcome = command("chat", "~/a.png", "--max-tokens", 1, stdin=b"/image ~/a.png\nWhat?\n")
+    outcome = command("chat", "~/a.png", "--regex", "a", stdin=b"/image ~/a.png\nWhat?\n")
     assert (outcome.status, "llamavision:" in outcome.err) == (0, False), outcome.err
 
 

@@ -7,7 +7,6 @@ import pytest
 from PIL import Image
 
 import llamavision as lv
-
 from tests.documents.samples import (
     HEADING,
     MARKDOWN,
@@ -145,17 +144,8 @@ def test_a_page_that_loops_is_stopped_and_keeps_one_round(scripted):
     with pytest.warns(UserWarning, match=r"Page \d is incomplete. The model began to repeat itself"):
         pages = list(model.parse(PDF, pages="1-2"))
     for page in pages:
-        assert (page.markdown, page.reply.finish_reason) == ("## Rivers\n\nAgain", "length")
-        assert 768 < page.reply.usage.completion_tokens <= 800
-
-
-def test_repetition_that_a_page_may_hold_is_no_loop():
-    empty_table = [1, *([2] * 11 + [3]) * 60]
-    numbered_rows = [token for row in range(200) for token in (100 + row, *[2] * 20)]
-    for tokens in (empty_table, numbered_rows):
-        assert not any(is_looping(tokens[:end]) for end in range(len(tokens)))
-    paragraphs = list(range(500)) * 3
-    assert any(is_looping(paragraphs[:end]) for end in range(len(paragraphs)))
+        assert (page.markdown, page.reply.finish_reason) == ("## Rivers\n\nAgain", "repetition")
+        assert 512 < page.reply.usage.completion_tokens <= 544
 
 
 def test_a_page_that_fills_the_context_is_reported_and_the_others_go_on(load_tiny):

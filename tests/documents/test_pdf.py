@@ -396,9 +396,10 @@ def test_an_idle_helper_leaves_and_another_starts():
     assert document[2].text == "Page 3"
 
 
-def test_a_frozen_program_reads_in_its_own_process(monkeypatch, caplog):
+def test_a_program_with_no_python_reads_in_its_own_process(monkeypatch, caplog):
     expected = lv.read_image(lv.Document(PDF, pages=2))
     monkeypatch.setattr(sys, "executable", "/opt/app")
+    monkeypatch.setattr(sys, "exec_prefix", "/opt/no-python")
     pdfium_helpers._forget_helpers()
     assert np.array_equal(lv.read_image(lv.Document(PDF, pages=2)), expected)
     assert caplog.text.count("no limit on time or memory, because this program has no Python") == 1

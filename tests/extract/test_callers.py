@@ -58,10 +58,10 @@ def test_watch_with_a_region(run, tiny, tmp_path):
 def test_batch_writes_goes_on_and_exports(run, tiny, fill, tmp_path):
     folder, output = fill("a.png", "b.png"), tmp_path / "out.jsonl"
     (folder / "c.png").write_bytes(b"no picture")
-    assert run("batch", folder, *EXTRACT, "-o", output)[0] == 0
+    assert run("batch", folder, *EXTRACT, "-o", output)[0] == 1
     Image.fromarray(noise(9)).save(folder / "d.png")
     code, _, err = run("batch", folder, *EXTRACT, "-o", output, "--csv", tmp_path / "out.csv")
-    assert (code, "1 answered, 0 failed, 2 done before, 1 failed before" in err) == (0, True)
+    assert (code, "1 answered, 0 failed, 2 done before, 1 failed before" in err) == (1, True)
 
     lines = {line["image"]: line for line in map(json.loads, output.read_text().splitlines())}
     expected = as_json(tiny.extract(folder / "b.png", schema=SCHEMA))
@@ -82,7 +82,7 @@ def test_batch_stops_for_a_bad_schema_and_goes_on_after_a_field_that_does_not_en
         )
 
     assert batch({"not": {"const": 1}})[0] == 1
-    assert batch({"type": "array", "items": {"type": "object"}, "minItems": 9})[0] == 0
+    assert batch({"type": "array", "items": {"type": "object"}, "minItems": 9})[0] == 1
     assert "did not end" in json.loads((tmp_path / "out.jsonl").read_text())["error"]
 
 

@@ -4,12 +4,11 @@ import asyncio
 import gc
 import random
 import re
-import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 
 import psutil
 import pytest
@@ -28,6 +27,7 @@ from tests.engine.tools import (
 )
 from tests.generation.costly_constraints import KNOWN, pattern_properties, random_constraint
 from tests.pictures import noise
+from tests.store.samples import write_shards
 
 needs_workers = pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory is Linux's")
 DIGITS = "[0-9]{3}"
@@ -246,27 +246,50 @@ def test_workers_end_when_their_program_is_killed(tiny_files):
 
 
 @needs_workers
-@pytest.mark.parametrize("cause", ["frozen", "missing", "not importable", "deleted"])
+@pytest.mark.parametrize("cause", ["no python", "missing", "not importable"])
 def test_without_workers_constraints_still_work_and_the_log_says_why(
     tiny_files, tmp_path, monkeypatch, caplog, cause
 ):
-    with lv.load(path := Path(shutil.copy(tiny_files().model, tmp_path)), mmproj=False, threads=1) as model:
-        if cause == "deleted":
-            path.unlink()
-        elif cause == "not importable":
+    with lv.load(tiny_files(), threads=1) as model:
+        if cause == "not importable":
             monkeypatch.setattr(lv, "__path__", [str(tmp_path)])
         else:
-            monkeypatch.setattr(sys, "executable", str(tmp_path / ("app" if cause == "frozen" else "python")))
+            monkeypatch.setattr(
+                sys, "executable", str(tmp_path / ("app" if cause == "no python" else "python"))
+            )
+            monkeypatch.setattr(sys, "exec_prefix", str(tmp_path))
         assert_constrains(model)
         assert model.generate("?", grammar='root ::= "ab"').text == "ab"
     reasons = {
-        "frozen": "no Python executable",
+        "no python": "no Python executable",
         "missing": "No such file",
         "not importable": "cannot import",
-        "deleted": "deleted",
     }
     (message,) = [message for message in caplog.messages if "no limit on time or memory" in message]
     assert reasons[cause] in message
+
+
+@needs_workers
+@pytest.mark.parametrize("cause", ["deleted", "replaced", "embedded"])
+def test_the_limits_hold_without_the_models_file_and_in_a_program_that_embeds_python(
+    tmp_path, monkeypatch, caplog, cause
+):
+    shards = write_shards(tmp_path)
+    with lv.load(shards[0], threads=1) as model:
+        if cause == "embedded":
+            monkeypatch.setattr(sys, "executable", "/usr/bin/uwsgi")
+        else:
+            for path in shards:
+                path.unlink()
+                if cause == "replaced":
+                    path.write_text("another file")
+        for _ in range(2):  # the second fork server reads the same open file again
+            assert_constrains(model)
+            with pytest.raises(lv.PromptError, match="too costly"):
+                model.generate("?", **KNOWN["hidden left recursion"])
+            (server := helpers()[0]).kill()
+            wait_until(partial(has_ended, server.pid))
+    assert "no limit" not in caplog.text
 
 
 @needs_workers

@@ -14,7 +14,6 @@ def test_the_specs_give_the_documented_defaults():
     defaults = {name: spec.default for name, spec in lv.OPTIONS.items() if spec.default}
     assert defaults == {
         "detail": "auto",
-        "max_tokens": 512,
         "top_p": 1,
         "repeat_penalty": 1,
         "tool_choice": "auto",

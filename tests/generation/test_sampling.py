@@ -27,9 +27,9 @@ def saying(text):
     return {"grammar": f'root ::= "{text}"'}
 
 
-def test_the_default_is_greedy_for_512_tokens(tiny, chances):
-    reply = tiny.generate("Hi")
-    assert (reply.tokens[0], len(reply.tokens), reply.finish_reason) == (chances.argmax(), 512, "length")
+def test_the_default_is_greedy(tiny, chances):
+    reply = tiny.generate("Hi", max_tokens=1)
+    assert reply.tokens == (chances.argmax(),)
     assert (reply.logprobs, reply.parsed) == (None, None)
 
 

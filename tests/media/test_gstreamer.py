@@ -67,7 +67,7 @@ def test_a_recording_gives_its_frames_by_their_times(tiny, tmp_path):
         np.array([numbered(n) for n in range(25)]).tobytes()
     )
     source = f'gst://filesrc location="{path}" ! rawvideoparse format=rgb width=96 height=64 framerate=10/1'
-    seen = list(tiny.watch(source, "?", live=False, max_tokens=1))
+    seen = list(tiny.watch(source, "?", max_tokens=1))
     assert [(one.time, number_of(one.frame)) for one in seen] == [(0, 0), (1, 10), (2, 20)]
 
 

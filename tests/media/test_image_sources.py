@@ -280,12 +280,13 @@ def test_fetch_keeps_to_its_hosts_and_size(site):
         return asyncio.run(file_sources.fetch(site + "/moved", **limits))
 
     host = site.removeprefix("http://")
-    assert get() == get(allowed_hosts=[host], max_bytes=len(DATA)) == get(allowed_hosts=host) == DATA
+    assert get(allowed_hosts=[host], max_bytes=len(DATA)) == get(allowed_hosts=host) == DATA
     for limits, reason in [
         ({"allowed_hosts": []}, "host"),
         ({"allowed_hosts": ["127.0.0.1"]}, "host"),
-        ({"max_bytes": len(DATA) - 1}, "size"),
-        ({"max_bytes": "1"}, "failed"),
+        ({}, "host"),
+        ({"allowed_hosts": host, "max_bytes": len(DATA) - 1}, "size"),
+        ({"allowed_hosts": host, "max_bytes": "1"}, "failed"),
         ({"allowed_hosts": 5}, "failed"),
     ]:
         with pytest.raises(FetchError) as caught:
@@ -297,7 +298,9 @@ def test_fetch_keeps_to_its_hosts_and_size(site):
 def test_a_cancelled_fetch_hangs_up(site, path):
     async def cancel():
         with pytest.raises(asyncio.TimeoutError):
-            await asyncio.wait_for(file_sources.fetch(site + path, timeout=600), 0.1)
+            await asyncio.wait_for(
+                file_sources.fetch(site + path, allowed_hosts=site.removeprefix("http://"), timeout=600), 0.1
+            )
 
     earlier = set(threading.enumerate())
     asyncio.run(cancel())
@@ -321,7 +324,10 @@ def test_a_cancelled_fetch_hangs_up(site, path):
 )
 def test_how_hosts_are_matched(url, listed, is_allowed):
     with nullcontext() if is_allowed else pytest.raises(FetchError, match="not allowed"):
-        assert HttpClient([listed], Future())._checked(Request(url), "it names").full_url == url
+        assert (
+            HttpClient([listed], Future(), only_public=False)._checked(Request(url), "it names").full_url
+            == url
+        )
 
 
 def test_a_password_is_sent_and_never_logged_or_shown(site, caplog):

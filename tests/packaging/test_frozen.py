@@ -8,6 +8,8 @@ import sys
 import pytest
 
 import llamavision as lv
+from tests.documents.samples import endless
+from tests.generation.costly_constraints import KNOWN
 from tests.pictures import CAT, SMOLVLM
 
 APP = """
@@ -15,10 +17,23 @@ import sys
 from pathlib import Path
 
 import llamavision as lv
+from llamavision._media.documents import pdfium_helpers
 
+with open("starts", "a") as starts:
+    starts.write("once")
 with lv.load(Path(__file__).parent / "model") as model:
     print(model.generate("What animal is this?", sys.argv[1], detail="low", max_tokens=12))
     print(model.generate("Is it a cat?", sys.argv[1], detail="low", regex="Yes|No"))
+    try:
+        model.generate("?", grammar=sys.argv[2])
+    except lv.PromptError as error:
+        print(error)
+page = lv.Document("endless.pdf")
+pdfium_helpers.MAX_SECONDS = 1
+try:
+    lv.read_image(page)
+except lv.ImageError as error:
+    print(error)
 print(*[device.name for device in lv.devices()])
 """
 # These only make freezing slow.
@@ -37,7 +52,7 @@ UNUSED = [
 
 @pytest.mark.packaging
 @pytest.mark.real
-def test_a_frozen_app_answers(tmp_path):
+def test_a_frozen_app_answers_and_keeps_its_limits(tmp_path):
     (tmp_path / "app.py").write_text(APP)
     files = lv.download(SMOLVLM, progress=False)
     (tmp_path / "model").mkdir()
@@ -49,9 +64,13 @@ def test_a_frozen_app_answers(tmp_path):
 
     caches = dict.fromkeys(["HF_HOME", "HF_HUB_CACHE", "LLAMAVISION_CACHE"], str(tmp_path / "cache"))
     offline = os.environ | caches | {"HF_HUB_OFFLINE": "1"}
-    printed = subprocess.check_output([tmp_path / "dist/app/app", CAT], cwd=tmp_path, env=offline, text=True)
+    (tmp_path / "endless.pdf").write_bytes(endless())
+    command = [tmp_path / "dist/app/app", CAT, KNOWN["hidden left recursion"]["grammar"]]
+    printed = subprocess.check_output(command, stderr=subprocess.STDOUT, cwd=tmp_path, env=offline, text=True)
     assert not (tmp_path / "cache").exists()
-    answer, constrained, devices = printed.splitlines()
+    answer, constrained, costly, slow, devices = printed.splitlines()
     assert "cat" in answer.lower()
     assert constrained in ("Yes", "No")
+    assert ("too costly" in costly, "took over 1 seconds" in slow) == (True, True)
+    assert (tmp_path / "starts").read_text() == "once"  # no helper ran the app's own script
     assert devices.split() == [device.name for device in lv.devices()]

@@ -80,7 +80,7 @@ def test_batch_output_is_resumed(stored, name):
     """This fails if a new option or flag changes the settings hash."""
     before = Path(f"{name}.jsonl").read_bytes()
     Image.fromarray(picture(2)).save(Path(BATCHES[name].split()[0], "c.png"))
-    assert main(batch_arguments(name)) == 0
+    assert main(batch_arguments(name)) == (b'"error"' in before)
     after = Path(f"{name}.jsonl").read_bytes()
     assert after.startswith(before)
     lines, added = map(json.loads, before.splitlines()), json.loads(after.removeprefix(before))
@@ -95,7 +95,7 @@ def test_batch_output_that_stops_within_a_document_gets_only_the_missing_page(st
     (missing,) = [line for line in lines if b'"report.pdf", "page": 2,' in line]
     before = b"".join(line for line in lines if line != missing)
     Path(f"{name}.jsonl").write_bytes(before + missing[:60])
-    assert main(batch_arguments(name)) == 0
+    assert main(batch_arguments(name)) == (b'"error"' in before)
     after = Path(f"{name}.jsonl").read_bytes()
     assert after.startswith(before)
     added, expected = json.loads(after.removeprefix(before)), json.loads(missing)
@@ -117,7 +117,7 @@ def test_batch_output_is_exported_whole_and_not_asked_again(stored, name):
     before = Path(f"{name}.jsonl").read_bytes()
     lines = sorted(map(json.loads, before.splitlines()), key=lambda line: (line["image"], line.get("page")))
     retry = [] if any("error" in line for line in lines) else ["--retry-errors"]
-    assert main([*batch_arguments(name), *retry, "--csv", "out.csv"]) == 0
+    assert main([*batch_arguments(name), *retry, "--csv", "out.csv"]) == (not retry)
     assert Path(f"{name}.jsonl").read_bytes() == before
     with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
         for row, expected in zip(csv.DictReader(file), map(cells, lines), strict=True):
@@ -180,7 +180,8 @@ def test_a_killed_parse_to_json_goes_on(stored, name):
 def test_a_parse_with_a_failed_page_keeps_the_others(stored, name):
     saved = mark_saved_pages(name)
     assert main(parse_arguments(name)) == 1
-    first, failed, last = parsed_pages(name)
+    (waiting,) = Path().glob("failed.partial-*.json")
+    first, failed, last = parsed_pages(waiting.name)
     assert holds([first, last], [saved[1], saved[3]])
     assert failed["error"]
 

@@ -75,7 +75,7 @@ async def awaited(model):
         lambda model: model.generate("What?", regex="ab"),
         lambda model: asyncio.run(awaited(model)),
         lambda model: list(model.generate_each(["What?"])),
-        lambda model: list(model.watch(iter([noise(0)]), "What?")),
+        lambda model: list(model.watch([noise(0)], "What?", live=True)),
     ],
     ids=["timeout", "constraint", "async", "each", "watch"],
 )

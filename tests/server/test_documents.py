@@ -7,7 +7,7 @@ import pytest
 
 import llamavision as lv
 from llamavision._media.documents import pdfium_helpers
-from tests.documents.samples import HEADING, SCRIPT, endless, helpers, noisy_tiff, numbered, with_broken_page
+from tests.documents.samples import SCRIPT, endless, helpers, noisy_tiff, numbered, with_broken_page
 from tests.server.running import about, encoded, picture, refusal, wait_until
 
 PDF = numbered(3)
@@ -81,8 +81,3 @@ def test_docling_gets_its_tags(serve, scripted):
     for fields in [{"max_tokens": 4096, "skip_special_tokens": True}, {"max_tokens": 8192, "stop": stop}]:
         response = server.ask(about(picture(0)), model="ibm-granite/x", temperature=0.0, **fields).json()
         assert response["choices"][0]["message"]["content"].startswith("".join(SCRIPT[:-2]))
-
-
-def test_a_document_models_page_is_not_cut_at_512_tokens(serve, scripted):
-    server = serve(scripted([HEADING, "<text>", HEADING], doctags=True))
-    assert server.ask(about(picture(0)), max_tokens=None).json()["usage"]["completion_tokens"] > 4096

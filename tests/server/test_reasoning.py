@@ -45,14 +45,6 @@ def test_the_default_is_the_templates_own(serve, scripted):
     assert answer(server, reasoning_effort="high") == (THOUGHT, TEXT)
 
 
-def test_reasoning_gets_more_tokens_by_default(serve, scripted):
-    server = serve(scripted(["la", "la"]))
-    for effort, count in [("none", 512), ("low", 4096)]:
-        assert (
-            server.ask(max_tokens=None, reasoning_effort=effort).json()["usage"]["completion_tokens"] == count
-        )
-
-
 def test_a_schema_applies_to_the_content(serve, scripted):
     wanted = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
     assert answer(serve(scripted()), response_format=wanted) == (THOUGHT, "7")

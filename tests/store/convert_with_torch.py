@@ -13,10 +13,11 @@ import torch
 import transformers
 
 import llamavision as lv
+from llamavision._store.convert.checkpoint import Checkpoint
 from tests.families.reference import last_logits
 from tests.reference.families import make, with_transformers
 from tests.store import torch_checkpoints as checkpoints
-from tests.store.samples import contents
+from tests.store.samples import contents, write_safetensors
 
 WIDE = np.random.default_rng(0).integers(0, 256, (672, 672, 3), np.uint8)
 SMALL = WIDE[:336, :336]
@@ -47,7 +48,7 @@ def test_converts_and_loads(family, folder, tmp_path):
     write, image, image_tokens = FAMILIES[family]
     original = write(folder)
     before = contents(folder)
-    files = lv.convert(folder, tmp_path / "out", quant="F32")
+    files = lv.convert(folder, tmp_path / "out", quant="F32", trust_remote_code=any(folder.glob("*.bin")))
     assert contents(folder) == before
     assert sorted(files.model.parent.iterdir()) == [files.mmproj, files.model]
 
@@ -114,5 +115,37 @@ def test_a_failure_gives_its_reason_and_leaves_nothing(folder, tmp_path, change,
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(lv.ModelError, match=message):
-        lv.convert(folder, tmp_path / "out")
+        lv.convert(folder, tmp_path / "out", trust_remote_code=True)
     assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tokenizer"),
+    [("Qwen2", "HybridDNATokenizer"), ("HunYuanDenseV1", "Own"), ("Glm4", "Own")],
+)
+def test_a_checkpoints_python_runs_only_with_trust(folder, tmp_path, monkeypatch, architecture, tokenizer):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"], 32)
+    sizes |= dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_key_value_heads"], 1)
+    config = {"architectures": [f"{architecture}ForCausalLM"], "model_type": "qwen2", **sizes}
+    settings = {"tokenizer_class": tokenizer, "auto_map": {"AutoTokenizer": [f"own.{tokenizer}", None]}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "own.py").write_text(f"open({str(marker := tmp_path / 'marker')!r}, 'w')")
+    write_safetensors(folder / "model.safetensors", {"model.embed_tokens.weight": np.zeros((32, 32), "f4")})
+    with pytest.raises(lv.ModelError, match=r"would run its own Python.*trust_remote_code=True"):
+        lv.convert(folder, tmp_path / "out")
+    assert not marker.exists()
+    with pytest.raises(lv.ModelError, match="Converting the model failed"):  # the file holds no tokenizer
+        lv.convert(folder, tmp_path / "out", trust_remote_code=True)
+    assert marker.exists()
+
+
+def test_the_script_unpickles_no_file_that_it_finds_by_itself(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(Checkpoint, "check_pickles", lambda _: None)
+    (folder / "config.json").write_text(
+        json.dumps({"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"})
+    )
+    torch.save({}, folder / "pytorch_model.bin")
+    with pytest.raises(lv.ModelError, match=r"would unpickle pytorch_model\.bin"):
+        lv.convert(folder, tmp_path / "out")

@@ -207,7 +207,9 @@ def test_llama_cpps_scripts_are_given_clean_files(checkpoint, tmp_path, monkeypa
     (checkpoint / "tokenization.py").write_text("pass")
     clean = contents(checkpoint)
     (checkpoint / "chat_template.jinja").write_text("Hé", "utf-16")
-    staged = llama_cpp_scripts.stage(Checkpoint(Folder.scan(checkpoint)), tmp_path / "staged")
+    staged = llama_cpp_scripts.stage(
+        Checkpoint(Folder.scan(checkpoint), is_trusted=True), tmp_path / "staged"
+    )
     assert contents(staged.text_folder) == clean
     llama_cpp_scripts._copy_settings(staged.checkpoint, {}, tmp_path / "split")
     assert contents(tmp_path / "split")["chat_template.jinja"] == clean["chat_template.jinja"]

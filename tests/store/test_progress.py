@@ -224,6 +224,7 @@ def test_a_program_with_no_python_quantises_the_same(tiny_files, tmp_path, monke
     quantize = partial(lv.quantize, tiny_files(dtype="F16").model)
     expected = quantize(tmp_path / "helper").model
     monkeypatch.setattr(sys, "executable", "frozen")
+    monkeypatch.setattr(sys, "exec_prefix", str(tmp_path))
     assert steps(partial(quantize, tmp_path / "own")) == [("quantize", expected.name)]
     assert (tmp_path / "own" / expected.name).read_bytes() == expected.read_bytes()
 

@@ -136,14 +136,16 @@ def _answer(
 
 def _summary(counts: Counts, n_skipped: int) -> str:
     now, before = counts.now, counts.before
-    text = f"{now['answered']:,} answered, {now['failed']:,} failed, {before['answered']:,} done before"
-    for count, what in [
-        (now["cut"], "cut short"),
-        (before["cut"], "cut short before"),
-        (before["failed"], "failed before"),
-        (n_skipped, "skipped for their file type"),
-    ]:
-        text += f", {count:,} {what}" if count else ""
+    text = f"{now['answered']:,} answered"
+    if now["cut"]:
+        text += f", {now['cut']:,} cut short"
+    text += f", {now['failed']:,} failed, {before['answered'] + before['cut']:,} done before"
+    if before["cut"]:
+        text += f" ({before['cut']:,} of them cut short)"
+    if before["failed"]:
+        text += f", {before['failed']:,} failed before"
+    if n_skipped:
+        text += f", {n_skipped:,} skipped for their file type"
     if now["failed"] or before["failed"]:
         text += "; --retry-errors asks again about those that failed"
     if now["cut"] or before["cut"]:

@@ -59,7 +59,7 @@ def test_a_picture_replaced_while_it_is_answered(fill, words, output, answer, me
     main(words(path.parent, "-q"))
     assert "1 changed while being read, so run again" in capsys.readouterr().err
     main(words(path.parent))
-    assert "1 answered, 0 failed, 0 done before" in capsys.readouterr().err
+    assert "1 cut short, 0 failed, 0 done before" in capsys.readouterr().err
     assert texts(output) == {"a.png": answer(path)}
 
 
@@ -130,7 +130,7 @@ def test_an_output_changed_during_a_run_is_left_alone_and_every_result_is_saved(
 
     saved.replace(output)
     assert main(words(folder, "-o", output)) == 0
-    assert f"{len(NAMES) - n_saved} answered, 0 failed, {n_saved} done before" in capsys.readouterr().err
+    assert f"0 failed, {n_saved} done before" in capsys.readouterr().err
 
 
 def test_an_output_replaced_with_its_copy_gets_every_result(fill, words, output, answer, meanwhile):

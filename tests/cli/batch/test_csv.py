@@ -39,7 +39,7 @@ def test_a_row_for_each_picture_of_every_run(fill, words, output, table):
     main(words(fill("é.png"), *answer, "--max-tokens", 20))
     folder = fill("é.png", "=1+1.png")
     (folder / "broken.png").write_bytes(b"nothing")
-    assert main(words(folder, *answer, "--max-tokens", 20, "--csv", table)) == 0
+    assert main(words(folder, *answer, "--max-tokens", 20, "--csv", table)) == 1
     assert table.read_bytes().startswith(b'\xef\xbb\xbf"image","text","error","finish_reason","usage.')
     lines = records(output)
     assert [(row["image"], row["text"], row["error"]) for row in rows(table)] == [
@@ -101,3 +101,55 @@ def test_the_table_cannot_take_the_place_of_the_results_or_a_folder(fill, words,
         assert main(words(folder, "--csv", target)) == 1
         assert cause in capsys.readouterr().err
     assert output.read_bytes() == before
+
+
+@pytest.mark.parametrize("task", [[], ["--option", "yes", "--option", "no"], ["--regex", "=[a-z]{2}"]])
+def test_a_resumed_run_replaces_its_own_table(fill, words, output, table, task):
+    main(words(fill("=a.png", "b.png"), *task, "--csv", table))
+    write_records(output, [records(output)["=a.png"]])
+    assert main(words(fill("=a.png", "b.png", "c.png"), *task, "--csv", table)) == 0
+    assert [row["image"] for row in rows(table)] == ["'=a.png", "b.png", "c.png"]
+
+
+@pytest.mark.parametrize("owner", ["another run", "a spreadsheet program", "another batch's -o", "notes"])
+def test_any_other_file_is_replaced_only_with_overwrite(fill, words, output, table, tmp_path, capsys, owner):
+    folder, other = fill("a.png"), tmp_path / "other.jsonl"
+    main(words(folder, "--csv", table))
+    main(words(folder, "-o", other, "--csv", other.with_suffix(".csv"), prompt="Why is it so?"))
+    before = {
+        "another run": other.with_suffix(".csv").read_bytes(),
+        "a spreadsheet program": table.read_bytes().replace(b'"', b""),
+        "another batch's -o": other.read_bytes(),
+        "notes": b"notes",
+    }[owner]
+    table.write_bytes(before)
+    assert main(words(fill("a.png", "b.png"), "--csv", table)) == 1
+    assert "pass --overwrite" in capsys.readouterr().err
+    assert (table.read_bytes(), list(records(output))) == (before, ["a.png"])
+    assert main(words(folder, "--csv", table, "--overwrite")) == 0
+    assert len(rows(table)) == 2
+
+
+def test_a_table_that_is_saved_or_wanted_during_the_run_is_kept(
+    fill, words, table, tmp_path, meanwhile, capsys
+):
+    folder = fill("a.png")
+
+    def interfere():
+        assert main(words(folder, "-o", tmp_path / "other.jsonl", "--csv", table)) == 1
+        assert "Another run is writing" in capsys.readouterr().err
+        table.write_text("notes")
+
+    meanwhile(1, interfere)
+    assert (main(words(folder, "--csv", table)), table.read_text()) == (1, "notes")
+
+
+@pytest.mark.parametrize("flag", ["--csv", "-o"])
+def test_no_input_is_replaced_even_with_overwrite(fill, words, tmp_path, tiny_files, capsys, flag):
+    folder, link = fill("a.png"), tmp_path / "link.csv"
+    (schema := tmp_path / "schema.json").write_text('{"type": "boolean"}')
+    link.symlink_to(folder / "a.png")
+    for target in (folder / "a.png", link, schema, tiny_files().mmproj):
+        before = target.read_bytes()
+        assert main(words(folder, "--schema", schema, flag, target, "--overwrite")) == 1
+        assert (f"llamavision: {flag} w" in capsys.readouterr().err, target.read_bytes()) == (True, before)

@@ -36,9 +36,9 @@ def test_each_page_gets_a_line_and_other_files_are_counted(command, words, folde
     }
     for name, data in files.items():
         (folder / name).write_bytes(data)
-    for summary in ("7 answered, 0 failed, 0 done before", "0 answered, 0 failed, 7 done before"):
+    for summary in ("7 cut short, 0 failed, 0 done before", "0 failed, 7 done before (7 of them cut short)"):
         outcome = command(*words(folder, "--csv", folder / "out.csv"))
-        assert outcome.err.endswith(f"{summary}, 2 skipped for their file type\n")
+        assert f"{summary}, 2 skipped for their file type;" in outcome.err
     expected = [
         ("a.pdf", 1),
         ("a.pdf", 2),
@@ -63,7 +63,7 @@ def test_a_run_goes_on_inside_a_document(command, words, folder, output):
     write_records(output, [line for line in lines(output) if line.get("page") != 2])
     with output.open("a") as file:
         file.write('{"version": 2, "image": "a.pdf", "page": 2, "pa')
-    assert "1 answered, 0 failed, 3 done before" in command(*words(folder)).err
+    assert "1 cut short, 0 failed, 3 done before" in command(*words(folder)).err
     assert places(output) == whole
 
 
@@ -73,7 +73,7 @@ def test_an_older_line_for_a_tiff_becomes_its_first_page(command, words, folder,
     command(*words(folder))
     (folder / "b.tif").write_bytes(noisy_tiff(3))
     write_records(output, [without_fingerprint(line) | {"text": "older"} for line in lines(output)])
-    assert "2 answered, 0 failed, 2 done before" in command(*words(folder)).err
+    assert "2 cut short, 0 failed, 2 done before" in command(*words(folder)).err
     assert {(line["image"], line.get("page")) for line in lines(output) if line["text"] == "older"} == {
         ("b.tif", 1),
         ("photo.png", None),
@@ -110,7 +110,7 @@ def test_a_locked_document_fails_until_it_has_its_password(command, words, folde
     write_records(output, [line for line in lines(output) if line.get("page") != 2])
     command(*words(folder))
     assert places(output) == [("a.pdf", 0, True), whole[0], whole[2]]
-    assert "1 answered" in command(*words(folder, "--retry-errors", "--password", "key")).err
+    assert "1 cut short" in command(*words(folder, "--retry-errors", "--password", "key")).err
     assert places(output) == whole
 
 

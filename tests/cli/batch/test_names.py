@@ -48,7 +48,7 @@ def in_locale(request, tmp_path):
 
 def test_another_locale_answers_no_picture_twice(fill, words, output, answer, in_locale, capsys):
     (_, run), folder = in_locale, fill(*(f"été/{name}" for name in NAMES)) / "été"
-    assert b"2 answered, 0 failed" in run(words(folder))
+    assert b"2 cut short, 0 failed" in run(words(folder))
     assert texts(output) == {name: answer(folder / name) for name in NAMES}
     assert main(words(folder)) == 0
     assert "0 answered, 0 failed, 2 done before" in capsys.readouterr().err

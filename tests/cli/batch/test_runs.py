@@ -18,7 +18,7 @@ def test_a_line_for_each_picture(tiny, fill, words, output, capsys):
     names = ["a.png", "B.JPG", "in/deep/é\u2028 c.webp"]
     folder = fill(*names, ".hidden.png", ".cache/d.png", "notes.txt")
     (folder / "broken.jpg").write_bytes(b"\xff\xd8\xff")
-    assert main(words(folder)) == 0
+    assert main(words(folder)) == 1
     found = records(output)
     assert sorted(found) == sorted([*names, "broken.jpg"])
     for name in names:
@@ -27,7 +27,7 @@ def test_a_line_for_each_picture(tiny, fill, words, output, capsys):
     assert "damaged" in found["broken.jpg"]["error"]
     err = capsys.readouterr().err
     assert "4/4" in err
-    assert "3 answered, 1 failed, 0 done before" in err
+    assert "0 answered, 3 cut short, 1 failed, 0 done before" in err
     assert sorted(path.name for path in output.parent.iterdir()) == ["out.jsonl", "photos"]
 
 
@@ -41,7 +41,7 @@ def test_odd_files(fill, words, output):
     (folder / "dangling.png").symlink_to("nowhere")
     (folder / "self.png").symlink_to("self.png")
     for _ in range(2):
-        assert main(words(folder)) == 0
+        assert main(words(folder)) == 1
         failed = {name: "error" in line for name, line in records(output).items()}
         assert failed == dict.fromkeys([odd, "folder.png/a.png", "link.png"], False) | dict.fromkeys(
             ["dangling.png", "self.png"], True
@@ -91,7 +91,7 @@ def test_only_new_pictures_are_asked_about(fill, words, output, capsys):
     output.write_bytes(edited)
     assert main(words(fill("c.png"), "--jobs", "1", "--timeout", "500")) == 0
     assert json.loads(output.read_bytes().removeprefix(edited))["image"] == "c.png"
-    assert "1 answered, 0 failed, 2 done before" in capsys.readouterr().err
+    assert "1 cut short, 0 failed, 2 done before" in capsys.readouterr().err
 
 
 def test_it_refuses_the_results_of_another_task(fill, words, output, tmp_path, capsys):

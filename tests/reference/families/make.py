@@ -46,7 +46,7 @@ def make(family, root):
         for name in cases.PROMPTS
     }
 
-    files = lv.convert(folder, root / "converted", quant="F32", progress=False)
+    files = lv.convert(folder, root / "converted", quant="F32", trust_remote_code=True, progress=False)
     shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
     expected.save(family, [find_recipe(path, shapes) for path in (files.model, files.mmproj)], results)
     with expected.load(family, files) as model:
