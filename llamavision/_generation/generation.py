@@ -92,7 +92,7 @@ class Generation:
         )
         self._constraint, self._parse, self._drafter = constraint, parse, drafter
         if self.params.stops_loops:
-            self._loops = LoopDetector(self._vocab, partial(sampler.count_allowed, compile_again))
+            self._loops = LoopDetector(self._vocab, partial(sampler.counts_repeats, compile_again))
         self._prompt_tokens, self._image_tokens = count_tokens(content), count_tokens(tiles_of(content))
         self._preprocess = self._elapsed()
         sample = ReasoningSampler(self._vocab, sampler, parser).sample if parser else sampler.sample

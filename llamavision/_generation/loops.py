@@ -1,11 +1,10 @@
 """Notices an answer that has begun to repeat itself.
 
-Only exact repeats count, so a table or a list whose rows differ in any way is never taken for a loop.
+Only exact repeats count, so a table or a list in which any value keeps changing is never taken for a loop.
 """
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from itertools import cycle, islice
 
 from llamavision._core import Vocab
 
@@ -16,6 +15,7 @@ _MIN_ROUNDS, _MIN_TOKENS = 4, 512
 _ROW_ROUNDS, _ROW_TOKENS = 256, (768, 2048)
 # The marks of cells and values, in Markdown, TSV, JSON, HTML and DocTags.
 _CELL_MARK = re.compile(r'[|\t"\[{]|</t[dhr]>|</li>|cel>')
+_PARAGRAPH = re.compile(r".{60,}[.!?\u3002]\s*")
 
 _CHECK_EVERY = 32
 # How far a check looks back, and ahead. It bounds the check's time in a very large context.
@@ -30,24 +30,20 @@ def as_characters(tokens: Iterable[int]) -> str:
 
 
 class LoopDetector:
-    def __init__(self, vocab: Vocab, count_allowed: Callable[[Sequence[int]], int] = len) -> None:
-        """`count_allowed` says how many of some further tokens the answer's constraint would allow."""
+    def __init__(self, vocab: Vocab, is_counted: Callable[[Sequence[int], int], bool]) -> None:
+        """`is_counted` says whether a constraint is counting a round's repeats, given how many more fit."""
         self._vocab = vocab
-        self._count_allowed = count_allowed
+        self._is_counted = is_counted
         self._next_check = _MIN_TOKENS
 
     def is_looping(self, tokens: Sequence[int], room: int) -> bool:
         """Call this after each token. `room` is how many more tokens the answer may have."""
         if len(tokens) < self._next_check:
             return False
-        self._next_check = len(tokens) + _CHECK_EVERY
-        if not (one_round := self._repeating_round(tokens[-_WINDOW:])):
-            return False
-        # A constraint may ask for the repeats, as with `minItems`. It will then end them itself.
-        ahead = list(islice(cycle(one_round), min(room, _WINDOW)))
-        n_allowed = self._count_allowed(ahead)
-        self._next_check += n_allowed
-        return n_allowed == len(ahead)
+        one_round = self._repeating_round(tokens[-_WINDOW:])
+        # Asking the constraint is slow, so it is not asked again soon.
+        self._next_check = len(tokens) + (_MIN_TOKENS if one_round else _CHECK_EVERY)
+        return bool(one_round) and not self._is_counted(one_round, min(room, _WINDOW) // len(one_round))
 
     def _repeating_round(self, tokens: Sequence[int]) -> Sequence[int]:
         """The last round of a repeat that is long enough to be a loop, or else no tokens."""
@@ -70,10 +66,11 @@ class LoopDetector:
 
 
 def _could_be_row(one_round: str) -> bool:
-    """Whether it has cells, has no words, or is a single line. The round may begin anywhere in the row."""
+    """Whether it has cells, has no words, or has a line that is no paragraph. It may begin in mid-line."""
     before, line_end, after = one_round.partition("\n")
-    is_one_line = bool(line_end) and "\n" not in (after + before).strip()
-    return is_one_line or bool(_CELL_MARK.search(one_round)) or not any(map(str.isalpha, one_round))
+    lines = filter(str.strip, (after + before).splitlines()) if line_end else ()
+    is_prose = any(map(str.isalpha, one_round)) and all(map(_PARAGRAPH.fullmatch, lines))
+    return not is_prose or bool(_CELL_MARK.search(one_round))
 
 
 def without_repeats(text: str) -> str:

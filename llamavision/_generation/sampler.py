@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 from random import Random
 
 import numpy as np
@@ -69,12 +68,27 @@ class Sampler:
         self.accept(token)
         return token
 
-    def count_allowed(self, compile_again: Callable[[], Constraint | None], tokens: Sequence[int]) -> int:
-        """How many of `tokens` could follow the answer. A constraint cannot go back, so this tries a copy."""
+    def counts_repeats(
+        self, compile_again: Callable[[], Constraint | None], last_round: Sequence[int], n_more: int
+    ) -> bool:
+        """Whether the constraint asks for more of the answer's last round, or will end the repeats itself.
+
+        It does if, after `n_more` rounds, it would offer other choices than it did in that round. A
+        constraint cannot go back, so this is tried on a new one.
+        """
         if not (self._constrained_tokens and (constraint := compile_again())):
-            return len(tokens)
-        accepted = takewhile(constraint.try_accept, [*self._constrained_tokens, *tokens])
-        return sum(1 for _ in accepted) - len(self._constrained_tokens)
+            return False
+
+        def choices() -> list[tuple[int, bool]]:
+            return [
+                (hash(constraint.allowed_tokens([token]).tobytes()), constraint.try_accept(token))
+                for token in last_round
+            ]
+
+        for token in self._constrained_tokens[: -len(last_round)]:
+            constraint.try_accept(token)
+        offered = choices()
+        return not all(map(constraint.try_accept, [*last_round] * n_more)) or choices() != offered
 
     def _with_bias(self, logits: Floats) -> Floats:
         if len(self._biased):

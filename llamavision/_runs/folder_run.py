@@ -50,6 +50,10 @@ class Counts:
         return bool(self.before["failed"] or self.now["failed"] or self.changed)
 
     @property
+    def has_cut_answers(self) -> bool:
+        return bool(self.before["cut"] or self.now["cut"])
+
+    @property
     def finished(self) -> int:
         return self.before.total() + self.now.total()
 

@@ -1,8 +1,10 @@
 """What `parse` writes: a document's pages in order, and the saved pages from which it resumes."""
 
 import json
+import shutil
 import stat
 import sys
+import zlib
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeAlias
 
 import llamavision as lv
-from llamavision._files import has_contents, move_into_place
+from llamavision._files import atomically, has_contents, move_into_place
 from llamavision._runs.journal import Entry, Journal, OutputFile, open_journal
 from llamavision._runs.scan import stat_of
 
@@ -91,16 +93,19 @@ JSON_LINES = Format(json.dumps)
 
 
 def is_ordinary(output: Path) -> bool:
-    """Whether the output is or will be a file, and not a pipe or a device."""
-    return output.is_file() or not output.exists()
+    """Whether the output is or will be a file, and not a pipe, a device, or a stream such as /dev/stdout."""
+    is_stream = output.parent in map(Path, ["/dev", "/dev/fd", "/proc/self/fd"])
+    return not is_stream and (output.is_file() or not output.exists())
 
 
 @contextmanager
-def replacing(output: Path, task: str, tell: Callable[[str], None]) -> Iterator[Path]:
+def replacing(output: Path, task: str, tell: Callable[[str], None], *, is_excerpt: bool) -> Iterator[Path]:
     """Yields the file to write pages to. An earlier output is replaced only if the block does not raise.
 
     Until then the pages are in a file beside it. That file is named after the task, so that it cannot be
     another document's. The caller must hold the output's lock.
+
+    An excerpt leaves out some of its document's pages, which the earlier output may have. So that is kept.
     """
     waiting = output.with_name(f"{output.stem}.partial-{task[:8]}{output.suffix}")
     if not has_contents(output):
@@ -113,6 +118,11 @@ def replacing(output: Path, task: str, tell: Callable[[str], None]) -> Iterator[
         yield waiting
         if stat_of(output) not in (before, None):
             raise lv.Error(f"{output} was changed during the run.")
+        if is_excerpt and has_contents(output) and (earlier := output.read_bytes()) != waiting.read_bytes():
+            kept = output.with_name(f"{output.stem}.earlier-{zlib.crc32(earlier):08x}{output.suffix}")
+            with atomically(kept) as path:
+                shutil.copy(output, path)
+            tell(f"{output} now has only the pages of --pages. What it held before is in {kept}.")
         move_into_place(waiting, output)
     finally:
         if has_contents(waiting):
@@ -158,7 +168,7 @@ class Writer:
         self._texts.append(text)
         if not self._file:
             if is_first and self._path:
-                self._stream = self._path.open("w", encoding="utf-8", newline="\n")
+                self._stream = self._path.open("a", encoding="utf-8", newline="\n")
             print(end=piece, file=self._stream, flush=True)
         elif is_first:
             self._file.replace([(piece + form.tail).encode()])

@@ -1,19 +1,17 @@
 """The results as CSV, in which no cell can be taken for a formula."""
 
-import codecs
 import csv
 import json
 import math
 import re
 import unicodedata
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from llamavision._files import atomically
+from llamavision._files import atomically, has_contents, scratch_folder
 from llamavision._runs.journal import Entry, Journal
-from llamavision._runs.scan import name_bytes, name_text
+from llamavision._runs.scan import Reading, name_text
 
 # A column is named by the keys that lead to its value in a record.
 _Column: TypeAlias = tuple[str, ...]
@@ -41,41 +39,50 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 _NEGATIVE_NUMBER = re.compile(r"-([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
-def is_table_of(path: Path, journal: Journal) -> bool:
-    """Whether `write_csv` made this file from this journal, some of whose entries may have changed since.
+class Table:
+    """The CSV of a run's results. The caller must hold the locks of both files.
 
-    A table that a spreadsheet program has saved does not count, and shows it by a header with no quotes.
+    A hidden file beside the results lists the hash of each table that was made of them. So a resumed run can
+    tell its own table, however far the results have moved on, from another run's or from an edited one.
     """
-    with path.open("rb") as start:
-        if not start.peek().startswith(codecs.BOM_UTF8 + b'"image",'):
-            return False
-    csv.field_size_limit(2**31 - 1)
-    with suppress(ValueError, csv.Error), path.open(encoding="utf-8-sig", newline="") as file:
-        has_answers = False
-        for row in csv.DictReader(file):
-            if not row.get("error"):
-                has_answers = True
-                names = {row["image"], row["image"].removeprefix("'")}
-                if any(_is_row_of(row, entry) for name in names for entry in journal.of(name_bytes(name))):
-                    return True
-        return not has_answers
-    return False
+
+    def __init__(self, path: Path, results: Path, journal: Journal) -> None:
+        self._path = path
+        self._hashes = results.with_name(f".{results.name}.tables")
+        self._journal = journal
+
+    def is_replaceable(self) -> bool:
+        if not has_contents(self._path):
+            return True
+        if not self._is_listed(self._path):
+            # The list may be lost, or the table older than it. Then only the very same table is ours.
+            with scratch_folder(self._path) as scratch:
+                self._write_listed(scratch / self._path.name)
+        return self._is_listed(self._path)
+
+    def write(self) -> None:
+        with atomically(self._path, is_only_writer=True) as path:
+            self._write_listed(path)
+
+    def _write_listed(self, path: Path) -> None:
+        _write_csv(path, self._journal)
+        if not self._is_listed(path):
+            with self._hashes.open("ab") as file:
+                file.write(_listing(path))
+
+    def _is_listed(self, path: Path) -> bool:
+        return self._hashes.exists() and _listing(path) in self._hashes.read_bytes()
 
 
-def _is_row_of(row: dict[str, str], entry: Entry) -> bool:
-    values = _values(entry, split_parsed=not row.get("parsed"))
-    return all(row.get(".".join(column)) == str(_cell(value)) for column, value in values.items())
+def _listing(path: Path) -> bytes:
+    return json.dumps({"version": 1, "sha256": Reading(str(path)).fingerprint.sha256}).encode() + b"\n"
 
 
-def write_csv(path: Path, journal: Journal) -> None:
-    """The caller must hold the table's lock."""
+def _write_csv(path: Path, journal: Journal) -> None:
     columns = _columns(journal, split_parsed=True) or _columns(journal, split_parsed=False)
     split_parsed = any(column[0] == "parsed" and len(column) > 1 for column in columns)
-    with (
-        atomically(path.resolve(), is_only_writer=True) as partial,
-        # Excel takes a file for UTF-8 only if it has a byte-order mark.
-        partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
-    ):
+    # Excel takes a file for UTF-8 only if it has a byte-order mark.
+    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(_cell(".".join(column)) for column in columns)
         for entry in journal:

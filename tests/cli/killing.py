@@ -149,7 +149,7 @@ def kill_often(command, folder, seed, n_kills):
             if len(states) % RESUMED == 0:
                 complete(words)
                 assert outputs() == new
-                assert {path.name for path in Path("out").iterdir()} == new.keys()
+                assert {path.name for path in Path("out").iterdir()} - {".a.jsonl.tables"} == new.keys()
     return states
 
 

@@ -110,6 +110,8 @@ def test_an_output_is_replaced_only_by_a_complete_result(parse, tmp_path, asked,
     assert parse(source, "-o", name, "--pages", 1, stdin=broken).status == 0
     assert ((tmp_path / name).read_text(), output.stat().st_mode & 0o777) == (markdown(1), 0o600)
     assert (waiting.exists(), asked) == (False, [[1, 2, 3], [1, 2], [2]])
+    (earlier,) = tmp_path.glob("a.earlier-*.md")  # as --pages made the new output an excerpt
+    assert (earlier.read_text(), earlier.stat().st_mode & 0o777) == (markdown(3), 0o600)
 
 
 @pytest.mark.parametrize(("event", "status", "kept"), [("ctrl-c", 130, "earlier"), ("edit", 1, "edited!!")])
@@ -130,6 +132,14 @@ def test_a_rerun_that_is_disturbed_says_where_its_pages_are(
     (waiting,) = tmp_path.glob("a.partial-*.md")
     assert (outcome.status, waiting.name in outcome.err) == (status, True)
     assert (output.read_text(), waiting.read_text()) == (kept, markdown(3))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/fd")
+def test_a_stream_that_the_shell_appends_to_keeps_its_text(parse, tmp_path):
+    with (tmp_path / "log").open("a") as log:
+        print("earlier", file=log, flush=True)
+        assert parse("a.pdf", "-o", f"/dev/fd/{log.fileno()}").status == 0
+    assert (tmp_path / "log").read_text() == f"earlier\n{markdown(3)}"
 
 
 def test_neither_stdin_nor_a_batchs_results_are_replaced(parse, command, fill, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 import llamavision as lv
 from llamavision._generation.loops import LoopDetector
-from tests.scripted import END, LOOP
+from tests.scripted import CALLS, END, LOOP, WEATHER
 
 ROW = ["|", " 0", " |", " -", " |\n", "|"]
 
@@ -38,9 +38,24 @@ def test_a_loop_inside_json_is_stopped_and_cannot_be_parsed(scripted):
         _ = reply.parsed
 
 
+def test_repeats_that_a_constraint_will_end_are_no_loop(scripted):
+    reply = scripted(ROW, [" ", END]).generate("?", regex=r"(\| 0 \| - \|\n){1,450}")
+    assert (reply.text, reply.finish_reason) == ("| 0 | - |\n" * 450, "stop")
+
+
 def test_repeats_that_a_constraint_asks_for_are_no_loop(scripted):
-    reply = scripted(ROW, [" ", END]).generate("?", regex=r"(\| 0 \| - \|\n){350}")
-    assert (reply.text, reply.finish_reason) == ("| 0 | - |\n" * 350, "stop")
+    """The model ends the list as soon as it may."""
+    model = scripted(["[", "0", "]", END], [",", "0"])
+    schema, prefers_comma = {"type": "array", "items": {"const": 0}}, {model.tokenize(",")[0]: 1}
+    assert (
+        model.generate("?", schema=schema | {"minItems": 900}, logit_bias=prefers_comma).parsed == [0] * 900
+    )
+
+
+def test_a_loop_in_a_tools_arguments_is_stopped(scripted):
+    model = scripted(["<tool_call>", *CALLS[:3], *LOOP])
+    reply = model.generate("?", tools=[WEATHER], tool_choice="weather")
+    assert (reply.finish_reason, reply.tool_calls, len(reply.tokens) < 600) == ("repetition", (), True)
 
 
 class Words:
@@ -55,7 +70,7 @@ class Words:
 def stopped_at(text):
     """The number of tokens after which the text is taken for a loop, or None."""
     words, so_far = Words(text), []
-    detector = LoopDetector(words)
+    detector = LoopDetector(words, lambda *_: False)
     for token in words.tokens:
         so_far.append(token)
         if detector.is_looping(so_far, 100):
@@ -78,6 +93,9 @@ def paragraph(n_words):
         pytest.param("COKE~ 330~ml~ 1~.~50~\n~" * 200, id="receipt"),
         pytest.param("-~ Not~ applicable~\n\n~" * 200, id="list"),
         pytest.param('{"~count~":~ 0~},~\n~' * 200, id="JSON"),
+        pytest.param("".join(f"{day}~,~Open~,~9~-~17~\n~" for day in "MTWRFSU") * 20, id="rota"),
+        pytest.param("-~ Yes~.~\n~-~ No~.~\n~" * 120, id="alternating list"),
+        pytest.param("-~ name~:~ none~\n~  ~count~:~ 0~\n~" * 120, id="YAML"),
         pytest.param(("0~ ~" * 24 + "\n~") * 24, id="matrix"),
         pytest.param(paragraph(900) * 3, id="a text, drafted twice and then given"),
         pytest.param("".join(f"Verse{n}\n~{paragraph(60)}\n~" for n in range(30)), id="refrain"),
@@ -92,7 +110,7 @@ def test_what_only_looks_like_a_loop_is_not_stopped(text):
     [
         (" the~", 512),
         (" It~ is~ a~ cat~.~", 512),
-        ("It~ is~ a~ cat~.~\n\n~It~ sits~.~\n\n~", 512),
+        (f"{paragraph(20)}.~\n\n~{paragraph(30)}.~\n\n~", 512),
         (paragraph(400), 1600),
         (".~", 768),
         ("|~ Total~ |\n~", 768),

@@ -10,12 +10,12 @@ from typing import Any
 
 import llamavision as lv
 from llamavision._cli import flags, inputs, output
-from llamavision._files import has_contents, locked
+from llamavision._files import locked
 from llamavision._requests.each import REQUEST_ERRORS, find_mistake, run_each
 from llamavision._runs import temporary_database
 from llamavision._runs.folder_run import Counts, FolderRun, open_run
-from llamavision._runs.scan import FILE_SUFFIXES, Folder, stat_of
-from llamavision._runs.spreadsheet import is_table_of, write_csv
+from llamavision._runs.scan import FILE_SUFFIXES, Folder
+from llamavision._runs.spreadsheet import Table
 from llamavision._tasks.task import BatchTask, Pipeline
 
 _SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".ods")
@@ -89,27 +89,25 @@ def _run_on(folder: Folder, model: lv.Model, task: BatchTask[Any], arguments: Na
     shared = {"prompt": arguments.question, "model": model.files.fingerprint(), "settings": settings}
     with ExitStack() as stack:
         run = stack.enter_context(open_run(folder, arguments.output, shared, retry=arguments.retry))
-        if arguments.csv:
+        if table := arguments.csv and Table(arguments.csv.resolve(), arguments.output, run.journal):
             stack.enter_context(locked(arguments.csv.resolve()))
-            _check_table(run, arguments)
-        table_before = arguments.csv and stat_of(arguments.csv)
+            _check_table(table, arguments)
         _answer(folder, run, pipeline, task, arguments)
         counts = run.counts
-        if not arguments.quiet or counts.has_failures or counts.now["cut"] or counts.before["cut"]:
-            print(f"{arguments.output}: {_summary(counts, folder.n_skipped)}", file=sys.stderr)
-        if arguments.csv:
-            if stat_of(arguments.csv) != table_before:  # someone has saved it during the run
-                _check_table(run, arguments)
-            write_csv(arguments.csv, run.journal)
+        if not arguments.quiet or counts.has_failures or counts.has_cut_answers:
+            summary = _summary(counts, folder.n_skipped, arguments.max_tokens)
+            print(f"{arguments.output}: {summary}", file=sys.stderr)
+        if table:
+            _check_table(table, arguments)  # again, as someone may have saved it during the run
+            table.write()
     return counts
 
 
-def _check_table(run: FolderRun, arguments: Namespace) -> None:
-    table = arguments.csv
-    if not arguments.overwrite and has_contents(table) and not is_table_of(table, run.journal):
+def _check_table(table: Table, arguments: Namespace) -> None:
+    if not (arguments.overwrite or table.is_replaceable()):
         raise lv.PromptError(
-            f"{table} exists, and is not the table that batch made of {arguments.output}. "
-            "Choose another name, or pass --overwrite to replace it."
+            f"{arguments.csv} exists, and is not a table that batch made of {arguments.output}, or has been "
+            "edited. Choose another name, or pass --overwrite to replace it."
         )
 
 
@@ -134,7 +132,7 @@ def _answer(
             bar.update()
 
 
-def _summary(counts: Counts, n_skipped: int) -> str:
+def _summary(counts: Counts, n_skipped: int, max_tokens: int | None) -> str:
     now, before = counts.now, counts.before
     text = f"{now['answered']:,} answered"
     if now["cut"]:
@@ -148,7 +146,9 @@ def _summary(counts: Counts, n_skipped: int) -> str:
         text += f", {n_skipped:,} skipped for their file type"
     if now["failed"] or before["failed"]:
         text += "; --retry-errors asks again about those that failed"
-    if now["cut"] or before["cut"]:
+    if counts.has_cut_answers and max_tokens:
+        text += "; for whole answers, leave out --max-tokens and name a new output"
+    elif counts.has_cut_answers:
         text += "; --retry-cut asks again about those that were cut"
     if counts.changed:
         text += f"; {counts.changed:,} changed while being read, so run again"

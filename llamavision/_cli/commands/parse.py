@@ -58,7 +58,8 @@ def run_parse(arguments: Namespace) -> None:
             task = flags.hash_settings(arguments, **hashes, dpi=arguments.dpi)
             saved = stack.enter_context(pages.saved_pages(output, task, {page.number for page in document}))
             tell = partial(print, "llamavision:", file=sys.stderr)
-            output = stack.enter_context(pages.replacing(output, task, tell))
+            is_excerpt = len(document) < document._pages.count
+            output = stack.enter_context(pages.replacing(output, task, tell, is_excerpt=is_excerpt))
         if failed := _parse(model, document, saved, output, arguments):
             numbers = ",".join(map(str, sorted(failed)))
             raise lv.Error(f"{len(failed):,} of {len(document):,} pages are incomplete: {numbers}.")
@@ -103,12 +104,11 @@ def _parse(
 def _find_output(arguments: Namespace) -> Path | None:
     """The file to write, which is never a link to one. None means stdout."""
     output: Path | None = arguments.output
-    # Opening /dev/stdout again would empty a file that the shell appends to.
-    if output is None or output in map(Path, ["-", "/dev/stdout", "/dev/fd/1"]):
+    if output is None or output == Path("-"):
         return None
     if output.is_dir():
         raise lv.PromptError(f"-o takes a file, and {output} is a folder.")
     inputs.check_text_target("-o", output, arguments, arguments.document)
-    if output.is_file() and holds_batch_results(output):
+    if output.is_file() and pages.is_ordinary(output) and holds_batch_results(output):
         raise lv.PromptError(f"{output} holds the results of llamavision batch. Choose another name for -o.")
     return output.resolve() if output.is_symlink() and pages.is_ordinary(output) else output

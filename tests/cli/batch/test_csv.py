@@ -103,22 +103,28 @@ def test_the_table_cannot_take_the_place_of_the_results_or_a_folder(fill, words,
     assert output.read_bytes() == before
 
 
-@pytest.mark.parametrize("task", [[], ["--option", "yes", "--option", "no"], ["--regex", "=[a-z]{2}"]])
-def test_a_resumed_run_replaces_its_own_table(fill, words, output, table, task):
-    main(words(fill("=a.png", "b.png"), *task, "--csv", table))
+def test_a_resumed_run_replaces_its_own_table(fill, words, output, table):
+    main(words(fill("=a.png", "b.png"), "--csv", table))
     write_records(output, [records(output)["=a.png"]])
-    assert main(words(fill("=a.png", "b.png", "c.png"), *task, "--csv", table)) == 0
+    assert main(words(fill("=a.png", "b.png", "c.png"), "--csv", table)) == 0
     assert [row["image"] for row in rows(table)] == ["'=a.png", "b.png", "c.png"]
 
 
-@pytest.mark.parametrize("owner", ["another run", "a spreadsheet program", "another batch's -o", "notes"])
+def test_a_table_with_no_hash_on_record_is_replaced_if_it_is_just_the_results(fill, words, output, table):
+    main(words(fill("a.png"), "--csv", table))
+    output.with_name(f".{output.name}.tables").unlink()
+    assert main(words(fill("a.png", "b.png"), "--csv", table)) == 0
+    assert len(rows(table)) == 2
+
+
+@pytest.mark.parametrize("owner", ["another run", "an editor", "another batch's -o", "notes"])
 def test_any_other_file_is_replaced_only_with_overwrite(fill, words, output, table, tmp_path, capsys, owner):
     folder, other = fill("a.png"), tmp_path / "other.jsonl"
     main(words(folder, "--csv", table))
     main(words(folder, "-o", other, "--csv", other.with_suffix(".csv"), prompt="Why is it so?"))
     before = {
         "another run": other.with_suffix(".csv").read_bytes(),
-        "a spreadsheet program": table.read_bytes().replace(b'"', b""),
+        "an editor": table.read_bytes().replace(b"length", b"edited"),
         "another batch's -o": other.read_bytes(),
         "notes": b"notes",
     }[owner]
