@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
+from tempfile import mkdtemp
 
 import pypdfium2
 
@@ -38,8 +39,10 @@ def add_arguments(parser):
 
 
 def load(run, **settings):
-    source = write_scripted(run.scratch, SCRIPT, doctags=True) if run.quick else "granite-docling"
-    return lv.load(source, **settings)
+    if not run.quick:
+        return lv.load("granite-docling", **settings)
+    # Each has a folder of its own, since a loaded model's file must not be written again.
+    return lv.load(write_scripted(Path(mkdtemp(dir=run.scratch)), SCRIPT, doctags=True), **settings)
 
 
 def read_pages(run):
