@@ -48,7 +48,7 @@ from llamavision._store.paths import StrPath
 from llamavision._store.progress import Progress, ProgressOption, Stage
 from llamavision._store.resolve import convert, download, quantize
 from llamavision._tasks.boxes import Block, Box, Region
-from llamavision._tasks.extract.form import Extraction
+from llamavision._tasks.extract.findings import Extraction
 from llamavision._tasks.parse.parser import ParsedPage
 from llamavision.errors import (
     BusyError,

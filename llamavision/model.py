@@ -33,7 +33,7 @@ from llamavision._tasks.boxes import Box, Region
 from llamavision._tasks.choose import Choose, Score
 from llamavision._tasks.encode import Encode, Prepare
 from llamavision._tasks.extract.extractor import Extract
-from llamavision._tasks.extract.form import Extraction
+from llamavision._tasks.extract.findings import Extraction
 from llamavision._tasks.keywords import task_for
 from llamavision._tasks.locate import Locate
 from llamavision._tasks.parse.parser import ParsedPage
@@ -88,6 +88,7 @@ class _Iterating:
         requests: Iterable[Images],
         *,
         extract: Schema[T],
+        locale: str | None = None,
         return_exceptions: Literal[False] = False,
         **settings: Unpack[_EachOptions],
     ) -> Results[tuple[int, Extraction[T]]]: ...
@@ -117,6 +118,7 @@ class _Iterating:
         requests: Iterable[Images],
         *,
         extract: Schema[T],
+        locale: str | None = None,
         return_exceptions: bool,
         **settings: Unpack[_EachOptions],
     ) -> Results[tuple[int, Extraction[T] | Error]]: ...
@@ -129,6 +131,7 @@ class _Iterating:
         return_exceptions: bool = False,
         options: Iterable[str] | None = None,
         extract: Schema[Any] | None = None,
+        locale: str | None = None,
         **settings: Unpack[Options],
     ) -> Results[Any]:
         """Like `generate_batch`, but reads `requests` lazily and gives `(index, result)` as each finishes.
@@ -137,9 +140,9 @@ class _Iterating:
 
         concurrency: how many requests run at once.
         options: score these answers, as `choose` does, and give the scores in place of a reply.
-        extract: give this schema's fields, as `extract` does. A request is then only its images.
+        extract, locale: give this schema's fields, as `extract` does. A request is then only its images.
         """
-        pipeline, task = self._pipeline, task_for(settings, options, extract)
+        pipeline, task = self._pipeline, task_for(settings, options, extract, locale)
 
         def begin(group: Job[Any]) -> Generator[Any, None, None]:
             return run_each(
@@ -165,6 +168,7 @@ class _Iterating:
         region: Region | None = None,
         options: Iterable[str] | None = None,
         extract: Schema[T] | None = None,
+        locale: str | None = None,
         **settings: Unpack[Options[T]],
     ) -> Watch[T]:
         """Ask about frame after frame of a camera (its number or device), a stream, a file or an iterable.
@@ -175,10 +179,10 @@ class _Iterating:
         reuse: while the scene is unchanged, give the last answer again without running the model.
         region: look only at this part of each frame: a Box, or `(left, top, right, bottom)` in pixels.
         options: score these answers, as `choose` does. The other settings are those of `generate`.
-        extract: in place of a prompt, ask for this schema's fields, as `extract` does.
+        extract, locale: in place of a prompt, ask for this schema's fields, as `extract` does.
         """
         settings["detail"] = "low" if settings.get("detail") is None else settings["detail"]
-        task = task_for(settings, options, extract)
+        task = task_for(settings, options, extract, locale)
         begin = partial(observe, self._pipeline, task, source, prompt, live, channels, every, reuse, region)
         return Watch(self._checked(begin))
 
@@ -328,6 +332,7 @@ class Model(_Iterating, Closing):
         images: Images,
         *,
         schema: Schema[T],
+        locale: str | None = None,
         detail: Detail = "auto",
         system: str | None = None,
         template_variables: Mapping[str, Any] | None = None,
@@ -339,11 +344,12 @@ class Model(_Iterating, Closing):
 
         A field's question is made from its description, or from its name if it has none.
 
-        max_tokens: the longest answer for one field; 256 by default.
+        locale: how dates and numbers are printed, such as "en-GB". It decides what 03/04/2025 and 1.200 mean.
+        max_tokens: the longest answer for one field. A field whose answer is cut short is unread.
         """
         shaping = {"detail": detail, "system": system, "template_variables": template_variables}
         running = {"max_tokens": max_tokens, "cache_salt": cache_salt, "timeout": timeout}
-        return self._run(Extract.parse(schema, {**shaping, **running}), None, images)
+        return self._run(Extract.parse(schema, {**shaping, **running}, locale), None, images)
 
     def locate(
         self,

@@ -26,7 +26,7 @@ class Generate:
     image_column: the column of arrays, bytes, paths or URLs. A cell may hold a list of several images.
     model, load: the model's name, and the keyword arguments for `llamavision.load`.
     options: score these answers, as `Model.choose` does. The other settings are those of `Model.generate`.
-    extract: in place of a prompt, ask for this schema's fields, as `Model.extract` does.
+    extract, locale: in place of a prompt, ask for this schema's fields, as `Model.extract` does.
     """
 
     def __init__(
@@ -39,12 +39,13 @@ class Generate:
         prompt_column: str | None = None,
         options: Iterable[str] | None = None,
         extract: lv.Schema[Any] | None = None,
+        locale: str | None = None,
         **settings: Unpack[lv.Options],
     ) -> None:
         if sum(one is not None for one in (prompt, prompt_column, extract)) != 1:
             raise lv.PromptError("Give either a prompt or a prompt_column, or a schema as extract.")
         self._prompt, self._prompt_column, self._image_column = prompt, prompt_column, image_column
-        task = task_for(settings, options, extract)
+        task = task_for(settings, options, extract, locale)
         self._model = lv.load(model, **{"threads": _granted_cores(), "progress": False, **(load or {})})
         if self._model.vision_device is None:
             raise lv.ImageError("This model reads only text: it has no projector. Put mmproj in load=.")

@@ -99,6 +99,12 @@ def add_task_arguments(parser: ArgumentParser) -> None:
         metavar="JSON_OR_FILE",
         help="in place of a question, ask for each field of this JSON Schema",
     )
+    add_locale_argument(parser)
+
+
+def add_locale_argument(parser: ArgumentParser) -> None:
+    summary = "how the fields' dates and numbers are printed, such as en-GB"
+    parser.add_argument("--locale", metavar="NAME", help=summary)
 
 
 def as_flag(name: str) -> str:
@@ -107,7 +113,9 @@ def as_flag(name: str) -> str:
 
 def read_task(arguments: Namespace, question: str | None) -> BatchTask[Any]:
     """The task that the flags ask for. A mistake in them raises here, so call this before loading a model."""
-    task = task_for(answer_options(arguments), arguments.options, arguments.extract, as_flag)
+    task = task_for(
+        answer_options(arguments), arguments.options, arguments.extract, arguments.locale, as_flag
+    )
     if (question is not None) != task.takes_prompt:
         raise lv.PromptError("Give either a question, or a schema with --extract.")
     return task

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from llamavision._constraints.schemas.tightening import keep_to_real_dates
+from llamavision._constraints.schemas.tightening import for_llguidance
 from llamavision.errors import PromptError
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _OF_NO_USE = re.compile(r" (Enable 'coerce_one_of'|<backtrace>).*")
 
 
 def json_grammar(schema: dict[str, Any], **options: object) -> dict[str, Any]:
-    return {"json_schema": keep_to_real_dates(schema) | {"x-guidance": _JSON_OPTIONS | options}}
+    return {"json_schema": for_llguidance(schema) | {"x-guidance": _JSON_OPTIONS | options}}
 
 
 def new_tokenizer(

@@ -49,7 +49,8 @@ class Branch:
 
     @property
     def is_open(self) -> bool:
-        return not self.is_finished and self.is_needed()
+        """A branch that has used up its tokens is left unfinished. It can be run again with more."""
+        return not self.is_finished and len(self.start) <= self.max_answer_tokens and self.is_needed()
 
     @property
     def capacity(self) -> int:

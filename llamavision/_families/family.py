@@ -123,6 +123,8 @@ class Family:
     tool_formats: tuple[ToolFormat, ...] = ()
     # Whether the fallback prompt for tools gives only their names and descriptions, and no schemas.
     lists_tools_briefly: bool = False
+    # Whether its models answer better for being shown the schema of the JSON that they must write.
+    follows_schemas: bool = True
 
     # Encoders of these widths run in int8 by default, as their real weights are known to do well in it.
     int8_widths: tuple[int, ...] = ()

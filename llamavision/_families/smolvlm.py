@@ -122,8 +122,9 @@ _SMOLVLM = Family(
     image_processor=GridProcessor,
     video_format=_video_format,
     tiles_video_frames=False,
-    # These models copy words from a schema or an example into a call's arguments.
+    # These models copy words from a schema or an example into a call's arguments or a JSON answer.
     lists_tools_briefly=True,
+    follows_schemas=False,
     # Given a list of options, these models pick by position in the list.
     question_style=QuestionStyle(short_answer="Answer briefly.", names_options=False),
     int8_widths=(768,),

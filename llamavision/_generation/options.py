@@ -137,7 +137,8 @@ class GenerationParams:
             chosen_tools(tools, values["tool_choice"])
         if tools and "tools" in (variables or {}):
             raise PromptError("Give tools as an option or in template_variables, not as both.")
-        prompt = PromptOptions(values.pop("detail"), values.pop("system"), thinking, variables, tools)
+        detail, system = values.pop("detail"), values.pop("system")
+        prompt = PromptOptions(detail, system, thinking, variables, tools, schema=values["schema"])
         # A caller who names a limit gets all that the model writes within it, however much of it repeats.
         return cls(**values, prompt=prompt, stops_loops=values["max_tokens"] is None)
 

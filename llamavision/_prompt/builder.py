@@ -1,7 +1,7 @@
 """Builds a Prompt from messages: it reads the images, renders the template and tokenizes. No model runs."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import count, pairwise
 from typing import Any, TypeAlias
@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from llamavision._cancellation import check_cancelled
+from llamavision._constraints.schemas import schema_to_show
 from llamavision._core import Vocab, encode_text
-from llamavision._engine.content import Content, Item, count_tokens
+from llamavision._engine.content import Content, Item, Tile, count_tokens, tiles_of
 from llamavision._families.family import Family
 from llamavision._families.processors import Detail
 from llamavision._media.documents.document import Page
@@ -43,6 +44,7 @@ _Sizing: TypeAlias = tuple[Size, Size]
 
 # Marks the end of a started answer in rendered text. A lone surrogate, so no valid text can hold it.
 _ANSWER_END = "\udc02"
+_PARAGRAPH = "\n\n"
 
 
 class PromptBuilder:
@@ -74,26 +76,73 @@ class PromptBuilder:
         return ToolTemplate(self._chat_template(), is_brief=self.family.lists_tools_briefly)
 
     def build(self, messages: Sequence[Message], options: PromptOptions, context_size: int) -> Prompt:
-        return self.build_each([messages], options, context_size)[0]
-
-    def build_each(
-        self, conversations: Sequence[Sequence[Message]], options: PromptOptions, context_size: int
-    ) -> list[Prompt]:
-        """Builds prompts for conversations that differ only in their text. Their pictures are read once."""
-        laid_out = [self._lay_out(messages, options, context_size) for messages in conversations]
-        pictures = [picture for message in laid_out[0] for picture in message.pictures]
-        if self.family.numbers_images and len(pictures) > 1:
-            raise PromptError("llamavision can show this model only one image in a prompt.")
+        messages = self._lay_out(self._with_schema(messages, options, context_size), options, context_size)
+        pictures = self._pictures(messages)
         images, sizings = self._tokenize_pictures(pictures, context_size)
         pages = [picture.image for picture in pictures if isinstance(picture.image, Page)]
-        tokenized = (self._tokenize(messages, images, options) for messages in laid_out)
-        has_detail = partial(self._has_detail, sizings)
-        last = laid_out[0][-1]
-        continues = bool(options.raw or (last.role == "assistant" and last.parts))
-        return [
-            Prompt(content, self, options, reasoning, has_detail, pages, continues)
-            for content, reasoning in tokenized
-        ]
+        return self._prompt(messages, images, options, sizings, pages)
+
+    def questioner(
+        self,
+        messages: Sequence[Message],
+        options: PromptOptions,
+        context_size: int,
+        preprocess: Callable[[Prompt], Content],
+    ) -> Callable[[str, str], Prompt]:
+        """Returns a function that adds a question to the last message, and an opening to its answer.
+
+        The pictures are read now, and only what `preprocess` makes of them is kept.
+        """
+        shown = messages[-1].with_parts([*messages[-1].parts, Text("?")])
+        messages = self._lay_out([*messages[:-1], shown], options, context_size)
+        images, _ = self._tokenize_pictures(self._pictures(messages), context_size)
+        *history, last = (message.map_images(lambda _: "") for message in messages)
+        *parts, mark = last.parts
+        assert isinstance(mark, Text)
+        before = Text(mark.text.removesuffix("?"))
+
+        def ask(question: str, opening: str) -> Prompt:
+            check_text_length("A question", len(question), context_size)
+            started = [Message.of("assistant", [Text(opening)])] if opening else []
+            asked = last.with_parts([*parts, before, Text(question)])
+            return self._prompt([*history, asked, *started], images, options)
+
+        tiles = iter(tiles_of(preprocess(ask("?", ""))))
+        images = [[next(tiles) if isinstance(item, Tile) else item for item in image] for image in images]
+        return ask
+
+    def _with_schema(
+        self, messages: Sequence[Message], options: PromptOptions, context_size: int
+    ) -> Sequence[Message]:
+        """Shows the answer's schema at the end of the last user message, which keeps all before it cached."""
+        users = [index for index, message in enumerate(messages) if message.role == "user"]
+        if options.schema is None or options.raw or not (users and self.family.follows_schemas):
+            return messages
+        # A token has about four characters, so a schema takes at most a quarter of the context.
+        if len(text := schema_to_show(options.schema)) > context_size:
+            return messages
+        order = "Unless you call a tool, answer" if options.tools else "Answer"
+        asked = messages[last := users[-1]]
+        note = Text(f"{_PARAGRAPH * bool(asked.text())}{order} with JSON that fits this schema:\n{text}")
+        return [*messages[:last], asked.with_parts([*asked.parts, note]), *messages[last + 1 :]]
+
+    def _pictures(self, messages: Sequence[Message]) -> list[Picture]:
+        pictures = [picture for message in messages for picture in message.pictures]
+        if self.family.numbers_images and len(pictures) > 1:
+            raise PromptError("llamavision can show this model only one image in a prompt.")
+        return pictures
+
+    def _prompt(
+        self,
+        messages: Sequence[Message],
+        images: list[list[Item]],
+        options: PromptOptions,
+        sizings: Sequence[_Sizing] = (),
+        pages: Sequence[Page] = (),
+    ) -> Prompt:
+        content, reasoning = self._tokenize(messages, images, options)
+        continues = bool(options.raw or (messages[-1].role == "assistant" and messages[-1].parts))
+        return Prompt(content, self, options, reasoning, partial(self._has_detail, sizings), pages, continues)
 
     def _lay_out(
         self, messages: Sequence[Message], options: PromptOptions, context_size: int

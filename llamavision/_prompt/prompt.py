@@ -34,6 +34,7 @@ class PromptOptions:
     template_variables: Mapping[str, Any] | None = None
     tools: tuple[Tool, ...] | None = None
     raw: bool | None = None
+    schema: object = None  # of the answer, for the model to see
     cacheable: bool = True  # if false, the encoder cache keeps the `images` only briefly
 
 

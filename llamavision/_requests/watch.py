@@ -23,7 +23,7 @@ from llamavision._prompt.parsing import PromptLike, parse_messages
 from llamavision._requests.each import Results
 from llamavision._requests.handle import start
 from llamavision._tasks.boxes import Crop, Region
-from llamavision._tasks.extract.form import Extraction
+from llamavision._tasks.extract.findings import Extraction
 from llamavision._tasks.task import BatchTask, Pipeline
 from llamavision.errors import PromptError
 

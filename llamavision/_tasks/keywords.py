@@ -18,6 +18,7 @@ def task_for(
     settings: Mapping[str, Any],
     options: Iterable[str] | None = None,
     extract: object = None,
+    locale: object = None,
     spell: Callable[[str], str] = str,
 ) -> BatchTask[Any]:
     """`spell` gives a setting's name as the user typed it, for messages."""
@@ -30,10 +31,12 @@ def task_for(
 
     if options is not None and extract is not None:
         raise PromptError("Give only one of options and extract.")
+    if locale is not None and extract is None:
+        raise PromptError(f"{spell('locale')} says how {spell('extract')} reads values, and needs it.")
     if options is not None:
         refuse_all_but(_PROMPT_SETTINGS, f"{spell('options')} scores answers")
         return Choose.parse(options, settings)
     if extract is not None:
         refuse_all_but({*_PROMPT_SETTINGS, "max_tokens"}, f"{spell('extract')} asks its own questions")
-        return Extract.parse(extract, settings)
+        return Extract.parse(extract, settings, locale, "locale=" if spell is str else spell("locale"))
     return Ask(params)

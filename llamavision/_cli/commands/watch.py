@@ -62,6 +62,7 @@ def run_watch(arguments: Namespace) -> None:
             region=arguments.region,
             options=arguments.options,
             extract=arguments.extract,
+            locale=arguments.locale,
             **flags.answer_options(arguments),
         )
         counter, was_reused = _FrameCounter(), False

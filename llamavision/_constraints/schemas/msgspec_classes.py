@@ -24,7 +24,7 @@ _FORMATS = {
     inspect.ByteArrayType: "base64",
     inspect.MemoryViewType: "base64",
 }
-_TIME_ZONES = {True: "", False: "naive-", None: "any-"}
+_TIME_ZONES = {True: "zoned-", False: "naive-", None: "any-"}
 _NUMBERS = {inspect.IntType: "integer", inspect.FloatType: "number"}
 
 
@@ -82,7 +82,7 @@ def _complete(kind: inspect.Type, schema: Any) -> None:
             _complete(value, schema.get("additionalProperties"))
         case _, {"type": "string"} if type(kind) in _FORMATS:
             schema.pop("contentEncoding", None)
-            schema["format"] = _TIME_ZONES[getattr(kind, "tz", True)] + _FORMATS[type(kind)]
+            schema["format"] = (_TIME_ZONES[kind.tz] if hasattr(kind, "tz") else "") + _FORMATS[type(kind)]
 
 
 def _describe_key(kind: inspect.Type) -> Schema | None:

@@ -81,7 +81,7 @@ def _with_descriptions(described: Schema, texts: dict[str, str | None]) -> Schem
 
 
 def _zone_prefix(schema: Any) -> str:
-    return "naive-" if schema.get("tz_constraint") == "naive" else ""
+    return {None: "", "naive": "naive-"}.get(schema.get("tz_constraint"), "zoned-")
 
 
 def _digit_counts(total: int | None, places: int | None) -> list[tuple[int | None, int | None]]:

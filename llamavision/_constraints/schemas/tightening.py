@@ -8,6 +8,9 @@ import json
 import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+from llamavision.errors import PromptError
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -50,9 +53,11 @@ def _uuid(version: str = _HEX, variant: str = _HEX) -> str:
 _PATTERNS: dict[str, str | None] = {
     "date": _DATE,
     "time": _TIME + _OFFSET,
+    "zoned-time": _TIME + _OFFSET,
     "naive-time": _TIME,
     "any-time": f"{_TIME}{_OFFSET}?",
     "date-time": f"{_DATE}T{_TIME}{_OFFSET}",
+    "zoned-date-time": f"{_DATE}T{_TIME}{_OFFSET}",
     "naive-date-time": f"{_DATE}T{_TIME}",
     "any-date-time": f"{_DATE}T{_TIME}{_OFFSET}?",
     "duration": _duration("[0-9]{1,5}Y", "[0-9]{1,5}M", "[0-9]{1,6}W", "[0-9]{1,8}D"),
@@ -84,9 +89,6 @@ def tighten(root: Schema) -> Schema:
     for part in subschemas(root):
         if part.get("format") in _PATTERNS and (pattern := _PATTERNS[part.pop("format")]):
             _add_pattern(part, f"^{pattern}$")
-        # A set drops repeats as it is parsed, so they matter only if it needs several items.
-        if part.get("minItems", 0) <= 1:
-            part.pop("uniqueItems", None)
         if "propertyNames" in part and (pattern := _key_pattern(part.pop("propertyNames"), root)):
             part.setdefault("patternProperties", {pattern: part.pop("additionalProperties", {})})
         # A class has no place for other keys, and small models would make them up.
@@ -119,11 +121,19 @@ def tighten_parameters(root: Schema) -> Schema:
     return root
 
 
-def keep_to_real_dates(root: Schema) -> Schema:
-    """llguidance's own formats allow any 29 February, and a leap second in any minute."""
+def for_llguidance(root: Schema) -> Schema:
+    """Rewrites the parts of any schema that llguidance would refuse, or would enforce too loosely."""
     for part in subschemas(root):
+        # Its own formats allow any 29 February, and a leap second in any minute.
         if start := _REAL_DATE_STARTS.get(str(part.get("format"))):
             _add_pattern(part, f"^{start}")
+        # A set drops repeats as it is parsed, so they matter only if it needs several items.
+        if part.get("minItems", 0) in (0, 1):
+            part.pop("uniqueItems", None)
+        # A tag with a default is optional in the schema, but only the tag tells a union's members apart.
+        match part:
+            case {"oneOf": list(members), "discriminator": {"propertyName": str(tag)}}:
+                part["oneOf"] = [{"allOf": [member, {"required": [tag]}]} for member in members]
     return root
 
 
@@ -181,3 +191,18 @@ def subschemas(schema: Any) -> Iterator[Schema]:
     for part in inner:
         yield from subschemas(part)
     yield schema
+
+
+def is_pointer(reference: str) -> bool:
+    """Any other kind of reference is left for the constraint to follow, or to refuse."""
+    return reference == "#" or reference.startswith("#/")
+
+
+def follow(reference: str, root: Schema) -> Any:
+    part: Any = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            part = part[int(step) if isinstance(part, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        raise PromptError(f"The schema cannot be enforced: it has no part {reference!r:.80}.") from None
+    return part

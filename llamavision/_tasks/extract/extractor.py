@@ -1,46 +1,53 @@
-"""Asks a schema's questions about some pictures, as branches of one prompt."""
+"""The task that fills a schema's fields from pictures."""
 
 import json
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 from typing_extensions import Self
 
-from llamavision._engine.branches import Answering, Branch, no_draft, run_branches
+from llamavision._constraints.schemas.tightening import tighten
+from llamavision._constraints.source import Constraint, ConstraintSource
 from llamavision._engine.job import Steps
 from llamavision._engine.job_context import JobContext
-from llamavision._engine.kv_cache import common_length, keys_of
-from llamavision._generation import scoring
 from llamavision._generation.options import GenerationParams
-from llamavision._generation.scoring import EmptyReasoning, Variants
-from llamavision._prompt.messages import Text
+from llamavision._generation.scoring import tokenize_options
 from llamavision._prompt.parsing import Images, parse_messages
-from llamavision._prompt.prompt import Prompt
-from llamavision._tasks.extract.form import Extraction, FieldAnswer, Form, Question
-from llamavision._tasks.extract.writing import Writer
+from llamavision._tasks.extract.findings import Extraction, Finding
+from llamavision._tasks.extract.form import Form
+from llamavision._tasks.extract.interview import Interview
+from llamavision._tasks.extract.printed.text import find_locale
+from llamavision._tasks.extract.reading import Reader
+from llamavision._tasks.extract.shapes import Shape
+from llamavision._tasks.extract.wording import Wording
 from llamavision._tasks.task import BatchTask, Pipeline, Request
 from llamavision.errors import ImageError, PromptError
-
-_MAX_FIELD_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class Extract(BatchTask[Extraction]):
     schema: object
-    questionnaire: "_Questionnaire | None" = None  # from `for_model`
+    locale: str | None
+    locale_setting: str  # how the caller gives a locale, for messages
+    questionnaire: "Questionnaire | None" = None  # from `for_model`
 
     takes_prompt = False
     result_name = "extraction"
 
     @classmethod
-    def parse(cls, schema: object, settings: Mapping[str, Any]) -> Self:
+    def parse(
+        cls, schema: object, settings: Mapping[str, Any], locale: object, locale_setting: str = "locale="
+    ) -> Self:
         if schema is None:
             raise PromptError("extract needs a schema: a dataclass, a pydantic model or a JSON Schema.")
-        return cls(GenerationParams.parse({**settings, "thinking": False}), schema)
+        params = GenerationParams.parse({**settings, "thinking": False})
+        return cls(params, schema, check_locale(locale), locale_setting)
 
     def for_model(self, pipeline: Pipeline) -> Self:
-        return replace(self, questionnaire=_Questionnaire(pipeline, self))
+        return replace(self, questionnaire=Questionnaire(pipeline, self))
 
     def read(self, pipeline: Pipeline, prompt: object, images: Images) -> Request:
         messages = parse_messages("", images, self.params.prompt)
@@ -49,7 +56,10 @@ class Extract(BatchTask[Extraction]):
         return messages
 
     def plan(self, pipeline: Pipeline, request: Request, context: JobContext) -> Steps[Extraction]:
-        return (self.questionnaire or _Questionnaire(pipeline, self)).plan(request, context)
+        questionnaire = self.questionnaire or Questionnaire(pipeline, self)
+        # This is off the scheduler's thread, since a class's own validators may be slow.
+        finish = partial(Finding.to_extraction, parse=questionnaire.form.parse)
+        return context.then(questionnaire.plan(request, context), finish)
 
     def chances(self, result: Extraction) -> Iterator[tuple[tuple[str, ...], float]]:
         """Yields each field's name, its value as JSON, and its confidence. Nested objects are flattened."""
@@ -60,70 +70,56 @@ class Extract(BatchTask[Extraction]):
                 if isinstance(value, dict) and value and all(f"{name}.{one}" in confidence for one in value):
                     yield from walk(value, f"{name}.")
                 else:
-                    yield (name, json.dumps(value, ensure_ascii=False)), confidence[name]
+                    shown = "unread" if name in result.unread else json.dumps(value, ensure_ascii=False)
+                    yield (name, shown), confidence[name]
 
         return walk(result.data, "")
 
     def to_json(self, result: Extraction) -> dict[str, Any]:
-        return {"parsed": result.data, "confidence": result.confidence}
+        fields = {"parsed": result.data, "confidence": result.confidence, "said": result.text}
+        return fields | ({"unread": result.unread} if result.unread else {})
 
     def to_row(self, result: Extraction) -> dict[str, Any]:
-        return {"answer": str(result), "confidence": json.dumps(result.confidence)}
+        cells = {"confidence": result.confidence, "said": result.text, "unread": result.unread}
+        return {"answer": str(result)} | {name: json.dumps(cell) for name, cell in cells.items()}
 
     def blank_row(self) -> dict[str, Any]:
-        return {"answer": "", "confidence": ""}
+        return dict.fromkeys(["answer", "confidence", "said", "unread"], "")
 
 
-class _Questionnaire:
-    """A schema's questions in one model's words and tokens, for any number of requests."""
+def check_locale(locale: object) -> str | None:
+    if not isinstance(locale, str | None):
+        raise PromptError(f"locale is a string such as 'en-GB', not {type(locale).__name__}.")
+    return None if locale is None else str(find_locale(locale))
+
+
+class Questionnaire:
+    """A schema's fields, and what one model needs to ask about them, for any number of requests."""
 
     def __init__(self, pipeline: Pipeline, task: Extract) -> None:
+        self.form = Form(task.schema)
         self._pipeline = pipeline
-        self._params = task.params
-        self._form = Form(task.schema, pipeline.builder.encoder.family.question_style)
-        options = {tuple(one.options): None for one in self._form.questions if one.options}
-        self._variants = {words: scoring.tokenize_options(pipeline.vocab, words) for words in options}
+        self._task = task
+        self._tokenize_options = cache(partial(tokenize_options, pipeline.vocab))
+        self._is_checked = False
 
-    def plan(self, request: Request, context: JobContext) -> Steps[Extraction]:
+    def plan(self, request: Request, context: JobContext) -> Steps[Finding]:
         assert not callable(request)
-        (*system, shown), questions, pipeline = request, self._form.questions, self._pipeline
-        each = [[*system, shown.with_parts([*shown.parts, Text(one.text)])] for one in questions]
-        prompts = pipeline.builder.build_each(each, self._params.prompt, pipeline.engine.context_size)
-        keys = [keys_of(prompt._content)[:-1] for prompt in prompts]
-        n_shared = min(common_length(keys[0], other) for other in keys)
-        answers: dict[Question, FieldAnswer] = {}
-        branches = [self._branch(*pair, n_shared, answers) for pair in zip(questions, prompts, strict=True)]
-        steps = run_branches(context, context.preprocess(prompts[0]._content[:n_shared]), branches)
-        # The form is filled off the scheduler's thread, since a class's own validators may be slow.
-        return context.then(steps, lambda _: self._form.fill(answers))
+        # A schema that cannot be enforced raises now, before the model runs.
+        for shape in () if self._is_checked else self.form.constrained:
+            self._constraint(shape)
+        self._is_checked = True
+        pipeline, task = self._pipeline, self._task
+        wording = Wording(pipeline.builder.encoder.family.question_style)
+        inquiry = self.form.root.find(wording, Reader(task.locale, task.locale_setting, self._is_allowed))
+        return Interview(pipeline, context, request, task.params, self._tokenize_options).run(inquiry)
 
-    def _branch(
-        self, question: Question, prompt: Prompt, n_shared: int, answers: dict[Question, FieldAnswer]
-    ) -> Branch:
-        pipeline, guess = self._pipeline, no_draft
-        reasoning = EmptyReasoning.for_prompt(pipeline.vocab, prompt)
-        if question.options:
-            variants = self._variants[tuple(question.options)]
-            n_tokens, answering = scoring.longest_variant(variants), _choose(question.options, variants)
-        else:
-            room = pipeline.engine.context_size - prompt.n_tokens - len(reasoning.block)
-            n_tokens = max(1, min(self._params.max_tokens or _MAX_FIELD_TOKENS, room))
-            writer = Writer(pipeline, question, n_tokens)
-            answering, guess = writer.write(), writer.guess if pipeline.speculate else no_draft
-        n_tokens += len(reasoning.block)
-        pipeline.check_fit(prompt, n_tokens)
+    def _is_allowed(self, shape: Shape, value: Any) -> bool:
+        vocab = self._pipeline.vocab
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        tokens = [*vocab.tokenize_continuation(text), min(vocab.end_tokens)]
+        return all(map(self._constraint(shape).try_accept, tokens))
 
-        def answer() -> Answering[None]:
-            answers[question] = yield from (reasoning.before(answering) if reasoning.start else answering)
-
-        def is_needed() -> bool:
-            return all(answers[one].value for one in question.conditions if one in answers)
-
-        rest = pipeline.engine.preprocess(prompt._content[n_shared:], self._params.salt)
-        return Branch(answer(), n_tokens, rest, guess, is_needed)
-
-
-def _choose(options: Mapping[str, Any], variants: Variants) -> Answering[FieldAnswer]:
-    logprobs = yield from scoring.score_likeliest(variants)
-    option, probability = next(iter(scoring.option_probabilities(variants, logprobs).items()))
-    return FieldAnswer(options[option], probability)
+    def _constraint(self, shape: Shape) -> Constraint:
+        schema = tighten(deepcopy(shape.standalone())) if self.form.parse.kind else shape.standalone()
+        return self._pipeline.constraints.compile_source(ConstraintSource.from_schema(schema))

@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass
 from operator import ge, gt, le, lt
 from typing import Any
-from urllib.parse import unquote
+from unicodedata import normalize
 
-from llamavision._constraints.schemas.tightening import Schema, subschemas
+from llamavision._constraints.schemas.tightening import Schema, follow, is_pointer, subschemas
 from llamavision._threads import cached_property
 from llamavision.errors import PromptError
 
@@ -23,11 +23,22 @@ _KEYWORDS = frozenset(
 _TYPE_NAMES = {bool: {"boolean"}, int: {"integer", "number"}, float: {"number"}, str: {"string"}}
 # With any other keyword, an object's fields might depend on each other.
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
+_UNIONS = {"anyOf", "oneOf"}
 _SCALARS = {"string", "integer", "number"}
 _TYPES = _SCALARS | {"boolean", "array", "object", "null"}
-_LENGTH_BOUNDS = {"minLength": ge, "maxLength": le}
 _NUMBER_BOUNDS = {"minimum": ge, "maximum": le, "exclusiveMinimum": gt, "exclusiveMaximum": lt}
+_BOUNDS: dict[type, dict[str, Any]] = {
+    str: {"minLength": ge, "maxLength": le},
+    list: {"minItems": ge, "maxItems": le},
+    int: _NUMBER_BOUNDS,
+    float: _NUMBER_BOUNDS,
+}
+_MOMENT_FORMATS = [
+    *(zone + name for name in ("date-time", "time") for zone in ("", "any-", "naive-", "zoned-")),
+    "date",
+]
 _MAX_REFERENCES = 32
+_MAX_OPTION_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -55,8 +66,8 @@ class Shape:
             match list(keywords.items()):
                 case [("anyOf" | "oneOf" | "allOf", [dict(only)])]:
                     part = only
-                case [("$ref", str(reference))] if _is_pointer(reference):
-                    part, n_references = _follow(reference, root), n_references + 1
+                case [("$ref", str(reference))] if is_pointer(reference):
+                    part, n_references = follow(reference, root), n_references + 1
                 case _:
                     return cls(keywords, root, description, is_nullable)
         raise PromptError("The schema cannot be enforced: one of its references leads back to itself.")
@@ -95,6 +106,19 @@ class Shape:
         return (self.items.choices or []) if is_free and self.items and not self.items.is_boolean else []
 
     @cached_property
+    def tagged_members(self) -> "tuple[str, dict[Any, Shape]] | None":
+        """For a union of objects that one field tells apart, that field's name and each tag's object."""
+        members = self._all_members() if self.keywords.keys() <= {"type", *_UNIONS} else []
+        if len(members) < 2 or not all(one.properties for one in members):
+            return None
+        for key in members[0].properties or ():
+            tags = [Shape.of((one.properties or {}).get(key, {}), self.root).choices for one in members]
+            listed = [(tag, one) for own, one in zip(tags, members, strict=True) for tag in own or ()]
+            if all(tags) and spelled([tag for tag, _ in listed]):
+                return key, dict(listed)
+        return None
+
+    @cached_property
     def types(self) -> set[str]:
         """The JSON types that the schema allows. The set is empty if the schema names none."""
         named = self.keywords.get("type", [])
@@ -108,18 +132,66 @@ class Shape:
         return self.types <= _SCALARS and self.keywords.keys().isdisjoint(["properties", "items"])
 
     @cached_property
-    def has_only_bounds(self) -> bool:
-        """Whether this is a string or number with no rule but the bounds that `is_within_bounds` checks."""
-        are_bounds = (
-            key in _LENGTH_BOUNDS | _NUMBER_BOUNDS and type(value) in (int, float)
-            for key, value in self.keywords.items()
-            if key != "type"
-        )
-        return bool(self.types) and self.is_scalar and all(are_bounds)
+    def is_text(self) -> bool:
+        return self.is_scalar and self.types <= {"string"} and not self.has_form
 
-    def is_within_bounds(self, value: str | float) -> bool:
-        bounds, size = (_LENGTH_BOUNDS, len(value)) if isinstance(value, str) else (_NUMBER_BOUNDS, value)
-        return all(holds(size, self.keywords[key]) for key, holds in bounds.items() if key in self.keywords)
+    @cached_property
+    def is_set(self) -> bool:
+        return self.keywords.get("uniqueItems") is True
+
+    @cached_property
+    def has_only_bounds(self) -> bool:
+        """Whether it has no rule but its type, its items' shape, and what `broken_bound` checks."""
+        return all(
+            key in ("type", "items", "uniqueItems")
+            or (type(value) in (int, float) and any(key in bounds for bounds in _BOUNDS.values()))
+            for key, value in self.keywords.items()
+        )
+
+    @cached_property
+    def needs_constraint(self) -> bool:
+        """Whether only llguidance can tell if a value fits. Most fields are spared its helper process."""
+        if self.choices or self.scalar_places:
+            return False
+        if not self.is_scalar:
+            return not (self.items and self.items.is_scalar and self.has_only_bounds)
+        if self.keywords.keys() <= {"type", *_UNIONS} and self._members:
+            return any(
+                one.needs_constraint or one.keywords.keys() - {"type", "format"} for one in self._members
+            )
+        is_read_into_form = self.formats <= {"decimal", *_MOMENT_FORMATS}
+        return not (
+            self.has_only_bounds or (self.keywords.keys() == {"type", "format"} and is_read_into_form)
+        )
+
+    def broken_bound(self, value: Any) -> str | None:
+        """The keyword of a bound that the value is outside, if there is one."""
+        size = len(value) if isinstance(value, str | list) else value
+        for key, holds in _BOUNDS.get(type(value), {}).items():
+            if type(bound := self.keywords.get(key)) in (int, float) and not holds(size, bound):
+                return key
+        return None
+
+    @cached_property
+    def scalar_places(self) -> list["Shape"]:
+        """The shapes of a tuple's items, if it has a fixed length and they are all plain values."""
+        listed, rules = self.keywords.get("prefixItems"), self.keywords.keys()
+        if not (
+            isinstance(listed, list) and rules <= {"type", "prefixItems", "items", "minItems", "maxItems"}
+        ):
+            return []
+        places = [Shape.of(part, self.root) for part in listed]
+        is_fixed = self.keywords.get("minItems") == len(places) == self.keywords.get("maxItems", len(places))
+        return places if is_fixed and all(one.is_scalar for one in places) else []
+
+    @cached_property
+    def formats(self) -> set[str]:
+        return {str(one.keywords["format"]) for one in (self, *self._members) if "format" in one.keywords}
+
+    @cached_property
+    def moment_formats(self) -> list[str]:
+        """Its formats of a date or a time, those that hold the most first."""
+        return [name for name in _MOMENT_FORMATS if name in self.formats]
 
     @cached_property
     def items(self) -> "Shape | None":
@@ -139,7 +211,7 @@ class Shape:
         schema = copy.deepcopy(self.keywords) | {"$defs": {"root": copy.deepcopy(self.root)}}
         for part in subschemas(schema):
             part.pop("$id", None)
-            if _is_pointer(str(part.get("$ref"))):
+            if is_pointer(str(part.get("$ref"))):
                 part["$ref"] = "#/$defs/root" + part["$ref"][1:]
         return schema
 
@@ -149,10 +221,26 @@ class Shape:
     @cached_property
     def _members(self) -> list["Shape"]:
         """The members of a union. Empty if a member is a union too, since that one may contain itself."""
+        members = self._listed_members
+        return [] if any(one.keywords.keys() & _UNIONS for one in members) else members
+
+    @cached_property
+    def _listed_members(self) -> list["Shape"]:
         listed = self.keywords.get("anyOf", self.keywords.get("oneOf"))
         distinct = {json.dumps(part): part for part in (listed if isinstance(listed, list) else ())}
-        members = [Shape.of(part, self.root) for part in distinct.values()]
-        return [] if any(one.keywords.keys() & {"anyOf", "oneOf"} for one in members) else members
+        return [Shape.of(part, self.root) for part in distinct.values()]
+
+    def _all_members(self) -> list["Shape"]:
+        """The members of a union, with those of the unions in it, to one level."""
+        return [inner for one in self._listed_members for inner in one._listed_members or [one]]
+
+
+def spelled(choices: list[Any]) -> dict[str, Any]:
+    """Maps the words that a model would say to each choice. Empty if words cannot tell the choices apart."""
+    options = {normalize("NFC", str(value)).replace("_", " ").strip(): value for value in choices}
+    are_words = all(isinstance(value, str | int | float) for value in choices) and "" not in options
+    are_words &= all(len(option) <= _MAX_OPTION_CHARACTERS for option in options)
+    return options if are_words and len(options) == len(choices) else {}
 
 
 def _without_null(keywords: Schema) -> tuple[Schema, bool]:
@@ -169,18 +257,3 @@ def _without_null(keywords: Schema) -> tuple[Schema, bool]:
         return {"const": None}, False
     may_forbid = keywords.keys() & {"const", "$ref", "allOf", "not"} or len(changed) < len(listed)
     return keywords | changed, bool(changed) and not may_forbid
-
-
-def _is_pointer(reference: str) -> bool:
-    """Any other kind of reference is left for the constraint to follow, or to refuse."""
-    return reference == "#" or reference.startswith("#/")
-
-
-def _follow(reference: str, root: Schema) -> Any:
-    part: Any = root
-    try:
-        for step in unquote(reference).split("/")[1:]:
-            part = part[int(step) if isinstance(part, list) else step.replace("~1", "/").replace("~0", "~")]
-    except (LookupError, TypeError, ValueError):
-        raise PromptError(f"The schema cannot be enforced: it has no part {reference!r:.80}.") from None
-    return part

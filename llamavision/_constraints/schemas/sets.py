@@ -1,0 +1,42 @@
+"""Drops the repeats from the lists that a JSON Schema calls sets, since no grammar can rule them out."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from llamavision._constraints.schemas.tightening import Schema, follow, is_pointer
+
+
+def without_repeats(value: Any, root: Schema) -> Any:
+    def visit(value: Any, schemas: Iterable[Any]) -> Any:
+        parts = _with_their_members(schemas, root)
+        if isinstance(value, dict):
+            return {key: visit(one, (_property(part, key) for part in parts)) for key, one in value.items()}
+        if not isinstance(value, list):
+            return value
+        items = [visit(one, (_item(part, index) for part in parts)) for index, one in enumerate(value)]
+        if not any(part.get("uniqueItems") for part in parts):
+            return items
+        return [item for index, item in enumerate(items) if item not in items[:index]]
+
+    return visit(value, [root])
+
+
+def _with_their_members(schemas: Iterable[Any], root: Schema) -> list[Schema]:
+    """The schemas, and all that they refer to or combine."""
+    found: dict[int, Schema] = {}
+    waiting = list(schemas)
+    while waiting:
+        if isinstance(part := waiting.pop(), dict) and id(part) not in found:
+            found[id(part)] = part
+            waiting += [one for keyword in ("anyOf", "oneOf", "allOf") for one in part.get(keyword, ())]
+            waiting += [follow(part["$ref"], root)] if is_pointer(part.get("$ref", "")) else []
+    return list(found.values())
+
+
+def _property(part: Schema, key: str) -> Any:
+    return part.get("properties", {}).get(key, part.get("additionalProperties"))
+
+
+def _item(part: Schema, index: int) -> Any:
+    places = part.get("prefixItems", ())
+    return places[index] if index < len(places) else part.get("items")

@@ -1,0 +1,129 @@
+"""Asks a model rounds of questions about some pictures. Each question is a branch of one prompt."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from llamavision._engine.branches import Answering, Branch, no_draft, run_branches
+from llamavision._engine.content import Content
+from llamavision._engine.job import Steps
+from llamavision._engine.job_context import JobContext
+from llamavision._engine.kv_cache import common_length, keys_of
+from llamavision._generation import scoring
+from llamavision._generation.options import GenerationParams
+from llamavision._generation.scoring import EmptyReasoning, Variants
+from llamavision._prompt.messages import Message
+from llamavision._prompt.prompt import Prompt
+from llamavision._tasks.extract.questions import Answer, Found, Inquiry, Question
+from llamavision._tasks.extract.writing import Writer
+from llamavision._tasks.task import Pipeline
+
+# Gives the ways to spell each option in tokens.
+OptionTokenizer: TypeAlias = Callable[[tuple[str, ...]], Variants]
+
+# A branch reserves context for this many tokens of answer at first, so that many fit in one batch. One that
+# needs more goes on afterwards, with this many times as much.
+_FIRST_RESERVATION, _GROWTH = 48, 4
+
+
+class Interview:
+    """Make this while preparing the job, as it reads the pictures."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        context: JobContext,
+        messages: Sequence[Message],
+        params: GenerationParams,
+        tokenize_options: OptionTokenizer,
+    ) -> None:
+        self._pipeline, self._context, self._params = pipeline, context, params
+        self._tokenize_options = tokenize_options
+
+        def preprocess(prompt: Prompt) -> Content:
+            pipeline.check_fit(prompt, 1)
+            return context.preprocess(prompt._content)
+
+        self._ask = pipeline.builder.questioner(
+            messages, params.prompt, pipeline.engine.context_size, preprocess
+        )
+        # Every round forks at the same place, since recurrent memory cannot go back to an earlier one.
+        first, second = (self._ask(text, "")._content for text in "?A")
+        self._shared = first[: common_length(keys_of(first), keys_of(second))]
+
+    def run(self, inquiry: Inquiry[Found]) -> Steps[Found]:
+        """The inquiry runs off the scheduler's thread, since checking a value may be slow."""
+        first_round = self._begin(next(inquiry))
+
+        def after(answers: Sequence[Answer]) -> Steps[Sequence[Answer]] | StopIteration:
+            try:
+                return self._begin(inquiry.send(answers))
+            except StopIteration as end:
+                return end
+
+        def steps() -> Steps[Found]:
+            current: Steps[Sequence[Answer]] | StopIteration = first_round
+            while not isinstance(current, StopIteration):
+                current = yield from self._context.then(current, after)
+            found: Found = current.value
+            return found
+
+        return steps()
+
+    def _begin(self, questions: Sequence[Question]) -> Steps[Sequence[Answer]]:
+        prompts = {one: self._ask(one.text, one.opening) for one in dict.fromkeys(questions)}
+        keys = keys_of(self._shared)
+        shared = self._shared[: min(common_length(keys, keys_of(one._content)) for one in prompts.values())]
+        answers: dict[Question, Answer] = {}
+        limits = dict(self._branch(*pair, len(shared), answers) for pair in prompts.items())
+        first_run = run_branches(self._context, shared, list(limits))
+
+        def steps() -> Steps[Sequence[Answer]]:
+            yield from first_run
+            while unfinished := [branch for branch in limits if not branch.is_finished]:
+                for branch in unfinished:
+                    branch.max_answer_tokens = min(_GROWTH * branch.max_answer_tokens, limits[branch])
+                yield from (
+                    yield from self._context.call(partial(run_branches, self._context, shared, unfinished))
+                )
+            return [answers[question] for question in questions]
+
+        return steps()
+
+    def _branch(
+        self, question: Question, prompt: Prompt, n_shared: int, answers: dict[Question, Answer]
+    ) -> tuple[Branch, int]:
+        """Returns the question's branch, and the most tokens that its answer may have."""
+        pipeline, guess = self._pipeline, no_draft
+        reasoning = EmptyReasoning.for_prompt(pipeline.vocab, prompt)
+        if question.options:
+            variants = self._tokenize_options(question.options)
+            n_tokens, answering = scoring.longest_variant(variants), _choose(variants)
+        else:
+            room = pipeline.engine.context_size - prompt.n_tokens - len(reasoning.block)
+            n_tokens, why_cut = self._limit(question, max(1, room))
+            writer = Writer(pipeline, question, n_tokens, why_cut)
+            answering, guess = writer.write(), writer.guess if pipeline.speculate else no_draft
+        n_tokens += len(reasoning.block)
+        pipeline.check_fit(prompt, n_tokens)
+
+        def answer() -> Answering[None]:
+            answers[question] = yield from (reasoning.before(answering) if reasoning.start else answering)
+
+        return Branch(
+            answer(), min(n_tokens, _FIRST_RESERVATION), prompt._content[n_shared:], guess
+        ), n_tokens
+
+    def _limit(self, question: Question, room: int) -> tuple[int, str]:
+        """The most tokens for a written answer, and what to say of one that has not ended by then."""
+        limits = {
+            question.max_tokens: "goes on for too long to be a value of the field's type",
+            room: "was cut short by the end of the context",
+            self._params.max_tokens: "was cut short by max_tokens",
+        }
+        return min((limit, why) for limit, why in limits.items() if limit)
+
+
+def _choose(variants: Variants) -> Answering[Answer]:
+    logprobs = yield from scoring.score_likeliest(variants)
+    return Answer(*next(iter(scoring.option_probabilities(variants, logprobs).items())))

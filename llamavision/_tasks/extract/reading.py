@@ -1,0 +1,168 @@
+"""Reads a field's value from an answer in the model's own words, or says why it cannot.
+
+A small model answers far better in its own words than in JSON, whose quotes and endings it is not used to.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+from llamavision._tasks.extract.printed.dates import read_date, read_date_and_time, read_time
+from llamavision._tasks.extract.printed.numbers import read_number
+from llamavision._tasks.extract.printed.text import Ambiguous, Unreadable, find_locale
+from llamavision._tasks.extract.shapes import Shape, spelled
+
+_NOTHING = re.compile(r"(there (is|are) )?(none|nothing|nobody|no( [^\W\d]+)?)", re.IGNORECASE)
+_BULLET = re.compile(r"^([-*\u2022]|[0-9]+[.)]) +")
+_CODE_FENCE = re.compile(r"^```\w*|```$")
+_MISFIT = "does not fit the field's schema"
+
+
+def without_markup(answer: str) -> str:
+    """The answer without a final full stop, and without quotes or bold marks around it."""
+    text = answer.strip().removesuffix(".")
+    for mark in ("**", '"'):
+        if text.count(mark) == 2 and text.startswith(mark) and text.endswith(mark):
+            text = text[len(mark) : -len(mark)].removesuffix(".")
+    return text
+
+
+@dataclass(frozen=True)
+class Reader:
+    locale: str | None
+    locale_setting: str  # how the caller gives a locale, for messages
+    # Whether a value fits a shape that `needs_constraint`.
+    is_allowed: Callable[[Shape, Any], bool]
+
+    def read(self, text: str, shape: Shape, question: str, *, is_count: bool = False) -> Any:
+        """Raises Unreadable. The words of the `question` may stand beside the value, as in "3 people"."""
+        if shape.items and shape.items.is_scalar:
+            return self._list(text, shape, shape.items, question)
+        if not shape.is_scalar:
+            return self._structure(text, shape, question)
+        problems = []
+        for reading in self._readings(
+            "0" if is_count and _NOTHING.fullmatch(text) else text, shape, question
+        ):
+            try:
+                return self._fitting(reading(), shape)
+            except Unreadable as problem:
+                problems.append(problem)
+        raise next((one for one in problems if isinstance(one, Ambiguous)), problems[0])
+
+    def _readings(self, text: str, shape: Shape, question: str) -> Iterator[Callable[[], Any]]:
+        """Yields a function for each thing that the text may mean, the likeliest first."""
+        if choices := shape.choices:
+            yield partial(_choice, text, choices)
+            return
+        types = shape.types or {"string"}
+        if types & {"integer", "number"}:
+            yield partial(self._number, text, question, is_integer="number" not in types)
+        if "string" not in types:
+            return
+        # The text itself is never taken for a decimal, or "45.000" would always be 45.
+        is_decimal = "decimal" in shape.formats or (shape.has_form and "number" in types)
+        if not (is_decimal or shape.moment_formats):
+            yield partial(_text, text)
+        # A pattern may stand for a date, a time or a decimal.
+        has_pattern = shape.has_form and not (is_decimal or shape.formats)
+        for name in shape.moment_formats or (["date-time", "date", "time"] if has_pattern else []):
+            yield partial(self._moment, text, question, name)
+        if is_decimal or has_pattern:
+            yield lambda: f"{read_number(text, question, self._locale):f}"
+
+    def _number(self, text: str, question: str, *, is_integer: bool) -> int | float:
+        number = read_number(text, question, self._locale, is_integer=is_integer)
+        if is_integer and number != int(number):
+            raise Unreadable("is not a whole number")
+        return int(number) if is_integer or "." not in f"{number:f}" else float(number)
+
+    def _moment(self, text: str, question: str, name: str) -> str:
+        if name == "date":
+            return read_date(text, question, self._locale).isoformat()
+        moment = (read_date_and_time if "date" in name else read_time)(text, question, self._locale)
+        if name.startswith("naive-" if moment.tzinfo else "zoned-"):
+            raise Unreadable(f"has {'a' if moment.tzinfo else 'no'} time zone, unlike the field's type")
+        return moment.isoformat()
+
+    def _list(self, text: str, shape: Shape, items: Shape, question: str) -> list[Any]:
+        values = [self._item(part, items, question) for part in self._split(text, items, question)]
+        return self._fitting(list(dict.fromkeys(values)) if shape.is_set else values, shape)  # type: ignore[no-any-return]
+
+    def _split(self, text: str, items: Shape, question: str) -> list[str]:
+        if _NOTHING.fullmatch(text) and (" " not in text or text.split()[-1].lower() in question.lower()):
+            return []
+        with suppress(ValueError, RecursionError):
+            if isinstance(listed := json.loads(_CODE_FENCE.sub("", text)), list):
+                return list(map(str, listed))
+        if "\n" in text:
+            parts = [_BULLET.sub("", line.strip()) for line in text.splitlines()]
+        elif ";" in text:
+            parts = text.split(";")
+        elif items.is_text:
+            parts = re.split(r", " if ", " in text else r"(?<!\d),|,(?!\d)", text)
+        else:
+            parts = self._split_values(text, items, question)
+        return [part for one in parts if (part := one.strip().removeprefix("and ").rstrip(".,"))]
+
+    def _split_values(self, text: str, items: Shape, question: str) -> list[str]:
+        """A comma may be within a value, as in "$1,200.50" and "March 5, 2024", or between two."""
+        try:
+            self.read(text, items, question)
+        except Unreadable:
+            return re.split(r", | and " if re.search(", | and ", text) else ",", text)
+        if "," in text and re.fullmatch(r"[\d.,]+", text):
+            raise Unreadable("could be one number or several")
+        return [text]
+
+    def _item(self, text: str, shape: Shape, question: str) -> Any:
+        try:
+            return self.read(without_markup(text), shape, question)
+        except Unreadable as problem:
+            raise type(problem)(f"lists {text!r:.60}, which {problem}") from None
+
+    def _structure(self, text: str, shape: Shape, question: str) -> Any:
+        """Reads a tuple of plain values from a plain list, and anything else from JSON."""
+        if places := shape.scalar_places:
+            if len(parts := self._split(text, places[0], question)) != len(places):
+                raise Unreadable(f"has {len(parts)} items, and the field takes {len(places)}")
+            return [self._item(part, place, question) for part, place in zip(parts, places, strict=True)]
+        try:
+            return self._fitting(json.loads(_CODE_FENCE.sub("", text), parse_constant=_refuse), shape)
+        except (ValueError, RecursionError):
+            raise Unreadable("is not JSON") from None
+
+    def _fitting(self, value: Any, shape: Shape) -> Any:
+        if broken := shape.broken_bound(value):
+            raise Unreadable(f"breaks the field's {broken} of {shape.keywords[broken]}")
+        if shape.needs_constraint and not self.is_allowed(shape, value):
+            raise Unreadable(_MISFIT)
+        return value
+
+    @property
+    def _locale(self) -> Any:
+        return find_locale(self.locale) if self.locale else None
+
+
+def _text(text: str) -> str:
+    if not text:
+        raise Unreadable("is empty")
+    return text
+
+
+def _choice(text: str, choices: list[Any]) -> Any:
+    named = {words.casefold(): value for words, value in spelled(choices).items()}
+    for value in choices:
+        if text == (value if isinstance(value, str) else json.dumps(value)):
+            return value
+    if text.casefold() not in named:
+        raise Unreadable("is none of the field's values")
+    return named[text.casefold()]
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(constant)
