@@ -54,4 +54,4 @@ class DeadlineError(Error, TimeoutError):
 
 
 class IncompleteError(Error, ValueError):
-    """A reply was cut short, so it holds no whole value to parse."""
+    """There is no whole value to give: a reply was cut short, or a required field is unread."""

@@ -44,6 +44,7 @@ class Counts:
     before: Counter[Outcome] = field(default_factory=Counter)
     now: Counter[Outcome] = field(default_factory=Counter)
     changed: int = 0  # files that changed while they were being answered
+    unread: int = 0  # fields, in earlier runs and in this one
 
     @property
     def has_failures(self) -> bool:
@@ -97,6 +98,7 @@ class FolderRun:
         """Counts the file's still valid results, and discards its name if nothing is left to ask."""
         kept = self._kept(name)
         self.counts.before.update(map(_outcome, kept))
+        self.counts.unread += sum(entry.n_unread for entry in kept)
         self.counts.total += len(kept)
         if kept and len(kept) >= kept[0].pages:
             self._folder.discard(name)
@@ -125,6 +127,7 @@ class FolderRun:
         entry = _new_entry({**record, **fields, "file": fingerprint._asdict(), "task": self._task})
         self.journal.add(entry)
         self.counts.now[_outcome(entry)] += 1
+        self.counts.unread += entry.n_unread
         self.counts.changed += changed
 
     def _pending(self) -> Iterator[_Subject]:
@@ -207,7 +210,8 @@ def _to_entry(record: Mapping[str, Any], line: bytes) -> Entry:
     parts = record["file"]["sha256"], record["file"].get("stat")
     fingerprint = (part if isinstance(part, str) and part.isascii() else None for part in parts)
     failed, is_cut = bool(record.get("error")), record.get("finish_reason") in CUT_REASONS
-    return Entry(name_bytes(record["image"]), line, page, pages, failed, is_cut, *fingerprint)
+    n_unread = len(unread) if isinstance(unread := record.get("unread"), dict) else 0
+    return Entry(name_bytes(record["image"]), line, page, pages, failed, is_cut, n_unread, *fingerprint)
 
 
 def _check_task(stored: Mapping[str, Any], task: Mapping[str, Any]) -> None:

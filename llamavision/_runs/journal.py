@@ -74,6 +74,7 @@ class Entry(NamedTuple):
     pages: int = 0
     failed: bool = False
     is_cut: bool = False
+    n_unread: int = 0  # fields
     sha256: str | None = None
     stat: str | None = None
 
@@ -87,10 +88,10 @@ LineReader: TypeAlias = Callable[[bytes], Entry | None]
 
 # A later entry takes an earlier one's place, but an error does not replace an answer about the same file.
 _ADD = """
-    INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+    INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (name, page) DO UPDATE SET
         line = excluded.line, pages = excluded.pages, failed = excluded.failed, is_cut = excluded.is_cut,
-        sha256 = excluded.sha256, stat = excluded.stat
+        n_unread = excluded.n_unread, sha256 = excluded.sha256, stat = excluded.stat
     WHERE NOT (excluded.failed AND NOT failed AND excluded.sha256 IS sha256)
 """
 # A file's old entries are dropped when its number of pages changes. A failure to open the file, which has 0

@@ -24,6 +24,8 @@ _ORDER = (
     "scores",
     "parsed",
     "confidence",
+    "said",
+    "unread",
     "reasoning",
     "error",
     "finish_reason",
@@ -114,11 +116,23 @@ def _values(entry: Entry, split_parsed: bool) -> dict[_Column, Any]:
         record["choice"] = max(numbers, key=numbers.__getitem__, default=None)
     if isinstance(usage := record.get("usage"), dict):
         record["usage"] = {name: usage.get(name) for name in _USAGE}
+    if isinstance(unread := record.get("unread"), dict):
+        record["unread"] = " ".join(f"{name}: {cause}" for name, cause in unread.items())
+    # A list of objects is one cell. Columns for its items would differ from one picture to the next.
+    parsed = _flatten((), record.get("parsed"), _MAX_DEPTH)
+    lists = tuple(f"{'.'.join(column)}." for column, value in parsed if _is_list_of_objects(value))
+    for key in ("confidence", "said"):
+        if isinstance(by_name := record.get(key), dict):
+            record[key] = {name: one for name, one in by_name.items() if not name.startswith(lists)} or None
     values: dict[_Column, Any] = {}
     for key in _ORDER:
         if key in record:
             values.update(_flatten((key,), record[key], _MAX_DEPTH if split_parsed or key != "parsed" else 0))
     return values
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
 def _flatten(column: _Column, value: Any, depth: int) -> Iterator[tuple[_Column, Any]]:

@@ -15,6 +15,7 @@ from starlette.routing import Route
 from starlette.types import Scope
 
 import llamavision as lv
+from llamavision._tasks.extract.extractor import check_locale
 from llamavision.server import page
 from llamavision.server.body import Limits
 from llamavision.server.errors import APIError, check_open, json_response
@@ -50,6 +51,7 @@ def create_app(
     max_pixels: int = 64_000_000,
     max_pending: int = 32,
     max_tokens: int | None = None,
+    locale: str | None = None,
 ) -> Starlette:
     """An ASGI app that serves `model`, which stays the caller's to close. A bad argument raises ValueError.
 
@@ -61,6 +63,7 @@ def create_app(
     max_body_bytes, max_images, max_pixels: limits on one request, which count all its images together.
     max_pending: how many unfinished requests to accept before answering 429.
     max_tokens: the longest answer, whatever a client asks for.
+    locale: how the dates and numbers in pictures are printed, for answers that are found field by field.
     """
     if not isinstance(model, lv.Model):
         raise ValueError(f"create_app takes what llamavision.load returns, not {type(model).__name__}.")
@@ -70,7 +73,7 @@ def create_app(
     hosts = _check_entries("allowed_hosts", allowed_hosts)
     origins = _check_entries("allowed_origins", allowed_origins)
     image_hosts = _check_entries("image_hosts", image_hosts)
-    service = Service(model, name or model.files.model.stem, limits, image_hosts)
+    service = Service(model, name or model.files.model.stem, limits, image_hosts, check_locale(locale))
 
     async def health(request: Request) -> Response:
         check_open(model)

@@ -4,12 +4,14 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import llamavision as lv
 from llamavision._requests.handle import start
 from llamavision._tasks.ask import Ask
 from llamavision._tasks.encode import Prepare
+from llamavision._tasks.extract.extractor import Extract
+from llamavision._tasks.extract.pinning import Pin
 from llamavision._tasks.task import Compute
 from llamavision.server.body import Limits, raise_with
 from llamavision.server.errors import APIError, check_open, invalid
@@ -25,6 +27,7 @@ _MIN_TEXT_LIMIT = 1_000_000
 
 # A tool call is only ever sent whole. Given half of its arguments, LangChain would mend the call and run it.
 Event: TypeAlias = lv.ReasoningEvent | lv.TextEvent | lv.ToolCallEvent | lv.Reply
+_MessageReader: TypeAlias = Callable[[], list[dict[str, Any]]]
 
 
 @dataclass(eq=False)
@@ -38,12 +41,15 @@ class Ticket:
 
 
 class Service:
-    def __init__(self, model: lv.Model, name: str, limits: Limits, image_hosts: list[str]) -> None:
+    def __init__(
+        self, model: lv.Model, name: str, limits: Limits, image_hosts: list[str], locale: str | None
+    ) -> None:
         self.model = model
         self.name = name
         self.limits = limits
         self.metrics = Metrics(model)
         self._hosts = image_hosts
+        self._locale = locale
         self._tickets: set[Ticket] = set()
         self.metrics.pending.set_function(self._n_pending)
 
@@ -72,15 +78,22 @@ class Service:
         )
 
     async def prepare(self, ticket: Ticket, query: Query) -> lv.Prompt:
-        return await start(self.model._pipeline, Prepare.parse({}), await self._request(ticket, query))
+        build = partial(self._build, query, await self._messages(ticket, query))
+        return await start(self.model._pipeline, Prepare.parse({}), build)
 
     @asynccontextmanager
     async def generate(self, ticket: Ticket, query: Query) -> AsyncIterator["Answers"]:
         """Leaving the block cancels the answers that are unfinished, and records them all in the metrics."""
         self._widen(ticket, query.n_answers)
+        read_messages, task = await self._messages(ticket, query), self._task(ticket, query)
+        if self._asks_field_by_field(query):
+            read_messages = cache(read_messages)
+            task = await self._with_fields_pinned(ticket, query, task, read_messages)
+        # The prompt is cached, so that several answers share it.
         answers = Answers(
-            self.model, await self._request(ticket, query), self._task(ticket, query), query.n_answers
+            self.model, cache(partial(self._build, query, read_messages)), task, query.n_answers
         )
+        del read_messages  # only `answers` may keep the pictures
         try:
             yield answers
         finally:
@@ -93,30 +106,51 @@ class Service:
         await reader.fetch()
         return reader
 
-    async def _request(self, ticket: Ticket, query: Query) -> Callable[[], lv.Prompt]:
-        """Returns a function that builds the prompt, which the library calls when the request has its turn.
-
-        The function caches its result, so that several answers share one prompt.
-        """
+    async def _messages(self, ticket: Ticket, query: Query) -> _MessageReader:
+        """Fetches the attachments. The function that decodes them is called when the request has its turn."""
         self._check_length(query)
         reader = await self._fetch(ticket, [part for part in query.parts if isinstance(part, Attachment)])
-        return cache(partial(self._build, query, reader))
 
-    def _build(self, query: Query, reader: AttachmentReader) -> lv.Prompt:
-        decoded = iter(reader.decode())
+        def read() -> list[dict[str, Any]]:
+            decoded = iter(reader.decode())
 
-        def as_part(part: object) -> object:
-            return (
-                {"type": "image", "image": next(decoded), "detail": part.detail}
-                if isinstance(part, Attachment)
-                else part
-            )
+            def as_part(part: object) -> object:
+                return (
+                    {"type": "image", "image": next(decoded), "detail": part.detail}
+                    if isinstance(part, Attachment)
+                    else part
+                )
 
-        messages = [one | {"content": list(map(as_part, one["content"]))} for one in query.messages]
-        tools = None if query.options.get("tool_choice") == "none" else query.tools
+            return [one | {"content": list(map(as_part, one["content"]))} for one in query.messages]
+
+        return read
+
+    def _build(self, query: Query, read_messages: _MessageReader) -> lv.Prompt:
         shaping = {"thinking": self._thinks(query), "template_variables": query.template_variables}
-        task, pipeline = Prepare.parse({**shaping, "tools": tools}), self.model._pipeline
-        return task.build(pipeline, task.read(pipeline, messages, ()))
+        task = Prepare.parse({**shaping, "tools": _tools(query), "schema": query.options.get("schema")})
+        return task.build(self.model._pipeline, task.read(self.model._pipeline, read_messages(), ()))
+
+    def _asks_field_by_field(self, query: Query) -> bool:
+        """Whether this is a request for JSON about pictures, to a model that cannot follow a schema."""
+        if query.options.get("schema") is None or self.model._pipeline.builder.family.follows_schemas:
+            return False
+        has_pictures = any(isinstance(part, Attachment) for part in query.parts)
+        return has_pictures and query.messages[-1]["role"] == "user" and not _tools(query)
+
+    async def _with_fields_pinned(
+        self, ticket: Ticket, query: Query, task: Ask, read_messages: _MessageReader
+    ) -> Ask:
+        settings = {
+            "max_tokens": task.params.max_tokens,
+            "template_variables": query.template_variables,
+            "cache_salt": ticket.cache_salt,
+        }
+        extract = Extract.parse(task.params.schema, settings, self._locale, "--locale to the server")
+        try:
+            pinned = await start(self.model._pipeline, Pin(extract.params, extract, read_messages))
+        except lv.IncompleteError as error:
+            raise APIError(422, "ambiguous_value", str(error)) from None
+        return task.with_params(schema=pinned) if pinned else task
 
     def _thinks(self, query: Query) -> bool:
         return self.model.thinks_by_default if query.thinking is None else query.thinking
@@ -213,6 +247,10 @@ class Answers:
             n_logprobs += len(logprobs)
             yield Piece(index, event, logprobs)
         yield Piece(index, await stream, stream.logprobs[n_logprobs:])
+
+
+def _tools(query: Query) -> list[dict[str, Any]] | None:
+    return None if query.options.get("tool_choice") == "none" else query.tools
 
 
 def total_usage(replies: Sequence[lv.Reply]) -> lv.Usage:

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 import llamavision as lv
 from llamavision._cli import flags, inputs, output
 from llamavision._tasks.ask import Ask
+from llamavision._tasks.extract.findings import why_unread
 
 
 def add_ask_arguments(parser: ArgumentParser) -> None:
@@ -59,6 +60,8 @@ def run_ask(arguments: Namespace) -> None:
     # A script that asked for JSON must not mistake half of it for success.
     if problem := task.problem(result):
         raise problem
+    if isinstance(result, lv.Extraction) and result.unread:
+        raise lv.IncompleteError(why_unread(result.unread))
 
 
 def _split(words: list[str]) -> tuple[list[str], str]:

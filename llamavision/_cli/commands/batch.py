@@ -16,6 +16,7 @@ from llamavision._runs import temporary_database
 from llamavision._runs.folder_run import Counts, FolderRun, open_run
 from llamavision._runs.scan import FILE_SUFFIXES, Folder
 from llamavision._runs.spreadsheet import Table
+from llamavision._tasks.extract.extractor import check_locale
 from llamavision._tasks.task import BatchTask, Pipeline
 
 _SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".ods")
@@ -85,7 +86,9 @@ def _run_on(folder: Folder, model: lv.Model, task: BatchTask[Any], arguments: Na
     task = task.for_model(pipeline := model._pipeline)
     if mistake := find_mistake(pipeline, task, arguments.question):
         raise mistake
-    settings = flags.hash_settings(arguments, options=arguments.options, extract=arguments.extract)
+    settings = flags.hash_settings(
+        arguments, options=arguments.options, extract=arguments.extract, locale=check_locale(arguments.locale)
+    )
     shared = {"prompt": arguments.question, "model": model.files.fingerprint(), "settings": settings}
     with ExitStack() as stack:
         run = stack.enter_context(open_run(folder, arguments.output, shared, retry=arguments.retry))
@@ -94,7 +97,7 @@ def _run_on(folder: Folder, model: lv.Model, task: BatchTask[Any], arguments: Na
             _check_table(table, arguments)
         _answer(folder, run, pipeline, task, arguments)
         counts = run.counts
-        if not arguments.quiet or counts.has_failures or counts.has_cut_answers:
+        if not arguments.quiet or counts.has_failures or counts.has_cut_answers or counts.unread:
             summary = _summary(counts, folder.n_skipped, arguments.max_tokens)
             print(f"{arguments.output}: {summary}", file=sys.stderr)
         if table:
@@ -150,6 +153,9 @@ def _summary(counts: Counts, n_skipped: int, max_tokens: int | None) -> str:
         text += "; for whole answers, leave out --max-tokens and name a new output"
     elif counts.has_cut_answers:
         text += "; --retry-cut asks again about those that were cut"
+    if counts.unread:
+        fields = "1 field is" if counts.unread == 1 else f"{counts.unread:,} fields are"
+        text += f"; {fields} unread and left empty, with the cause under 'unread'"
     if counts.changed:
         text += f"; {counts.changed:,} changed while being read, so run again"
     return text

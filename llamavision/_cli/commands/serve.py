@@ -11,6 +11,7 @@ from functools import partial
 
 import llamavision as lv
 from llamavision._cli import flags
+from llamavision._tasks.extract.extractor import check_locale
 
 _LISTS = {
     "allowed_hosts": ("--allow-host", "NAME", "answer to this name too, besides localhost and addresses"),
@@ -30,6 +31,7 @@ def add_serve_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", type=_read_port, default=8000, help="0 takes a free one (default: 8000)")
     parser.add_argument("--name", help="what clients see the model called")
+    flags.add_locale_argument(parser)
     flags.add_model_arguments(parser)
     group = parser.add_argument_group("access")
     group.add_argument(
@@ -55,8 +57,9 @@ def run_serve(arguments: Namespace) -> None:
     except ModuleNotFoundError as error:
         raise lv.Error(str(error)) from error
 
-    options = {name: getattr(arguments, name) for name in [*_LISTS, *_LIMITS, "api_key"]}
+    options = {name: getattr(arguments, name) for name in [*_LISTS, *_LIMITS, "api_key", "locale"]}
     options = {name: value for name, value in options.items() if value is not None}
+    check_locale(arguments.locale)  # before any download
     if arguments.host and ":" not in arguments.host:
         options["allowed_hosts"] = [*options.get("allowed_hosts", []), arguments.host]
     # uvicorn raises SIGTERM again once it has stopped, which would kill the process before the model closes.

@@ -7,6 +7,7 @@ asked for shows in whether other wordings lead to them too.
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from datetime import date
+from statistics import median
 from typing import Any, NamedTuple
 
 from llamavision._tasks.extract.printed.text import Ambiguous, Unreadable
@@ -45,9 +46,9 @@ def winner(votes: Sequence[Vote]) -> Vote:
 
 
 def support(votes: Sequence[Vote], agrees: Callable[[Any], bool]) -> float:
-    """The share of the votes whose value agrees, times the probability of the clearest of them."""
+    """The share of the votes whose value agrees, times the median of their probabilities."""
     chances = [vote.probability for vote in votes if not vote.problem and agrees(vote.value)]
-    return len(chances) / len(votes) * max(chances, default=0)
+    return len(chances) / len(votes) * median(chances or [0])
 
 
 def likeness(value: Any) -> Hashable:

@@ -1,0 +1,72 @@
+"""Helps a model that cannot follow a schema to answer a chat in JSON.
+
+The fields are first asked for one by one. The chat is then answered as usual, under a schema in which each
+value that was read is a constant. So streaming, limits and usage are as for any other answer.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llamavision._constraints.schemas.tightening import Schema
+from llamavision._engine.job import Steps
+from llamavision._engine.job_context import JobContext
+from llamavision._prompt.messages import Text
+from llamavision._prompt.parsing import parse_messages
+from llamavision._tasks.extract.extractor import Extract, Questionnaire
+from llamavision._tasks.extract.findings import Finding, why_unread
+from llamavision._tasks.extract.shapes import Shape
+from llamavision._tasks.task import Pipeline, Request, Task
+from llamavision.errors import IncompleteError, PromptError
+
+# llguidance would round an integer beyond this.
+_MAX_CONSTANT = 2**53
+
+
+@dataclass(frozen=True)
+class Pin(Task[Schema | None]):
+    """Gives the narrower schema, or None if this one has no fields to ask for. It takes no request."""
+
+    extract: Extract
+    read_messages: Callable[[], object]
+
+    def plan(self, pipeline: Pipeline, request: Request, context: JobContext) -> Steps[Schema | None]:
+        *history, asked = parse_messages(self.read_messages(), (), self.params.prompt)
+        messages = [*history, asked.with_parts([*asked.parts, Text("\n" * bool(asked.text()))])]
+        try:
+            questionnaire = Questionnaire(pipeline, self.extract)
+            steps = questionnaire.plan(messages, context)
+        except PromptError:  # if the request is at fault, answering it will say so
+            return context.finish(None)
+        root = questionnaire.form.root.shape
+        return context.then(steps, lambda found: _pinned_root(replace(found, shape=root)))
+
+
+def _pinned_root(found: Finding) -> Schema:
+    # The model could only guess which meaning to write.
+    if doubts := {name: str(one.problem) for name, one, _ in found.walk() if one.is_ambiguous}:
+        raise IncompleteError(why_unread(doubts))
+    assert found.shape
+    return Shape(_pinned(found), found.shape.root).standalone()
+
+
+def _pinned(found: Finding) -> Schema:
+    shape, value = found.shape, found.value
+    assert shape
+    if found.problem:
+        return {"const": None} if shape.is_nullable else shape.keywords
+    if isinstance(value, dict) and found.parts:
+        parts = {key: _pinned(part) for key, part in found.parts.items()}
+        return {"type": "object", "properties": parts, "required": list(parts), "additionalProperties": False}
+    if isinstance(value, list) and found.parts and not shape.labels:
+        items = list(map(_pinned, found.parts.values()))
+        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
+    if isinstance(value, str) and (formats := shape.formats & {"date-time", "time"}):
+        # The format demands a time zone, which a picture seldom shows.
+        return {"type": "string", "format": min(formats), "pattern": "^" + value.replace("+", "[+]")}
+    return shape.keywords if _has_huge_integer(value) else {"const": value}
+
+
+def _has_huge_integer(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return any(isinstance(one, int) and abs(one) > _MAX_CONSTANT for one in items)
