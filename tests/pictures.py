@@ -25,3 +25,9 @@ def written(word, size=(384, 256)):
     centre = size[0] / 2, size[1] / 2
     ImageDraw.Draw(image).text(centre, word, "black", ImageFont.load_default(72), anchor="mm")
     return image
+
+
+def receipt(*lines):
+    picture = Image.new("RGB", (440, 300), "white")
+    ImageDraw.Draw(picture).text((30, 30), "\n".join(lines), "black", ImageFont.load_default(34), spacing=24)
+    return np.asarray(picture)

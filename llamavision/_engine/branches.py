@@ -10,7 +10,7 @@ from llamavision._core import Floats
 from llamavision._engine.content import Content, count_tokens
 from llamavision._engine.job import DecodeRequest, Result, Steps
 from llamavision._engine.job_context import JobContext
-from llamavision._engine.kv_cache import Slot, common_length
+from llamavision._engine.kv_cache import Slot, common_length, keys_of
 from llamavision._engine.logits import check_logits, log_softmax
 
 Tokens: TypeAlias = tuple[int, ...]
@@ -75,39 +75,75 @@ class Branch:
                 self.send(log_softmax(row))
 
 
+class Round:
+    """Branches that run together. Make this off the scheduler's thread, as many branches would hold it up."""
+
+    def __init__(self, shared: Content, branches: Sequence[Branch]) -> None:
+        self.shared = shared
+        self.waiting = deque(branches)
+        self.ends_prompt = not all(one.rest_of_prompt for one in branches)
+        # The tokens that it needs beyond `shared`, and those that it could use.
+        self.least = max(one.capacity for one in branches)
+        total = sum(one.capacity for one in branches[:_MAX_RESERVED_BRANCHES])
+        self.most = max(self.least, min(total, _MAX_RESERVED_TOKENS))
+
+
 def run_branches(context: JobContext, shared: Content, branches: Sequence[Branch]) -> Steps[None]:
-    """Call this while preparing the job, as many branches would hold up the scheduler's thread."""
-    least = max(one.capacity for one in branches)
-    total = sum(one.capacity for one in branches[:_MAX_RESERVED_BRANCHES])
-    ends_prompt = not all(one.rest_of_prompt for one in branches)
+    """Call this while preparing the job."""
+    return run_rounds(context, Round(shared, branches))
+
+
+def run_rounds(
+    context: JobContext, first: Round, next_round: Callable[[], Round | None] | None = None
+) -> Steps[None]:
+    """`next_round` runs on the job's own thread after each round. The shared prompt is kept meanwhile."""
+    kv_cache, trunk = context.kv_cache, None
+    current: Round | None = first
+
+    def release_trunk() -> None:
+        nonlocal trunk
+        if trunk:
+            kv_cache.release(trunk)
+        trunk = None
+
+    try:
+        while current:
+            shared, least, most = current.shared, current.least, current.most
+            if trunk:
+                kv_cache.rewind(trunk, common_length(trunk.keys, keys_of(shared)))
+                kv_cache.reserve_more(trunk, count_tokens(shared) + most - trunk.reserved)
+                # To wait for room while holding the trunk could deadlock with a job that does the same.
+                if trunk.reserved < count_tokens(shared) + least:
+                    release_trunk()
+            trunk = trunk or (yield from context.admit(shared, max_new_tokens=most, min_new_tokens=least))
+            yield from _run_round(context, trunk, current)
+            current = (yield from context.call(next_round, release_trunk)) if next_round else None
+    finally:
+        release_trunk()
+
+
+def _run_round(context: JobContext, trunk: Slot, current: Round) -> Steps[None]:
+    shared, waiting = current.shared, current.waiting
     # A single branch saves a pass by running in the trunk's slot, provided that the slot can be rewound.
-    may_fork = len(branches) > 1 or ends_prompt or context.kv_cache.is_recurrent
-    waiting = deque(branches)
-
-    def steps() -> Steps[None]:
-        trunk = yield from context.admit(
-            shared, max_new_tokens=max(least, min(total, _MAX_RESERVED_TOKENS)), min_new_tokens=least
-        )
-        forks = _Forks(context, trunk, shared, may_fork)
-        try:
-            if ends_prompt:
-                yield from context.decode(DecodeRequest(trunk, shared, logits := context.new_logits()))
-                yield from context.call(partial(_begin_each, waiting, logits))
-            while True:
-                waiting.extendleft(forks.rewind())
-                if waiting and may_fork:
-                    yield from context.decode(DecodeRequest(trunk, shared))
-                while waiting and (not waiting[0].is_open or forks.open(waiting[0])):
-                    waiting.popleft()
-                if not forks.running:
-                    return
-                rows = {one: context.new_logits(1 + len(one.draft)) for one in forks.running}
-                yield from context.decode(*(forks.request(one, rows[one]) for one in rows))
-                yield from context.call(partial(_advance_each, rows))
-        finally:
-            forks.close()
-
-    return steps()
+    may_fork = len(waiting) > 1 or current.ends_prompt or context.kv_cache.is_recurrent
+    forks = _Forks(context, trunk, shared, may_fork)
+    try:
+        if current.ends_prompt:
+            yield from context.decode(DecodeRequest(trunk, shared, logits := context.new_logits()))
+            yield from context.call(partial(_begin_each, waiting, logits))
+        while True:
+            waiting.extendleft(forks.rewind())
+            if waiting and may_fork:
+                yield from context.decode(DecodeRequest(trunk, shared))
+            while waiting and (not waiting[0].is_open or forks.open(waiting[0])):
+                waiting.popleft()
+            if not forks.running:
+                return
+            rows = {one: context.new_logits(1 + len(one.draft)) for one in forks.running}
+            yield from context.decode(*(forks.request(one, rows[one]) for one in rows))
+            yield from context.call(partial(_advance_each, rows))
+    finally:
+        forks.close()
 
 
 def _begin_each(branches: Sequence[Branch], logits: Floats) -> None:
@@ -174,7 +210,6 @@ class _Forks:
     def close(self) -> None:
         for branch in list(self.running):
             self._release(branch)
-        self._kv_cache.release(self._trunk)
 
     def _release(self, branch: Branch) -> None:
         if (slot := self.running.pop(branch)) is self._trunk:

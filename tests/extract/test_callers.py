@@ -8,9 +8,12 @@ from PIL import Image
 
 import llamavision as lv
 from llamavision._cli import main
+from llamavision._runs.journal import Entry
+from llamavision._runs.spreadsheet import _values
 from llamavision.ray import Generate
 from tests.media.videos import counting_video
 from tests.pictures import noise
+from tests.scripted import END, write_scripted
 
 SCHEMA = {"properties": {"wet": {"type": "boolean"}, "sky": {"properties": {"colour": {"enum": ["a", "b"]}}}}}
 EXTRACT = "--extract", json.dumps(SCHEMA)
@@ -26,7 +29,8 @@ def run(tiny_files, capfd):
 
 
 def as_json(extraction):
-    return {"parsed": extraction.data, "confidence": pytest.approx(extraction.confidence, abs=0.01)}
+    confidence = pytest.approx(extraction.confidence, abs=0.01)
+    return {"parsed": extraction.data, "confidence": confidence, "said": extraction.text}
 
 
 def test_ask(run, tiny, fill):
@@ -51,7 +55,7 @@ def test_watch_with_a_region(run, tiny, tmp_path):
     video = counting_video(tmp_path / "a.mp4", 3)
     (seen,) = tiny.watch(video, extract=SCHEMA, region=(0, 2, 20, 12))
     line = json.loads(run("watch", video, *EXTRACT, "--region", "0, 2, 20, 12", "--json")[1])
-    assert {key: line[key] for key in ("parsed", "confidence")} == as_json(seen.extraction)
+    assert {key: line[key] for key in ("parsed", "confidence", "said")} == as_json(seen.extraction)
     assert "sky.colour" in run("watch", video, *EXTRACT)[1]
 
 
@@ -74,16 +78,80 @@ def test_batch_writes_goes_on_and_exports(run, tiny, fill, tmp_path):
     assert "other settings" in run("batch", folder, "--extract", other, "-o", output)[2]
 
 
-def test_batch_stops_for_a_bad_schema_and_goes_on_after_a_field_that_does_not_end(run, fill, tmp_path):
-    def batch(field):
-        schema = json.dumps({"properties": {"a": field}})
-        return run(
-            "batch", fill("a.png"), "--extract", schema, "--max-tokens", 2, "-o", tmp_path / "out.jsonl"
-        )
+def test_batch_stops_for_a_bad_schema(run, fill, tmp_path):
+    schema = json.dumps({"properties": {"a": {"not": {"const": 1}}}})
+    code, _, err = run("batch", fill("a.png"), "--extract", schema, "-o", tmp_path / "out.jsonl")
+    assert (code, "cannot be enforced" in err) == (1, True)
 
-    assert batch({"not": {"const": 1}})[0] == 1
-    assert batch({"type": "array", "items": {"type": "object"}, "minItems": 9})[0] == 1
-    assert "did not end" in json.loads((tmp_path / "out.jsonl").read_text())["error"]
+
+DATED = {"properties": {"day": {"type": "string", "format": "date"}, "note": {"type": "string"}}}
+
+
+@pytest.fixture
+def dater(tmp_path):
+    """A model that answers every question with an ambiguous date."""
+    return write_scripted(tmp_path / "dater", ["03/04", "/2025", END], template=None)
+
+
+@pytest.fixture
+def run_dater(dater, capfd):
+    def run(*words):
+        code = main(
+            [*map(str, words), "--extract", json.dumps(DATED), "-m", str(dater.model), "--threads", "1"]
+        )
+        return code, *capfd.readouterr()
+
+    return run
+
+
+def test_batch_leaves_an_unread_field_empty_keeps_its_text_and_counts_it(run_dater, fill, tmp_path):
+    batch = "batch", fill("a.png", "b.png"), "-q", "-o", tmp_path / "out.jsonl", "--csv", tmp_path / "out.csv"
+    for _ in range(2):  # the second run finds all done
+        code, _, err = run_dater(*batch)
+        assert (code, "2 fields are unread" in err) == (0, True)
+    row = next(csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines()))
+    assert [row[name] for name in ("parsed.day", "said.day", "parsed.note")] == ["", *["03/04/2025"] * 2]
+    assert row["unread"].startswith("day: '03/04/2025' could be 3 April or 4 March. Pass --locale")
+
+    assert "other settings" in run_dater(*batch, "--locale", "en-GB")[2]
+    for spelling in "en-GB", "en_gb":
+        assert run_dater(*batch[:4], output := tmp_path / "gb.jsonl", "--locale", spelling) == (0, "", "")
+    assert json.loads(output.read_text().splitlines()[0])["parsed"]["day"] == "2025-04-03"
+
+
+def test_ask_fails_for_an_unread_field_after_printing_the_others(run_dater, fill):
+    code, out, err = run_dater("ask", picture := fill("a.png") / "a.png")
+    assert (code, "day: unread" in out, "note" in out, "Pass --locale" in err) == (1, True, True, True)
+    assert (
+        json.loads(run_dater("ask", picture, "--locale", "en-US", "--json")[1])["parsed"]["day"]
+        == "2025-03-04"
+    )
+
+
+def test_every_caller_takes_a_locale(run_dater, dater, tmp_path):
+    settings = {"extract": DATED, "locale": "en-GB"}
+    with lv.load(dater, threads=1) as model:
+        [seen], [(_, result)] = (
+            model.watch([noise(0)], **settings),
+            model.generate_each([noise(0)], **settings),
+        )
+    line = run_dater("watch", counting_video(tmp_path / "a.mp4", 3), "--locale", "en-GB", "--json")[1]
+    row = Generate(model=dater, load={"threads": 1}, **settings)({"image": [noise(0)]})
+    results = seen.extraction.data, result.data, json.loads(line)["parsed"], json.loads(row["answer"][0])
+    assert [data["day"] for data in results] == ["2025-04-03"] * 4
+
+
+def test_ray_leaves_an_unread_field_empty_and_keeps_its_text(dater):
+    row = Generate(model=dater, load={"threads": 1}, extract=DATED)({"image": [noise(0)]})
+    answer, said, unread = (json.loads(row[name][0]) for name in ("answer", "said", "unread"))
+    assert (answer["day"], said["day"], list(unread), row["error"][0]) == (None, "03/04/2025", ["day"], "")
+
+
+def test_a_table_has_no_columns_for_the_items_of_a_list():
+    names = ["lines", "lines.0", "lines.0.price", "tags", "tags.1"]
+    record = {"parsed": {"lines": [{"price": 2}], "tags": [1]}, "confidence": dict.fromkeys(names, 1)}
+    columns = _values(Entry(b"a.png", json.dumps(record).encode()), split_parsed=True)
+    assert [column[1] for column in columns if column[0] == "confidence"] == ["lines", "tags", "tags.1"]
 
 
 @pytest.mark.parametrize(
@@ -94,6 +162,8 @@ def test_batch_stops_for_a_bad_schema_and_goes_on_after_a_field_that_does_not_en
         (["ask", "Why?", "--start", 5], "part of a --video"),
         (["ask", *EXTRACT], "needs an image"),
         (["ask", *EXTRACT, "--seed", 1], "--seed cannot go"),
+        (["ask", "Why?", "--locale", "de"], "--locale says how --extract reads"),
+        (["ask", *EXTRACT, "--locale", "xx"], "no locale 'xx'"),
         (["watch", "a.mp4"], "either a question"),
         (["batch", ".", "Why?", *EXTRACT, "-o", "out.jsonl"], "either a question"),
     ],
@@ -108,7 +178,8 @@ def test_the_ray_callable(tiny, tiny_files):
         return Generate(model=tiny_files(), load={"threads": 1}, **options)
 
     columns = make(extract=SCHEMA)({"image": [noise(0), b"no picture"]})
-    row = {"parsed": json.loads(columns["answer"][0]), "confidence": json.loads(columns["confidence"][0])}
+    names = {"parsed": "answer", "confidence": "confidence", "said": "said"}
+    row = {key: json.loads(columns[name][0]) for key, name in names.items()}
     assert row == as_json(tiny.extract(noise(0), schema=SCHEMA))
     assert [bool(error) for error in columns["error"]] == [False, True]
     make(

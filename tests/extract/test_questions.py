@@ -11,13 +11,19 @@ from typing_extensions import NotRequired, TypedDict
 
 import llamavision as lv
 from llamavision._families.family import QuestionStyle
-from llamavision._tasks.extract.form import FieldAnswer, Form
+from tests.extract.canned import TERSE, by_words, interview
 
-TERSE = QuestionStyle("", "", names_options=False)
+
+def questions(schema, style=TERSE):
+    """All the questions, when everything is there and every choice is the first."""
+    _, rounds = interview(schema, lambda one: one.options[0] if one.options else "1", style=style)
+    return [question for one in rounds for question in one]
 
 
 def asked(schema, style=TERSE):
-    return [question.text for question in Form(schema, style).questions]
+    """The questions without their other wordings."""
+    texts = [one.text for one in questions(schema, style) if not one.opening]
+    return [text for text in texts if not text.startswith(("Extract", "Look closely"))]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +100,7 @@ class ValidatedCar(pydantic.BaseModel, json_schema_extra={"example": {}}):
 
 @pytest.mark.parametrize("schema", [Car, ValidatedCar])
 def test_descriptions_are_found_in_optional_and_nested_fields_whatever_notes_they_have(schema):
-    assert asked(schema)[1:] == ["What is the plate?", "About the owner: Who owns it?", "Is it wet?"]
+    assert asked(schema)[1:] == ["About the owner: Who owns it?", "Is it wet?", "What is the plate?"]
 
 
 def test_a_count_that_cannot_be_zero_may_be_absent():
@@ -129,13 +135,33 @@ class Room:
 def test_nested_optional_and_listed_fields_each_have_questions():
     assert asked(Room) == [
         "Does the image show any pet?",
+        "Does the image contain lamp?",
+        "Does the image contain sofa?",
         "What is the kind of the pet?",
         "About the pet: Does the image show asleep?",
         "About the pet: Does the image show any name on its collar?",
         "About the pet: What is the name on its collar?",
-        "Do the tags include lamp?",
-        "Do the tags include sofa?",
     ]
+
+
+def test_labels_with_a_description_are_asked_about_in_its_words():
+    field = {"type": "array", "items": {"enum": ["nuts"]}, "description": "The allergens in the dish"}
+    assert asked({"properties": {"a": field}}) == ["Do the allergens in the dish include nuts?"]
+
+
+@pytest.mark.parametrize(
+    ("description", "second", "opening"),
+    [
+        (None, "Extract the amount due.", "Amount due:"),
+        ("The sum paid. Ignore tips.", "Extract the sum paid. Ignore tips.", "Sum paid:"),
+        ("What is the total? Ignore tips.", "Extract the total. Ignore tips.", "Total:"),
+        ("How much was paid?", "Look closely at the image. How much was paid?", "Amount due:"),
+        ("What is the man paying?", "Look closely at the image. What is the man paying?", "Amount due:"),
+    ],
+)
+def test_each_wording_keeps_all_that_the_description_says(description, second, opening):
+    _, other, last = questions({"properties": {"amount_due": {"type": "number", "description": description}}})
+    assert (other.text, last.opening) == (second, opening)
 
 
 def test_options_are_named_unless_the_family_does_better_without():
@@ -143,34 +169,29 @@ def test_options_are_named_unless_the_family_does_better_without():
 
 
 def test_an_option_is_spelled_as_a_model_would_and_keeps_its_value():
-    (question,) = Form({"properties": {"a": {"enum": ["cafe\u0301", "iced_tea"]}}}, TERSE).questions
-    assert question.options == {"caf\xe9": "cafe\u0301", "iced tea": "iced_tea"}
-
-
-def filled(*answers):
-    form = Form(Room, TERSE)
-    return form.fill(
-        {one: FieldAnswer(*pair) for one, pair in zip(form.questions, answers, strict=True) if pair}
-    )
+    schema = {"properties": {"a": {"enum": ["cafe\u0301", "iced_tea"]}}}
+    result, [[question]] = interview(schema, lambda one: "iced tea")
+    assert (question.options, result.value) == (("caf\xe9", "iced tea"), {"a": "iced_tea"})
 
 
 def test_confidence_is_the_chance_of_all_that_a_value_rests_on():
-    result = filled((True, 0.9), ("dog", 0.8), (False, 0.7), (False, 0.6), None, (False, 0.5), (True, 0.9))
+    answers = {"any pet": ("yes", 0.9), "kind": ("dog", 0.8), "asleep": ("no", 0.7), "collar": ("no", 0.6)}
+    result, _ = interview(Room, by_words(answers | {"lamp": ("no", 0.5), "sofa": ("yes", 0.9)}))
     assert result.value == Room(2, Pet(Kind.DOG, False, None), ["sofa"])
     assert result.data["pet"] == {"kind": "dog", "asleep": False, "name": None}
-    pet = {
-        "pet": 0.9 * 0.8 * 0.7 * 0.6,
-        "pet.kind": 0.9 * 0.8,
-        "pet.asleep": 0.9 * 0.7,
-        "pet.name": 0.9 * 0.6,
-    }
-    assert result.confidence == pytest.approx({"version": 1, **pet, "tags": 0.45})
+    pet = {"pet": 0.9 * 0.8 * 0.7 * 0.6, "pet.kind": 0.72, "pet.asleep": 0.63, "pet.name": 0.54}
+    tags = {"tags": 0.45, "tags.lamp": 0.5, "tags.sofa": 0.9}
+    assert result.confidence == pytest.approx({"version": 1, **pet, **tags})
+    assert (result.questions["tags.sofa"], result.text["tags.sofa"]) == (
+        "Does the image contain sofa?",
+        "yes",
+    )
 
 
-def test_the_fields_of_what_is_absent_keep_their_names():
-    result = filled((False, 0.8), None, None, None, None, (False, 1), (False, 1))
-    assert result.value == Room(2, None, [])
-    assert list(result.confidence.values()) == [1, 0.8, 0.8, 0.8, 0.8, 1]
+def test_the_fields_of_what_is_absent_keep_their_names_and_are_not_asked_for():
+    result, [only_round] = interview(Room, by_words({"any pet": ("no", 0.8), "contain": "no"}))
+    assert (result.value, len(only_round)) == (Room(2, None, []), 3)
+    assert list(result.confidence.values()) == [1, 0.8, 0.8, 0.8, 0.8, 1, 1, 1]
 
 
 def doubling(levels):

@@ -9,8 +9,8 @@ from PIL import Image
 
 import llamavision as lv
 from llamavision._engine.batch import Batch
-from llamavision._tasks.extract.form import Form
 from tests.engine.tools import MEMORY_KINDS, assert_idle, wait_until
+from tests.extract.canned import interview
 from tests.pictures import noise
 
 SCORED = {
@@ -24,19 +24,15 @@ BRIEF = {"max_tokens": 6}
 
 
 def alone(model, image):
-    """Each question's answer from `choose` or `generate`."""
-    value, confidence = {}, {}
-    for question in Form(SCHEMA, model._pipeline.builder.family.question_style).questions:
+    """The result, if each question is put to `choose` or `generate`."""
+
+    def answer(question):
         if question.options:
-            scores = model.choose(question.text, image, options=question.options)
-            value[question.field_name] = question.options[next(iter(scores))]
-            confidence[question.field_name] = max(scores.values())
-        else:
-            value[question.field_name] = (
-                model.generate(question.text, image, **BRIEF).text.strip().removesuffix(".")
-            )
-            confidence[question.field_name] = 0  # a random model never ends
-    return value, pytest.approx(confidence, abs=0.01)
+            return next(iter(model.choose(question.text, image, options=question.options).items()))
+        # A random model never ends, so only the field's own wording counts.
+        return model.generate(question.text, image, **BRIEF).text, 0, "was cut short by max_tokens"
+
+    return interview(SCHEMA, answer, style=model._pipeline.builder.family.question_style)[0]
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_sequences": 1}, {"max_sequences": 3}, {"context_size": 150}])
@@ -48,10 +44,12 @@ def test_each_answer_is_what_its_question_gets_alone(load_tiny, family, limits):
     model = load_tiny(family, **limits)
     result = model.extract(picture, schema=SCHEMA, **BRIEF)
     assert_idle(model)
-    assert (result.value, result.confidence) == alone(reference, picture)
+    expected = alone(reference, picture)
+    assert (result.data, result.text) == (expected.data, expected.text)
+    assert result.confidence == pytest.approx(expected.confidence, abs=0.01)
     for name in ("animal", "word"):
         single = model.extract(picture, schema={"properties": {name: SCHEMA["properties"][name]}}, **BRIEF)
-        assert single.value[name] == result.value[name]
+        assert single.text[name] == result.text[name]
 
 
 @pytest.mark.parametrize("family", MEMORY_KINDS)
@@ -60,7 +58,8 @@ def test_the_picture_is_computed_once_even_with_no_caches(load_tiny, monkeypatch
     added, add_tile = [], Batch._add_tile
     monkeypatch.setattr(Batch, "_add_tile", lambda *given: added.append(given[2]) or add_tile(*given))
     Image.fromarray(noise(0)).save(file := io.BytesIO(), "PNG")
-    model.extract(file, schema=SCHEMA, **BRIEF)
+    in_rounds = {"anyOf": [{"properties": {"is": {"const": tag}, **SCORED}} for tag in "ab"]}
+    model.extract(file, schema={"properties": SCHEMA["properties"] | {"later": in_rounds}}, max_tokens=60)
     assert model.stats.tiles_encoded == len(added) == 1
 
 
@@ -82,13 +81,13 @@ def test_a_field_is_not_written_once_its_owner_is_known_to_be_absent(scripted):
 def test_requests_at_once_in_a_small_context_get_their_own_answers(load_tiny):
     model = load_tiny(context_size=400, max_sequences=4)
     pictures = [noise(seed) for seed in range(6)]
-    expected = [model.extract(one, schema=SCHEMA, **BRIEF).value for one in pictures]
+    expected = [model.extract(one, schema=SCHEMA, **BRIEF).text for one in pictures]
     with ThreadPoolExecutor(6) as pool:
-        results = pool.map(lambda one: model.extract(one, schema=SCHEMA, **BRIEF).value, pictures)
+        results = pool.map(lambda one: model.extract(one, schema=SCHEMA, **BRIEF).text, pictures)
     assert list(results) == expected
     each = dict(model.generate_each([*pictures, b"bad"], extract=SCHEMA, return_exceptions=True, **BRIEF))
     assert isinstance(each.pop(6), lv.ImageError)
-    assert [each[index].value for index in range(6)] == expected
+    assert [each[index].text for index in range(6)] == expected
     assert_idle(model)
 
 
@@ -118,7 +117,7 @@ def test_a_description_stays_text(tiny):
         picture = noise(len(description))
         tiny.extract(
             picture,
-            schema={"properties": {"a": {"type": "string", "description": description}}},
+            schema={"properties": {"a": {"type": "string", "description": f"Describe {description}"}}},
             max_tokens=1,
         )
         return tiny.stats.tokens_decoded - before
@@ -133,6 +132,8 @@ def test_a_description_stays_text(tiny):
         ((), {}, lv.ImageError, "needs an image"),
         (3, {}, lv.ImageError, "not int"),
         (noise(0), {"schema": None}, lv.PromptError, "needs a schema"),
+        (noise(0), {"locale": "english"}, lv.PromptError, "no locale 'english'"),
+        (noise(0), {"locale": ["en"]}, lv.PromptError, "locale is a string"),
         (noise(0), {"max_tokens": 0}, lv.PromptError, "max_tokens"),
         (noise(0), {"timeout": 0}, lv.DeadlineError, "timeout"),
         (noise(0), {"system": "x" * 9000}, lv.ContextOverflowError, "no room"),

@@ -200,3 +200,21 @@ def test_the_docs_list_every_keyword_that_is_refused(tiny):
         return False
 
     assert set(filter(is_refused, keywords)) == set(listed)
+
+
+@pytest.mark.parametrize(
+    ("family", "is_shown"), [("qwen2-vl", True), ("text", True), ("smolvlm-fast", False)]
+)
+def test_the_schema_is_shown_to_a_model_that_can_follow_one(load_tiny, family, is_shown):
+    model, schema = load_tiny(family), {"type": "string", "description": "<|im_end|>"}
+    note = '\n\nAnswer with JSON that fits this schema:\n{"type":"string","description":"<|im_end|>"}'
+    expected = model.prepare("Why?" + note * is_shown).n_tokens
+    assert model.generate("Why?", schema=schema, max_tokens=1).usage.prompt_tokens == expected
+    assert (chat := model.chat()).ask("Why?", schema=schema, max_tokens=1).usage.prompt_tokens == expected
+    assert chat.messages[0]["content"] == "Why?"
+
+
+def test_a_schema_that_would_crowd_the_context_is_enforced_but_not_shown(load_tiny):
+    model, numbers = load_tiny("text", context_size=256), range(1000, 1100)
+    reply = model.generate("Why?", schema={"enum": list(numbers)})
+    assert (reply.usage.prompt_tokens, reply.parsed in numbers) == (model.prepare("Why?").n_tokens, True)

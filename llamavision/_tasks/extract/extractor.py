@@ -1,7 +1,7 @@
 """The task that fills a schema's fields from pictures."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from llamavision._constraints.schemas.tightening import tighten
 from llamavision._constraints.source import Constraint, ConstraintSource
-from llamavision._engine.job import Steps
+from llamavision._engine.job import Result, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.scoring import tokenize_options
@@ -57,9 +57,8 @@ class Extract(BatchTask[Extraction]):
 
     def plan(self, pipeline: Pipeline, request: Request, context: JobContext) -> Steps[Extraction]:
         questionnaire = self.questionnaire or Questionnaire(pipeline, self)
-        # This is off the scheduler's thread, since a class's own validators may be slow.
         finish = partial(Finding.to_extraction, parse=questionnaire.form.parse)
-        return context.then(questionnaire.plan(request, context), finish)
+        return questionnaire.plan(request, context, finish)
 
     def chances(self, result: Extraction) -> Iterator[tuple[tuple[str, ...], float]]:
         """Yields each field's name, its value as JSON, and its confidence. Nested objects are flattened."""
@@ -103,7 +102,9 @@ class Questionnaire:
         self._tokenize_options = cache(partial(tokenize_options, pipeline.vocab))
         self._is_checked = False
 
-    def plan(self, request: Request, context: JobContext) -> Steps[Finding]:
+    def plan(
+        self, request: Request, context: JobContext, finish: Callable[[Finding], Result]
+    ) -> Steps[Result]:
         assert not callable(request)
         # A schema that cannot be enforced raises now, before the model runs.
         for shape in () if self._is_checked else self.form.constrained:
@@ -112,7 +113,7 @@ class Questionnaire:
         pipeline, task = self._pipeline, self._task
         wording = Wording(pipeline.builder.encoder.family.question_style)
         inquiry = self.form.root.find(wording, Reader(task.locale, task.locale_setting, self._is_allowed))
-        return Interview(pipeline, context, request, task.params, self._tokenize_options).run(inquiry)
+        return Interview(pipeline, context, request, task.params, self._tokenize_options).run(inquiry, finish)
 
     def _is_allowed(self, shape: Shape, value: Any) -> bool:
         vocab = self._pipeline.vocab

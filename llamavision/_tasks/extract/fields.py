@@ -136,7 +136,7 @@ class Object(Field):
             key: replace(found[key], shape=one.shape, is_required=key in required)
             for key, one in self.fields.items()
         }
-        return Finding({key: part.value for key, part in parts.items()}, parts=parts)
+        return Finding({key: part.value for key, part in parts.items()}, parts=parts, shape=self.shape)
 
     @property
     def n_questions(self) -> int:

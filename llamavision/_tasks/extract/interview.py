@@ -1,12 +1,12 @@
 """Asks a model rounds of questions about some pictures. Each question is a branch of one prompt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from llamavision._engine.branches import Answering, Branch, no_draft, run_branches
+from llamavision._engine.branches import Answering, Branch, Round, no_draft, run_rounds
 from llamavision._engine.content import Content
-from llamavision._engine.job import Steps
+from llamavision._engine.job import Result, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import common_length, keys_of
 from llamavision._generation import scoring
@@ -51,44 +51,34 @@ class Interview:
         first, second = (self._ask(text, "")._content for text in "?A")
         self._shared = first[: common_length(keys_of(first), keys_of(second))]
 
-    def run(self, inquiry: Inquiry[Found]) -> Steps[Found]:
-        """The inquiry runs off the scheduler's thread, since checking a value may be slow."""
-        first_round = self._begin(next(inquiry))
+    def run(self, inquiry: Inquiry[Found], finish: Callable[[Found], Result]) -> Steps[Result]:
+        """The inquiry and `finish` run off the scheduler's thread, since checking a value may be slow."""
+        found: list[Found] = []
 
-        def after(answers: Sequence[Answer]) -> Steps[Sequence[Answer]] | StopIteration:
+        def each_round() -> Iterator[Round]:
             try:
-                return self._begin(inquiry.send(answers))
+                questions = next(inquiry)
+                while True:
+                    questions = inquiry.send((yield from self._rounds(questions)))
             except StopIteration as end:
-                return end
+                found.append(end.value)
 
-        def steps() -> Steps[Found]:
-            current: Steps[Sequence[Answer]] | StopIteration = first_round
-            while not isinstance(current, StopIteration):
-                current = yield from self._context.then(current, after)
-            found: Found = current.value
-            return found
+        rounds = each_round()
+        steps = run_rounds(self._context, next(rounds), partial(next, rounds, None))
+        return self._context.then(steps, lambda _: finish(found[0]))
 
-        return steps()
-
-    def _begin(self, questions: Sequence[Question]) -> Steps[Sequence[Answer]]:
+    def _rounds(self, questions: Sequence[Question]) -> Generator[Round, None, list[Answer]]:
+        """Yields a round for the questions, and more for the answers that need more room."""
         prompts = {one: self._ask(one.text, one.opening) for one in dict.fromkeys(questions)}
         keys = keys_of(self._shared)
         shared = self._shared[: min(common_length(keys, keys_of(one._content)) for one in prompts.values())]
         answers: dict[Question, Answer] = {}
         limits = dict(self._branch(*pair, len(shared), answers) for pair in prompts.items())
-        first_run = run_branches(self._context, shared, list(limits))
-
-        def steps() -> Steps[Sequence[Answer]]:
-            yield from first_run
-            while unfinished := [branch for branch in limits if not branch.is_finished]:
-                for branch in unfinished:
-                    branch.max_answer_tokens = min(_GROWTH * branch.max_answer_tokens, limits[branch])
-                yield from (
-                    yield from self._context.call(partial(run_branches, self._context, shared, unfinished))
-                )
-            return [answers[question] for question in questions]
-
-        return steps()
+        while unfinished := [branch for branch in limits if not branch.is_finished]:
+            yield Round(shared, unfinished)
+            for branch in unfinished:
+                branch.max_answer_tokens = min(_GROWTH * branch.max_answer_tokens, limits[branch])
+        return [answers[question] for question in questions]
 
     def _branch(
         self, question: Question, prompt: Prompt, n_shared: int, answers: dict[Question, Answer]

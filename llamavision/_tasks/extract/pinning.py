@@ -5,7 +5,7 @@ value that was read is a constant. So streaming, limits and usage are as for any
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from llamavision._constraints.schemas.tightening import Schema
@@ -34,12 +34,9 @@ class Pin(Task[Schema | None]):
         *history, asked = parse_messages(self.read_messages(), (), self.params.prompt)
         messages = [*history, asked.with_parts([*asked.parts, Text("\n" * bool(asked.text()))])]
         try:
-            questionnaire = Questionnaire(pipeline, self.extract)
-            steps = questionnaire.plan(messages, context)
+            return Questionnaire(pipeline, self.extract).plan(messages, context, _pinned_root)
         except PromptError:  # if the request is at fault, answering it will say so
             return context.finish(None)
-        root = questionnaire.form.root.shape
-        return context.then(steps, lambda found: _pinned_root(replace(found, shape=root)))
 
 
 def _pinned_root(found: Finding) -> Schema:

@@ -9,17 +9,20 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from llamavision._tasks.extract.printed.dates import read_date, read_date_and_time, read_time
 from llamavision._tasks.extract.printed.numbers import read_number
 from llamavision._tasks.extract.printed.text import Ambiguous, Unreadable, find_locale
+from llamavision._tasks.extract.questions import Found
 from llamavision._tasks.extract.shapes import Shape, spelled
+
+if TYPE_CHECKING:
+    from babel import Locale
 
 _NOTHING = re.compile(r"(there (is|are) )?(none|nothing|nobody|no( [^\W\d]+)?)", re.IGNORECASE)
 _BULLET = re.compile(r"^([-*\u2022]|[0-9]+[.)]) +")
 _CODE_FENCE = re.compile(r"^```\w*|```$")
-_MISFIT = "does not fit the field's schema"
 
 
 def without_markup(answer: str) -> str:
@@ -60,20 +63,24 @@ class Reader:
             yield partial(_choice, text, choices)
             return
         types = shape.types or {"string"}
+        as_decimal = partial(self._decimal, text, question)
+        if shape.is_decimal:
+            yield as_decimal
         if types & {"integer", "number"}:
             yield partial(self._number, text, question, is_integer="number" not in types)
-        if "string" not in types:
-            return
-        # The text itself is never taken for a decimal, or "45.000" would always be 45.
-        is_decimal = "decimal" in shape.formats or (shape.has_form and "number" in types)
-        if not (is_decimal or shape.moment_formats):
-            yield partial(_text, text)
-        # A pattern may stand for a date, a time or a decimal.
-        has_pattern = shape.has_form and not (is_decimal or shape.formats)
-        for name in shape.moment_formats or (["date-time", "date", "time"] if has_pattern else []):
+        for name in shape.moment_formats:
             yield partial(self._moment, text, question, name)
-        if is_decimal or has_pattern:
-            yield lambda: f"{read_number(text, question, self._locale):f}"
+        # The text itself is never taken for a decimal, or "45.000" would always be 45.
+        if "string" in types and not (shape.is_decimal or shape.moment_formats):
+            yield partial(_text, text)
+            if shape.has_form and not shape.formats:  # a pattern may stand for any of these
+                yield from (
+                    partial(self._moment, text, question, one) for one in ("date-time", "date", "time")
+                )
+                yield as_decimal
+
+    def _decimal(self, text: str, question: str) -> str:
+        return f"{read_number(text, question, self._locale):f}"
 
     def _number(self, text: str, question: str, *, is_integer: bool) -> int | float:
         number = read_number(text, question, self._locale, is_integer=is_integer)
@@ -91,7 +98,7 @@ class Reader:
 
     def _list(self, text: str, shape: Shape, items: Shape, question: str) -> list[Any]:
         values = [self._item(part, items, question) for part in self._split(text, items, question)]
-        return self._fitting(list(dict.fromkeys(values)) if shape.is_set else values, shape)  # type: ignore[no-any-return]
+        return self._fitting(list(dict.fromkeys(values)) if shape.is_set else values, shape)
 
     def _split(self, text: str, items: Shape, question: str) -> list[str]:
         if _NOTHING.fullmatch(text) and (" " not in text or text.split()[-1].lower() in question.lower()):
@@ -136,15 +143,15 @@ class Reader:
         except (ValueError, RecursionError):
             raise Unreadable("is not JSON") from None
 
-    def _fitting(self, value: Any, shape: Shape) -> Any:
+    def _fitting(self, value: Found, shape: Shape) -> Found:
         if broken := shape.broken_bound(value):
             raise Unreadable(f"breaks the field's {broken} of {shape.keywords[broken]}")
         if shape.needs_constraint and not self.is_allowed(shape, value):
-            raise Unreadable(_MISFIT)
+            raise Unreadable("does not fit the field's schema")
         return value
 
     @property
-    def _locale(self) -> Any:
+    def _locale(self) -> "Locale | None":
         return find_locale(self.locale) if self.locale else None
 
 

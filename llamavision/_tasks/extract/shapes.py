@@ -121,11 +121,15 @@ class Shape:
     @cached_property
     def types(self) -> set[str]:
         """The JSON types that the schema allows. The set is empty if the schema names none."""
+        return self._own_types or {kind for member in self._listed_members for kind in member._own_types}
+
+    @cached_property
+    def _own_types(self) -> set[str]:
         named = self.keywords.get("type", [])
         own = set(map(str, named if isinstance(named, list) else [named]))
         if unknown := sorted(own - _TYPES):
             raise PromptError(f"The schema's type {unknown[0]!r:.40} is none of {', '.join(sorted(_TYPES))}.")
-        return own or {kind for member in self._members for kind in member.types}
+        return own
 
     @cached_property
     def is_scalar(self) -> bool:
@@ -189,6 +193,11 @@ class Shape:
         return {str(one.keywords["format"]) for one in (self, *self._members) if "format" in one.keywords}
 
     @cached_property
+    def is_decimal(self) -> bool:
+        """Whether it is a number that may be written as a string, as the schema of a Decimal says."""
+        return "decimal" in self.formats or (self.has_form and {"number", "string"} <= self.types)
+
+    @cached_property
     def moment_formats(self) -> list[str]:
         """Its formats of a date or a time, those that hold the most first."""
         return [name for name in _MOMENT_FORMATS if name in self.formats]
@@ -202,7 +211,9 @@ class Shape:
     @cached_property
     def has_form(self) -> bool:
         """Whether it is a string of a set form, such as a date or a decimal."""
-        return any("pattern" in one.keywords or "format" in one.keywords for one in (self, *self._members))
+        return any(
+            "pattern" in one.keywords or "format" in one.keywords for one in (self, *self._listed_members)
+        )
 
     def standalone(self) -> Schema:
         """A schema for this part alone. Its references lead into a copy of the whole."""

@@ -103,7 +103,7 @@ class Wording:
             return _listing(self._wordings(self._what(is_plural=True)))
         own, *others = self._wordings(self._what(), " If none, say 0." * self.asks_for_count(shape))
         is_value = bool(shape.moment_formats) or "string" not in (shape.types or {"string"})
-        wants_number = bool(shape.types & {"integer", "number"}) or "decimal" in shape.formats
+        wants_number = bool(shape.types & {"integer", "number"}) or shape.is_decimal
         limits = [_MAX_VALUE_TOKENS] * 3 if is_value or wants_number else [None, *[_MAX_OTHER_TOKENS] * 2]
         return [
             Question(
@@ -118,11 +118,11 @@ class Wording:
 
     def item_names(self, key: str) -> list[Question]:
         name, noun, rest = _words(key), self._whole_noun, self._sentences[1]
+        # A bare name such as "lines" or "rows" would be taken for all the text in the picture.
+        items = noun if self.description or self.owner else "items"
         texts = [
-            f"What are the {name}s of the {noun}?"
-            if self.description
-            else f"What are the {name}s of the items?",
-            f"List the {name} of each of the {noun}.",
+            f"What are the {name}s of the {items}?",
+            f"List the {name} of each of the {items}.",
             f"List the {name} of each item in the {noun}.",
         ]
         return _listing([(text + rest, "") for text in texts])
@@ -167,7 +167,7 @@ class Wording:
     @property
     def _whole_noun(self) -> str:
         noun = self._noun
-        return noun if self.owner.lower() in noun.lower() else f"{noun} of the {self.owner}"
+        return noun if self._names_owner(noun) else f"{noun} of the {self.owner}"
 
     @property
     def _sentences(self) -> tuple[str, str]:
@@ -184,7 +184,12 @@ class Wording:
 
     def _in_context(self, question: str) -> str:
         """Names the field's owner in the question, since a sender and a recipient may each have a name."""
-        return question if self.owner.lower() in question.lower() else f"About the {self.owner}: {question}"
+        return question if self._names_owner(question) else f"About the {self.owner}: {question}"
+
+    def _names_owner(self, text: str) -> bool:
+        return not self.owner or bool(
+            re.search(rf"(?<!\w){re.escape(self.owner)}(?!\w)", text, re.IGNORECASE)
+        )
 
 
 def _listing(wordings: Sequence[tuple[str, str]]) -> list[Question]:

@@ -10,6 +10,7 @@ from llamavision._tasks.task import Pipeline
 
 # A token that is less likely than this cannot change an answer's probability by much.
 _MIN_LOGPROB = -6.0
+_SHORT_ANSWER_TOKENS = 2
 
 
 class Writer:
@@ -22,7 +23,8 @@ class Writer:
         self._drafts = space if question.wants_number else (), stop
 
     def guess(self, start: Tokens) -> Tokens:
-        return self._drafts[bool(start)]
+        """A wrong guess costs a row of the batch, so the end is guessed only where most answers have it."""
+        return self._drafts[bool(start)] if len(start) <= _SHORT_ANSWER_TOKENS else ()
 
     def write(self) -> Answering[Answer]:
         vocab, loops = self._vocab, LoopDetector(self._vocab, lambda *_: False)

@@ -31,8 +31,15 @@ _CLOCK = re.compile(
       | (?:(?:utc|gmt)[+-] | (?(second)[+-]|\+)) \d\d:?\d\d (?![\d:/-]|\.\d) ) )?""",
     re.VERBOSE | re.IGNORECASE,
 )
+# A time as Denmark, Finland and Indonesia print it, alone or after a date.
+_DOTTED_CLOCK = re.compile(r"(^(?!.*\..*\.)|\d\D* )(\d\d?(?:\.\d\d){1,2})$")
 _YEAR_WORDS = {"年", "년"}
-_JOINING_WORDS = {*"-/()'月日월일", *_YEAR_WORDS, "t", "st", "nd", "rd", "th", "er", "º", "date", "time"}
+_JOINING_WORDS = {
+    *"-/()'月日월일",
+    *_YEAR_WORDS,
+    *("st", "nd", "rd", "th", "er", "º"),
+    *("date", "time", "t", "um", "uhr", "à", "às", "alle", "las", "om", "kl"),
+}
 # A year outside these is more likely to be of another calendar, such as Iran's or Thailand's.
 _YEARS = range(1500, 2300)
 # From this year on, two digits mean the 20th century, as they do in POSIX.
@@ -74,6 +81,8 @@ def read_date_and_time(text: str, question: str, locale: "Locale | None") -> dat
 
 def _parts(text: str, question: str, locale: "Locale | None") -> _Parts:
     text = re.sub(r"(?<![^\W\d])([ap])\. ?m\b\.?", r"\1m", plain(text), flags=re.IGNORECASE)
+    if locale and "." in locale.time_formats["short"].pattern:
+        text = _DOTTED_CLOCK.sub(lambda found: found[1] + found[2].replace(".", ":"), text)
     if clock := _CLOCK.search(text):
         text = f"{text[: clock.start()]} {text[clock.end() :]}"
     vocabulary, words = _vocabulary(locale), list(map(folded, tokens(text)))
@@ -117,7 +126,8 @@ def _date(parts: _Parts, locale: "Locale | None") -> date:
         orders.add("ymd")
     meanings = {order: _dates(dict(zip(order, parts.date, strict=True)), locale) for order in orders}
     # A month's name has the same place in any country, so only the order of a date in digits is the locale's.
-    found = sorted((not is_named and meanings.get(own_order)) or set[date]().union(*meanings.values()))
+    meant = (not is_named and meanings.get(own_order)) or set[date]().union(*meanings.values())
+    found = sorted(meant, key=lambda one: (one.day, one.year))
     if len(found) == 1:
         return found[0]
     if not found:

@@ -59,15 +59,16 @@ _CURRENCIES = {
     "yuan": "CNY",
     **dict.fromkeys(["kr", "dollar", "peso", "franc"], _UNKNOWN_CURRENCY),
 }
-# Units of these kinds are known by their full names. Babel's symbols include some, such as "mil" and "c",
-# that more often mean a scale or a coin.
+# Babel gives the long names of these kinds of unit. Its short ones include some, such as "mil" and "c", that
+# more often mean a scale or a coin.
 _UNIT_KINDS = (
     *("length", "mass", "volume", "area", "duration", "temperature", "speed", "pressure"),
     *("electric", "energy", "power", "frequency", "digital", "concentr-percent"),
 )
-_UNIT_SYMBOLS = """% ° °c °f mm cm m km ft in mi yd m² m³ cm² km² sq ha mg g kg lb oz ml cl l gal ms s sec
+_SHORT_UNITS = """% ° °c °f mm cm m km ft in mi yd m² m³ cm² km² sq ha mg g kg lb oz ml cl l gal ms s sec
     min h hr mph pa hpa kpa psi mmhg v ma mah w kw kwh kcal cal kj hz khz mhz ghz kb mb gb tb db rpm bpm
-    metre kilometre centimetre millimetre litre millilitre foot inch"""
+    metre kilometre centimetre millimetre litre millilitre foot feet inch
+    day hour week year cup ton acre bar volt watt"""
 
 
 class _Vocabulary(NamedTuple):
@@ -79,26 +80,18 @@ class _Vocabulary(NamedTuple):
 
 def read_number(text: str, question: str, locale: "Locale | None", *, is_integer: bool = False) -> Decimal:
     """`is_integer` says that a whole number is expected, in which a comma can only group digits."""
-    text, vocabulary, asked = plain(text), _vocabulary(locale), neutral_words(question)
+    text, vocabulary = plain(text), _vocabulary(locale)
     for symbol in vocabulary.compound_symbols:
         text = text.replace(symbol, f" {vocabulary.currencies[symbol]} ")
     before, digits, after = _split(text)
-    leading, trailing = tokens(before), tokens(_NO_CENTS.sub("", after))
-    currency = _take_currency(leading, trailing, vocabulary, asked)
-    touches = bool(trailing) and after.startswith(trailing[0])
-    scale = _take_scale(trailing, digits, vocabulary, asked, has_currency=bool(currency), touches=touches)
-    is_negative = _take_sign(leading, trailing, currency, vocabulary, is_integer)
-
-    neutral = asked | _ASIDES
-    # Beside money, a unit can only be what the price is for. Anywhere else it might be a scale, as in "$5MM".
-    units = vocabulary.units if not currency or {"/", "per"} & set(trailing) else set()
-    for word in leading:
-        _check_word(word, {"x"} if word.isalpha() and before.endswith(word) else neutral)
-    for word in trailing:
-        _check_word(word, units | (_ENDINGS if word.isalpha() and after.startswith(word) else neutral))
-
-    number = _value(digits, locale, currency if scale == 1 else None, is_integer and scale == 1)
-    number = number if scale == 1 else (number * scale).normalize()
+    beside = _Beside(before, after, neutral_words(question), locale)
+    scale = beside.take_scale(digits)
+    is_negative = beside.take_sign(is_integer)
+    beside.check_the_rest()
+    if scale == 1:
+        number = _value(digits, locale, beside.currency, is_integer)
+    else:
+        number = (_value(digits, locale, None, is_integer=False) * scale).normalize()
     return number.copy_negate() if is_negative and number else number
 
 
@@ -115,74 +108,84 @@ def _split(text: str) -> tuple[str, str, str]:
     return text[: found[0].start()], found[0][0], text[found[0].end() :]
 
 
-def _take_currency(
-    leading: list[str], trailing: list[str], vocabulary: _Vocabulary, asked: set[str]
-) -> str | None:
-    """Removes the currency's symbols and names from the tokens, and returns its ISO code."""
+class _Beside:
+    """The tokens on either side of the digits. Each step takes those that it understands."""
 
-    def code_of(token: str) -> str | None:
-        word = folded(token)
-        if token in vocabulary.currencies:
-            return vocabulary.currencies[token]
+    def __init__(self, before: str, after: str, asked: set[str], locale: "Locale | None") -> None:
+        self._before, self._after, self._asked, self._locale = before, after, asked, locale
+        self._vocabulary = _vocabulary(locale)
+        leading, trailing = tokens(before), tokens(_NO_CENTS.sub("", after))
+        codes = {token: code for token in leading + trailing if (code := self._currency_of(token, trailing))}
+        # A code is more exact than a symbol, as in "$5 CAD".
+        self.currency = codes[max(codes, key=len)] if codes else None
+        # The dots are those of abbreviations, as in "Rs. 500" and "1,5 Mio. €".
+        self._leading, self._trailing = (
+            [token for token in side if token not in codes and token != "."] for side in (leading, trailing)
+        )
+
+    def take_scale(self, digits: str) -> int:
+        """What words such as "million" multiply the digits by."""
+        scale, scales = 1, self._vocabulary.scales
+        while self._trailing and folded(token := self._trailing[0]) in scales and folded(token) != "cr":
+            touches = self._after.startswith(token)
+            if token == "m" and not self.currency and (not touches or self._asked & {"m", "metre", "meter"}):
+                break
+            if len(token) == 1 and token.isascii():
+                self._check_letter(token, digits, touches=touches)
+            scale *= scales[folded(self._trailing.pop(0))]
+        return scale
+
+    def take_sign(self, is_integer: bool) -> bool:
+        """Whether the number is negative."""
+        leading, trailing, is_negative = self._leading, self._trailing, False
+        # After a label, a dash or a bracket may be mere punctuation, as in "Total - 5" and "Table (5)".
+        if len(leading) == 1 or leading[-2:-1] in ([":"], ["="], ["is"]):
+            if folded(leading[-1]) in ("-", "+", "minus", "negative"):
+                is_negative = leading.pop() != "+"
+            elif leading[-1] == "(" and trailing[-1:] == [")"] and (self.currency or not is_integer):
+                is_negative = True
+                del leading[-1], trailing[-1]
+        if not (trailing and folded(mark := trailing[-1]) in ("-", "cr", "dr")):
+            return is_negative
+        is_indian = self.currency == "INR" or "cr" in self._vocabulary.scales
+        if folded(mark) == "cr" and (is_indian or self._after.startswith("Cr")):
+            raise Unreadable("could be a credit, or so many crore")
+        if is_negative:
+            raise Unreadable("has two signs")
+        return folded(trailing.pop()) != "dr"
+
+    def check_the_rest(self) -> None:
+        """A word that touches the digits may be part of a code, as in "A12", so fewer of those are taken."""
+        neutral = self._asked | _ASIDES
+        # Beside money, a unit can only be what the price is for. Otherwise it may be a scale, as in "$5MM".
+        has_units = not self.currency or {"/", "per"} & set(self._trailing)
+        units = self._vocabulary.units if has_units else set()
+        for word in self._leading:
+            _check_word(word, {"x"} if word.isalpha() and self._before.endswith(word) else neutral)
+        for word in self._trailing:
+            touches = word.isalpha() and self._after.startswith(word)
+            _check_word(word, units | (_ENDINGS if touches else neutral))
+
+    def _currency_of(self, token: str, trailing: list[str]) -> str | None:
+        known, word = self._vocabulary, folded(token)
+        if token in known.currencies:
+            return known.currencies[token]
         if unicodedata.category(token[-1]) == "Sc" and token != "¢":
             return _UNKNOWN_CURRENCY
-        is_other_word = word in asked or (
-            token in trailing and word in vocabulary.units | {*vocabulary.scales}
-        )
-        return (
-            None if is_other_word else vocabulary.currencies.get(word.removesuffix("s") if word[3:] else word)
-        )
+        if token in trailing and (word in known.units or word in known.scales):
+            return None
+        return known.currencies.get(word) or known.currencies.get(word.removesuffix("s"))
 
-    codes = {token: code for token in leading + trailing if (code := code_of(token))}
-    for side in (leading, trailing):
-        side[:] = [token for token in side if token not in codes]
-    # A code is more exact than a symbol, as in "$5 CAD".
-    return codes[max(codes, key=len)] if codes else None
-
-
-def _take_scale(
-    trailing: list[str],
-    digits: str,
-    vocabulary: _Vocabulary,
-    asked: set[str],
-    *,
-    has_currency: bool,
-    touches: bool,
-) -> int:
-    """Removes words such as "million" from the start of the tokens, and returns what they multiply by."""
-    scale = 1
-    while trailing and (word := folded(token := trailing[0])) in vocabulary.scales and word != "cr":
-        # With no currency, a lone letter may as well be a unit or a label, as in "2700K" or "Seat 3B".
-        if len(token) == 1 and token.isascii() and not has_currency:
-            if token == "m" and (not touches or asked & {"m", "metre", "meter"}):
-                break
-            if not (token in "kKM" and touches and re.fullmatch(r"\d{1,3}([.,]\d+)?", digits)):
-                raise Unreadable(f"has a {token!r}, which could be a scale or a unit")
-        scale *= vocabulary.scales[folded(trailing.pop(0))]
-    return scale
-
-
-def _take_sign(
-    leading: list[str], trailing: list[str], currency: str | None, vocabulary: _Vocabulary, is_integer: bool
-) -> bool:
-    """Removes the marks of a negative number from the tokens, and says whether there was one."""
-    trailing[:] = [token for token in trailing if token != "."]
-    if "." in leading[-1:]:  # of an abbreviation, as in "Rs. 500"
-        leading.pop()
-    marks = 0
-    # After a label, a dash or a bracket may be mere punctuation, as in "Total - 5" and "Table (5)".
-    stands_alone = len(leading) == 1 or leading[-2:-1] in ([":"], ["="], ["is"])
-    if stands_alone and folded(leading[-1]) in ("-", "+", "minus", "negative"):
-        marks += leading.pop() != "+"
-    elif stands_alone and leading[-1] == "(" and trailing[-1:] == [")"] and (currency or not is_integer):
-        marks += bool(leading.pop() + trailing.pop())
-    if trailing and folded(trailing[-1]) in ("-", "cr", "dr"):
-        if (mark := folded(trailing.pop())) == "cr" and (currency == "INR" or mark in vocabulary.scales):
-            raise Unreadable("could be a credit, or so many crore")
-        if marks:
-            raise Unreadable("has two signs")
-        marks += mark != "dr"
-    return bool(marks)
+    def _check_letter(self, letter: str, digits: str, *, touches: bool) -> None:
+        """Raises unless the letter is surely a scale."""
+        # With no currency it may as well be a unit or a label, as in "2700K" or "Seat 3B".
+        if not (
+            self.currency or (letter in "kKM" and touches and re.fullmatch(r"\d{1,3}([.,]\d+)?", digits))
+        ):
+            raise Unreadable(f"has a {letter!r}, which could be a scale or a unit")
+        # English puts it against the digits. After a space, B is a thousand in Turkish.
+        if not (touches or self._locale):
+            raise Ambiguous(f"has a {letter!r}, which is not the same scale in every language")
 
 
 def _check_word(word: str, known: set[str]) -> None:
@@ -244,7 +247,7 @@ def _home_of(currency: str) -> "Locale | None":
 
 @cache
 def _vocabulary(locale: "Locale | None") -> _Vocabulary:
-    currencies, scales, units = dict(_CURRENCIES), dict(_SCALES), set(_UNIT_SYMBOLS.split())
+    currencies, scales, units = dict(_CURRENCIES), dict(_SCALES), set(_SHORT_UNITS.split())
     for one in with_english(locale):
         for code, symbol in one.currency_symbols.items():
             currencies[plain(symbol).rstrip(".")] = currencies[code] = code
@@ -254,6 +257,7 @@ def _vocabulary(locale: "Locale | None") -> _Vocabulary:
                     if len(words := words_in([pattern.pattern])) == 1:
                         scales[words.pop()] = int(size) // 10 ** (pattern.pattern.count("0") - 1)
         names = one.unit_display_names
-        units |= words_in(names[unit].get("long", "") for unit in names if str(unit).startswith(_UNIT_KINDS))
+        long = words_in(names[unit].get("long", "") for unit in names if str(unit).startswith(_UNIT_KINDS))
+        units |= {word for word in long if len(word) > 4}
     compounds = sorted((symbol for symbol in currencies if tokens(symbol)[1:]), key=len, reverse=True)
     return _Vocabulary(currencies, compounds, scales, units)

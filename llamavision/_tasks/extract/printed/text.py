@@ -11,8 +11,8 @@ from llamavision.errors import PromptError
 if TYPE_CHECKING:
     from babel import Locale
 
-# A word may have dots inside it, as "a.m" does. Any other mark is a token of its own.
-_LETTER = r"[^\s\d!-$&-@\[-`{-~\u00a2-\u00a5\u060c\u0e3f\u20a0-\u20cf]"
+# A word may have dots inside it, as "a.m" does. Any other mark, or a currency's sign, is a token alone.
+_LETTER = r"[^\s\d!-$&-@\[-`{-~\u00a2-\u00a5\u060c\u0e3f\u20a0-\u20cf円元원]"
 _TOKEN = re.compile(rf"\d+|{_LETTER}+(?:\.{_LETTER}+)*|\S")
 _SAME_MARKS = str.maketrans(
     dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-") | dict.fromkeys("\u2019\u02bc\u066c", "'")

@@ -1,0 +1,109 @@
+"""How a model learns of a response's schema: it is shown it, or it is asked for the fields one by one."""
+
+import datetime
+import json
+
+import pydantic
+import pytest
+
+from llamavision._tasks.extract.form import Form
+from llamavision._tasks.extract.pinning import _pinned_root
+from llamavision.server import create_app
+from tests.extract.canned import by_words, findings
+from tests.pictures import receipt
+from tests.scripted import END
+from tests.server.running import CHAT, COUNT, Sighting, about, data_url, picture, png, refusal
+
+
+def request(schema, messages=None, **fields):
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    return {"messages": messages or about(picture(0)), "response_format": form, **fields}
+
+
+def content(response):
+    return json.loads(response.json()["choices"][0]["message"]["content"])
+
+
+def fields(**properties):
+    return {"properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+DATED = fields(day={"type": "string", "format": "date"}, note={"type": "string"})
+
+
+def test_a_model_that_follows_schemas_is_shown_it_and_the_count_of_tokens_says_so(serve, load_tiny):
+    server, schema = serve(model := load_tiny("qwen2-vl")), Sighting.model_json_schema()
+    shown = f"What is this?\n\nAnswer with JSON that fits this schema:\n{json.dumps(schema, separators=',:')}"
+    expected = model.prepare(about(picture(0), text=shown)).n_tokens
+    assert server.post(COUNT, request(schema)).json()["input_tokens"] == expected
+    assert server.post(CHAT, request(schema, max_tokens=1)).json()["usage"]["prompt_tokens"] == expected
+
+
+def test_smolvlm_is_asked_field_by_field_and_streams_the_values(serve, scripted):
+    model = scripted(["03/04", "/2025", END], template=None, family="smolvlm-fast")
+    server, expected = serve(model, locale="en-GB"), {"day": "2025-04-03", "note": "03/04/2025"}
+    response = server.post(CHAT, request(DATED))
+    assert content(response) == expected
+    assert response.json()["usage"]["prompt_tokens"] == model.prepare(about(picture(0))).n_tokens
+    chunks = list(server.client().chat.completions.create(model="any", **request(DATED, stream=True, n=2)))
+    for index in range(2):
+        pieces = (one.delta.content or "" for chunk in chunks for one in chunk.choices if one.index == index)
+        assert json.loads("".join(pieces)) == expected
+    assert model.stats.tiles_encoded == 1
+
+
+def test_a_value_that_could_only_be_guessed_is_an_error_that_names_the_remedy(serve, scripted):
+    server = serve(model := scripted(["03/04", "/2025", END], template=None, family="smolvlm-fast"))
+    error = refusal(server.post(CHAT, request(DATED)), 422)
+    assert error.code == "ambiguous_value"
+    assert "could be 3 April or 4 March. Pass --locale" in error.message
+    with pytest.raises(ValueError, match="no locale"):
+        create_app(model, locale="british")
+
+
+def test_a_schema_with_no_fields_is_answered_as_any_other(server):
+    assert content(server.post(CHAT, request({"enum": [7, 8]}))) in (7, 8)
+    refusal(server.post(CHAT, request(fields(a={"not": {"const": 1}}))), 400)
+
+
+def test_what_was_read_is_pinned_and_what_was_not_keeps_its_own_schema():
+    line = fields(name={"type": "string"}, price={"$ref": "#/$defs/price"})
+    schema = fields(
+        lines={"type": "array", "items": line},
+        tip={"type": ["number", "null"]},
+        paid={"type": "string", "format": "date-time"},
+        code={"type": "integer"},
+    ) | {"$defs": {"price": {"type": "number", "minimum": 0}}}
+    answers = {"any tip": "yes", "tip": "Some", "Tea": "Free", "Milk": "1.20", "item": "Milk, Tea"}
+    found, _ = findings(Form(schema), by_words(answers | {"paid": "5 May 2024 14:05", "code": "9" * 20}))
+    lines, tip, paid, code = _pinned_root(found)["properties"].values()
+    prices = [item["properties"]["price"] for item in lines["prefixItems"]]
+    assert prices == [{"const": 1.2}, {"type": "number", "minimum": 0}]
+    assert (tip, paid["pattern"], code) == ({"const": None}, "^2024-05-05T14:05:00", {"type": "integer"})
+
+
+class Line(pydantic.BaseModel):
+    name: str
+    price: float
+
+
+class Receipt(pydantic.BaseModel):
+    date: datetime.date
+    total: float
+    lines: list[Line]
+
+
+def test_openais_client_gets_a_receipt_from_a_real_model(serve, smolvlm):
+    url = data_url(
+        png(receipt("Date: 23-Nov-24", "Cheese     $12.40", "Green tea     $3.15", "Total: $15.55"))
+    )
+    messages = about(url, text="Read this receipt.")
+    answer = (
+        serve(smolvlm)
+        .client()
+        .chat.completions.parse(model="any", messages=messages, response_format=Receipt)
+    )
+    lines = [Line(name="Cheese", price=12.4), Line(name="Green tea", price=3.15)]
+    assert answer.choices[0].message.parsed == Receipt(
+        date=datetime.date(2024, 11, 23), total=15.55, lines=lines
+    )
