@@ -117,7 +117,7 @@ def test_a_regex_or_grammar_is_followed_whatever_the_sampling(load_tiny, family,
     "constraint",
     [
         *[{"schema": schema} for schema in ("{}", [], True, object, {"const": ...}, {"type": "text"})],
-        {"schema": {"type": "array", "uniqueItems": True}},
+        {"schema": {"type": "array", "uniqueItems": True, "minItems": 2}},
         {"schema": {"type": "integer", "minimum": 2, "maximum": 1}},
         {"schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}},
         {"schema": {"$ref": "#/$defs/missing"}},

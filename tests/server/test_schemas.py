@@ -35,14 +35,17 @@ def test_a_model_that_follows_schemas_is_shown_it_and_the_count_of_tokens_says_s
     server, schema = serve(model := load_tiny("qwen2-vl")), Sighting.model_json_schema()
     shown = f"What is this?\n\nAnswer with JSON that fits this schema:\n{json.dumps(schema, separators=',:')}"
     expected = model.prepare(about(picture(0), text=shown)).n_tokens
-    assert server.post(COUNT, request(schema)).json()["input_tokens"] == expected
-    assert server.post(CHAT, request(schema, max_tokens=1)).json()["usage"]["prompt_tokens"] == expected
+    assert server.http.post(COUNT, json=request(schema)).json()["input_tokens"] == expected
+    assert (
+        server.http.post(CHAT, json=request(schema, max_tokens=1)).json()["usage"]["prompt_tokens"]
+        == expected
+    )
 
 
 def test_smolvlm_is_asked_field_by_field_and_streams_the_values(serve, scripted):
     model = scripted(["03/04", "/2025", END], template=None, family="smolvlm-fast")
     server, expected = serve(model, locale="en-GB"), {"day": "2025-04-03", "note": "03/04/2025"}
-    response = server.post(CHAT, request(DATED))
+    response = server.http.post(CHAT, json=request(DATED))
     assert content(response) == expected
     assert response.json()["usage"]["prompt_tokens"] == model.prepare(about(picture(0))).n_tokens
     chunks = list(server.client().chat.completions.create(model="any", **request(DATED, stream=True, n=2)))
@@ -54,7 +57,7 @@ def test_smolvlm_is_asked_field_by_field_and_streams_the_values(serve, scripted)
 
 def test_a_value_that_could_only_be_guessed_is_an_error_that_names_the_remedy(serve, scripted):
     server = serve(model := scripted(["03/04", "/2025", END], template=None, family="smolvlm-fast"))
-    error = refusal(server.post(CHAT, request(DATED)), 422)
+    error = refusal(server.http.post(CHAT, json=request(DATED)), 422)
     assert error.code == "ambiguous_value"
     assert "could be 3 April or 4 March. Pass --locale" in error.message
     with pytest.raises(ValueError, match="no locale"):
@@ -62,8 +65,8 @@ def test_a_value_that_could_only_be_guessed_is_an_error_that_names_the_remedy(se
 
 
 def test_a_schema_with_no_fields_is_answered_as_any_other(server):
-    assert content(server.post(CHAT, request({"enum": [7, 8]}))) in (7, 8)
-    refusal(server.post(CHAT, request(fields(a={"not": {"const": 1}}))), 400)
+    assert content(server.http.post(CHAT, json=request({"enum": [7, 8]}))) in (7, 8)
+    refusal(server.http.post(CHAT, json=request(fields(a={"not": {"const": 1}}))), 400)
 
 
 def test_what_was_read_is_pinned_and_what_was_not_keeps_its_own_schema():
