@@ -35,6 +35,7 @@ _MAX_UNRESIZED_BYTES = 128 << 20
 # Tokenizing takes about 100 times a text's size in memory, so a text that cannot fit is refused first.
 _MIN_TEXT_LIMIT = 1 << 20
 _MAX_CHARACTERS_PER_TOKEN = 64
+_SCHEMA_CHARACTERS_PER_TOKEN = 4
 
 # Qwen's templates mistake a user's message for a tool's result if it has these tags.
 _RESULT_TAGS = ("<tool_response>", "</tool_response>")
@@ -76,11 +77,16 @@ class PromptBuilder:
         return ToolTemplate(self._chat_template(), is_brief=self.family.lists_tools_briefly)
 
     def build(self, messages: Sequence[Message], options: PromptOptions, context_size: int) -> Prompt:
-        messages = self._lay_out(self._with_schema(messages, options, context_size), options, context_size)
-        pictures = self._pictures(messages)
+        laid_out = self._lay_out(messages, options, context_size)
+        pictures = self._pictures(laid_out)
         images, sizings = self._tokenize_pictures(pictures, context_size)
         pages = [picture.image for picture in pictures if isinstance(picture.image, Page)]
-        return self._prompt(messages, images, options, sizings, pages)
+        if told := self._with_schema(messages, options, context_size):
+            prompt = self._prompt(self._lay_out(told, options, context_size), images, options, sizings, pages)
+            # The schema is enforced anyway, so it gives way to the answer.
+            if prompt.n_tokens <= context_size * 3 // 4:
+                return prompt
+        return self._prompt(laid_out, images, options, sizings, pages)
 
     def questioner(
         self,
@@ -113,14 +119,13 @@ class PromptBuilder:
 
     def _with_schema(
         self, messages: Sequence[Message], options: PromptOptions, context_size: int
-    ) -> Sequence[Message]:
+    ) -> Sequence[Message] | None:
         """Shows the answer's schema at the end of the last user message, which keeps all before it cached."""
         users = [index for index, message in enumerate(messages) if message.role == "user"]
         if options.schema is None or options.raw or not (users and self.family.follows_schemas):
-            return messages
-        # A token has about four characters, so a schema takes at most a quarter of the context.
-        if len(text := schema_to_show(options.schema)) > context_size:
-            return messages
+            return None
+        if len(text := schema_to_show(options.schema)) > _SCHEMA_CHARACTERS_PER_TOKEN * context_size:
+            return None
         order = "Unless you call a tool, answer" if options.tools else "Answer"
         asked = messages[last := users[-1]]
         note = Text(f"{_PARAGRAPH * bool(asked.text())}{order} with JSON that fits this schema:\n{text}")

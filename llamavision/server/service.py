@@ -149,7 +149,7 @@ class Service:
         try:
             pinned = await start(self.model._pipeline, Pin(extract.params, extract, read_messages))
         except lv.IncompleteError as error:
-            raise APIError(422, "ambiguous_value", str(error)) from None
+            raise APIError(422, "unread_field", str(error)) from None
         return task.with_params(schema=pinned) if pinned else task
 
     def _thinks(self, query: Query) -> bool:

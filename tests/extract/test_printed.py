@@ -13,7 +13,7 @@ from llamavision._tasks.extract.printed.dates import read_date, read_date_and_ti
 from llamavision._tasks.extract.printed.numbers import read_number
 from llamavision._tasks.extract.printed.text import Ambiguous, Unreadable, find_locale
 
-QUESTION = "How many people? What is the total?"
+QUESTION = "How many people? What is the total? What is the date?"
 
 
 def read(reader, text, locale=None, **keywords):
@@ -29,7 +29,9 @@ def cases(table):
 @pytest.mark.parametrize(
     ("text", "locale", "value"),
     cases("""
-        2          -      Two | 2 people | There are two people | No. 2 | 2nd | 2x | +2 | The total is 2
+        2          -      Two | There are two | No. 2 | 2nd | 2x | +2 | The total is 2
+        2          -      I see 2 | Grand total: 2 | It's **$2** | Total (RM): 2 | 2 (USD) | 2 US dollars
+        25         -      Twenty-five | Rs. 25
         1234567.5  -      $1,234,567.50 | 1.234.567,50 € | 1 234 567,5 | 1'234'567.50 | ₹12,34,567.50
         1200.5     -      1\u202f200,50\xa0€ | \uff11\uff0c200\uff0e5 | USD1,200.50
         1200.5     -      \u0661\u066c\u0662\u0660\u0660\u066b\u0665
@@ -59,10 +61,16 @@ def test_a_number_is_read(text, locale, value):
         or            -      45.000 | 1,789 € | 1.200 € | $3.459 | 1,250 kg | KWD 1.250 | 1,200
         scale         -      $390 B
         more          -      2 or 3 | 3:45 | 14551/1582555 | Two cats in 1 box, 3 out | 1e5 | 12€50 | 5-10
-        not           -      None | ½ | 12.03.2024 | 1,2,3 | 12,34.5 | {"9" * 100}
+        not           -      None | no one | ½ | 12.03.2024 | 1,2,3 | 12,34.5 | {"9" * 100}
         beside        -      50¢ | 50c | 99p | 5½ | 10² | 12A | A-12 | <5 | 5+ | not 5 | $5MM | 5 mil
         beside        -      Total - 5 | Total (5) | Refund 5 | 5 gazillion | 5 Mio
+        beside        -      Tax: 5 | Total in thousands: 5
         scale         -      2700K | 3B | 12m | 5 K
+        cents         -      ,50 € | RM.50 | Fr. -.50
+        English       de-DE  $2 billion
+        English       tr-TR  $1.5B
+        currency      de-DE  $1,200 | RM 1,200
+        currency      en     1.200 €
         crore         -      ₹5 Cr | €2.9Cr
         signs         -      -5 CR
         four          zh-CN  1,2345
@@ -76,14 +84,30 @@ def test_a_number_in_doubt_is_not_read(text, locale, cause):
 
 def test_in_a_whole_number_a_comma_groups_and_brackets_are_no_sign():
     assert read(read_number, "1,200", is_integer=True) == 1200
+    assert read(read_number, "1 person", is_integer=True) == 1
     for text in "1.000", "(3)":
         with pytest.raises(Unreadable):
             read(read_number, text, is_integer=True)
 
 
 @pytest.mark.parametrize(
+    ("question", "read_as", "refused"),
+    [
+        ("What is the weight in kg?", "1.8 kg", "500 g"),
+        ("What is the price in dollars and cents?", "1.80 dollars", "50 cents"),
+        ("What is the height? It may be negative.", "1.8m", "Height negative 5"),
+    ],
+)
+def test_the_question_decides_which_words_may_stand_beside_a_number(question, read_as, refused):
+    assert read_number(read_as, question, None) == Decimal("1.8")
+    with pytest.raises(Unreadable):
+        read_number(refused, question, None)
+
+
+@pytest.mark.parametrize(
     ("text", "locale", "value"),
     cases("""
+        2024-11-23  -      23/11/2024 20:13 EST | 2024-11-23 24:00 | Nov 23, 24 | Nov-23-24 | 23 Nov '24
         2024-11-23  -      23.11.24 | 11/23/24 | 23/11/24 | 23-Nov-24 | 23NOV24 | 23-11-2024 | 2024/11/23
         2024-11-23  -      Saturday, November 23rd,2024 | The date is 23rd of Nov. 2024 | 2024年11月23日
         2024-11-23  -      23/11/2024 4:37:37 PM | 14:05 23/11/2024 | 2024-11-23T14:05:00Z | 23/11/24-14:05
@@ -112,7 +136,10 @@ def test_a_date_is_read(text, locale, value):
         ("31-02-24", "en-GB", "not a date that exists"),
         ("February 30, 2024", None, "not a date that exists"),
         ("23/11/2567", "th-TH", "not a date that exists"),
-        ("24年3月5日", None, "era"),
+        ("24年3月5日", None, "only two digits"),
+        ("'24.03.05", None, "only two digits"),
+        ("March 10-12", None, "no year"),
+        ("5 March at 10", None, "no year"),
         ("March 2024", None, "not one whole date"),
         ("1/2/2024 - 5/2/2024", "en-GB", "not one whole date"),
         ("before 5 March 2024", None, "has 'before'"),
@@ -133,14 +160,27 @@ def test_a_date_in_doubt_is_not_read(text, locale, cause):
         00:05:09         -      12:05:09 a.m | 00:05:09
         12:00:00         -      12 pm
         14:05:00-05:00   -      14:05:00-05:00 | 14:05 GMT-0500
-        14:05:00+00:00   -      14:05Z | 14:05 UTC
+        14:05:00+00:00   -      14:05Z | 2:05 PM UTC | 14:05:00+00
+        12:05:00         de-DE  am 5. März 2024 um 12:05 Uhr
     """),
 )
 def test_a_time_is_read(text, locale, value):
     assert read(read_time, text, locale) == time.fromisoformat(value)
 
 
-@pytest.mark.parametrize("text", ["9:00-17:00", "25:00", "15:45 AM", "3:45 EST", "23/11/2024", "14:05 7"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "9:00-11:00",
+        "14:05:00-17:00",
+        "8:30 in the evening",
+        "25:00",
+        "15:45 AM",
+        "3:45 EST",
+        "23/11/2024",
+        "14:05 7",
+    ],
+)
 def test_a_time_in_doubt_is_not_read(text):
     with pytest.raises(Unreadable):
         read(read_time, text)

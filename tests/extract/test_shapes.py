@@ -42,7 +42,7 @@ def test_an_items_unread_field_leaves_the_rest_of_the_list():
 
 
 def test_a_list_may_be_empty_and_is_never_cut():
-    assert interview(Receipt, lambda _: "None")[0].value == Receipt([])
+    assert interview(Receipt, lambda _: "There are no items on this receipt.")[0].value == Receipt([])
     result, [_] = interview(Receipt, lambda _: "a, b, c, d")
     assert (result.data, result.unread) == (
         {"lines": None},
@@ -127,7 +127,7 @@ def test_a_set_in_a_json_schema_is_parsed_without_its_repeats(scripted):
     numbers = {"type": "array", "items": {"type": "integer"}}
     sets = {"type": "array", "items": {"anyOf": [{"$ref": "#/$defs/set"}, {"type": "null"}]}}
     schema = {
-        "properties": {"sets": sets, "list": numbers},
+        "properties": {"sets": sets, "list": {"anyOf": [numbers, {"$ref": "#/$defs/set"}]}},
         "$defs": {"set": numbers | {"uniqueItems": True}},
     }
     reply = scripted([json.dumps(written), END], template=None).generate("?", schema=schema)

@@ -30,7 +30,7 @@ PAIR = {"type": "array", "prefixItems": [NUMBER, DATE], "minItems": 2, "maxItems
 @pytest.mark.parametrize(
     ("answer", "field", "value"),
     [
-        *((text, COUNT, 0) for text in (" None.", "There are no cats.")),
+        *((text, COUNT, 0) for text in (" None.", "There are no cats in the image.")),
         (" Two cats.", COUNT, 2),
         ('**"Maple Cafe".**', {"type": "string"}, "Maple Cafe"),
         ('"A" and "B"', {"type": "string"}, '"A" and "B"'),
@@ -43,6 +43,14 @@ PAIR = {"type": "array", "prefixItems": [NUMBER, DATE], "minItems": 2, "maxItems
         ("No parking", list_of("string"), ["No parking"]),
         ("cup, cup, spoon", list_of("string", uniqueItems=True, maxItems=2), ["cup", "spoon"]),
         ("Iced tea", list_of({"enum": ["iced_tea", "milk"]}, maxItems=1), ["iced_tea"]),
+        ("The x are:\n- Milk\n- Tea", list_of("string"), ["Milk", "Tea"]),
+        ("['cat', 'dog']", list_of("string"), ["cat", "dog"]),
+        ("猫、狗", list_of("string"), ["猫", "狗"]),
+        ("[1.125, 2]", list_of("number"), [1.125, 2]),
+        ("(100, 200)", list_of("integer"), [100, 200]),
+        ("March 5, 2024 and March 6, 2024", list_of(DATE), ["2024-03-05", "2024-03-06"]),
+        ("unknown", {"anyOf": [DATE, {"type": "string"}]}, "unknown"),
+        ("Hello", {"anyOf": [list_of("string"), {"type": "string"}]}, "Hello"),
         ("None.", list_of("string"), []),
         ("$1,200.50", list_of("number"), [1200.5]),
         ("1,200, 35 and 7", list_of("integer"), [1200, 35, 7]),
@@ -67,7 +75,12 @@ def test_a_plain_answer_is_read(answer, field, value):
         ("long", {"type": "string", "maxLength": 3}, "maxLength of 3"),
         ("", {"type": "string"}, "is empty"),
         ("milk, eggs, rice", list_of("string", maxItems=2), "maxItems of 2"),
-        ("100,200,300", list_of("integer"), "one number or several"),
+        ("No idea", COUNT, "is not a number"),
+        ("45.000", {"anyOf": [NUMBER, {"type": "string"}]}, "could be 45 or 45000"),
+        *((text, list_of("number"), "one number or several") for text in ("100,200,300", "1,200", "100 200")),
+        ("1,200 €", list_of("number"), "could be 1.2 or 1200"),
+        ("$1,200,$3,400", list_of("number"), "more than one number"),
+        ('["a", null]', list_of("string"), "not a plain value"),
         ("1, many", list_of("integer"), "lists 'many', which is not a number"),
         ("4.20", PAIR, "the field takes 2"),
         ("A cat", {"type": "object"}, "is not JSON"),
@@ -214,8 +227,10 @@ def test_a_classs_own_checks_still_run(scripted):
     class Even(pydantic.BaseModel):
         total: Annotated[int, pydantic.AfterValidator(lambda value: value if value % 2 == 0 else int("odd"))]
 
+    result = scripted(["7", END], template=None).extract(noise(0), schema=Even)
+    assert result.data == {"total": 7}
     with pytest.raises(lv.PromptError, match="type's own checks"):
-        scripted(["7", END], template=None).extract(noise(0), schema=Even)
+        _ = result.value
 
 
 SHORT = {"type": "string", "maxLength": 3}

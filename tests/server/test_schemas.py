@@ -58,8 +58,14 @@ def test_smolvlm_is_asked_field_by_field_and_streams_the_values(serve, scripted)
 def test_a_value_that_could_only_be_guessed_is_an_error_that_names_the_remedy(serve, scripted):
     server = serve(model := scripted(["03/04", "/2025", END], template=None, family="smolvlm-fast"))
     error = refusal(server.http.post(CHAT, json=request(DATED)), 422)
-    assert error.code == "ambiguous_value"
+    assert error.code == "unread_field"
     assert "could be 3 April or 4 March. Pass --locale" in error.message
+    assert (
+        "more than one"
+        in refusal(server.http.post(CHAT, json=request(fields(a={"type": "number"}))), 422).message
+    )
+    cut = server.http.post(CHAT, json=request(DATED, max_tokens=1))
+    assert cut.json()["choices"][0]["finish_reason"] == "length"
     with pytest.raises(ValueError, match="no locale"):
         create_app(model, locale="british")
 
@@ -70,19 +76,30 @@ def test_a_schema_with_no_fields_is_answered_as_any_other(server):
 
 
 def test_what_was_read_is_pinned_and_what_was_not_keeps_its_own_schema():
-    line = fields(name={"type": "string"}, price={"$ref": "#/$defs/price"})
+    line = fields(name={"type": "string"}, price={"type": "number"})
     schema = fields(
         lines={"type": "array", "items": line},
         tip={"type": ["number", "null"]},
         paid={"type": "string", "format": "date-time"},
         code={"type": "integer"},
-    ) | {"$defs": {"price": {"type": "number", "minimum": 0}}}
-    answers = {"any tip": "yes", "tip": "Some", "Tea": "Free", "Milk": "1.20", "item": "Milk, Tea"}
+        motto={"$ref": "#/$defs/short"},
+    ) | {"$defs": {"short": {"type": "string", "maxLength": 2}}}
+    schema["properties"]["extra"] = {"type": "integer"}
+    answers = {
+        "any tip": "yes",
+        "tip": "Some",
+        "price of the Tea": "2",
+        "extra": "Many",
+        "Milk": "1.20",
+        "item": "Milk, Tea",
+        "motto": "Long",
+    }
     found, _ = findings(Form(schema), by_words(answers | {"paid": "5 May 2024 14:05", "code": "9" * 20}))
-    lines, tip, paid, code = _pinned_root(found)["properties"].values()
+    lines, tip, paid, code, motto = _pinned_root(found)["properties"].values()
     prices = [item["properties"]["price"] for item in lines["prefixItems"]]
-    assert prices == [{"const": 1.2}, {"type": "number", "minimum": 0}]
-    assert (tip, paid["pattern"], code) == ({"const": None}, "^2024-05-05T14:05:00", {"type": "integer"})
+    assert prices == [{"const": 1.2}, {"const": 2}]
+    assert (tip, paid, code) == ({"const": None}, {"const": "2024-05-05T14:05:00"}, {"type": "integer"})
+    assert motto == {"type": "string", "maxLength": 2}
 
 
 class Line(pydantic.BaseModel):

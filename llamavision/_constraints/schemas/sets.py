@@ -1,9 +1,12 @@
 """Drops the repeats from the lists that a JSON Schema calls sets, since no grammar can rule them out."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
 from llamavision._constraints.schemas.tightening import Schema, follow, is_pointer
+
+_ABOUT_LISTS = {"items", "prefixItems", "uniqueItems", "minItems"}
 
 
 def without_repeats(value: Any, root: Schema) -> Any:
@@ -14,9 +17,11 @@ def without_repeats(value: Any, root: Schema) -> Any:
         if not isinstance(value, list):
             return value
         items = [visit(one, (_item(part, index) for part in parts)) for index, one in enumerate(value)]
-        if not any(part.get("uniqueItems") for part in parts):
+        # In a union of a set and a list, the repeats may be the list's.
+        is_set = [part.get("uniqueItems", False) for part in parts if part.keys() & _ABOUT_LISTS]
+        if not (is_set and all(is_set)):
             return items
-        return [item for index, item in enumerate(items) if item not in items[:index]]
+        return list({json.dumps(item, sort_keys=True): item for item in items}.values())
 
     return visit(value, [root])
 

@@ -95,7 +95,7 @@ class Written(Field):
 
 
 @dataclass(frozen=True)
-class Optional(Field):
+class Nullable(Field):
     present: Field
 
     def find(self, wording: Wording, reader: Reader) -> Inquiry[Finding]:
@@ -193,6 +193,8 @@ class Items(Field):
         else:
             inquiries = [self._named_item(n, listing, votes, wording, reader) for n in range(n_items)]
         items = yield from together(inquiries)
+        if self.shape.is_set:
+            items = list({repr(item.value): item for item in items}.values())
         parts = {str(n): replace(item, shape=self.item.shape) for n, item in enumerate(items)}
         values = [item.value for item in items]
         return replace(listing, value=values, parts=parts, chance=1.0, completeness=listing.chance)
@@ -237,7 +239,7 @@ def _votes(
     votes = []
     for question, answer in zip(questions, answers, strict=True):
         text = without_markup(answer.text) if question.is_brief and not answer.cut else answer.text.strip()
-        read = partial(reader.read, shape=shape, question=question.text, is_count=is_count)
+        read = partial(reader.read, shape=shape, question=question.text.partition("\n")[0], is_count=is_count)
         votes.append(Vote.of(question, answer._replace(text=text), read))
     return votes
 
@@ -250,10 +252,8 @@ def _settled(votes: Sequence[Vote], reader: Reader) -> Finding:
 
 
 def _unread(vote: Vote, reader: Reader) -> Finding:
-    is_ambiguous = isinstance(vote.problem, Ambiguous) and not reader.locale
     quoted = repr(vote.text if len(vote.text) <= _MAX_QUOTED else f"{vote.text[:_MAX_QUOTED]}...")
-    advice = f" Pass {reader.locale_setting} to say how it is printed." if is_ambiguous else ""
+    needs_locale = isinstance(vote.problem, Ambiguous) and not reader.locale
+    advice = f" Pass {reader.locale_setting} to say how it is printed." if needs_locale else ""
     problem = f"{quoted} {vote.problem}.{advice}"
-    return Finding(
-        None, 0.0, question=vote.question.text, text=vote.text, problem=problem, is_ambiguous=is_ambiguous
-    )
+    return Finding(None, 0.0, question=vote.question.text, text=vote.text, problem=problem)

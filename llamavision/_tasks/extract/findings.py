@@ -3,13 +3,14 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Generic, cast
 
 from llamavision._constraints.schemas import ReplyParser
 from llamavision._generation.reply import T
 from llamavision._tasks.extract.shapes import Shape
-from llamavision.errors import IncompleteError
+from llamavision.errors import Error, IncompleteError, PromptError
 
 
 @dataclass(frozen=True)
@@ -31,19 +32,20 @@ class Extraction(Generic[T]):
     unread: dict[str, str]
     # These are not fields, so that `asdict` and FastAPI do not show them.
     _value: InitVar[Any] = None
-    _missing: InitVar[tuple[str, ...]] = ()
+    _error: InitVar[Error | None] = None
 
-    def __post_init__(self, _value: Any, _missing: tuple[str, ...]) -> None:
-        vars(self).update(_value=_value, _missing=_missing)
+    def __post_init__(self, _value: Any, _error: Error | None) -> None:
+        vars(self).update(_value=_value, _error=_error)
 
     @property
     def value(self) -> T:
         """An instance of the schema's class, or a dict for a JSON Schema.
 
-        Raises IncompleteError if a field is unread that cannot be None.
+        Raises IncompleteError if a field is unread that cannot be None, and PromptError if the class's own
+        validators refuse the values.
         """
-        if missing := vars(self)["_missing"]:
-            raise IncompleteError(why_unread({name: self.unread[name] for name in missing}))
+        if error := vars(self)["_error"]:
+            raise copy(error)
         return cast(T, vars(self)["_value"])
 
     def __str__(self) -> str:
@@ -67,7 +69,6 @@ class Finding:
     question: str | None = None
     text: str | None = None
     problem: str | None = None  # why the field is unread, if it is
-    is_ambiguous: bool = False  # whether a locale would solve the problem
     shape: Shape | None = None
     is_required: bool = True
 
@@ -86,18 +87,23 @@ class Finding:
         found = list(self.walk())
         unread = {name: one.problem for name, one, _ in found if one.problem}
         # A class would put its default in place of a missing field, and that would look like a true value.
-        missing = tuple(
-            name
+        missing = {
+            name: one.problem
             for name, one, _ in found
             if one.problem and not (one.shape and one.shape.is_nullable) and (one.is_required or parse.kind)
-        )
-        text = json.dumps(self.value)
+        }
+        text, value = json.dumps(self.value), None
+        error: Error | None = IncompleteError(why_unread(missing)) if missing else None
+        try:
+            value = None if missing else parse(text)
+        except PromptError as refusal:
+            error = copy(refusal)  # without its traceback
         return Extraction(
             json.loads(text),
             {name: confidence for name, _, confidence in found},
             {name: one.text for name, one, _ in found if one.text is not None},
             {name: one.question for name, one, _ in found if one.question is not None},
             unread,
-            None if missing else parse(text),
-            missing,
+            value,
+            error,
         )

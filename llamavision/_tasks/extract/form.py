@@ -44,7 +44,7 @@ class Form:
     def _field(self, shape: Shape, owners: tuple[Shape, ...]) -> Field:
         """`owners` are the objects and lists that hold the field, outermost first."""
         present = self._present_field(shape, owners)
-        return fields.Optional(shape, present) if shape.is_nullable else present
+        return fields.Nullable(shape, present) if shape.is_nullable else present
 
     def _present_field(self, shape: Shape, owners: tuple[Shape, ...]) -> Field:
         choices = shape.choices or []
@@ -82,7 +82,9 @@ class Form:
     def _union(self, shape: Shape, owners: tuple[Shape, ...]) -> fields.TaggedUnion:
         assert shape.tagged_members
         key, shapes = shape.tagged_members
-        members = {tag: self._object(one, owners) for tag, one in shapes.items()}
+        distinct = {id(one): one for one in shapes.values()}  # a member may have several tags
+        objects = {identity: self._object(one, owners) for identity, one in distinct.items()}
+        members = {tag: objects[id(one)] for tag, one in shapes.items()}
         tag = fields.Choice(next(iter(members.values())).fields[key].shape, spelled(list(members)))
         return fields.TaggedUnion(shape, key, tag, members)
 

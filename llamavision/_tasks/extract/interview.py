@@ -25,6 +25,8 @@ OptionTokenizer: TypeAlias = Callable[[tuple[str, ...]], Variants]
 # needs more goes on afterwards, with this many times as much.
 _FIRST_RESERVATION, _GROWTH = 48, 4
 
+OVER_MAX_TOKENS = "was cut short by max_tokens"
+
 
 class Interview:
     """Make this while preparing the job, as it reads the pictures."""
@@ -109,7 +111,7 @@ class Interview:
         limits = {
             question.max_tokens: "goes on for too long to be a value of the field's type",
             room: "was cut short by the end of the context",
-            self._params.max_tokens: "was cut short by max_tokens",
+            self._params.max_tokens: OVER_MAX_TOKENS,
         }
         return min((limit, why) for limit, why in limits.items() if limit)
 

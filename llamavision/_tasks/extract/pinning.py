@@ -15,6 +15,7 @@ from llamavision._prompt.messages import Text
 from llamavision._prompt.parsing import parse_messages
 from llamavision._tasks.extract.extractor import Extract, Questionnaire
 from llamavision._tasks.extract.findings import Finding, why_unread
+from llamavision._tasks.extract.interview import OVER_MAX_TOKENS
 from llamavision._tasks.extract.shapes import Shape
 from llamavision._tasks.task import Pipeline, Request, Task
 from llamavision.errors import IncompleteError, PromptError
@@ -40,11 +41,23 @@ class Pin(Task[Schema | None]):
 
 
 def _pinned_root(found: Finding) -> Schema:
-    # The model could only guess which meaning to write.
-    if doubts := {name: str(one.problem) for name, one, _ in found.walk() if one.is_ambiguous}:
+    if doubts := {
+        name: one.problem for name, one, _ in found.walk() if one.problem and _would_be_made_up(one)
+    }:
         raise IncompleteError(why_unread(doubts))
     assert found.shape
     return Shape(_pinned(found), found.shape.root).standalone()
+
+
+def _would_be_made_up(unread: Finding) -> bool:
+    """A model that is made to write a date or a number writes any. A text is only cut to fit its limit."""
+    shape = unread.shape
+    assert shape
+    is_needed = unread.is_required and not shape.is_nullable
+    # If the request's max_tokens cut this answer short, it cuts the whole answer short too.
+    return (
+        is_needed and (shape.items or shape).is_printed_value and OVER_MAX_TOKENS not in str(unread.problem)
+    )
 
 
 def _pinned(found: Finding) -> Schema:
@@ -53,14 +66,11 @@ def _pinned(found: Finding) -> Schema:
     if found.problem:
         return {"const": None} if shape.is_nullable else shape.keywords
     if isinstance(value, dict) and found.parts:
-        parts = {key: _pinned(part) for key, part in found.parts.items()}
+        parts = {key: _pinned(one) for key, one in found.parts.items() if one.is_required or not one.problem}
         return {"type": "object", "properties": parts, "required": list(parts), "additionalProperties": False}
     if isinstance(value, list) and found.parts and not shape.labels:
         items = list(map(_pinned, found.parts.values()))
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
-    if isinstance(value, str) and (formats := shape.formats & {"date-time", "time"}):
-        # The format demands a time zone, which a picture seldom shows.
-        return {"type": "string", "format": min(formats), "pattern": "^" + value.replace("+", "[+]")}
     return shape.keywords if _has_huge_integer(value) else {"const": value}
 
 

@@ -7,11 +7,12 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from llamavision._tasks.extract.printed.dates import read_date, read_date_and_time, read_time
+from llamavision._tasks.extract.printed.lists import says_nothing, split_list
 from llamavision._tasks.extract.printed.numbers import read_number
 from llamavision._tasks.extract.printed.text import Ambiguous, Unreadable, find_locale
 from llamavision._tasks.extract.questions import Found
@@ -20,15 +21,13 @@ from llamavision._tasks.extract.shapes import Shape, spelled
 if TYPE_CHECKING:
     from babel import Locale
 
-_NOTHING = re.compile(r"(there (is|are) )?(none|nothing|nobody|no( [^\W\d]+)?)", re.IGNORECASE)
-_BULLET = re.compile(r"^([-*\u2022]|[0-9]+[.)]) +")
 _CODE_FENCE = re.compile(r"^```\w*|```$")
 
 
 def without_markup(answer: str) -> str:
     """The answer without a final full stop, and without quotes or bold marks around it."""
     text = answer.strip().removesuffix(".")
-    for mark in ("**", '"'):
+    for mark in ("**", '"', "'"):
         if text.count(mark) == 2 and text.startswith(mark) and text.endswith(mark):
             text = text[len(mark) : -len(mark)].removesuffix(".")
     return text
@@ -47,15 +46,16 @@ class Reader:
             return self._list(text, shape, shape.items, question)
         if not shape.is_scalar:
             return self._structure(text, shape, question)
+        text = "0" if is_count and says_nothing(text, question) else text
         problems = []
-        for reading in self._readings(
-            "0" if is_count and _NOTHING.fullmatch(text) else text, shape, question
-        ):
+        for reading in self._readings(text, shape, question):
             try:
                 return self._fitting(reading(), shape)
+            except Ambiguous:
+                raise  # the text must not pass for a string, which the caller may parse as a number
             except Unreadable as problem:
                 problems.append(problem)
-        raise next((one for one in problems if isinstance(one, Ambiguous)), problems[0])
+        raise problems[0]
 
     def _readings(self, text: str, shape: Shape, question: str) -> Iterator[Callable[[], Any]]:
         """Yields a function for each thing that the text may mean, the likeliest first."""
@@ -71,7 +71,7 @@ class Reader:
         for name in shape.moment_formats:
             yield partial(self._moment, text, question, name)
         # The text itself is never taken for a decimal, or "45.000" would always be 45.
-        if "string" in types and not (shape.is_decimal or shape.moment_formats):
+        if shape.takes_any_text or ("string" in types and not (shape.is_decimal or shape.moment_formats)):
             yield partial(_text, text)
             if shape.has_form and not shape.formats:  # a pattern may stand for any of these
                 yield from (
@@ -100,37 +100,30 @@ class Reader:
         values = [self._item(part, items, question) for part in self._split(text, items, question)]
         return self._fitting(list(dict.fromkeys(values)) if shape.is_set else values, shape)
 
-    def _split(self, text: str, items: Shape, question: str) -> list[str]:
-        if _NOTHING.fullmatch(text) and (" " not in text or text.split()[-1].lower() in question.lower()):
-            return []
-        with suppress(ValueError, RecursionError):
-            if isinstance(listed := json.loads(_CODE_FENCE.sub("", text)), list):
-                return list(map(str, listed))
-        if "\n" in text:
-            parts = [_BULLET.sub("", line.strip()) for line in text.splitlines()]
-        elif ";" in text:
-            parts = text.split(";")
-        elif items.is_text:
-            parts = re.split(r", " if ", " in text else r"(?<!\d),|,(?!\d)", text)
-        else:
-            parts = self._split_values(text, items, question)
-        return [part for one in parts if (part := one.strip().removeprefix("and ").rstrip(".,"))]
+    def _split(self, text: str, items: Shape, question: str) -> list[Any]:
+        """The items as texts, or as JSON values if the model wrote JSON."""
+        with suppress(Unreadable):
+            if isinstance(listed := _json(text), list):
+                return listed
+        return split_list(text, question, None if items.is_text else partial(self._is_value, items, question))
 
-    def _split_values(self, text: str, items: Shape, question: str) -> list[str]:
-        """A comma may be within a value, as in "$1,200.50" and "March 5, 2024", or between two."""
+    def _is_value(self, shape: Shape, question: str, text: str) -> bool:
         try:
-            self.read(text, items, question)
-        except Unreadable:
-            return re.split(r", | and " if re.search(", | and ", text) else ",", text)
-        if "," in text and re.fullmatch(r"[\d.,]+", text):
-            raise Unreadable("could be one number or several")
-        return [text]
-
-    def _item(self, text: str, shape: Shape, question: str) -> Any:
-        try:
-            return self.read(without_markup(text), shape, question)
+            self.read(text, shape, question)
         except Unreadable as problem:
-            raise type(problem)(f"lists {text!r:.60}, which {problem}") from None
+            return isinstance(problem, Ambiguous)
+        return True
+
+    def _item(self, item: Any, shape: Shape, question: str) -> Any:
+        try:
+            if isinstance(item, str):
+                return self.read(without_markup(item), shape, question)
+            if type(item) not in (int, float):
+                raise Unreadable("is not a plain value")
+            # A number in JSON has a decimal point, whatever the picture's locale is.
+            return replace(self, locale="en").read(repr(item), shape, question)
+        except Unreadable as problem:
+            raise type(problem)(f"lists {item!r:.60}, which {problem}") from None
 
     def _structure(self, text: str, shape: Shape, question: str) -> Any:
         """Reads a tuple of plain values from a plain list, and anything else from JSON."""
@@ -139,9 +132,11 @@ class Reader:
                 raise Unreadable(f"has {len(parts)} items, and the field takes {len(places)}")
             return [self._item(part, place, question) for part, place in zip(parts, places, strict=True)]
         try:
-            return self._fitting(json.loads(_CODE_FENCE.sub("", text), parse_constant=_refuse), shape)
-        except (ValueError, RecursionError):
-            raise Unreadable("is not JSON") from None
+            return self._fitting(_json(text), shape)
+        except Unreadable:
+            if not shape.takes_any_text:
+                raise
+            return _text(text)
 
     def _fitting(self, value: Found, shape: Shape) -> Found:
         if broken := shape.broken_bound(value):
@@ -171,5 +166,10 @@ def _choice(text: str, choices: list[Any]) -> Any:
     return named[text.casefold()]
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(constant)
+def _json(text: str) -> Any:
+    import msgspec  # unlike json, it refuses NaN and infinity
+
+    try:
+        return msgspec.json.decode(_CODE_FENCE.sub("", text))
+    except (msgspec.MsgspecError, RecursionError):
+        raise Unreadable("is not JSON") from None

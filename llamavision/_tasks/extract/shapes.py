@@ -140,6 +140,16 @@ class Shape:
         return self.is_scalar and self.types <= {"string"} and not self.has_form
 
     @cached_property
+    def takes_any_text(self) -> bool:
+        """Whether it is a union with a plain string among its members."""
+        return any(one.keywords == {"type": "string"} for one in self._members)
+
+    @cached_property
+    def is_printed_value(self) -> bool:
+        """Whether it is a number, a date or a time."""
+        return bool(self.moment_formats or self.is_decimal or self.types & {"integer", "number"})
+
+    @cached_property
     def is_set(self) -> bool:
         return self.keywords.get("uniqueItems") is True
 

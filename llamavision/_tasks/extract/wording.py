@@ -102,9 +102,12 @@ class Wording:
         if shape.items:
             return _listing(self._wordings(self._what(is_plural=True)))
         own, *others = self._wordings(self._what(), " If none, say 0." * self.asks_for_count(shape))
-        is_value = bool(shape.moment_formats) or "string" not in (shape.types or {"string"})
         wants_number = bool(shape.types & {"integer", "number"}) or shape.is_decimal
-        limits = [_MAX_VALUE_TOKENS] * 3 if is_value or wants_number else [None, *[_MAX_OTHER_TOKENS] * 2]
+        limits = (
+            [_MAX_VALUE_TOKENS] * 3
+            if shape.is_printed_value and not shape.takes_any_text
+            else [None, *[_MAX_OTHER_TOKENS] * 2]
+        )
         return [
             Question(
                 _lines(text, "" if opening else self.style.short_answer), (), opening, limit, wants_number

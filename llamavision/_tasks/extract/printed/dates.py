@@ -8,14 +8,15 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from llamavision._tasks.extract.printed.text import (
+    SENTENCE_WORDS,
     Ambiguous,
     Unreadable,
     find_locale,
     folded,
-    neutral_words,
     plain,
     tokens,
     with_english,
+    without_lead,
     words_in,
 )
 
@@ -24,21 +25,45 @@ if TYPE_CHECKING:
 
 _CLOCK = re.compile(
     r"""(?<![\d:])(?P<hour>\d\d?)
-    (?: [:h](?P<minute>\d\d) (?::(?P<second>\d\d)(?P<fraction>\.\d{1,6}(?![.\d]))?)? (?![\d:])
+    (?: [:h時](?P<minute>\d\d)分? (?::(?P<second>\d\d)(?P<fraction>\.\d{1,6}(?![.\d]))?)? (?![\d:])
       | (?:\.(?P<dotted_minute>\d\d))? (?=\ ?[ap]m\b) )
+    (?P<period>\ ?[ap]m\b)?
     (?: \ ?(?P<zone> (?:z|utc|gmt)(?![\w+-])
-      # With no seconds before it, a bare minus starts the end of a span, as in 9:00-17:00.
-      | (?:(?:utc|gmt)[+-] | (?(second)[+-]|\+)) \d\d:?\d\d (?![\d:/-]|\.\d) ) )?""",
+      # With no seconds before it, a bare minus starts the end of a span, as in 9:00-11:00.
+      | (?:(?:utc|gmt)[+-] | (?(second)[+-]|\+)) (?:0\d|1[0-4])(?::?\d\d)? (?![\d:/-]|\.\d) )
+      | \ (?P<zone_name>(?-i:[A-Z]{1,3}[SD]T|[CEW]ET))\b )?""",
     re.VERBOSE | re.IGNORECASE,
 )
-# A time as Denmark, Finland and Indonesia print it, alone or after a date.
+# A time as Denmark, Finland and Indonesia print it: "14.05" alone, or "14.05.30" after a date.
 _DOTTED_CLOCK = re.compile(r"(^(?!.*\..*\.)|\d\D* )(\d\d?(?:\.\d\d){1,2})$")
+# The marks with which some countries print a short year first, as in "24-03-05" and "24. 3. 5.".
+_YEAR_FIRST_MARKS = re.compile(r"\d(-|\. )\d+\D+\d")
+# Here the last number is not a year, but the end of a span or an hour: "March 10-12" and "5 March at 10".
+_NO_YEAR = re.compile(r"([^\W\d]\.? \d\d? ?- ?|\bat )\d\d\D*$")
 _YEAR_WORDS = {"年", "년"}
 _JOINING_WORDS = {
     *"-/()'月日월일",
     *_YEAR_WORDS,
     *("st", "nd", "rd", "th", "er", "º"),
-    *("date", "time", "t", "um", "uhr", "à", "às", "alle", "las", "om", "kl"),
+    *(
+        "tues",
+        "thur",
+        "thurs",
+        "date",
+        "time",
+        "t",
+        "hrs",
+        "le",
+        "am",
+        "um",
+        "uhr",
+        "à",
+        "às",
+        "alle",
+        "las",
+        "om",
+        "kl",
+    ),
 }
 # A year outside these is more likely to be of another calendar, such as Iran's or Thailand's.
 _YEARS = range(1500, 2300)
@@ -55,8 +80,9 @@ class _Vocabulary(NamedTuple):
 
 class _Parts(NamedTuple):
     date: list[str]  # its numbers and its month's name, in order
-    may_lead_with_year: bool  # whether some country prints a two-digit year first with such marks
-    time: time | None
+    may_lead_with_year: bool
+    clock: re.Match[str] | None
+    hours_added: set[int]
 
 
 def read_date(text: str, question: str, locale: "Locale | None") -> date:
@@ -66,42 +92,50 @@ def read_date(text: str, question: str, locale: "Locale | None") -> date:
 
 def read_time(text: str, question: str, locale: "Locale | None") -> time:
     """A date beside the time is left out."""
-    parts = _parts(text, question, locale)
-    if parts.time is None or len(parts.date) not in (0, 3):
+    if len((parts := _parts(text, question, locale)).date) not in (0, 3):
         raise Unreadable("is not a time of day")
-    return parts.time
+    return _time(parts)
 
 
 def read_date_and_time(text: str, question: str, locale: "Locale | None") -> datetime:
     parts = _parts(text, question, locale)
-    if parts.time is None:
-        raise Unreadable("has no time of day")
-    return datetime.combine(_date(parts, locale), parts.time)
+    return datetime.combine(_date(parts, locale), _time(parts))
 
 
 def _parts(text: str, question: str, locale: "Locale | None") -> _Parts:
-    text = re.sub(r"(?<![^\W\d])([ap])\. ?m\b\.?", r"\1m", plain(text), flags=re.IGNORECASE)
+    vocabulary, text = _vocabulary(locale), without_lead(plain(text), question)
+    text = re.sub(r"(?<![^\W\d])([ap])\. ?m\b\.?", r"\1m", text, flags=re.IGNORECASE)
     if locale and "." in locale.time_formats["short"].pattern:
         text = _DOTTED_CLOCK.sub(lambda found: found[1] + found[2].replace(".", ":"), text)
+    beside: list[str] = []
     if clock := _CLOCK.search(text):
-        text = f"{text[: clock.start()]} {text[clock.end() :]}"
-    vocabulary, words = _vocabulary(locale), list(map(folded, tokens(text)))
+        before, after = text[: clock.start()], text[clock.end() :]
+        text = f"{before} {after}"
+        beside = [*tokens(before)[-1:], *tokens(clock["period"] or after)[:1]]
+    periods = {folded(word) for word in beside} & vocabulary.hours_added.keys()
+    words = list(map(folded, tokens(text)))
     of_date = [word for word in words if word.isdecimal() or word in vocabulary.months]
-    known = {*of_date, *vocabulary.hours_added, *vocabulary.others, *_JOINING_WORDS, *neutral_words(question)}
+    known = {*of_date, *periods, *vocabulary.others, *_JOINING_WORDS, *SENTENCE_WORDS}
     if unknown := [word for word in words if word not in known]:
         raise Unreadable(f"has {unknown[0]!r:.40}, which is no known part of a date or a time")
-    added = {vocabulary.hours_added[word] for word in words if word in vocabulary.hours_added}
-    may_lead_with_year = bool(re.search(r"\d(-|\. |[年년] ?)\d+\D+\d", text))
-    if _YEAR_WORDS & set(words) and of_date and len(of_date[0]) == 2:
-        raise Unreadable("has a year of two digits, which could count from the start of an era")
-    return _Parts(of_date, may_lead_with_year, _time(clock, added) if clock else None)
+    if _NO_YEAR.search(text):
+        raise Unreadable("has no year")
+    # Such a year may count from the start of an era, or be of either century.
+    if of_date and len(of_date[0]) == 2 and (_YEAR_WORDS & set(words) or text.startswith("'")):
+        raise Unreadable("begins with a year of only two digits")
+    hours_added = {vocabulary.hours_added[word] for word in periods}
+    return _Parts(of_date, bool(_YEAR_FIRST_MARKS.search(text)), clock, hours_added)
 
 
-def _time(clock: re.Match[str], hours_added: set[int]) -> time:
+def _time(parts: _Parts) -> time:
+    if not (clock := parts.clock):
+        raise Unreadable("has no time of day")
+    if clock["zone_name"]:
+        raise Unreadable("has only the name of a time zone, and several zones may share a name")
     hour, minute = int(clock["hour"]), int(clock["minute"] or clock["dotted_minute"] or 0)
-    if len(hours_added) > 1 or (hour > 12 and hours_added == {0}):
+    if len(added := parts.hours_added) > 1 or (hour > 12 and added == {0}):
         raise Unreadable("could be before or after noon")
-    hour = hour % 12 + min(hours_added) if hours_added and hour <= 12 else hour
+    hour = hour % 12 + min(added) if added and hour <= 12 else hour
     microsecond = round(float(clock["fraction"] or 0) * 1e6)
     try:
         return time(hour, minute, int(clock["second"] or 0), microsecond, _zone(clock["zone"]))
@@ -112,8 +146,8 @@ def _time(clock: re.Match[str], hours_added: set[int]) -> time:
 def _zone(text: str | None) -> timezone | None:
     if not text:
         return None
-    hours, minutes = divmod(int("".join(filter(str.isdecimal, text)) or 0), 100)
-    return timezone(timedelta(hours=hours, minutes=minutes) * (-1 if "-" in text else 1))
+    digits = "".join(filter(str.isdecimal, text)).ljust(4, "0")
+    return timezone(timedelta(hours=int(digits[:2]), minutes=int(digits[2:])) * (-1 if "-" in text else 1))
 
 
 def _date(parts: _Parts, locale: "Locale | None") -> date:
@@ -125,8 +159,10 @@ def _date(parts: _Parts, locale: "Locale | None") -> date:
     if len(parts.date[0]) == 4 or (parts.may_lead_with_year and not (locale or is_named)):
         orders.add("ymd")
     meanings = {order: _dates(dict(zip(order, parts.date, strict=True)), locale) for order in orders}
-    # A month's name has the same place in any country, so only the order of a date in digits is the locale's.
-    meant = (not is_named and meanings.get(own_order)) or set[date]().union(*meanings.values())
+    meant = set[date]().union(*meanings.values())
+    # A date with its month's name may be in English, so the locale settles only a date in digits.
+    if not is_named and meanings.get(own_order):
+        meant = meanings[own_order]
     found = sorted(meant, key=lambda one: (one.day, one.year))
     if len(found) == 1:
         return found[0]

@@ -2,20 +2,25 @@
 
 import re
 import unicodedata
+from collections.abc import Set
 from decimal import Decimal
-from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from llamavision._tasks.extract.printed.number_words import (
+    UNKNOWN_CURRENCY,
+    home_of,
+    is_foreign,
+    number_words,
+)
 from llamavision._tasks.extract.printed.text import (
+    SENTENCE_WORDS,
     Ambiguous,
     Unreadable,
-    find_locale,
     folded,
-    neutral_words,
     plain,
+    question_words,
     tokens,
-    with_english,
-    words_in,
+    without_lead,
 )
 
 if TYPE_CHECKING:
@@ -28,66 +33,34 @@ _NO_CENTS = re.compile(r"^[.,/]--?")
 _MAX_DIGITS = 64
 
 _SMALL_NUMBERS = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen
-    fifteen sixteen seventeen eighteen nineteen twenty""".split()  # noqa: SIM905
-_ASIDES = set("about approximately around amount value number total no # x each only per / = ~".split())  # noqa: SIM905
-_ENDINGS = {"st", "nd", "rd", "th", "x", "pc"}
-
-# Babel has these only in the data of their own countries, or not at all.
-_SCALES = {"dozen": 12, "hundred": 100, "lakh": 10**5, "crore": 10**7, "mn": 10**6, "bn": 10**9}
-_UNKNOWN_CURRENCY = "XXX"
-_CURRENCIES = {
-    "US$": "USD",
-    "AU$": "AUD",
-    "S$": "SGD",
-    "rp": "IDR",
-    "rm": "MYR",
-    "rs": "INR",
-    "fr": "CHF",
-    "zł": "PLN",
-    "kč": "CZK",
-    "tl": "TRY",
-    "lei": "RON",
-    "đ": "VND",
-    "円": "JPY",
-    "元": "CNY",
-    "원": "KRW",
-    "euro": "EUR",
-    "rupee": "INR",
-    "rupiah": "IDR",
-    "ringgit": "MYR",
-    "yen": "JPY",
-    "yuan": "CNY",
-    **dict.fromkeys(["kr", "dollar", "peso", "franc"], _UNKNOWN_CURRENCY),
+    fifteen sixteen seventeen eighteen nineteen""".split()  # noqa: SIM905
+_TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
+_SPELLED = {word: value for value, word in enumerate(_SMALL_NUMBERS)} | {
+    f"{tens}-{ones}".removesuffix("-zero"): 10 * n_tens + n_ones
+    for n_tens, tens in enumerate(_TENS, 2)
+    for n_ones, ones in enumerate(_SMALL_NUMBERS[:10])
 }
-# Babel gives the long names of these kinds of unit. Its short ones include some, such as "mil" and "c", that
-# more often mean a scale or a coin.
-_UNIT_KINDS = (
-    *("length", "mass", "volume", "area", "duration", "temperature", "speed", "pressure"),
-    *("electric", "energy", "power", "frequency", "digital", "concentr-percent"),
-)
-_SHORT_UNITS = """% ° °c °f mm cm m km ft in mi yd m² m³ cm² km² sq ha mg g kg lb oz ml cl l gal ms s sec
-    min h hr mph pa hpa kpa psi mmhg v ma mah w kw kwh kcal cal kj hz khz mhz ghz kb mb gb tb db rpm bpm
-    metre kilometre centimetre millimetre litre millilitre foot feet inch
-    day hour week year cup ton acre bar volt watt"""
-
-
-class _Vocabulary(NamedTuple):
-    currencies: dict[str, str]  # from a symbol or a name to its ISO code
-    compound_symbols: list[str]  # the currency symbols of several tokens, such as "R$", longest first
-    scales: dict[str, int]
-    units: set[str]
+_ASIDES = SENTENCE_WORDS | {*"about approximately around total no us # x each only per / = ~".split()}  # noqa: SIM905
+_ENDINGS = {"st", "nd", "rd", "th", "x", "pc"}
+_COUNTED = {"person", "people", "man", "men", "woman", "women", "child", "item", "pc"}
+_IN_METRES = {"m", "metre", "meter", "height", "length", "width", "depth", "distance"}
 
 
 def read_number(text: str, question: str, locale: "Locale | None", *, is_integer: bool = False) -> Decimal:
     """`is_integer` says that a whole number is expected, in which a comma can only group digits."""
-    text, vocabulary = plain(text), _vocabulary(locale)
+    text, vocabulary = without_lead(plain(text), question), number_words(locale)
     for symbol in vocabulary.compound_symbols:
         text = text.replace(symbol, f" {vocabulary.currencies[symbol]} ")
     before, digits, after = _split(text)
-    beside = _Beside(before, after, neutral_words(question), locale)
+    beside = _Beside(before, after, question, locale)
     scale = beside.take_scale(digits)
     is_negative = beside.take_sign(is_integer)
-    beside.check_the_rest()
+    beside.check_the_rest(is_integer)
+    # "Rs.500" is five hundred, and "Fr. -.50" is half a franc.
+    if re.fullmatch(r"\.?\d\d", digits) and (
+        before.endswith((".", ",")) or (beside.currency == "CHF" and digits[0] == ".")
+    ):
+        raise Unreadable("could be so many cents")
     if scale == 1:
         number = _value(digits, locale, beside.currency, is_integer)
     else:
@@ -98,9 +71,11 @@ def read_number(text: str, question: str, locale: "Locale | None", *, is_integer
 def _split(text: str) -> tuple[str, str, str]:
     """The text before the digits, the digits with their separators, and the text after them."""
     if not _DIGITS.search(text):
-        spelled = rf"\b({'|'.join(_SMALL_NUMBERS)})\b"
         text = re.sub(
-            spelled, lambda word: str(_SMALL_NUMBERS.index(word[0].lower())), text, flags=re.I | re.A
+            r"(?<!no )\b[a-z]+(-[a-z]+)?",
+            lambda word: str(_SPELLED.get(word[0].lower(), word[0])),
+            text,
+            flags=re.I,
         )
     found = list(_DIGITS.finditer(text))
     if len(found) != 1 or len(found[0][0]) > _MAX_DIGITS:
@@ -111,9 +86,10 @@ def _split(text: str) -> tuple[str, str, str]:
 class _Beside:
     """The tokens on either side of the digits. Each step takes those that it understands."""
 
-    def __init__(self, before: str, after: str, asked: set[str], locale: "Locale | None") -> None:
-        self._before, self._after, self._asked, self._locale = before, after, asked, locale
-        self._vocabulary = _vocabulary(locale)
+    def __init__(self, before: str, after: str, question: str, locale: "Locale | None") -> None:
+        self._before, self._after, self._question, self._locale = before, after, question, locale
+        self._asked = question_words(question)
+        self._vocabulary = number_words(locale)
         leading, trailing = tokens(before), tokens(_NO_CENTS.sub("", after))
         codes = {token: code for token in leading + trailing if (code := self._currency_of(token, trailing))}
         # A code is more exact than a symbol, as in "$5 CAD".
@@ -128,8 +104,10 @@ class _Beside:
         scale, scales = 1, self._vocabulary.scales
         while self._trailing and folded(token := self._trailing[0]) in scales and folded(token) != "cr":
             touches = self._after.startswith(token)
-            if token == "m" and not self.currency and (not touches or self._asked & {"m", "metre", "meter"}):
+            if token == "m" and not self.currency and (not touches or self._asked & _IN_METRES):
                 break
+            if folded(token) in self._vocabulary.disputed_scales and (touches or len(token) > 1):
+                raise Unreadable(f"has {token!r}, which is another scale in English than in this locale")
             if len(token) == 1 and token.isascii():
                 self._check_letter(token, digits, touches=touches)
             scale *= scales[folded(self._trailing.pop(0))]
@@ -138,8 +116,10 @@ class _Beside:
     def take_sign(self, is_integer: bool) -> bool:
         """Whether the number is negative."""
         leading, trailing, is_negative = self._leading, self._trailing, False
+        if trailing[-2:] == ["(", ")"]:  # they held the currency
+            del trailing[-2:]
         # After a label, a dash or a bracket may be mere punctuation, as in "Total - 5" and "Table (5)".
-        if len(leading) == 1 or leading[-2:-1] in ([":"], ["="], ["is"]):
+        if len(leading) == 1:
             if folded(leading[-1]) in ("-", "+", "minus", "negative"):
                 is_negative = leading.pop() != "+"
             elif leading[-1] == "(" and trailing[-1:] == [")"] and (self.currency or not is_integer):
@@ -154,24 +134,32 @@ class _Beside:
             raise Unreadable("has two signs")
         return folded(trailing.pop()) != "dr"
 
-    def check_the_rest(self) -> None:
+    def check_the_rest(self, is_integer: bool) -> None:
         """A word that touches the digits may be part of a code, as in "A12", so fewer of those are taken."""
-        neutral = self._asked | _ASIDES
-        # Beside money, a unit can only be what the price is for. Otherwise it may be a scale, as in "$5MM".
-        has_units = not self.currency or {"/", "per"} & set(self._trailing)
-        units = self._vocabulary.units if has_units else set()
+        labels = _ASIDES | self._asked - {"minus", "negative", "not"}
         for word in self._leading:
-            _check_word(word, {"x"} if word.isalpha() and self._before.endswith(word) else neutral)
+            _check_word(word, {"x"} if word.isalpha() and self._before.endswith(word) else labels)
+        nouns = self._asked | _COUNTED if is_integer else set()
+        units = self._units()
         for word in self._trailing:
             touches = word.isalpha() and self._after.startswith(word)
-            _check_word(word, units | (_ENDINGS if touches else neutral))
+            _check_word(word, units | (_ENDINGS if touches else _ASIDES | nouns))
+
+    def _units(self) -> set[str]:
+        units = self._vocabulary.units
+        if self.currency:
+            # Beside money, a unit can only be what the price is for. In "$5MM" it is a scale.
+            return units if {"/", "per"} & set(self._trailing) else set()
+        # Units are not converted, so "500 g" does not answer a question about the weight in kg.
+        wanted = re.findall(r"\bin (?=(\S+?)[?.,)]*(?:\s|$))", self._question.casefold())
+        return units.intersection(wanted) or units
 
     def _currency_of(self, token: str, trailing: list[str]) -> str | None:
         known, word = self._vocabulary, folded(token)
         if token in known.currencies:
             return known.currencies[token]
         if unicodedata.category(token[-1]) == "Sc" and token != "¢":
-            return _UNKNOWN_CURRENCY
+            return UNKNOWN_CURRENCY
         if token in trailing and (word in known.units or word in known.scales):
             return None
         return known.currencies.get(word) or known.currencies.get(word.removesuffix("s"))
@@ -188,7 +176,7 @@ class _Beside:
             raise Ambiguous(f"has a {letter!r}, which is not the same scale in every language")
 
 
-def _check_word(word: str, known: set[str]) -> None:
+def _check_word(word: str, known: Set[str]) -> None:
     if not {folded(word), folded(word).removesuffix("s"), f"{folded(word)}s"} & known:
         raise Unreadable(f"has {word!r:.40} beside its number, which may change the meaning")
 
@@ -227,37 +215,14 @@ def _mark_groups(
     places = get_currency_precision(currency) if currency else None
     if places == 0:
         return True
+    either = f"could be {Decimal('.'.join(groups)).normalize():f} or {''.join(groups)}"
     if locale:
-        return mark != get_decimal_symbol(locale)
+        is_point = mark == get_decimal_symbol(locale)
+        if is_point and currency and is_foreign(currency, locale):
+            raise Unreadable(f"{either}, as its currency is not the locale's")
+        return not is_point
     # Fuel has prices with three decimals. So a currency only settles a mark that is not its decimal point.
-    home = _home_of(currency) if currency and places == 2 else None
+    home = home_of(currency) if currency and places == 2 else None
     if (home and mark != get_decimal_symbol(home)) or (is_integer and mark == ","):
         return True
-    raise Ambiguous(f"could be {Decimal('.'.join(groups)).normalize():f} or {''.join(groups)}")
-
-
-def _home_of(currency: str) -> "Locale | None":
-    """The locale of the country that issues the currency. The euro has none."""
-    from babel.core import get_global
-
-    country = currency[:2]
-    is_national = country != "EU" and country in get_global("territory_languages")
-    return find_locale(f"und_{country}") if is_national else None
-
-
-@cache
-def _vocabulary(locale: "Locale | None") -> _Vocabulary:
-    currencies, scales, units = dict(_CURRENCIES), dict(_SCALES), set(_SHORT_UNITS.split())
-    for one in with_english(locale):
-        for code, symbol in one.currency_symbols.items():
-            currencies[plain(symbol).rstrip(".")] = currencies[code] = code
-        for form in one.compact_decimal_formats.values():
-            for patterns in form.values():
-                for size, pattern in patterns.items():
-                    if len(words := words_in([pattern.pattern])) == 1:
-                        scales[words.pop()] = int(size) // 10 ** (pattern.pattern.count("0") - 1)
-        names = one.unit_display_names
-        long = words_in(names[unit].get("long", "") for unit in names if str(unit).startswith(_UNIT_KINDS))
-        units |= {word for word in long if len(word) > 4}
-    compounds = sorted((symbol for symbol in currencies if tokens(symbol)[1:]), key=len, reverse=True)
-    return _Vocabulary(currencies, compounds, scales, units)
+    raise Ambiguous(either)

@@ -11,14 +11,21 @@ from llamavision.errors import PromptError
 if TYPE_CHECKING:
     from babel import Locale
 
-# A word may have dots inside it, as "a.m" does. Any other mark, or a currency's sign, is a token alone.
+# Anything but a space, a digit, a currency's sign, or an ASCII mark other than %. Unlike \w, it takes in the
+# vowel marks of Hindi and Thai. A word may have dots inside it, as "a.m" does.
 _LETTER = r"[^\s\d!-$&-@\[-`{-~\u00a2-\u00a5\u060c\u0e3f\u20a0-\u20cf円元원]"
 _TOKEN = re.compile(rf"\d+|{_LETTER}+(?:\.{_LETTER}+)*|\S")
 _SAME_MARKS = str.maketrans(
     dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-") | dict.fromkeys("\u2019\u02bc\u066c", "'")
 )
 # The words with which a model makes a sentence of its answer.
-_SENTENCE_WORDS = "the a an is are was were there it this that of in on at image picture shown visible , . :"
+SENTENCE_WORDS = frozenset(
+    """the a an is are was were there it s i can this that of in on at
+    image picture shown visible , . :""".split()  # noqa: SIM905
+)
+_LEAD = re.compile(r"(\D*)(?::|'s|\b(?:is|are|was|were|shows|see))\s+(?=\S)", re.IGNORECASE)
+# A lead with one of these is part of the value, as in "Total in thousands: 5".
+_CHANGES_VALUE = re.compile(r"negative|minus|hundred|thousand|illion|cent|pence|lakh|crore", re.IGNORECASE)
 
 
 class Unreadable(Exception):
@@ -48,8 +55,8 @@ def with_english(locale: "Locale | None") -> list["Locale"]:
 
 
 def plain(text: str) -> str:
-    """The text with ASCII digits, spaces and signs in place of their other forms."""
-    return "".join(map(_plain_character, text)).translate(_SAME_MARKS).strip()
+    """The text with ASCII digits, spaces and signs in place of their other forms, and no bold marks."""
+    return "".join(map(_plain_character, text)).translate(_SAME_MARKS).replace("**", "").strip()
 
 
 def _plain_character(character: str) -> str:
@@ -77,7 +84,15 @@ def words_in(names: Iterable[str]) -> set[str]:
     return {folded(token) for token in found if re.match(_LETTER, token)}
 
 
-def neutral_words(question: str) -> set[str]:
-    """The words that say nothing about a value: those of any sentence, and those of its question."""
-    asked = words_in([question])
-    return {*_SENTENCE_WORDS.split(), *asked, *(word.removesuffix("s") for word in asked)}
+def question_words(question: str) -> set[str]:
+    """The words that name what is asked for, each in the singular too."""
+    asked = words_in([question]) - SENTENCE_WORDS
+    return {word.removesuffix(ending) for word in asked for ending in ("", "s", "es")}
+
+
+def without_lead(text: str, question: str) -> str:
+    """Drops an opening such as "The grand total is", "Date:" or "I see", unless it names another thing."""
+    if not (lead := _LEAD.match(text)) or _CHANGES_VALUE.search(lead[1]):
+        return text
+    words = words_in([lead[1]]) - SENTENCE_WORDS
+    return text[lead.end() :] if not words or words & question_words(question) else text
