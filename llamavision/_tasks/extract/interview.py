@@ -102,9 +102,8 @@ class Interview:
         def answer() -> Answering[None]:
             answers[question] = yield from (reasoning.before(answering) if reasoning.start else answering)
 
-        return Branch(
-            answer(), min(n_tokens, _FIRST_RESERVATION), prompt._content[n_shared:], guess
-        ), n_tokens
+        branch = Branch(answer(), min(n_tokens, _FIRST_RESERVATION), prompt._content[n_shared:], guess)
+        return branch, n_tokens
 
     def _limit(self, question: Question, room: int) -> tuple[int, str]:
         """The most tokens for a written answer, and what to say of one that has not ended by then."""

@@ -41,9 +41,8 @@ class Pin(Task[Schema | None]):
 
 
 def _pinned_root(found: Finding) -> Schema:
-    if doubts := {
-        name: one.problem for name, one, _ in found.walk() if one.problem and _would_be_made_up(one)
-    }:
+    unread = {name: one for name, one, _ in found.walk() if one.problem}
+    if doubts := {name: str(one.problem) for name, one in unread.items() if _would_be_made_up(one)}:
         raise IncompleteError(why_unread(doubts))
     assert found.shape
     return Shape(_pinned(found), found.shape.root).standalone()
@@ -53,11 +52,10 @@ def _would_be_made_up(unread: Finding) -> bool:
     """A model that is made to write a date or a number writes any. A text is only cut to fit its limit."""
     shape = unread.shape
     assert shape
-    is_needed = unread.is_required and not shape.is_nullable
     # If the request's max_tokens cut this answer short, it cuts the whole answer short too.
-    return (
-        is_needed and (shape.items or shape).is_printed_value and OVER_MAX_TOKENS not in str(unread.problem)
-    )
+    if shape.is_nullable or not unread.is_required or OVER_MAX_TOKENS in str(unread.problem):
+        return False
+    return (shape.items or shape).is_printed_value
 
 
 def _pinned(found: Finding) -> Schema:

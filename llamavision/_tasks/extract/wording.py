@@ -46,9 +46,8 @@ class Wording:
     alias: str = ""  # what the field's own fields call it, if not by its name
 
     def field(self, key: str, description: str) -> "Wording":
-        return Wording(
-            self.style, _words(key), description, self.alias or f"{self.owner} {self.name}".strip()
-        )
+        owner = self.alias or f"{self.owner} {self.name}".strip()
+        return Wording(self.style, _words(key), description, owner)
 
     def tag(self, key: str, description: str) -> "Wording":
         """The field that tells a union's members apart. The union's own question is about that field."""
@@ -101,19 +100,16 @@ class Wording:
             return [Question(_lines(self._what(is_plural=bool(shape.items)), order))]
         if shape.items:
             return _listing(self._wordings(self._what(is_plural=True)))
-        own, *others = self._wordings(self._what(), " If none, say 0." * self.asks_for_count(shape))
+        wordings = self._wordings(self._what(), " If none, say 0." * self.asks_for_count(shape))
         wants_number = bool(shape.types & {"integer", "number"}) or shape.is_decimal
-        limits = (
-            [_MAX_VALUE_TOKENS] * 3
-            if shape.is_printed_value and not shape.takes_any_text
-            else [None, *[_MAX_OTHER_TOKENS] * 2]
-        )
-        return [
-            Question(
-                _lines(text, "" if opening else self.style.short_answer), (), opening, limit, wants_number
-            )
-            for (text, opening), limit in zip([own, *others], limits, strict=True)
-        ]
+        questions = []
+        for index, (text, opening) in enumerate(wordings):
+            limit = _MAX_OTHER_TOKENS if index else None
+            if shape.is_printed_value and not shape.takes_any_text:
+                limit = _MAX_VALUE_TOKENS
+            text = text if opening else _lines(text, self.style.short_answer)
+            questions.append(Question(text, opening=opening, max_tokens=limit, wants_number=wants_number))
+        return questions
 
     def item_count(self) -> list[Question]:
         counting = Wording(self.style, "count", f"How many {self._whole_noun} are there?")
@@ -190,9 +186,8 @@ class Wording:
         return question if self._names_owner(question) else f"About the {self.owner}: {question}"
 
     def _names_owner(self, text: str) -> bool:
-        return not self.owner or bool(
-            re.search(rf"(?<!\w){re.escape(self.owner)}(?!\w)", text, re.IGNORECASE)
-        )
+        as_words = rf"(?<!\w){re.escape(self.owner)}(?!\w)"
+        return not self.owner or bool(re.search(as_words, text, re.IGNORECASE))
 
 
 def _listing(wordings: Sequence[tuple[str, str]]) -> list[Question]:

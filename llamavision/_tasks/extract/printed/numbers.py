@@ -40,6 +40,7 @@ _SPELLED = {word: value for value, word in enumerate(_SMALL_NUMBERS)} | {
     for n_tens, tens in enumerate(_TENS, 2)
     for n_ones, ones in enumerate(_SMALL_NUMBERS[:10])
 }
+_WORD = re.compile(r"(?<!no )\b[a-z]+(-[a-z]+)?", re.IGNORECASE)  # "no one" is no number
 _ASIDES = SENTENCE_WORDS | {*"about approximately around total no us # x each only per / = ~".split()}  # noqa: SIM905
 _ENDINGS = {"st", "nd", "rd", "th", "x", "pc"}
 _COUNTED = {"person", "people", "man", "men", "woman", "women", "child", "item", "pc"}
@@ -56,10 +57,7 @@ def read_number(text: str, question: str, locale: "Locale | None", *, is_integer
     scale = beside.take_scale(digits)
     is_negative = beside.take_sign(is_integer)
     beside.check_the_rest(is_integer)
-    # "Rs.500" is five hundred, and "Fr. -.50" is half a franc.
-    if re.fullmatch(r"\.?\d\d", digits) and (
-        before.endswith((".", ",")) or (beside.currency == "CHF" and digits[0] == ".")
-    ):
+    if _may_be_cents(before, digits, beside.currency):
         raise Unreadable("could be so many cents")
     if scale == 1:
         number = _value(digits, locale, beside.currency, is_integer)
@@ -71,16 +69,17 @@ def read_number(text: str, question: str, locale: "Locale | None", *, is_integer
 def _split(text: str) -> tuple[str, str, str]:
     """The text before the digits, the digits with their separators, and the text after them."""
     if not _DIGITS.search(text):
-        text = re.sub(
-            r"(?<!no )\b[a-z]+(-[a-z]+)?",
-            lambda word: str(_SPELLED.get(word[0].lower(), word[0])),
-            text,
-            flags=re.I,
-        )
+        text = _WORD.sub(lambda word: str(_SPELLED.get(word[0].lower(), word[0])), text)
     found = list(_DIGITS.finditer(text))
     if len(found) != 1 or len(found[0][0]) > _MAX_DIGITS:
         raise Unreadable("holds more than one number" if len(found) > 1 else "is not a number")
     return text[: found[0].start()], found[0][0], text[found[0].end() :]
+
+
+def _may_be_cents(before: str, digits: str, currency: str | None) -> bool:
+    """The dot in "RM.50" may be a decimal point, and the dash in "Fr. -.50" stands for no francs."""
+    is_swiss = currency == "CHF" and digits.startswith(".")
+    return is_swiss or (len(digits) == 2 and before.endswith((".", ",")))
 
 
 class _Beside:
