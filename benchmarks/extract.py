@@ -75,6 +75,7 @@ def one_answer(model, case, prompt, settings):
 
 
 def from_server(client, case, prompt, settings):
+    """A request that is refused for one unread field has no values."""
     case.image.save(file := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     shown = {"type": "image_url", "image_url": {"url": url, "detail": settings["detail"]}}
@@ -83,7 +84,10 @@ def from_server(client, case, prompt, settings):
         "response_format": {"type": "json_schema", "json_schema": {"name": "fields", "schema": case.schema}},
         "max_tokens": settings["max_tokens"],
     }
-    [choice] = client.post("/v1/chat/completions", json=request).raise_for_status().json()["choices"]
+    response = client.post("/v1/chat/completions", json=request)
+    if response.status_code == 422:
+        return {}
+    [choice] = response.raise_for_status().json()["choices"]
     return json.loads(choice["message"]["content"]) if choice["finish_reason"] == "stop" else {}
 
 
@@ -101,6 +105,7 @@ def accuracy(run):
             "schema=, names": one_answer(model, case, named, settings),
             "schema=, the schema shown": one_answer(model, case, shown, settings),
             "The server, names": from_server(client, case, named, settings),
+            "The server, the schema shown": from_server(client, case, shown, settings),
             "extract, names": model.extract(case.image, schema=by_name(case.schema), **settings).data,
             "extract, descriptions": described.data,
         }

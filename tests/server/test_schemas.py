@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from llamavision._tasks.extract.form import Form
-from llamavision._tasks.extract.pinning import _pinned_root
+from llamavision._tasks.extract.pinning import _pinned_root, _without_json
 from llamavision.server import create_app
 from tests.extract.canned import by_words, findings
 from tests.pictures import receipt
@@ -102,6 +102,19 @@ def test_what_was_read_is_pinned_and_what_was_not_keeps_its_own_schema():
     assert motto == {"type": "string", "maxLength": 2}
 
 
+@pytest.mark.parametrize(
+    ("text", "context"),
+    [
+        ("Answer as JSON.", "Answer as text."),
+        (f"Fit {json.dumps(DATED)}, for a shop in Leeds.", "Fit , for a shop in Leeds."),
+        ('Codes: ```json {"A1": ["mug"], "B": {"C": 2}}```', "Codes:  A1: mug, B: C: 2"),
+        ('Is {x} in "package.json"? :-} {', 'Is {x} in "package.json"? :-} {'),
+    ],
+)
+def test_the_questions_context_keeps_the_requests_words_but_not_its_json(text, context):
+    assert _without_json(text) == context
+
+
 class Line(pydantic.BaseModel):
     name: str
     price: float
@@ -113,11 +126,19 @@ class Receipt(pydantic.BaseModel):
     lines: list[Line]
 
 
-def test_openais_client_gets_a_receipt_from_a_real_model(serve, smolvlm):
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Read this receipt.",
+        f"Answer with JSON that fits this schema: {json.dumps(Receipt.model_json_schema())}",
+    ],
+    ids=["plain", "with the schema pasted"],
+)
+def test_openais_client_gets_a_receipt_from_a_real_model(serve, smolvlm, text):
     url = data_url(
         png(receipt("Date: 23-Nov-24", "Cheese     $12.40", "Green tea     $3.15", "Total: $15.55"))
     )
-    messages = about(url, text="Read this receipt.")
+    messages = about(url, text=text)
     answer = (
         serve(smolvlm)
         .client()

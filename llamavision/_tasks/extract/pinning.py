@@ -4,6 +4,7 @@ The fields are first asked for one by one. The chat is then answered as usual, u
 value that was read is a constant. So streaming, limits and usage are as for any other answer.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from llamavision._constraints.schemas.tightening import Schema
 from llamavision._engine.job import Steps
 from llamavision._engine.job_context import JobContext
-from llamavision._prompt.messages import Text
+from llamavision._prompt.messages import Message, Text
 from llamavision._prompt.parsing import parse_messages
 from llamavision._tasks.extract.extractor import Extract, Questionnaire
 from llamavision._tasks.extract.findings import Finding, why_unread
@@ -23,6 +24,10 @@ from llamavision.errors import IncompleteError, PromptError
 # llguidance would round an integer beyond this.
 _MAX_CONSTANT = 2**53
 
+_CODE_FENCE = re.compile(r"```(?:json)?", re.IGNORECASE)
+_WORD_JSON = re.compile(r"(?<![\w.])json\b", re.IGNORECASE)
+_JSON_PUNCTUATION = str.maketrans("", "", '{}[]"')
+
 
 @dataclass(frozen=True)
 class Pin(Task[Schema | None]):
@@ -32,12 +37,36 @@ class Pin(Task[Schema | None]):
     read_messages: Callable[[], object]
 
     def plan(self, pipeline: Pipeline, request: Request, context: JobContext) -> Steps[Schema | None]:
-        *history, asked = parse_messages(self.read_messages(), (), self.params.prompt)
+        *history, asked = map(_as_context, parse_messages(self.read_messages(), (), self.params.prompt))
         messages = [*history, asked.with_parts([*asked.parts, Text("\n" * bool(asked.text()))])]
         try:
             return Questionnaire(pipeline, self.extract).plan(messages, context, _pinned_root)
         except PromptError:  # if the request is at fault, answering it will say so
             return context.finish(None)
+
+
+def _as_context(message: Message) -> Message:
+    return message.with_parts(
+        Text(_without_json(part.text)) if isinstance(part, Text) else part for part in message.parts
+    )
+
+
+def _without_json(text: str) -> str:
+    """A model that has seen JSON, or been told to write it, answers each question with a whole object.
+
+    So a pasted schema is left out, and any other object keeps only its words.
+    """
+    kept: list[str] = []
+    starts: list[int] = []
+    for piece in re.split("([{}])", text):
+        if piece == "{":
+            starts.append(len(kept))
+        kept.append(piece)
+        if piece == "}" and starts:
+            start = starts.pop()
+            if not starts and '"' in (braced := "".join(kept[start:])):
+                kept[start:] = [] if '"properties"' in braced else [braced.translate(_JSON_PUNCTUATION)]
+    return _WORD_JSON.sub("text", _CODE_FENCE.sub("", "".join(kept)))
 
 
 def _pinned_root(found: Finding) -> Schema:
