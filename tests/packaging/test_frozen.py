@@ -6,11 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 import llamavision as lv
 from tests.documents.samples import endless
 from tests.generation.costly_constraints import KNOWN
-from tests.pictures import CAT, SMOLVLM
+from tests.pictures import CAT, SMOLVLM, receipt
 
 APP = """
 import sys
@@ -24,6 +25,8 @@ with open("starts", "a") as starts:
 with lv.load(Path(__file__).parent / "model") as model:
     print(model.generate("What animal is this?", sys.argv[1], detail="low", max_tokens=12))
     print(model.generate("Is it a cat?", sys.argv[1], detail="low", regex="Yes|No"))
+    dated = {"properties": {"date": {"type": "string", "format": "date"}}}
+    print(model.extract("dated.png", schema=dated, locale="en-GB", detail="low").data["date"])
     try:
         model.generate("?", grammar=sys.argv[2])
     except lv.PromptError as error:
@@ -65,12 +68,14 @@ def test_a_frozen_app_answers_and_keeps_its_limits(tmp_path):
     caches = dict.fromkeys(["HF_HOME", "HF_HUB_CACHE", "LLAMAVISION_CACHE"], str(tmp_path / "cache"))
     offline = os.environ | caches | {"HF_HUB_OFFLINE": "1"}
     (tmp_path / "endless.pdf").write_bytes(endless())
+    Image.fromarray(receipt("Date: 03/04/2025")).save(tmp_path / "dated.png")
     command = [tmp_path / "dist/app/app", CAT, KNOWN["hidden left recursion"]["grammar"]]
     printed = subprocess.check_output(command, stderr=subprocess.STDOUT, cwd=tmp_path, env=offline, text=True)
     assert not (tmp_path / "cache").exists()
-    answer, constrained, costly, slow, devices = printed.splitlines()
+    answer, constrained, date, costly, slow, devices = printed.splitlines()
     assert "cat" in answer.lower()
     assert constrained in ("Yes", "No")
+    assert date == "2025-04-03"  # so the app holds Babel's data on locales
     assert ("too costly" in costly, "took over 1 seconds" in slow) == (True, True)
     assert (tmp_path / "starts").read_text() == "once"  # no helper ran the app's own script
     assert devices.split() == [device.name for device in lv.devices()]
