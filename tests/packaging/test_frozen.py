@@ -75,7 +75,7 @@ def test_a_frozen_app_answers_and_keeps_its_limits(tmp_path):
     answer, constrained, date, costly, slow, devices = printed.splitlines()
     assert "cat" in answer.lower()
     assert constrained in ("Yes", "No")
-    assert date == "2025-04-03"  # so the app holds Babel's data on locales
+    assert date == "2025-04-03"  # Reading the day first needs Babel's locale data in the frozen app.
     assert ("too costly" in costly, "took over 1 seconds" in slow) == (True, True)
     assert (tmp_path / "starts").read_text() == "once"  # no helper ran the app's own script
     assert devices.split() == [device.name for device in lv.devices()]
