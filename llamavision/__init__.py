@@ -49,7 +49,7 @@ from llamavision._store.progress import Progress, ProgressOption, Stage
 from llamavision._store.resolve import convert, download, quantize
 from llamavision._tasks.boxes import Block, Box, Region
 from llamavision._tasks.extract.findings import Extraction
-from llamavision._tasks.parse.parser import ParsedPage
+from llamavision._tasks.parse.parsed_page import ParsedPage
 from llamavision.errors import (
     BusyError,
     ContextOverflowError,

@@ -36,7 +36,7 @@ from llamavision._tasks.extract.extractor import Extract
 from llamavision._tasks.extract.findings import Extraction
 from llamavision._tasks.keywords import task_for
 from llamavision._tasks.locate import Locate
-from llamavision._tasks.parse.parser import ParsedPage
+from llamavision._tasks.parse.parsed_page import ParsedPage
 from llamavision._tasks.task import Pipeline, Task
 from llamavision.errors import Error, PromptError
 

@@ -145,7 +145,6 @@ _DOCLING = replace(
     page_task=PageTask(
         "Convert this page to docling.", "high", "doctags", margin=0.05, side_ratio=0.745, parts=_PAGE_PARTS
     ),
-    int8_widths=(),  # in int8, some of a page's embeddings are far off
     architectures={},
 )
 FAMILIES = [_DOCLING, _SMOLVLM]

@@ -14,7 +14,7 @@ from llamavision._engine.job import NO_DRAFT, DecodeRequest, Draft, Job, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import Slot
 from llamavision._generation.drafts import MAX_DRAFT_TOKENS, Drafter
-from llamavision._generation.loops import LoopDetector
+from llamavision._generation.loops import CHECK_EVERY, LoopDetector
 from llamavision._generation.options import GenerationParams
 from llamavision._generation.output_parser import CallParser, OutputParser
 from llamavision._generation.reasoning import ReasoningParser, ReasoningSampler
@@ -204,6 +204,8 @@ class Generation:
         self._job.notify()
         if loops := self._loops:
             self._is_looping = loops.is_looping(self._tokens, self._max_tokens - len(self._tokens))
+        if self.params.is_astray and not len(self._tokens) % CHECK_EVERY:
+            self._is_looping |= self.params.is_astray(self._joined(TextEvent))
 
     def _finish(self, reason: FinishReason, *, complete: bool = False) -> Reply:
         """Builds the reply. Later calls return the same reply, whatever their `reason`."""

@@ -17,7 +17,7 @@ _ROW_ROUNDS, _ROW_TOKENS = 256, (768, 2048)
 _CELL_MARK = re.compile(r'[|\t"\[{]|</t[dhr]>|</li>|cel>')
 _PARAGRAPH = re.compile(r".{60,}[.!?\u3002]\s*")
 
-_CHECK_EVERY = 32
+CHECK_EVERY = 32
 # How far a check looks back, and ahead. It bounds the check's time in a very large context.
 _WINDOW = 16384
 # The tail that `without_repeats` searches for. It is well short of the text of `_MIN_TOKENS` tokens.
@@ -42,7 +42,7 @@ class LoopDetector:
             return False
         one_round = self._repeating_round(tokens[-_WINDOW:])
         # Asking the constraint is slow, so it is not asked again soon.
-        self._next_check = len(tokens) + (_MIN_TOKENS if one_round else _CHECK_EVERY)
+        self._next_check = len(tokens) + (_MIN_TOKENS if one_round else CHECK_EVERY)
         return bool(one_round) and not self._is_counted(one_round, min(room, _WINDOW) // len(one_round))
 
     def _repeating_round(self, tokens: Sequence[int]) -> Sequence[int]:
@@ -73,9 +73,9 @@ def _could_be_row(one_round: str) -> bool:
     return not is_prose or bool(_CELL_MARK.search(one_round))
 
 
-def without_repeats(text: str) -> str:
-    """A looping answer's text, up to the end of the loop's first round."""
-    tail = text[-_LOOP_CHARACTERS:]
+def without_repeats(text: str, n_characters: int = _LOOP_CHARACTERS) -> str:
+    """A looping answer's text, up to the end of the loop's first round. A loop repeats that many characters."""
+    tail = text[-n_characters:]
     if (earlier := text.rfind(tail, 0, len(text) - 1)) < 0:
         return text
     period, end = len(text) - len(tail) - earlier, len(text)

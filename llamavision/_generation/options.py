@@ -3,7 +3,7 @@
 import difflib
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Annotated, Any, Generic, TypeAlias, get_type_hints
@@ -114,6 +114,7 @@ class GenerationParams:
 
     # The fields below are not options that a caller can give.
     stops_loops: bool = False
+    is_astray: Callable[[str], bool] | None = None  # tells from the text so far that it should be stopped
     allows_control_tokens: bool = False  # whether a constraint may match control tokens
     previous_answer: Sequence[int] = ()  # a source of drafts
 

@@ -78,13 +78,17 @@ class ImageEncoder:
         """A page is drawn at the size that the encoder takes, and not at all if it is only to be counted."""
         if isinstance(image, Page):
             size = self.target_size(image.size, detail)
-            drawn = image._render(self._processor.input_size(size)) if needs_pixels else _NO_PIXELS
+            drawn = image._render(self.input_size(image.size, detail)) if needs_pixels else _NO_PIXELS
             return SizedPicture(drawn, image.size, size)
         pixels = read_image(image)
         original = pixels.shape[1], pixels.shape[0]
         return SizedPicture(
             pixels if needs_pixels else _NO_PIXELS, original, self.target_size(original, detail)
         )
+
+    def input_size(self, original: Size, detail: Detail) -> Size:
+        """The size at which `read` draws a page."""
+        return self._processor.input_size(self.target_size(original, detail))
 
     def target_size(self, original: Size, detail: Detail) -> Size:
         size = self._processor.target_size(original, detail)

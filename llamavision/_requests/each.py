@@ -6,6 +6,7 @@ import warnings
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeAlias
 
@@ -21,7 +22,9 @@ from llamavision._media.images import ImageSource, read_now
 from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
 from llamavision._requests.handle import Closing, in_thread, start
-from llamavision._tasks.parse.parser import ParsedPage, ReadPage, list_pages, unread_page
+from llamavision._tasks.parse.continued_tables import continued_markdown
+from llamavision._tasks.parse.parsed_page import ParsedPage
+from llamavision._tasks.parse.parser import ReadPage, list_pages, unread_page
 from llamavision._tasks.task import Compute, Pipeline, Request, Task
 from llamavision._threads import start_thread
 from llamavision.errors import (
@@ -183,7 +186,7 @@ def read_pages(
 
     def run() -> Generator[ParsedPage, None, None]:
         waiting: dict[int, ParsedPage] = {}
-        n_given = 0
+        n_given, previous = 0, None
         with closing(run_each(pipeline, task, pages, group, concurrency, keep_errors=True)) as outcomes:
             for index, parsed in outcomes:
                 if isinstance(parsed, Error):
@@ -192,10 +195,15 @@ def read_pages(
                     parsed = unread_page(pages[index], parsed)
                 if parsed.error:
                     warnings.warn(f"Page {parsed.number} is incomplete. {parsed.error}", stacklevel=3)
+                for doubt in parsed.warnings:
+                    warnings.warn(f"Page {parsed.number} is in doubt. {doubt}", stacklevel=3)
                 waiting[index if ordered else n_given] = parsed
                 while n_given in waiting:
-                    yield waiting.pop(n_given)
-                    n_given += 1
+                    page = waiting.pop(n_given)
+                    if ordered and previous and (markdown := continued_markdown(previous, page)):
+                        page = replace(page, markdown=markdown)
+                    yield page
+                    n_given, previous = n_given + 1, page
 
     return run()
 

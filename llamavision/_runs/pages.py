@@ -16,10 +16,11 @@ import llamavision as lv
 from llamavision._files import atomically, has_contents, move_into_place
 from llamavision._runs.journal import Entry, Journal, OutputFile, open_journal
 from llamavision._runs.scan import stat_of
+from llamavision._tasks.parse.continued_tables import continued_markdown
 
 Record: TypeAlias = dict[str, Any]
 
-VERSION = 1
+VERSION = 2
 
 
 def to_record(page: lv.ParsedPage) -> Record:
@@ -33,7 +34,24 @@ def to_record(page: lv.ParsedPage) -> Record:
         "blocks": list(map(asdict, page.blocks)),
         "usage": page.reply and asdict(page.reply.usage),
         "error": page.error,
+        "warnings": list(page.warnings),
+        "rotation": page.rotation,
     }
+
+
+def from_record(record: Record, page: lv.Page | None = None) -> lv.ParsedPage:
+    """The result has no reply. It has figures only if it is given its `page`."""
+    blocks, size = tuple(lv.Block(**block) for block in record["blocks"]), (record["width"], record["height"])
+    notes = record["error"], tuple(record["warnings"]), record["rotation"]
+    return lv.ParsedPage(record["number"], record["markdown"], blocks, size, None, *notes, page)
+
+
+def _upgraded(record: Record) -> Record:
+    """A page of version 1 was not checked, so all its text is the model's."""
+    if record["version"] == VERSION:
+        return record
+    blocks = [block | {"source": "model"} for block in record["blocks"]]
+    return record | {"version": VERSION, "blocks": blocks, "warnings": [], "rotation": 0}
 
 
 class SavedPages:
@@ -43,7 +61,9 @@ class SavedPages:
         self._journal = journal
         self._task = task
         entries = journal.of(task.encode())
-        self.records = {one.page: json.loads(one.line)[1] for one in entries if one.page in numbers}
+        self.records = {
+            one.page: _upgraded(json.loads(one.line)[1]) for one in entries if one.page in numbers
+        }
 
     def add(self, record: Record) -> None:
         line = json.dumps([self._task, record]).encode()
@@ -70,7 +90,7 @@ def saved_pages(output: Path, task: str, numbers: set[int]) -> Iterator[SavedPag
 def _read_saved_page(line: bytes) -> Entry | None:
     with suppress(ValueError):
         match json.loads(line):
-            case [str(task), {"version": version, "number": int(number)}] if version == VERSION:
+            case [str(task), {"version": version, "number": int(number)}] if version in (1, VERSION):
                 return Entry(task.encode(), line.strip(), number)
     return None
 
@@ -142,12 +162,13 @@ class Writer:
         self._format = form
         self._due = deque(numbers)
         self._waiting: dict[int, Record] = {}
-        self._texts: list[str] = []
+        self._pieces: list[str] = []
+        self._previous: lv.ParsedPage | None = None
 
     def add(self, record: Record) -> None:
         self._waiting[record["number"]] = record
         while self._due and self._due[0] in self._waiting:
-            self._write(self._format.show(self._waiting.pop(self._due.popleft())))
+            self._write(self._to_piece(self._waiting.pop(self._due.popleft())))
 
     def close(self) -> None:
         """Writes the pages that finished out of order, marking each missing earlier page as incomplete."""
@@ -155,17 +176,27 @@ class Writer:
             return
         while self._waiting:
             self.add(to_record(lv.ParsedPage(self._due[0], "", (), (0, 0), None, "The run was stopped.")))
-        if self._texts and self._file:
+        if self._pieces and self._file:
             self._file.sync()
-        elif self._texts:
+        elif self._pieces:
             print(end=self._format.tail, file=self._stream, flush=True)
             if self._path:
                 self._stream.close()
 
-    def _write(self, text: str) -> None:
-        form, is_first = self._format, not self._texts
-        piece = (form.head if is_first else form.between if text and any(self._texts) else "") + text
-        self._texts.append(text)
+    def _to_piece(self, record: Record) -> str:
+        """The page's text, after its separator. In Markdown, a table that goes on is joined to its start."""
+        form, between = self._format, self._format.between
+        markdown = self._previous and continued_markdown(self._previous, from_record(record))
+        record = record | {"markdown": markdown} if markdown else record
+        self._previous = from_record(record)
+        text = form.show(record)
+        if markdown and form is MARKDOWN:
+            text, between = "".join(text.split("\n", 2)[2:]), "\n"
+        return (form.head if not self._pieces else between if text and any(self._pieces) else "") + text
+
+    def _write(self, piece: str) -> None:
+        form, is_first = self._format, not self._pieces
+        self._pieces.append(piece)
         if not self._file:
             if is_first and self._path:
                 self._stream = self._path.open("a", encoding="utf-8", newline="\n")
@@ -177,5 +208,6 @@ class Writer:
 
     def _contents(self) -> Iterator[bytes]:
         form = self._format
-        texts = [*self._texts, *(form.show(self._waiting[one]) for one in self._due if one in self._waiting)]
+        written = "".join(self._pieces).removeprefix(form.head)
+        texts = [written, *(form.show(self._waiting[one]) for one in self._due if one in self._waiting)]
         yield (form.head + form.between.join(filter(None, texts)) + form.tail).encode()

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,11 +24,16 @@ class Box:
     bottom: float
 
 
+TextSource: TypeAlias = Literal["model", "text layer"]
+
+
 @dataclass(frozen=True)
 class Block(Box):
     """A part of a page, such as a paragraph or a table. `label` says which kind."""
 
     text: str
+    # "text layer" if the PDF's own text gave the block its words, or corrected some of them.
+    source: TextSource = "model"
 
 
 Region: TypeAlias = Box | Sequence[float]

@@ -26,7 +26,8 @@ from llamavision._media.images import is_image_source, read_image
 from llamavision._media.pixels import Size
 from llamavision._tasks.ask import Ask, why_cut
 from llamavision._tasks.boxes import Box
-from llamavision._tasks.parse.parser import FramedPage, answer_reader
+from llamavision._tasks.parse.doctags import read_doctags
+from llamavision._tasks.parse.framing import Frame, FramedPage
 from llamavision._tasks.task import Pipeline, Request, Task, one_picture, picture_in
 from llamavision.errors import ImageError, IncompleteError, ModelError, PromptError
 
@@ -61,7 +62,7 @@ class Locate(Task[list[Box]]):
             )
         read = partial(read_boxes, task, self.what) if task else _part_reader(page_task, self.what)
         page = image if isinstance(image, Page) else Page(DecodedPage(read_image(image)), 1)
-        framed = FramedPage(page, page_task)
+        frame = Frame.of(page, page_task, page._pages.text_turns(page.number - 1))
         # A page model such as granite-docling invents boxes if it is asked for one kind of part, or held to
         # boxes with no text. So it reads the whole page with no grammar, and its blocks are filtered.
         prompt = task.prompt.format(self.what) if task else page_task.prompt
@@ -69,7 +70,7 @@ class Locate(Task[list[Box]]):
         def ask(*, allows_remark: bool) -> Steps[Reply]:
             grammar = grammar_for(task, allows_remark=allows_remark) if task else None
             asking = Ask(replace(self.params, grammar=grammar))
-            return asking.plan(pipeline, asking.read(pipeline, prompt, framed), context)
+            return asking.plan(pipeline, asking.read(pipeline, prompt, FramedPage(page, frame)), context)
 
         def answer(first: Steps[Reply]) -> Steps[Reply]:
             reply = yield from first
@@ -79,8 +80,8 @@ class Locate(Task[list[Box]]):
 
         def to_boxes(reply: Reply) -> list[Box]:
             _check_whole(reply, self.params.max_tokens)
-            seen_size = encoder.target_size(framed.size, self.params.prompt.detail)
-            boxes = dict.fromkeys(map(framed.on_page, read(reply.text, seen_size)))
+            seen_size = encoder.target_size(frame.size, self.params.prompt.detail)
+            boxes = dict.fromkeys(map(frame.on_page, read(reply.text, seen_size)))
             return [box for box in boxes if box.left < box.right and box.top < box.bottom]
 
         return context.then(answer(ask(allows_remark=True)), to_boxes)
@@ -92,11 +93,9 @@ def _part_reader(task: PageTask, what: str) -> _BoxReader:
         raise PromptError(
             f"This model finds only the parts of a page: {', '.join(task.parts)}. Not {what!r:.60}."
         )
-    read_page = answer_reader(task.format)
 
     def read(answer: str, seen_size: Size) -> list[Box]:
-        blocks = (block for block in read_page(answer)[1] if block.label in labels)
-        return [Box(one.label, one.left, one.top, one.right, one.bottom) for one in blocks]
+        return [Box(one.label, *one.box) for one in read_doctags(answer) if one.box and one.label in labels]
 
     return read
 

@@ -14,6 +14,7 @@ from llamavision._cli import flags, inputs
 from llamavision._cli.output import draw_boxes, progress_bar
 from llamavision._files import locked
 from llamavision._runs import pages
+from llamavision._runs.figures import with_figures
 from llamavision._runs.folder_run import holds_batch_results
 
 _DEFAULT_MODEL = "granite-docling"
@@ -29,6 +30,12 @@ def add_parse_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="write JSON, with each block's box")
     parser.add_argument("--draw", type=Path, metavar="FOLDER", help="also write each page with its boxes")
+    parser.add_argument(
+        "--figures",
+        type=Path,
+        metavar="FOLDER",
+        help="also write the pictures, and link them from the Markdown",
+    )
     parser.add_argument("--max-tokens", type=int, help="the longest answer for a page")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
     flags.add_document_arguments(parser)
@@ -43,15 +50,16 @@ def run_parse(arguments: Namespace) -> None:
     flags.answer_options(arguments)
     document = inputs.open_document(arguments.document, arguments)
     output = _find_output(arguments)
-    if arguments.draw:
-        arguments.draw.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=arguments.draw).close()  # raises if nothing can be written there
+    folders = list(filter(None, [arguments.draw, arguments.figures]))
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()  # raises if nothing can be written there
     with ExitStack() as stack:
         if output and pages.is_ordinary(output):
             stack.enter_context(locked(output))
         model = stack.enter_context(flags.load_model(arguments, progress=not arguments.quiet))
-        if arguments.draw and model.page_format != "doctags":
-            raise lv.PromptError(f"This model gives no boxes to draw. Use -m {_DEFAULT_MODEL}.")
+        if folders and model.page_format != "doctags":
+            raise lv.PromptError(f"This model gives no boxes to draw or cut out. Use -m {_DEFAULT_MODEL}.")
         saved = None
         if output and pages.is_ordinary(output):
             hashes = {"document": document._stored.sha256(), "model": model.files.fingerprint()}
@@ -83,6 +91,7 @@ def _parse(
     # When the pages are printed to the terminal, a progress bar would break them up.
     quiet = arguments.quiet or (not output and sys.stdout.isatty())
     stem = Path(arguments.document).stem if os.path.isfile(arguments.document) else "page"  # noqa: PTH113 (never raises)
+    links_from = output.parent if output and pages.is_ordinary(output) else Path()
     failed = []
     with (
         closing(pages.Writer(output, form, wanted)) as writer,
@@ -94,8 +103,10 @@ def _parse(
                 failed.append(number)
             elif saved and number not in done:
                 saved.add(record)
+            if arguments.figures:
+                record = with_figures(record, wanted[number], arguments.figures, stem, links_from)
             writer.add(record)
-            if arguments.draw and record["usage"]:
+            if arguments.draw and (record["usage"] or not record["error"]):
                 draw_boxes(wanted[number], record["blocks"], arguments.draw / f"{stem}-boxes-{number:04}.png")
             bar.update(number not in done)
     return failed

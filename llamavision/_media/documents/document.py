@@ -9,11 +9,12 @@ import uuid
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias, overload
+from typing import Any, BinaryIO, NamedTuple, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +39,9 @@ _MAX_RENDER_PIXELS = 36_000_000
 _MAX_RENDER_SIDE = 16_384
 # How many bytes may come before a PDF's header, and after its end.
 _MAX_PREFIX, _MAX_SUFFIX = 1024, 1 << 20
+
+# The time allowed for reading what a page can be drawn without: the file's catalog, or the page's characters.
+_MAX_EXTRA_SECONDS = 15
 
 _MAX_DPI = 2400
 _FILE_TYPES = (str, os.PathLike, bytes, bytearray, memoryview)
@@ -94,6 +98,20 @@ def _stamp(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+class Character(NamedTuple):
+    """A character of a text layer. The edges of its glyph are fractions of the page, from its top left."""
+
+    text: str
+    left: float
+    top: float
+    right: float
+    bottom: float
+    angle: float  # clockwise, in degrees
+    font: int
+    is_painted: bool  # the text of an OCR layer usually is not
+    lacks_glyph: bool
+
+
 class Pages(ABC):
     name: str
     format = ""
@@ -112,6 +130,13 @@ class Pages(ABC):
     def text_turns(self, index: int) -> int:
         """The clockwise quarter turns by which the page's text is rotated, or 0 if that is unknown."""
         return 0
+
+    def characters(self, index: int) -> list[Character]:
+        return []
+
+    def render_without_text(self, index: int, size: Size) -> NDArray[np.uint8]:
+        """The page in shades of gray, with its text layer left out. Only a page with `characters` has this."""
+        raise NotImplementedError
 
 
 def open_pages(stored: StoredFile, dpi: float | None, password: str | None) -> Pages:
@@ -173,8 +198,8 @@ class _PdfPages(Pages):
     format = "PDF"
 
     def __init__(self, stored: StoredFile, dpi: float | None, password: str | None) -> None:
-        if not find_spec("pypdfium2"):
-            raise ImageError(f"Reading {stored.name} needs pdfium. {extra_advice('documents')}")
+        if not (find_spec("pypdfium2") and find_spec("pypdf")):
+            raise ImageError(f"Reading {stored.name} needs pdfium and pypdf. {extra_advice('documents')}")
         self.name, self._stored, self._dpi, self._password = stored.name, stored, dpi, password
         self._key = uuid.uuid4()
         with stored.open() as file:
@@ -185,13 +210,38 @@ class _PdfPages(Pages):
         if max(tail.rfind(b"startxref"), tail.rfind(b"%%EOF")) <= tail.rfind(b" obj"):
             raise ImageError(f"Cannot read {self.name}: it is damaged or cut short.")
         self.count = self._call("count")
+        is_portfolio, self._units = False, dict[int, float]()
+        if self.count <= MAX_PAGES:
+            with suppress(ImageError):
+                is_portfolio, self._units = self._call("catalog", max_seconds=_MAX_EXTRA_SECONDS)
+        # The page of either kind of file only tells the reader to use another viewer.
+        if is_portfolio:
+            raise ImageError(
+                f"Cannot read {self.name}: it is a PDF portfolio, which holds other files as attachments. "
+                "Save those from a PDF viewer, and read each one."
+            )
+        if self.count == 1 and self._call("is_dynamic_form"):
+            raise ImageError(
+                f"Cannot read {self.name}: it is a dynamic XFA form, whose pages a viewer must lay out. "
+                "Open it in Adobe Reader or Firefox, and print it to a new PDF."
+            )
 
     def size(self, index: int) -> Size:
         return self._render_size(index, None)
 
     def render(self, index: int, at_least: Size | None) -> NDArray[np.uint8]:
         size = self._render_size(index, None if self._dpi else at_least)
-        return np.array(Image.frombytes("RGB", size, self._call("render", index, *size), "raw", "BGRX"))
+        rows, missing_fonts = self._call("render", index, *size)
+        for font in missing_fonts:
+            warnings.warn(
+                f"The font {font!r:.60} is neither in {self.name} nor installed, so pictures of its pages "
+                "lack that text. Install a font for its script, such as Noto Sans CJK.",
+                stacklevel=1,
+            )
+        return np.array(Image.frombytes("RGB", size, rows, "raw", "BGRX"))
+
+    def render_without_text(self, index: int, size: Size) -> NDArray[np.uint8]:
+        return np.frombuffer(self._call("render_without_text", index, *size), np.uint8).reshape(size[::-1])
 
     def text(self, index: int, max_seconds: float | None = None) -> str:
         return str(self._call("text", index, max_seconds=max_seconds))
@@ -199,8 +249,11 @@ class _PdfPages(Pages):
     def text_turns(self, index: int) -> int:
         return int(self._call("text_turns", index))
 
+    def characters(self, index: int) -> list[Character]:
+        return list(map(Character._make, self._call("characters", index, max_seconds=_MAX_EXTRA_SECONDS)))
+
     def _render_size(self, index: int, at_least: Size | None) -> Size:
-        width, height = self._call("size", index)
+        width, height = (side * self._units.get(index, 1) for side in self._call("size", index))
         if not 0 < width * height < math.inf:
             raise ImageError(f"Cannot read page {index + 1} of {self.name}: it has no size.")
         scale = (self._dpi or _DEFAULT_DPI) / _POINTS_PER_INCH

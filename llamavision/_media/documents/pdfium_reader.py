@@ -1,17 +1,20 @@
-"""The only code that calls pdfium. It imports little, so that a helper process starts soon."""
+"""Opens PDFs with pdfium, and draws their pages. It imports little, so that a helper process starts soon."""
 
-import math
+import io
+import logging
 import os
 import queue
 import threading
 from collections import Counter
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from llamavision import _isolation
+from llamavision._media.documents import pdfium_text
 
 _MAX_MEMORY = 4 << 30
 _IDLE_SECONDS = 3
@@ -53,8 +56,30 @@ class Reader:
     def count(self) -> int:
         return len(self._pdf)
 
+    def is_dynamic_form(self) -> bool:
+        return bool(self._pdf.get_formtype() == raw.FORMTYPE_XFA_FULL)
+
+    def catalog(self) -> tuple[bool, dict[int, float]]:
+        """Whether the file is a portfolio, and by index, the points in a unit of each page that sets that.
+
+        pdfium has no call for either, so pypdf reads them.
+        """
+        import pypdf
+
+        logging.getLogger("pypdf").setLevel(logging.ERROR)  # it logs each flaw that it gets past
+        location, password = self._file
+        is_portfolio, units = False, {}
+        file = io.BytesIO(location) if isinstance(location, bytes) else Path(location).open("rb")  # noqa: SIM115
+        with file, suppress(Exception):  # pdfium opens many damaged files that pypdf cannot
+            pdf = pypdf.PdfReader(file)
+            if pdf.is_encrypted and not pdf.decrypt(""):
+                pdf.decrypt(password or "")
+            is_portfolio = "/Collection" in pdf.root_object
+            units = {at: float(page.user_unit) for at, page in enumerate(pdf.pages) if "/UserUnit" in page}
+        return is_portfolio, {at: unit for at, unit in units.items() if unit > 0}
+
     def size(self, index: int) -> tuple[float, float]:
-        """The page's size in points, cropped and rotated as a viewer shows it."""
+        """The page's size in its own units, cropped and rotated as a viewer shows it."""
         width, height = self._pdf.get_page_size(index)
         return width, height
 
@@ -73,20 +98,24 @@ class Reader:
             if count < _MAX_STAMP_CHARACTERS and any(page.get_objects([raw.FPDF_PAGEOBJ_IMAGE])):
                 return 0
             drawn = [at for at in sample if not raw.FPDFText_IsGenerated(layer, at)]
-            angles = [math.degrees(raw.FPDFText_GetCharAngle(layer, at)) for at in drawn]
-            turns = Counter(round((angle + page.get_rotation()) / 90) % 4 for angle in angles)
+            turns = Counter(round(pdfium_text.angle_of(page, layer, at) / 90) % 4 for at in drawn)
         return next((turn for turn in turns if turns[turn] >= _SIDEWAYS_SHARE * len(drawn)), 0)
 
-    def render(self, index: int, width: int, height: int) -> bytes:
-        """Rows of BGRX pixels. pypdfium2's own `render` takes a scale, and may miss the size by a pixel."""
-        area = (0, 0, width, height)
-        bitmap = pdfium.PdfBitmap.new_native(width, height, raw.FPDFBitmap_BGRx)
-        with closing(bitmap), self._page(index) as page:
-            raw.FPDFBitmap_FillRect(bitmap, *area, 0xFFFFFFFF)
-            raw.FPDF_RenderPageBitmap(bitmap, page, *area, 0, raw.FPDF_ANNOT)
-            if self._pdf.formenv:
-                raw.FPDF_FFLDraw(self._pdf.formenv, bitmap, page, *area, 0, raw.FPDF_ANNOT)
-            return bytes(bitmap.buffer)
+    def characters(self, index: int) -> "list[pdfium_text.CharacterFields]":
+        with self._page(index) as page:
+            return list(pdfium_text.characters(page))
+
+    def render(self, index: int, width: int, height: int) -> tuple[bytes, list[str]]:
+        """Rows of BGRX pixels, and the fonts that could not be drawn."""
+        with self._page(index) as page:
+            return self._draw(page, width, height, raw.FPDFBitmap_BGRx), pdfium_text.missing_fonts(page)
+
+    def render_without_text(self, index: int, width: int, height: int) -> bytes:
+        """Rows of gray pixels."""
+        with self._page(index) as page:
+            for text in pdfium_text.text_objects(page):
+                raw.FPDFPageObj_SetIsActive(text, False)
+            return self._draw(page, width, height, raw.FPDFBitmap_Gray)
 
     def close(self) -> None:
         if self._pdf is not None:
@@ -102,6 +131,16 @@ class Reader:
             # The password is tried second, as pdfium refuses a wrong one even for a file that needs none.
             self._pdf = pdfium.PdfDocument(*file)
         self._pdf.init_forms()
+
+    def _draw(self, page: Any, width: int, height: int, pixel_format: int) -> bytes:
+        """pypdfium2's own `render` takes a scale, and may miss the size by a pixel."""
+        area = (0, 0, width, height)
+        with closing(pdfium.PdfBitmap.new_native(width, height, pixel_format)) as bitmap:
+            raw.FPDFBitmap_FillRect(bitmap, *area, 0xFFFFFFFF)
+            raw.FPDF_RenderPageBitmap(bitmap, page, *area, 0, raw.FPDF_ANNOT)
+            if self._pdf.formenv:
+                raw.FPDF_FFLDraw(self._pdf.formenv, bitmap, page, *area, 0, raw.FPDF_ANNOT)
+            return bytes(bitmap.buffer)
 
     def _page(self, index: int) -> "closing[Any]":
         self._pages_loaded += 1

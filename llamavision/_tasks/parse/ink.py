@@ -1,0 +1,211 @@
+"""Measures the ink in a page's picture: whether there is any, which way up it is, and how many letters it has."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy import ndimage
+
+from llamavision._media.images import Pixels
+from llamavision._media.pixels import Size
+from llamavision._tasks.parse.layout import Mask, Rect, Rects, as_rects
+
+# The longer side of the picture that is measured. In a smaller one, letters run together.
+MIN_SIDE, _MAX_SIDE = 1400, 2400
+# The shade of the paper is found for each square of this many pixels a side.
+_SQUARE = 32
+# Ink differs from its paper by this share of the lighter one's shade, and by this many shades at least.
+_MIN_CONTRAST, _MIN_SHADES = 0.17, 24
+# A mark whose height and width are both smaller is a dot or dust.
+_MIN_GLYPH = 5
+# The width of a letter that runs into the next, as a share of their height.
+_LETTER_WIDTH = 0.8
+# Hole punches and a scanner's shadows lie within this share of the page from its edge.
+_RIM = 0.1
+
+_Indices = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Ink:
+    """The page's marks, each of which is a patch of ink that touches no other."""
+
+    boxes: Rects
+    areas: NDArray[Any]  # how many pixels of ink each mark has
+    letters: NDArray[Any]  # about how many letters each mark is, which is 0 for a dot, a rule or a drawing
+    is_print: Mask  # whether it stands in a row of letters
+    is_stray: Mask  # whether it is dust, a punched hole or a shadow
+    # How many pairs of neighbouring letters look upright after 0, 1, 2 and 3 anticlockwise quarter turns.
+    votes: tuple[float, ...]
+    # The share of the letters that stand in level rows, and not in columns.
+    level_share: float
+    has_shading: bool  # whether the paper itself varies, as a photo does
+    rules: Rects  # the long level lines, such as those between a table's rows
+
+    @property
+    def is_blank(self) -> bool:
+        return bool(self.is_stray.all()) and not self.has_shading
+
+    def where(self, mask: Mask) -> "Ink":
+        names = "boxes", "areas", "letters", "is_print", "is_stray"
+        return replace(self, **{name: getattr(self, name)[mask] for name in names})
+
+    def within(self, box: Rect) -> "Ink":
+        return self.where(box.holds(self.boxes))
+
+    def without(self, boxes: Iterable[Rect]) -> "Ink":
+        """Leaves out the marks whose centres are in any of the boxes."""
+        centres = (self.boxes[:, :2] + self.boxes[:, 2:]) / 2
+        by_height = np.argsort(centres[:, 1])
+        (x, y), is_kept = centres[by_height].T, np.ones(len(centres), bool)
+        edges = as_rects(boxes)
+        starts, ends = np.searchsorted(y, edges[:, 1] - 1), np.searchsorted(y, edges[:, 3] + 1)
+        for left, right, start, end in zip(edges[:, 0] - 1, edges[:, 2] + 1, starts, ends, strict=True):
+            is_kept[start:end] &= (x[start:end] < left) | (x[start:end] > right)
+        return self.where(is_kept[np.argsort(by_height)])
+
+    @property
+    def n_letters(self) -> float:
+        return float(self.letters.sum())
+
+    @property
+    def n_printed(self) -> float:
+        """The letters that are surely text, since they stand in rows."""
+        return float(self.letters[self.is_print].sum())
+
+    @property
+    def print_share(self) -> float:
+        """How much of the ink is in rows of letters."""
+        return float(self.areas[self.is_print].sum() / max(1, self.areas.sum()))
+
+
+def measure_ink(gray: Pixels, page_size: Size) -> Ink:
+    """The marks' boxes are given for a page of `page_size`."""
+    gray = _resized(gray)
+    paper = _paper_shades(gray)
+    labels, n_marks = ndimage.label(is_ink := _find_ink(gray, paper), np.ones((3, 3)))
+    slices = ndimage.find_objects(labels)
+    boxes = np.array([(x.start, y.start, x.stop, y.stop) for y, x in slices], np.intp).reshape(-1, 4)
+    rows, columns = np.divmod(np.flatnonzero(is_ink), gray.shape[1])
+    marks = labels[rows, columns] - 1
+    areas = np.bincount(marks, minlength=n_marks)
+    widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
+    longer, shorter = np.maximum(widths, heights), np.minimum(widths, heights)
+    is_glyph = (longer >= _MIN_GLYPH) & (longer < max(gray.shape) / 4) & (areas > widths * heights / 8)
+    is_glyph &= longer < 14 * np.maximum(shorter, 2)
+
+    across = _Neighbours.find(boxes, is_glyph, rows, columns, marks)
+    down = _Neighbours.find(boxes[:, [1, 0, 3, 2]], is_glyph, columns, rows, marks)
+    is_level, is_upended = across.gaps < down.gaps, down.gaps < across.gaps
+    (upright, inverted), (feet_right, feet_left) = across.votes(is_level), down.votes(is_upended)
+
+    is_print = across.in_rows()
+    usual_height = np.median(heights[is_print]) if is_print.any() else 0
+    is_letter = is_glyph & (heights >= _MIN_GLYPH) & (is_print | (heights > usual_height / 2))
+    letters = np.where(is_letter, np.maximum(1, np.floor(widths / heights / _LETTER_WIDTH + 0.3)), 0)
+
+    height, width = gray.shape
+    is_at_rim = ~Rect(0, 0, width, height).inset(_RIM).holds(boxes)
+    is_dust = longer < max(gray.shape) / 200
+    is_stray = ~(is_print | down.in_rows()) & (is_dust | is_at_rim)
+    scale = page_size[0] / width, page_size[1] / height
+    darkest, lightest = np.percentile(paper, [15, 85])
+    return Ink(
+        boxes * np.tile(scale, 2),
+        areas,
+        letters,
+        is_print,
+        is_stray,
+        (upright, feet_left, inverted, feet_right),
+        float((is_level.sum() + 1) / (is_level.sum() + is_upended.sum() + 1)),
+        has_shading=lightest - darkest > 80,
+        rules=_find_rules(rows, columns, width // 8) * np.tile(scale, 2),
+    )
+
+
+def _resized(gray: Pixels) -> Pixels:
+    scale = min(max(*gray.shape, MIN_SIDE), _MAX_SIDE) / max(gray.shape)
+    height, width = (max(1, round(side * scale)) for side in gray.shape)
+    return gray if scale == 1 else np.asarray(Image.fromarray(gray).resize((width, height)))
+
+
+def _find_rules(rows: _Indices, columns: _Indices, min_length: int) -> _Indices:
+    """The arguments give each pixel of ink, row by row."""
+    starts = np.flatnonzero(np.diff(columns, prepend=-2) != 1)
+    lengths = np.diff(starts, append=len(columns))
+    starts, lengths = starts[lengths > min_length], lengths[lengths > min_length]
+    return np.column_stack([columns[starts], rows[starts], columns[starts] + lengths, rows[starts] + 1])
+
+
+def _paper_shades(gray: Pixels) -> NDArray[Any]:
+    """The usual shade of each square, which is its paper's, since print covers less than half of the paper."""
+    step, samples = 4, _SQUARE // 4
+    sampled = gray[::step, ::step]
+    rows, columns = (math.ceil(side / samples) for side in sampled.shape)
+    padding = [(0, rows * samples - sampled.shape[0]), (0, columns * samples - sampled.shape[1])]
+    squares = np.pad(sampled, padding, "edge").reshape(rows, samples, columns, samples).swapaxes(1, 2)
+    medians = np.sort(squares.reshape(rows, columns, -1), kind="stable")[..., samples * samples // 2]
+    return np.asarray(ndimage.median_filter(medians, 3))
+
+
+def _find_ink(gray: Pixels, paper: NDArray[Any]) -> Mask:
+    """Ink may be lighter than its paper, as on a slide."""
+
+    def spread(squares: NDArray[Any]) -> Pixels:
+        shades = squares.clip(0, 255).astype(np.uint8)
+        return shades.repeat(_SQUARE, 1).repeat(_SQUARE, 0)[: gray.shape[0], : gray.shape[1]]
+
+    shades = spread(paper)
+    contrast = np.maximum(gray, shades) - np.minimum(gray, shades)
+    least = np.maximum(_MIN_CONTRAST * paper, _MIN_SHADES)
+    # Letters stay apart if their blurred edges are left out, so the limit rises with the strongest ink nearby.
+    strongest = np.array([contrast[top : top + _SQUARE].max(0) for top in range(0, len(gray), _SQUARE)])
+    strongest = np.maximum.reduceat(strongest, range(0, gray.shape[1], _SQUARE), 1)
+    return contrast > spread(np.maximum(least, 0.33 * strongest))
+
+
+@dataclass(frozen=True)
+class _Neighbours:
+    """Each glyph's neighbour to its right. With the axes swapped, it is the neighbour below."""
+
+    boxes: _Indices
+    following: _Indices
+    gaps: NDArray[Any]  # in pixels, and infinite if the glyph has no neighbour of about its own height
+
+    @classmethod
+    def find(
+        cls, boxes: _Indices, is_glyph: Mask, rows: _Indices, columns: _Indices, marks: _Indices
+    ) -> "_Neighbours":
+        """The last three arguments give each pixel of ink, and the mark that it belongs to."""
+        _, top, right, bottom = boxes.T
+        stride = 2 * _MAX_SIDE
+        order = np.argsort(places := rows * stride + columns, kind="stable")
+        starts = (top + bottom) // 2 * stride + right
+        found = order[np.searchsorted(places[order], starts).clip(max=len(order) - 1)]
+        following, gaps, heights = marks[found], places[found] - starts, bottom - top
+        taller, shorter = np.maximum(heights, heights[following]), np.minimum(heights, heights[following])
+        are_alike = is_glyph & is_glyph[following] & (shorter >= _MIN_GLYPH) & (taller < 2.2 * shorter)
+        return cls(boxes, following, np.where(are_alike & (gaps >= 0) & (gaps < taller), gaps, np.inf))
+
+    def in_rows(self) -> Mask:
+        """Which glyphs are in a row of three or more."""
+        is_linked = np.isfinite(self.gaps)
+        firsts = np.flatnonzero(is_linked & is_linked[self.following])
+        found = np.zeros(len(self.gaps), bool)
+        found[np.concatenate([firsts, self.following[firsts], self.following[self.following[firsts]]])] = True
+        return found
+
+    def votes(self, among: Mask) -> tuple[float, float]:
+        """How many pairs are level only at their feet, and how many only at their heads.
+
+        In Latin print the first is far more common, since more letters rise above the others than hang below.
+        """
+        own, other = self.boxes[among], self.boxes[self.following[among]]
+        heads, feet = abs(own - other)[:, [1, 3]].T / np.maximum(
+            own[:, 3] - own[:, 1], other[:, 3] - other[:, 1]
+        )
+        return float((heads > feet + 0.15).sum()), float((feet > heads + 0.15).sum())
