@@ -1,4 +1,4 @@
-"""How well and how fast `parse` reads real pages.
+"""How well and how fast `parse` reads pages of software manuals.
 
 The pages come from five manuals. Unzip these files of Debian 12's packages into the folder for --manuals:
 bashref.pdf (bash-doc), R-intro.pdf (r-doc-pdf), debian-reference.en.pdf (debian-reference-en),
@@ -24,7 +24,7 @@ import llamavision as lv
 from benchmarks.support.harness import row, table
 from benchmarks.support.rivals import LLAMA_SERVER, chat, llama_server, question
 from llamavision._tasks.parse.doctags import read_doctags
-from llamavision._tasks.parse.parser import FramedPage
+from llamavision._tasks.parse.framing import Frame, FramedPage
 from tests.documents.samples import SCRIPT, numbered
 from tests.documents.similarity import word_similarity
 from tests.scripted import write_scripted
@@ -90,11 +90,15 @@ def parse_with_server(url, requests, group):
     return [result["choices"][0]["message"]["content"] for result in results]
 
 
+def framed(page, task):
+    return FramedPage(page, Frame.of(page, task, page._pages.text_turns(page.number - 1)))
+
+
 def server_request(model, page):
     """Holds the very picture that `parse` shows the model, so that both cut the same tiles."""
     encoder = model._pipeline.builder.encoder
     task = encoder.family.page_task
-    return question(task.prompt, encoder.read(FramedPage(page, task), task.detail).pixels)
+    return question(task.prompt, encoder.read(framed(page, task), task.detail).pixels)
 
 
 def speed(run):
@@ -114,10 +118,10 @@ def speed(run):
                 doctags[name] += contestants[name](pages[first : first + PAGES_AT_ONCE])
                 totals[name] += time.perf_counter() - started
 
-    table("Contestant", "Seconds a page", "Against llamavision", "Blocks' text")
+    table("Contestant", "Seconds a page", "Against llamavision", "The model's own text")
     for name, total in totals.items():
-        blocks = (read_doctags(text)[1] for text in doctags[name])
-        similarity = mean(map(score_blocks, blocks, pages))
+        texts = (" ".join(part.all_text for part in read_doctags(text)) for text in doctags[name])
+        similarity = mean(map(score, texts, pages))
         row(name, f"{total / len(pages):.1f}", f"{total / totals['llamavision']:.2f}", f"{similarity:.3f}")
 
 

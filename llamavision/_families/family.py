@@ -48,6 +48,8 @@ class PageTask:
         "Convert this page to Markdown. Keep all of its text, in reading order, with its headings, lists, "
         "tables, code and formulas. Write only the Markdown."
     )
+    # Asks for a table alone, in DocTags.
+    table_prompt: str = "Convert this table to OTSL."
     detail: Detail = "high"
     format: PageFormat = "markdown"
     # White paper to add on each side, as a fraction of the page.

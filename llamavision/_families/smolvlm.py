@@ -143,7 +143,7 @@ _DOCLING = replace(
     # granite-docling often invents text on a Letter page, which is just too wide for 3 x 4 tiles, and is
     # stretched onto 4 x 4. It does so less with a margin, and on the narrower grid.
     page_task=PageTask(
-        "Convert this page to docling.", "high", "doctags", margin=0.05, side_ratio=0.745, parts=_PAGE_PARTS
+        "Convert this page to docling.", format="doctags", margin=0.05, side_ratio=0.745, parts=_PAGE_PARTS
     ),
     architectures={},
 )

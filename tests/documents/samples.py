@@ -1,9 +1,10 @@
 """PDFs and TIFFs for tests, and what a scripted document model writes."""
 
 import io
+import random
 
 import numpy as np
-from PIL import Image, TiffImagePlugin
+from PIL import Image, ImageDraw, ImageFilter, ImageOps, TiffImagePlugin
 from reportlab.lib.pagesizes import A4, A5
 from reportlab.lib.styles import getSampleStyleSheet
 from reportlab.pdfbase.pdfmetrics import registerFont
@@ -82,12 +83,46 @@ def rotated(pdf, degrees):
 
 
 def scanned(pdf):
-    """Grey, grainy and a little askew, with no text layer."""
-    page = Image.fromarray(lv.read_image(lv.Document(pdf, dpi=150))).convert("L")
-    page = page.rotate(0.6, Image.Resampling.BICUBIC, fillcolor=255)
-    grainy = np.asarray(page) * 0.93 + np.random.default_rng(0).normal(0, 4, page.size[::-1])
-    Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(file := io.BytesIO(), "PDF", resolution=150)
+    return as_pdf(scan_of(lv.Document(pdf, dpi=150)[0]), dpi=150)
+
+
+def scan_of(page):
+    """Grey, grainy and a little askew."""
+    image = Image.fromarray(lv.read_image(page)).convert("L")
+    return grainy(np.asarray(image.rotate(0.6, Image.Resampling.BICUBIC, fillcolor=255)) * 0.93)
+
+
+def grainy(shades):
+    return Image.fromarray(
+        (shades + np.random.default_rng(0).normal(0, 4, shades.shape)).clip(0, 255).astype("u1")
+    )
+
+
+def as_pdf(*images, dpi):
+    """Each page is a JPEG, with no text layer."""
+    images[0].save(file := io.BytesIO(), "PDF", resolution=dpi, save_all=True, append_images=images[1:])
     return file.getvalue()
+
+
+def back_of(page, seed):
+    """A scan of a sheet's blank side. The front shows through, and by the seed it has dust, holes or shadows."""
+    front = Image.fromarray(lv.read_image(page)).convert("L")
+    (width, height), draw = front.size, random.Random(seed)
+    through = 255 - np.asarray(ImageOps.mirror(front).filter(ImageFilter.GaussianBlur(1.2)))
+    lighting = np.linspace(draw.randint(200, 245), 245, width)
+    image = Image.fromarray((lighting - through * draw.uniform(0.04, 0.16)).astype("u1"))
+    pen = ImageDraw.Draw(image)
+    for _ in range(seed % 3 * 20):
+        pen.circle(
+            (draw.uniform(0, width), draw.uniform(0, height)), draw.uniform(0.5, 2.5), draw.randint(0, 120)
+        )
+    for share in (0.35, 0.65) if seed % 2 else ():
+        pen.circle((0.05 * width, share * height), 0.013 * width, 20)
+    if seed % 4 > 1:
+        pen.polygon([(0, 0), (width, 0), (width, 0.004 * height), (0, 0.015 * height)], 30)
+    if seed % 5 == 4:
+        pen.line([(0, height / 3), (width, height / 3 + 5)], 150, 2)  # a fold
+    return grainy(np.asarray(image))
 
 
 def with_broken_page(n_pages, broken):

@@ -26,9 +26,10 @@ _FORMULA_COUNT_ERROR = 0.6
 # Running headers and footers lie within this share of the page from its edge, or within the wider one in a
 # book. What the model so labels elsewhere is the page's own text, which the Markdown must not leave out.
 _MARGIN, _WIDE_MARGIN = 0.08, 0.2
-# How much of a picture's ink is letters, if it is a labelled drawing, if it is mainly print, and if it is
-# nothing else.
-_DRAWING, _PRINT, _ONLY_PRINT = 0.3, 0.5, 0.85
+# How much of a picture's ink is in rows of letters, if it is mainly print, and if it is nothing else.
+_PRINT, _ONLY_PRINT = 0.5, 0.85
+# A picture with more ink than this is a photo, whose grain would be counted as letters.
+_MAX_DRAWING_INK = 0.1
 _WORD = re.compile(r"[^\W_]+")
 
 
@@ -85,6 +86,8 @@ class _Check:
         if all(part.box for part in mended):
             self._miss(self._uncovered)
         self._take_from_layer(self._unplaced)
+        failed = (one.box for one in self._parts if one.label == "table" and one not in self._verdict.sound)
+        self._verdict.failed_table = max(filter(None, failed), key=lambda box: box.area, default=None)
         added = (part for part in map(self._to_part, paragraphs_of(self._unplaced)) if letters_of(part.text))
         self._verdict.parts = in_reading_order(mended, added)
         return self._verdict
@@ -146,10 +149,12 @@ class _Check:
             is_prose = len(paragraph) > 12 and len(lines_of(paragraph)) > 1
             (self._unplaced if is_prose or whole.print_share > _ONLY_PRINT else labels).extend(paragraph)
         # A page that the model takes for one picture, such as a newspaper's, has not been read either.
-        if is_print or (part.box.area > self._page.area / 2 and whole.print_share > _DRAWING / 2):
+        if is_print or (part.box.area > self._page.area / 2 and whole.print_share > _PRINT / 3):
             self._miss(ink)
-        elif whole.print_share > _DRAWING:
-            self._verdict.n_in_pictures += ink.n_printed
+            self._verdict.has_print_as_picture |= ink.n_printed >= MIN_LETTERS
+        elif whole.areas.sum() < _MAX_DRAWING_INK * part.box.area:
+            # A drawing's labels are often single letters, but so seem many of its other marks.
+            self._verdict.n_in_pictures += (ink.n_printed + ink.n_letters) / 2
         if whole.print_share > _ONLY_PRINT and not ink.n_printed:
             return None
         self._verdict.sound.append(part)

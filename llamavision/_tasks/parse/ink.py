@@ -35,7 +35,7 @@ class Ink:
     """The page's marks, each of which is a patch of ink that touches no other."""
 
     boxes: Rects
-    areas: NDArray[Any]  # how many pixels of ink each mark has
+    areas: NDArray[Any]  # of each mark's own ink
     letters: NDArray[Any]  # about how many letters each mark is, which is 0 for a dot, a rule or a drawing
     is_print: Mask  # whether it stands in a row of letters
     is_stray: Mask  # whether it is dust, a punched hole or a shadow
@@ -80,7 +80,7 @@ class Ink:
     @property
     def print_share(self) -> float:
         """How much of the ink is in rows of letters."""
-        return float(self.areas[self.is_print].sum() / max(1, self.areas.sum()))
+        return float(self.areas[self.is_print].sum() / (self.areas.sum() or 1))
 
 
 def measure_ink(gray: Pixels, page_size: Size) -> Ink:
@@ -116,7 +116,7 @@ def measure_ink(gray: Pixels, page_size: Size) -> Ink:
     darkest, lightest = np.percentile(paper, [15, 85])
     return Ink(
         boxes * np.tile(scale, 2),
-        areas,
+        areas * math.prod(scale),
         letters,
         is_print,
         is_stray,

@@ -1,5 +1,6 @@
 """Has a model read one page: turns it level, reads it, checks the result, and reads again what went wrong."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,9 +22,10 @@ from llamavision._tasks.parse.doctags import read_doctags
 from llamavision._tasks.parse.evidence import Evidence
 from llamavision._tasks.parse.framing import Frame, FramedPage, turned_back
 from llamavision._tasks.parse.ink import MIN_SIDE
-from llamavision._tasks.parse.layout import Part, Rect, in_reading_order
+from llamavision._tasks.parse.layout import Part
 from llamavision._tasks.parse.markdown import to_markdown, unfenced
 from llamavision._tasks.parse.parsed_page import ParsedPage
+from llamavision._tasks.parse.rereading import View, close_ups, combined, without_margin
 from llamavision._tasks.parse.verdict import Verdict
 from llamavision._tasks.parse.watchdog import Watchdog
 from llamavision._tasks.task import Pipeline
@@ -32,8 +34,6 @@ from llamavision._tasks.task import Pipeline
 _SAMPLE_TOKENS = 32
 # The turn that the ink suggests is taken unless the model is surer of another by more than this.
 _INK_VOTE = 0.1
-# A close-up shows at least this share of the page's width and height, as models misread very large print.
-_MIN_CLOSE_UP = 0.55
 
 
 def read_page(
@@ -75,7 +75,8 @@ class _Reading:
         params = replace(params, prompt=replace(params.prompt, detail="low"))
         for turn in turns:
             frame = Frame.of(self._page, self._task, turn, sample.turned(turn, *evidence.size))
-            sureness[turn] = _sureness((yield from self._then(self._ask, self._page, frame, params)))
+            reply = yield from self._then(self._ask, self._page, View(frame, self._task.prompt), params)
+            sureness[turn] = _sureness(reply)
         best = max(turns, key=lambda turn: sureness[turn] + _INK_VOTE * (turn == turns[0]))
         return (yield from self._then(self._start, KeptPage(self._page), evidence, best))
 
@@ -83,54 +84,53 @@ class _Reading:
         evidence = evidence.turned(turns, self._draw(page)) if turns else evidence
         frame = Frame.of(page, self._task, turns)
         if self._task.format == "markdown":
-            steps = self._ask(page, frame, self._params)
+            steps = self._ask(page, View(frame, self._task.prompt), self._params)
             return self._context.then(steps, partial(self._from_markdown, evidence))
-        return self._mend(self._read(page, frame, evidence, ()), evidence)
+        return self._mend(self._read(page, View(frame, self._task.prompt), evidence), frame, evidence)
 
-    def _mend(self, first: Steps[tuple[Reply, Verdict]], evidence: Evidence) -> Steps[ParsedPage]:
-        reply, verdict = yield from first
+    def _mend(
+        self, first: Steps[tuple[Reply, list[Part]]], frame: Frame, evidence: Evidence
+    ) -> Steps[ParsedPage]:
+        """Reads again what the checks find wrong, and keeps each new reading that is better."""
+        reply, parts = yield from first
+        verdict = yield from self._context.call(partial(check, parts, evidence))
         # A caller's own limit on tokens is no failure of the model's.
         is_limited = len(reply.tokens) == self._params.max_tokens
-        for reframe in () if is_limited else (self._without_margin, self._close_up):
-            if not verdict.needs_another_reading:
+        for find_views in () if is_limited else (without_margin, close_ups):
+            views = find_views(self._task, frame, evidence, verdict) if verdict.needs_another_reading else []
+            if not views:
                 break
-            frame = replace(reframe(evidence, verdict), hidden=verdict.settled)
-            other_reply, other = yield from self._then(self._read, self._page, frame, evidence, verdict.sound)
-            if other.flaws < 0.9 * verdict.flaws:
-                reply, verdict = reply if verdict.settled else other_reply, other
+            readings = []
+            for view in views:
+                _, parts = yield from self._then(
+                    self._read, self._page, view, evidence, verdict.has_print_as_picture
+                )
+                readings.append([part for part in parts if not view.is_given_up(part)])
+            other = yield from self._context.call(partial(check, combined(verdict.sound, readings), evidence))
+            verdict = verdict.or_better(other)
         return (yield from self._context.call(partial(self._to_page, evidence, reply, verdict)))
 
-    def _without_margin(self, evidence: Evidence, verdict: Verdict) -> Frame:
-        return replace(Frame.of(self._page, self._task, evidence.turns), margins=(0, 0))
-
-    def _close_up(self, evidence: Evidence, verdict: Verdict) -> Frame:
-        """Frames what went wrong, in a rectangle of the page's own shape."""
-        page, wrong = evidence.page, Rect.around(verdict.unsound or [evidence.page])
-        share = min(1, max(_MIN_CLOSE_UP, 1.05 * wrong.width / page.width, 1.05 * wrong.height / page.height))
-        return Frame.of(
-            self._page, self._task, evidence.turns, wrong.resized(page.scaled(share, share), page)
-        )
-
     def _read(
-        self, page: Page, frame: Frame, evidence: Evidence, kept: Sequence[Part]
-    ) -> Steps[tuple[Reply, Verdict]]:
-        """Reads the framed page, and checks the result together with the parts that are kept."""
+        self, page: Page, view: View, evidence: Evidence, bans_pictures: bool = False
+    ) -> Steps[tuple[Reply, list[Part]]]:
         watchdog = Watchdog(evidence)
 
         def parts_of(answer: str) -> list[Part]:
-            return [
-                replace(one, box=one.box and frame.on_level_page(one.box)) for one in read_doctags(answer)
-            ]
+            parts = read_doctags(answer)
+            return [replace(one, box=one.box and view.frame.on_level_page(one.box)) for one in parts]
 
-        def judge(reply: Reply) -> tuple[Reply, Verdict]:
-            parts = watchdog.without_loop(parts_of(reply.text)) if is_cut(reply) else parts_of(reply.text)
-            return reply, check(_combined(kept, parts), evidence)
+        def with_parts(reply: Reply) -> tuple[Reply, list[Part]]:
+            return reply, watchdog.without_loop(parts_of(reply.text)) if is_cut(reply) else parts_of(
+                reply.text
+            )
 
         params = replace(self._params, is_astray=lambda answer: watchdog.is_astray(parts_of(answer)))
-        return self._context.then(self._ask(page, frame, params), judge)
+        if bans_pictures and len(tokens := self._pipeline.vocab.tokenize("<picture>", special=True)) == 1:
+            params = replace(params, logit_bias={**(params.logit_bias or {}), tokens[0]: -math.inf})
+        return self._context.then(self._ask(page, view, params), with_parts)
 
-    def _ask(self, page: Page, frame: Frame, params: GenerationParams) -> Steps[Reply]:
-        request = (ask := Ask(params)).read(self._pipeline, self._task.prompt, FramedPage(page, frame))
+    def _ask(self, page: Page, view: View, params: GenerationParams) -> Steps[Reply]:
+        request = (ask := Ask(params)).read(self._pipeline, view.prompt, FramedPage(page, view.frame))
         return ask.plan(self._pipeline, request, self._context)
 
     def _then(self, plan: Callable[..., Steps[Result]], *arguments: Any) -> Steps[Result]:
@@ -164,15 +164,3 @@ def _sureness(reply: Reply) -> float:
     """The mean log-probability of the answer's words. Markup and repeats are sure whatever the picture shows."""
     words = {one.token: one.logprob for one in reversed(reply.logprobs or ()) if one.text.strip().isalnum()}
     return mean([*words.values(), -2, -2])
-
-
-def _combined(kept: Sequence[Part], parts: list[Part]) -> list[Part]:
-    """A new part is left out if it lies in a kept one. Only text may lie in a picture, which was not hidden."""
-    if not kept:
-        return parts
-
-    def is_new(part: Part) -> bool:
-        others = (one for one in kept if one.label != "picture" or part.label == "picture")
-        return not any(part.box and one.box and part.box.share_in(one.box) > 0.7 for one in others)
-
-    return in_reading_order(kept, filter(is_new, parts))

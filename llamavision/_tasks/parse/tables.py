@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from statistics import median
@@ -15,7 +15,7 @@ from llamavision._tasks.parse.layout import Rect, Rects, Table
 from llamavision._tasks.parse.text_layer import Word, box_of, join_words, lines_of, phrases_of, usual_height
 
 
-@dataclass
+@dataclass(eq=False)
 class _Row:
     cells: Sequence[str]
     box: Rect | None  # None if the layer has none of the row's words
@@ -39,23 +39,36 @@ def corrected_table(table: Table, words: Sequence[Word], unexplained: Ink) -> Ta
         for column, phrase in phrases:
             row.words[column] += phrase
     order = {word: at for at, word in enumerate(words)}
+    for cell in (cell for row in rows for cell in row.words.values()):
+        cell.sort(key=order.__getitem__)
+    plain = _written(rows, lambda row, column: 0)
+    if not unexplained.n_printed:
+        return plain
+    bands = dict(zip(rows, _bands(rows), strict=True))
+    n_sharing = Counter(bands.values())
 
-    bands = list(_bands(rows))
-    n_sharing = Counter(bands)
-
-    def cell_text(row: _Row, column: int, band: Rect) -> str:
+    def count_unexplained(row: _Row, column: int) -> float:
         # A cell reaches to the text of the columns beside it.
         left = max([-math.inf, *(box.right for at, box in columns.items() if at < column)])
         right = min([math.inf, *(box.left for at, box in columns.items() if at > column)])
-        n_letters = unexplained.letters[band._replace(left=left, right=right).holds(unexplained.boxes)].sum()
-        cell_words = sorted(row.words[column], key=order.__getitem__)
-        return corrected(row.cells[column], cell_words, n_letters / n_sharing[band])
+        is_held = bands[row]._replace(left=left, right=right).holds(unexplained.boxes)
+        return float(unexplained.letters[is_held].sum()) / n_sharing[bands[row]]
 
+    # If most of what the model added has no print under it, the rest is not believed either.
+    fuller = _written(rows, count_unexplained)
+    return fuller if 2 * _length(fuller) >= _length(table) + _length(plain) else plain
+
+
+def _written(rows: Sequence[_Row], count_unexplained: Callable[[_Row, int], float]) -> Table:
     cells = (
-        tuple(cell_text(row, at, band) for at in range(len(row.cells)))
-        for row, band in zip(rows, bands, strict=True)
+        tuple(corrected(cell, row.words[at], count_unexplained(row, at)) for at, cell in enumerate(row.cells))
+        for row in rows
     )
     return tuple(row for row in cells if any(row))
+
+
+def _length(table: Table) -> int:
+    return sum(len(cell) for row in table for cell in row)
 
 
 def _bands(rows: Sequence[_Row]) -> Iterator[Rect]:

@@ -1,7 +1,7 @@
 """What the checks found in a reading of a page, and what to tell the caller of it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from llamavision._tasks.parse.layout import Part, Rect
 
@@ -29,6 +29,8 @@ class Verdict:
     n_from_layer: float = 0  # that the model did not read
     n_disbelieved: float = 0  # of the layer's
     has_doubtful_formula: bool = False
+    has_print_as_picture: bool = False
+    failed_table: Rect | None = None  # the largest
 
     @property
     def flaws(self) -> float:
@@ -40,8 +42,12 @@ class Verdict:
         return self.flaws > _TO_READ_AGAIN
 
     @property
+    def is_in_doubt(self) -> bool:
+        return self._share(self.n_missing + self.n_invented) > _TO_WARN
+
+    @property
     def is_short(self) -> bool:
-        return self._share(self.n_missing) > _TO_WARN / 2
+        return self.is_in_doubt and self.n_missing > _TO_WARN / 2 * self.n_letters
 
     @property
     def settled(self) -> list[Rect]:
@@ -53,14 +59,17 @@ class Verdict:
         boxes = ((part.box, part.label) for part in self.sound if part.box)
         return [box.grown(3, 2) for box, label in boxes if label != "picture" or not has_unread_print(box)]
 
+    def or_better(self, other: "Verdict") -> "Verdict":
+        """The other verdict, if it is clearly better. Even a worse one may have found where a table is."""
+        best = other if other.flaws < 0.9 * self.flaws else self
+        return replace(best, failed_table=other.failed_table or best.failed_table)
+
     def warnings(self) -> Iterator[str]:
-        if self._share(self.n_missing + self.n_invented) > _TO_WARN:
-            if self.is_short:
-                share = min(1, self.n_missing / max(1, self.n_letters))
-                yield f"About {share:.0%} of its print seems not to have been read."
-            if self.n_invented > _TO_WARN / 2 * self.n_letters:
-                yield "The model wrote more than the page shows, so some of the text may be invented."
-        if self._share(self.n_in_pictures) > _MUCH:
+        if self.is_short:
+            yield f"About {min(1, self.n_missing / max(1, self.n_letters)):.0%} of its print seems not to have been read."
+        if self.is_in_doubt and self.n_invented > _TO_WARN / 2 * self.n_letters:
+            yield "The model wrote more than the page shows, so some of the text may be invented."
+        if self._share(self.n_in_pictures) > 1 / 3:
             yield "Much of its print is inside pictures, and was not read."
         if self._share(self.n_from_layer) > _MUCH:
             yield "Much of it was taken from the text layer, so its order and its tables may be wrong."
