@@ -14,8 +14,6 @@ from llamavision._tasks.parse.layout import Rect
 from llamavision._tasks.parse.text_layer import Word, visible_words
 from llamavision.errors import ImageError
 
-# Fewer pairs of letters than this say nothing of which way up a picture is.
-_MIN_VOTES = 3
 # The share of a text layer that must run one way for the page to be turned that way.
 _SIDEWAYS_SHARE = 0.6
 
@@ -47,7 +45,7 @@ class Evidence:
     def is_blank(self) -> bool:
         return self.ink.is_blank and not self.words
 
-    def possible_turns(self) -> list[int]:
+    def possible_turns(self) -> tuple[int, ...]:
         """The turns that may make the text level, the likeliest first. There is only one if that is sure."""
         by_turns = Counter[int]()
         for word in self.words:
@@ -55,24 +53,8 @@ class Evidence:
         # A scan's only text may be a stamp up its margin, so the layer must hold a fair share of the print.
         if by_turns.total() > self.ink.n_letters / 3:
             ((turns, n_letters),) = by_turns.most_common(1)
-            return [turns if n_letters >= _SIDEWAYS_SHARE * by_turns.total() else 0]
-        votes = self.ink.votes
-        if sum(votes) < _MIN_VOTES or not self.ink.n_letters:
-            return [0]
-        first, second = sorted((0, 2) if self.ink.level_share > 0.4 else (1, 3), key=lambda at: -votes[at])
-        return (
-            [0] if votes[0] > 1.5 * (sum(votes) - votes[0]) + 5 else list(dict.fromkeys([first, second, 0]))
-        )
-
-    def sample(self) -> Rect:
-        """The square of the page that has the most glyphs, and is about 25 of them wide."""
-        glyphs = self.ink.boxes[self.ink.letters > 0]
-        side = min(*self.size, 28 * float(np.median((glyphs[:, 2:] - glyphs[:, :2]).max(1))))
-        squares = (
-            Rect(*one).resized(Rect(0, 0, side, side), self.page)
-            for one in glyphs[:: len(glyphs) // 50 + 1].tolist()
-        )
-        return max(squares, key=lambda square: int(square.holds(glyphs).sum()))
+            return (turns if n_letters >= _SIDEWAYS_SHARE * by_turns.total() else 0,)
+        return self.ink.turns
 
     def turned(self, turns: int, pixels: Pixels) -> "Evidence":
         size = self.size[::-1] if turns % 2 else self.size

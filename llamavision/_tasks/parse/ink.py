@@ -13,6 +13,7 @@ from scipy import ndimage
 from llamavision._media.images import Pixels
 from llamavision._media.pixels import Size
 from llamavision._tasks.parse.layout import Mask, Rect, Rects, as_rects
+from llamavision._tasks.parse.rows import MIN_GLYPH, Indices, Rows, possible_turns
 
 # The longer side of the picture that is measured. In a smaller one, letters run together.
 MIN_SIDE, _MAX_SIDE = 1400, 2400
@@ -20,14 +21,10 @@ MIN_SIDE, _MAX_SIDE = 1400, 2400
 _SQUARE = 32
 # Ink differs from its paper by this share of the lighter one's shade, and by this many shades at least.
 _MIN_CONTRAST, _MIN_SHADES = 0.17, 24
-# A mark whose height and width are both smaller is a dot or dust.
-_MIN_GLYPH = 5
 # The width of a letter that runs into the next, as a share of their height.
 _LETTER_WIDTH = 0.8
 # Hole punches and a scanner's shadows lie within this share of the page from its edge.
 _RIM = 0.1
-
-_Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -39,10 +36,7 @@ class Ink:
     letters: NDArray[Any]  # about how many letters each mark is, which is 0 for a dot, a rule or a drawing
     is_print: Mask  # whether it stands in a row of letters
     is_stray: Mask  # whether it is dust, a punched hole or a shadow
-    # How many pairs of neighbouring letters look upright after 0, 1, 2 and 3 anticlockwise quarter turns.
-    votes: tuple[float, ...]
-    # The share of the letters that stand in level rows, and not in columns.
-    level_share: float
+    turns: tuple[int, ...]  # the anticlockwise quarter turns that may make it upright, the likeliest first
     has_shading: bool  # whether the paper itself varies, as a photo does
     rules: Rects  # the long level lines, such as those between a table's rows
 
@@ -95,17 +89,14 @@ def measure_ink(gray: Pixels, page_size: Size) -> Ink:
     areas = np.bincount(marks, minlength=n_marks)
     widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
     longer, shorter = np.maximum(widths, heights), np.minimum(widths, heights)
-    is_glyph = (longer >= _MIN_GLYPH) & (longer < max(gray.shape) / 4) & (areas > widths * heights / 8)
+    is_glyph = (longer >= MIN_GLYPH) & (longer < max(gray.shape) / 4) & (areas > widths * heights / 8)
     is_glyph &= longer < 14 * np.maximum(shorter, 2)
 
-    across = _Neighbours.find(boxes, is_glyph, rows, columns, marks)
-    down = _Neighbours.find(boxes[:, [1, 0, 3, 2]], is_glyph, columns, rows, marks)
-    is_level, is_upended = across.gaps < down.gaps, down.gaps < across.gaps
-    (upright, inverted), (feet_right, feet_left) = across.votes(is_level), down.votes(is_upended)
-
+    across = Rows.find(boxes, is_glyph, rows, columns, marks)
+    down = Rows.find(boxes[:, [1, 0, 3, 2]], is_glyph, columns, rows, marks)
     is_print = across.in_rows()
     usual_height = np.median(heights[is_print]) if is_print.any() else 0
-    is_letter = is_glyph & (heights >= _MIN_GLYPH) & (is_print | (heights > usual_height / 2))
+    is_letter = is_glyph & (heights >= MIN_GLYPH) & (is_print | (heights > usual_height / 2))
     letters = np.where(is_letter, np.maximum(1, np.floor(widths / heights / _LETTER_WIDTH + 0.3)), 0)
 
     height, width = gray.shape
@@ -120,8 +111,7 @@ def measure_ink(gray: Pixels, page_size: Size) -> Ink:
         letters,
         is_print,
         is_stray,
-        (upright, feet_left, inverted, feet_right),
-        float((is_level.sum() + 1) / (is_level.sum() + is_upended.sum() + 1)),
+        possible_turns(across, down),
         has_shading=lightest - darkest > 80,
         rules=_find_rules(rows, columns, width // 8) * np.tile(scale, 2),
     )
@@ -133,7 +123,7 @@ def _resized(gray: Pixels) -> Pixels:
     return gray if scale == 1 else np.asarray(Image.fromarray(gray).resize((width, height)))
 
 
-def _find_rules(rows: _Indices, columns: _Indices, min_length: int) -> _Indices:
+def _find_rules(rows: Indices, columns: Indices, min_length: int) -> Indices:
     """The arguments give each pixel of ink, row by row."""
     starts = np.flatnonzero(np.diff(columns, prepend=-2) != 1)
     lengths = np.diff(starts, append=len(columns))
@@ -166,46 +156,3 @@ def _find_ink(gray: Pixels, paper: NDArray[Any]) -> Mask:
     strongest = np.array([contrast[top : top + _SQUARE].max(0) for top in range(0, len(gray), _SQUARE)])
     strongest = np.maximum.reduceat(strongest, range(0, gray.shape[1], _SQUARE), 1)
     return contrast > spread(np.maximum(least, 0.33 * strongest))
-
-
-@dataclass(frozen=True)
-class _Neighbours:
-    """Each glyph's neighbour to its right. With the axes swapped, it is the neighbour below."""
-
-    boxes: _Indices
-    following: _Indices
-    gaps: NDArray[Any]  # in pixels, and infinite if the glyph has no neighbour of about its own height
-
-    @classmethod
-    def find(
-        cls, boxes: _Indices, is_glyph: Mask, rows: _Indices, columns: _Indices, marks: _Indices
-    ) -> "_Neighbours":
-        """The last three arguments give each pixel of ink, and the mark that it belongs to."""
-        _, top, right, bottom = boxes.T
-        stride = 2 * _MAX_SIDE
-        order = np.argsort(places := rows * stride + columns, kind="stable")
-        starts = (top + bottom) // 2 * stride + right
-        found = order[np.searchsorted(places[order], starts).clip(max=len(order) - 1)]
-        following, gaps, heights = marks[found], places[found] - starts, bottom - top
-        taller, shorter = np.maximum(heights, heights[following]), np.minimum(heights, heights[following])
-        are_alike = is_glyph & is_glyph[following] & (shorter >= _MIN_GLYPH) & (taller < 2.2 * shorter)
-        return cls(boxes, following, np.where(are_alike & (gaps >= 0) & (gaps < taller), gaps, np.inf))
-
-    def in_rows(self) -> Mask:
-        """Which glyphs are in a row of three or more."""
-        is_linked = np.isfinite(self.gaps)
-        firsts = np.flatnonzero(is_linked & is_linked[self.following])
-        found = np.zeros(len(self.gaps), bool)
-        found[np.concatenate([firsts, self.following[firsts], self.following[self.following[firsts]]])] = True
-        return found
-
-    def votes(self, among: Mask) -> tuple[float, float]:
-        """How many pairs are level only at their feet, and how many only at their heads.
-
-        In Latin print the first is far more common, since more letters rise above the others than hang below.
-        """
-        own, other = self.boxes[among], self.boxes[self.following[among]]
-        heads, feet = abs(own - other)[:, [1, 3]].T / np.maximum(
-            own[:, 3] - own[:, 1], other[:, 3] - other[:, 1]
-        )
-        return float((heads > feet + 0.15).sum()), float((feet > heads + 0.15).sum())

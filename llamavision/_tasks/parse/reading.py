@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamavision._engine.job import Result, Steps
 from llamavision._engine.job_context import JobContext
@@ -25,15 +24,16 @@ from llamavision._tasks.parse.ink import MIN_SIDE
 from llamavision._tasks.parse.layout import Part
 from llamavision._tasks.parse.markdown import to_markdown, unfenced
 from llamavision._tasks.parse.parsed_page import ParsedPage
-from llamavision._tasks.parse.rereading import View, close_ups, combined, without_margin
+from llamavision._tasks.parse.rereading import FindViews, View, close_ups, combined, without_margin
 from llamavision._tasks.parse.verdict import Verdict
 from llamavision._tasks.parse.watchdog import Watchdog
 from llamavision._tasks.task import Pipeline
 
-# To choose between turns, the model writes this many tokens about a sample of the page.
-_SAMPLE_TOKENS = 32
-# The turn that the ink suggests is taken unless the model is surer of another by more than this.
-_INK_VOTE = 0.1
+
+class _Checked(NamedTuple):
+    evidence: Evidence  # for the turn at which the page was read
+    reply: Reply  # the first at that turn
+    verdict: Verdict
 
 
 def read_page(
@@ -58,9 +58,12 @@ class _Reading:
         if evidence.is_blank:
             empty = ParsedPage(page.number, "", (), page.size, None, None, evidence.warnings)
             return self._context.finish(empty)
-        if len(turns := evidence.possible_turns()) > 1:
-            return self._turn_and_read(evidence, turns)
-        return self._start(page, evidence, turns[0])
+        if self._task.format == "doctags":
+            first, *others = evidence.possible_turns()
+            return self._read_in_full(self._first_reading(page, evidence, first), evidence, others)
+        level = self._turned(page, evidence, evidence.possible_turns()[0])
+        view = View(Frame.of(page, self._task, level.turns), self._task.prompt)
+        return self._context.then(self._ask(page, view, self._params), partial(self._from_markdown, level))
 
     def _draw(self, page: Page) -> Pixels:
         frame, encoder = Frame.of(page, self._task, 0), self._pipeline.builder.encoder
@@ -68,47 +71,43 @@ class _Reading:
         scale = MIN_SIDE / max(page.size)
         return page._render(max(size, (round(page.size[0] * scale), round(page.size[1] * scale))))
 
-    def _turn_and_read(self, evidence: Evidence, turns: Sequence[int]) -> Steps[ParsedPage]:
-        """The ink leaves the turn in doubt, so the model takes the one in which it is surest of a sample."""
-        sample, sureness = evidence.sample(), {}
-        params = replace(self._params, max_tokens=_SAMPLE_TOKENS, logprobs=0)
-        params = replace(params, prompt=replace(params.prompt, detail="low"))
-        for turn in turns:
-            frame = Frame.of(self._page, self._task, turn, sample.turned(turn, *evidence.size))
-            reply = yield from self._then(self._ask, self._page, View(frame, self._task.prompt), params)
-            sureness[turn] = _sureness(reply)
-        best = max(turns, key=lambda turn: sureness[turn] + _INK_VOTE * (turn == turns[0]))
-        return (yield from self._then(self._start, KeptPage(self._page), evidence, best))
+    def _turned(self, page: Page, evidence: Evidence, turns: int) -> Evidence:
+        return evidence.turned(turns, self._draw(page)) if turns else evidence
 
-    def _start(self, page: KeptPage, evidence: Evidence, turns: int) -> Steps[ParsedPage]:
-        evidence = evidence.turned(turns, self._draw(page)) if turns else evidence
-        frame = Frame.of(page, self._task, turns)
-        if self._task.format == "markdown":
-            steps = self._ask(page, View(frame, self._task.prompt), self._params)
-            return self._context.then(steps, partial(self._from_markdown, evidence))
-        return self._mend(self._read(page, View(frame, self._task.prompt), evidence), frame, evidence)
+    def _first_reading(self, page: Page, unturned: Evidence, turns: int) -> Steps[_Checked]:
+        evidence = self._turned(page, unturned, turns)
+        steps = self._read(page, View(Frame.of(page, self._task, turns), self._task.prompt), evidence)
+        return self._context.then(steps, lambda read: _Checked(evidence, read[0], check(read[1], evidence)))
 
-    def _mend(
-        self, first: Steps[tuple[Reply, list[Part]]], frame: Frame, evidence: Evidence
+    def _read_in_full(
+        self, first: Steps[_Checked], unturned: Evidence, other_turns: Sequence[int]
     ) -> Steps[ParsedPage]:
-        """Reads again what the checks find wrong, and keeps each new reading that is better."""
-        reply, parts = yield from first
-        verdict = yield from self._context.call(partial(check, parts, evidence))
+        best = yield from first
         # A caller's own limit on tokens is no failure of the model's.
-        is_limited = len(reply.tokens) == self._params.max_tokens
-        for find_views in () if is_limited else (without_margin, close_ups):
-            views = find_views(self._task, frame, evidence, verdict) if verdict.needs_another_reading else []
-            if not views:
-                break
-            readings = []
-            for view in views:
-                _, parts = yield from self._then(
-                    self._read, self._page, view, evidence, verdict.has_print_as_picture
-                )
-                readings.append([part for part in parts if not view.is_given_up(part)])
-            other = yield from self._context.call(partial(check, combined(verdict.sound, readings), evidence))
-            verdict = verdict.or_better(other)
-        return (yield from self._context.call(partial(self._to_page, evidence, reply, verdict)))
+        if len(best.reply.tokens) != self._params.max_tokens:
+            for turns in other_turns:
+                if best.verdict.needs_another_reading:
+                    other = yield from self._then(self._first_reading, self._page, unturned, turns)
+                    best = other if other.verdict.flaws < best.verdict.flaws / 2 else best
+            for find_views in without_margin, close_ups:
+                if best.verdict.needs_another_reading:
+                    best = yield from self._read_again(best, find_views)
+        return (yield from self._context.call(partial(self._to_page, *best)))
+
+    def _read_again(self, checked: _Checked, find_views: FindViews) -> Steps[_Checked]:
+        evidence, _, verdict = checked
+        parts = []
+        for view in find_views(
+            self._task, Frame.of(self._page, self._task, evidence.turns), evidence, verdict
+        ):
+            _, read = yield from self._then(
+                self._read, self._page, view, evidence, verdict.has_print_as_picture
+            )
+            parts.append([part for part in read if not view.is_given_up(part)])
+        if not parts:
+            return checked
+        other = yield from self._context.call(lambda: check(combined(verdict.sound, parts), evidence))
+        return checked._replace(verdict=verdict.or_better(other))
 
     def _read(
         self, page: Page, view: View, evidence: Evidence, bans_pictures: bool = False
@@ -158,9 +157,3 @@ class _Reading:
         error, page = why_cut(reply, self._params.max_tokens), self._page
         warnings = (*evidence.warnings, *(() if error else check_text(markdown, evidence).warnings()))
         return ParsedPage(page.number, markdown, (), page.size, reply, error, warnings, 90 * evidence.turns)
-
-
-def _sureness(reply: Reply) -> float:
-    """The mean log-probability of the answer's words. Markup and repeats are sure whatever the picture shows."""
-    words = {one.token: one.logprob for one in reversed(reply.logprobs or ()) if one.text.strip().isalnum()}
-    return mean([*words.values(), -2, -2])

@@ -1,8 +1,8 @@
 """Other ways to show a model what it got wrong, and how to combine what it then reads with what it got right."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,9 @@ class View(NamedTuple):
     def is_given_up(self, part: Part) -> bool:
         """Whether the part is a picture of most of the view, which is how the model gives up."""
         return bool(part.label == "picture" and part.box and part.box.area > self.frame.region.area / 2)
+
+
+FindViews: TypeAlias = Callable[[PageTask, Frame, Evidence, Verdict], list[View]]
 
 
 def without_margin(task: PageTask, first: Frame, evidence: Evidence, verdict: Verdict) -> list[View]:
