@@ -9,7 +9,6 @@ import sys
 import time
 import warnings
 from collections import defaultdict
-from functools import cache
 from pathlib import Path
 from statistics import mean
 
@@ -121,9 +120,8 @@ def turns(run):
             row(degrees, f"{means[-1]:.1f}", list(map(round, scores)), [page.rotation for page in results])
         backs = list(model.parse(as_pdf(*map(back_of, pages, range(len(pages))), dpi=SCAN_DPI)))
     n_with_text = sum(bool(page.markdown or page.blocks) for page in backs)
-    print(
-        f"\nOf {len(backs)} blank backs, {n_with_text} gave anything, and {sum(bool(one.reply) for one in backs)} ran the model."
-    )
+    n_read = sum(bool(page.reply) for page in backs)
+    print(f"\nOf {len(backs)} blank backs, {n_with_text} gave anything, and {n_read} ran the model.")
     run.expect(min(means) >= means[0] - 2, "each turn is within two points of upright")
     run.expect(not n_with_text, "no blank page gives text")
 

@@ -11,8 +11,9 @@ RUN python3 -m venv /opt/venv \
     && LLAMAVISION_BACKEND=cuda LLAMAVISION_PORTABLE=ON /opt/venv/bin/pip install --no-cache-dir "/src[${EXTRAS}]"
 
 FROM nvidia/cuda:12.8.1-runtime-ubuntu24.04
+# The fonts stand in for those that a PDF names and does not hold.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends python3 \
+    && apt-get install -y --no-install-recommends python3 fonts-dejavu-core fonts-liberation fonts-noto-cjk \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home app \
     && install -d -o app /home/app/.cache

@@ -47,7 +47,7 @@ from llamavision._store.cached import CachedModel, cached_models, remove
 from llamavision._store.paths import StrPath
 from llamavision._store.progress import Progress, ProgressOption, Stage
 from llamavision._store.resolve import convert, download, quantize
-from llamavision._tasks.boxes import Block, Box, Region
+from llamavision._tasks.boxes import Block, Box, Region, TextSource
 from llamavision._tasks.extract.findings import Extraction
 from llamavision._tasks.parse.parsed_page import ParsedPage
 from llamavision.errors import (
@@ -131,6 +131,7 @@ __all__ = [
     "StreamEvent",
     "StreamEvents",
     "TextEvent",
+    "TextSource",
     "Timings",
     "TokenLogprob",
     "ToolArgumentsEvent",

@@ -74,7 +74,7 @@ def _could_be_row(one_round: str) -> bool:
 
 
 def without_repeats(text: str, n_characters: int = _LOOP_CHARACTERS) -> str:
-    """A looping answer's text, up to the end of the loop's first round. A loop repeats that many characters."""
+    """A looping answer's text, up to the end of its first round. A loop repeats its last `n_characters`."""
     tail = text[-n_characters:]
     if (earlier := text.rfind(tail, 0, len(text) - 1)) < 0:
         return text

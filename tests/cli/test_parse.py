@@ -7,14 +7,26 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import llamavision as lv
 from llamavision._files import locked
 from llamavision._runs import pages
-from tests.documents.samples import MARKDOWN, SCRIPT, drawn, noisy_tiff, numbered, with_broken_page
+from tests.documents.samples import (
+    MARKDOWN,
+    PICTURE_SCRIPT,
+    SCRIPT,
+    drawn,
+    noisy_tiff,
+    report,
+    rivers,
+    scanned,
+    with_broken_page,
+    with_picture,
+)
 from tests.engine.tools import wait_until
-from tests.pictures import CAT
+from tests.pictures import CAT, ROCKET
 from tests.scripted import write_scripted
 
 
@@ -24,7 +36,7 @@ def parse(command, tmp_path, monkeypatch):
     files = write_scripted(tmp_path / "model", SCRIPT, doctags=True)
     monkeypatch.setenv("LLAMAVISION_MODEL", str(files.model))
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "a.pdf").write_bytes(numbered(3))
+    (tmp_path / "a.pdf").write_bytes(rivers(3))
     return lambda *words, **options: command("parse", *words, **options)
 
 
@@ -44,18 +56,18 @@ def test_markdown_goes_to_a_file_or_to_stdout(parse, tmp_path):
     outcome = parse("a.pdf", "-o", "new/a.md")
     assert (outcome.status, outcome.out, "3/3" in outcome.err) == (0, "", True)
     assert [(path.name, path.read_text()) for path in (tmp_path / "new").iterdir()] == [("a.md", markdown(3))]
-    outcome = parse("-", "--pages", "2-", "-q", stdin=numbered(3))
+    outcome = parse("-", "--pages", "2-", "-q", stdin=rivers(3))
     assert (outcome.out, outcome.err) == (markdown(2), "")
 
 
 def test_json_has_the_boxes(parse, tmp_path):
     found = json.loads(parse("a.pdf", "--json", "--dpi", 72).out)
     assert [(one["version"], one["number"], one["width"], one["height"]) for one in found] == [
-        (1, number, 595, 842) for number in (1, 2, 3)
+        (2, number, 595, 842) for number in (1, 2, 3)
     ]
     box = {"left": 35.7, "top": 4.2, "right": 297.5, "bottom": 50.5}
-    assert found[0]["blocks"][0] == {"label": "section_header", **box, "text": "Rivers"}
-    assert (found[0]["markdown"], found[0]["error"]) == (MARKDOWN, None)
+    assert found[0]["blocks"][0] == {"label": "section_header", **box, "text": "Rivers", "source": "model"}
+    assert [found[0][key] for key in ("markdown", "error", "warnings", "rotation")] == [MARKDOWN, None, [], 0]
     parse("a.pdf", "-o", "a.json")
     parse("a.pdf", "-o", "a.jsonl")
     lines = map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines())
@@ -75,9 +87,35 @@ def test_drawing_the_boxes(parse, tmp_path, tiny_files):
     assert "no boxes" in parse("a.pdf", "--draw", "boxes", "-m", tiny_files().model).err
 
 
+def test_figures_are_written_and_linked_from_where_the_output_is(parse, tmp_path, tiny_files):
+    reader = write_scripted(tmp_path / "other", PICTURE_SCRIPT, doctags=True).model
+    (tmp_path / "my cat (1).pdf").write_bytes(with_picture(CAT))
+    flags = "--figures", "all figures", "-m", reader
+    assert parse("my cat (1).pdf", "-o", "out/a.md", *flags).status == 0
+    (figure,) = (tmp_path / "all figures").iterdir()
+    name = figure.name.replace("my cat (1)", "my%20cat%20%281%29")
+    assert (tmp_path / "out/a.md").read_text() == f"![](../all%20figures/{name})\n"
+    with lv.load(reader) as model:
+        assert np.array_equal(lv.read_image(figure), next(model.parse("my cat (1).pdf")).figures[0])
+    # Another document of the same name replaces none of them.
+    (tmp_path / "my cat (1).pdf").write_bytes(with_picture(ROCKET))
+    (found,) = json.loads(parse("my cat (1).pdf", "--json", *flags).out)
+    assert {figure, tmp_path / found["figures"][0]} == set(figure.parent.iterdir()) != {figure}
+    assert "no boxes" in parse("a.pdf", "--figures", "more", "-m", tiny_files().model).err
+
+
+def test_doubts_go_to_stderr_and_into_the_json(parse, tmp_path):
+    (tmp_path / "a.pdf").write_bytes(scanned(report()))
+    words = [sys.executable, "-m", "llamavision", "parse", "a.pdf", "--json", "--threads", "1"]
+    result = subprocess.run(words, env=checkout(), capture_output=True, text=True, check=True)
+    warning = json.loads(result.stdout)[0]["warnings"][0]
+    assert "seems not to have been read" in warning
+    assert f"llamavision: warning: Page 1 is in doubt. {warning}" in result.stderr
+
+
 @pytest.mark.filterwarnings("ignore:Page")
 def test_a_failed_page_is_marked_and_only_it_is_tried_again(parse, tmp_path, asked):
-    (tmp_path / "a.pdf").write_bytes(with_broken_page(3, 2))
+    (tmp_path / "a.pdf").write_bytes(with_broken_page(3, 2, rivers))
     for _ in range(2):
         outcome = parse("a.pdf", "-o", "a.md", "-q", "--draw", "boxes")
         assert (outcome.status, outcome.err.endswith(": 1 of 3 pages are incomplete: 2.\n")) == (1, True)
@@ -88,7 +126,7 @@ def test_a_failed_page_is_marked_and_only_it_is_tried_again(parse, tmp_path, ask
     parse("a.pdf", "-o", "a.md", "--detail", "low")
     assert parse("a.pdf", "-o", "a.md", "--pages", 1, "--dpi", 50).status == 0
     parse("a.pdf", "-o", "a.md")
-    (tmp_path / "a.pdf").write_bytes(numbered(3))
+    (tmp_path / "a.pdf").write_bytes(rivers(3))
     assert parse("a.pdf", "-o", "a.md").status == 0
     assert asked == [[1, 2, 3], [2], [1, 2, 3], [1], [2], [1, 2, 3]]
 
@@ -100,7 +138,7 @@ def test_an_output_is_replaced_only_by_a_complete_result(parse, tmp_path, asked,
     (tmp_path / "link.md").symlink_to(output := tmp_path / "a.md")
     assert parse("a.pdf", "-o", name).status == 0
     output.chmod(0o600)
-    (tmp_path / "b.pdf").write_bytes(broken := with_broken_page(2, 2))
+    (tmp_path / "b.pdf").write_bytes(broken := with_broken_page(2, 2, rivers))
     for _ in range(2):
         outcome = parse(source, "-o", name, stdin=broken)
         (waiting,) = tmp_path.glob("a.partial-*.md")
@@ -156,7 +194,7 @@ def test_neither_stdin_nor_a_batchs_results_are_replaced(parse, command, fill, t
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_keeps_its_pages_and_goes_on(parse, tmp_path, asked, stop):
-    (tmp_path / "a.pdf").write_bytes(numbered(50))
+    (tmp_path / "a.pdf").write_bytes(rivers(50))
     output, journal = tmp_path / "a.json", tmp_path / ".a.json.pages"
     words = ["a.pdf", "-o", "a.json", "-q"]
     with subprocess.Popen(
@@ -176,6 +214,10 @@ def test_a_stopped_run_keeps_its_pages_and_goes_on(parse, tmp_path, asked, stop)
     assert not journal.exists()
 
 
+def record(number):
+    return pages.to_record(lv.ParsedPage(number, f"p{number}", (), (9, 9), None))
+
+
 def checkout():
     return os.environ | {"PYTHONPATH": str(Path(lv.__file__).parents[1])}
 
@@ -183,7 +225,7 @@ def checkout():
 def test_a_page_that_finished_early_is_written_when_the_run_stops(tmp_path):
     output = pages.Writer(path := tmp_path / "a.md", pages.MARKDOWN, [1, 2, 3, 4])
     for number in (3, 1):
-        output.add({"number": number, "markdown": f"p{number}", "error": None})
+        output.add(record(number))
     assert path.read_text() == "p1\n"
     output.close()
     assert path.read_text() == "p1\n\n<!-- Page 2 is incomplete. -->\n\np3\n"
@@ -191,7 +233,7 @@ def test_a_page_that_finished_early_is_written_when_the_run_stops(tmp_path):
 
 def test_pages_that_wait_are_saved_too_if_the_output_is_changed(tmp_path):
     output = pages.Writer(path := tmp_path / "a.md", pages.MARKDOWN, [1, 2, 3, 4])
-    first, second, last = ({"number": n, "markdown": f"p{n}", "error": None} for n in (1, 2, 4))
+    first, second, last = map(record, (1, 2, 4))
     output.add(first)
     output.add(last)
     path.write_text("my notes")
@@ -220,7 +262,7 @@ def test_an_output_deleted_during_a_run_costs_no_page(parse, tmp_path, asked, mo
 @pytest.mark.parametrize("source", ["a.pdf", "-"])
 def test_two_runs_cannot_share_an_output(parse, tmp_path, source):
     with locked(tmp_path / "a.md"):
-        outcome = parse(source, "-o", "a.md", stdin=numbered(3))
+        outcome = parse(source, "-o", "a.md", stdin=rivers(3))
     assert (outcome.status, "Another run is writing" in outcome.err) == (1, True)
     assert not (tmp_path / "a.md").exists()
 
@@ -242,13 +284,14 @@ def test_a_link_is_written_through(parse, tmp_path):
         (["a.pdf", "-o", "b.pdf"], "names a picture, a document or a model"),
         (["a.pdf", "-o", "model"], "is a folder"),
         (["a.pdf", "--draw", "a.pdf"], "exists"),
+        (["a.pdf", "--figures", "a.pdf"], "exists"),
     ],
 )
 def test_mistakes_come_before_the_model_and_destroy_nothing(parse, tmp_path, words, why):
     (tmp_path / "a.md").write_text("earlier")
     outcome = parse("-o", "a.md", "-m", "./no-such.gguf", *words)
     assert (outcome.status, why in outcome.err) == (1, True)
-    assert ((tmp_path / "a.md").read_text(), (tmp_path / "a.pdf").read_bytes()) == ("earlier", numbered(3))
+    assert ((tmp_path / "a.md").read_text(), (tmp_path / "a.pdf").read_bytes()) == ("earlier", rivers(3))
 
 
 def test_ask_and_chat_show_every_page(command, tiny, tmp_path):

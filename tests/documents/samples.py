@@ -2,11 +2,16 @@
 
 import io
 import random
+import shutil
+import subprocess
 
 import numpy as np
+import pypdf
+import pytest
 from PIL import Image, ImageDraw, ImageFilter, ImageOps, TiffImagePlugin
 from reportlab.lib.pagesizes import A4, A5
 from reportlab.lib.styles import getSampleStyleSheet
+from reportlab.pdfbase.cidfonts import UnicodeCIDFont
 from reportlab.pdfbase.pdfmetrics import registerFont
 from reportlab.pdfbase.ttfonts import TTFont
 from reportlab.pdfgen.canvas import Canvas
@@ -21,6 +26,7 @@ HEADING = "<section_header_level_1><loc_50><loc_25><loc_250><loc_50>Rivers</sect
 SCRIPT = ["<doctag>", HEADING, "<text>", "<loc_50><loc_100><loc_450><loc_150>", "They flow.", "</text>"]
 SCRIPT += ["</doctag>", END]
 MARKDOWN = "## Rivers\n\nThey flow."
+PICTURE_SCRIPT = ["<doctag>", "<picture><loc_100><loc_100><loc_400><loc_250>", "</picture></doctag>", END]
 
 TITLE = "Orchard report"
 PROSE = (
@@ -50,6 +56,22 @@ def numbered(n_pages, **options):
     return drawn(*(f"Page {number}" for number in range(1, n_pages + 1)), **options)
 
 
+def write_rivers(canvas):
+    """What SCRIPT says, in the boxes that it gives."""
+    width, height = canvas._pagesize
+    canvas.drawString(0.1 * width, 0.96 * height, "Rivers")
+    canvas.drawString(0.1 * width, 0.77 * height, "They flow.")
+
+
+def rivers(n_pages, **options):
+    return drawn(*[write_rivers] * n_pages, **options)
+
+
+def with_picture(path):
+    """The picture fills the box of PICTURE_SCRIPT."""
+    return drawn(lambda canvas: canvas.drawImage(str(path), 101, 421, 393, 278))
+
+
 def report(*, whole=True):
     """One page. examples/report.pdf is the whole one."""
     # Embedded, so that the page looks the same whatever fonts a machine has.
@@ -74,6 +96,24 @@ def report(*, whole=True):
     template = SimpleDocTemplate(file := io.BytesIO(), pagesize=A5, invariant=True, **margins)
     template.build(story if whole else story[:2])
     return file.getvalue()
+
+
+def edited(pdf, change):
+    change(writer := pypdf.PdfWriter(clone_from=io.BytesIO(pdf)))
+    writer.write(file := io.BytesIO())
+    return file.getvalue()
+
+
+UNDRAWABLE = "\ud56d\uad6c \uacf5\uc9c0"  # Korean
+
+
+def write_undrawable(canvas):
+    """The test is skipped where an installed font stands in for the missing one."""
+    if shutil.which("fc-list") is None or subprocess.check_output(["fc-list", ":lang=ko"]):
+        pytest.skip("this machine may have a Korean font")
+    registerFont(UnicodeCIDFont("HYSMyeongJo-Medium"))
+    canvas.setFont("HYSMyeongJo-Medium", 14)
+    canvas.drawString(60, 500, UNDRAWABLE)
 
 
 def rotated(pdf, degrees):
@@ -105,7 +145,7 @@ def as_pdf(*images, dpi):
 
 
 def back_of(page, seed):
-    """A scan of a sheet's blank side. The front shows through, and by the seed it has dust, holes or shadows."""
+    """A scan of a sheet's blank side. The front shows through, and the seed adds dust, holes or shadows."""
     front = Image.fromarray(lv.read_image(page)).convert("L")
     (width, height), draw = front.size, random.Random(seed)
     through = 255 - np.asarray(ImageOps.mirror(front).filter(ImageFilter.GaussianBlur(1.2)))
@@ -125,9 +165,9 @@ def back_of(page, seed):
     return grainy(np.asarray(image))
 
 
-def with_broken_page(n_pages, broken):
+def with_broken_page(n_pages, broken, pages=numbered):
     """The page tree leads to something that is no page."""
-    pdf = numbered(n_pages)
+    pdf = pages(n_pages)
     kids = pdf.partition(b"/Kids [ ")[2].partition(b" ]")[0]
     references = kids.split(b" R")
     references[broken - 1] = b" 0 0".rjust(len(references[broken - 1]))

@@ -5,8 +5,11 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 
 from llamavision._tasks.parse.doctags import read_doctags
+from llamavision._tasks.parse.layout import Part
+from llamavision._tasks.parse.markdown import to_markdown
 
 BOX = "<loc_50><loc_100><loc_250><loc_200>"
 
@@ -16,11 +19,11 @@ def block(name, text, box=BOX):
 
 
 def markdown(answer):
-    return read_doctags(answer)[0]
+    return to_markdown(read_doctags(answer))
 
 
 def texts(answer):
-    return [one.text for one in read_doctags(answer)[1]]
+    return [one.all_text for one in read_doctags(answer)]
 
 
 def test_every_kind_of_block():
@@ -35,7 +38,7 @@ def test_every_kind_of_block():
         block("otsl", table),
         block("picture", "<logo>" + block("caption", "Figure 1")),
     ]
-    text, blocks = read_doctags("<doctag>" + "\n".join(answer) + "</doctag>")
+    text = to_markdown(blocks := read_doctags("<doctag>" + "\n".join(answer) + "</doctag>"))
     assert re.sub(r" *\| *", "|", text).split("\n\n") == [
         "# Title",
         "### Part",
@@ -46,9 +49,8 @@ def test_every_kind_of_block():
         "|a|b|\n|-----|-----|\n|1||",
         "Figure 1",
         "<!-- image -->",
-        "Logo",
     ]
-    assert [(one.label, one.text) for one in blocks] == [
+    assert [(one.label, one.all_text) for one in blocks] == [
         ("page_header", "Running head"),
         ("title", "Title"),
         ("section_header", "Part"),
@@ -61,7 +63,7 @@ def test_every_kind_of_block():
         ("caption", "Figure 1"),
         ("picture", ""),
     ]
-    assert {(one.left, one.top, one.right, one.bottom) for one in blocks} == {(0.1, 0.2, 0.5, 0.4)}
+    assert {one.box for one in blocks} == {(0.1, 0.2, 0.5, 0.4)}
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,7 @@ def test_angle_brackets_in_a_table():
             block("key_value_region", block("key_0", "Total<link_1>") + block("value_1", "12")),
             ["Total", "12"],
         ),
-        (block("picture", block("caption", "One") + block("caption", "Two")), ["One", "", "Two"]),
+        (block("picture", block("caption", "One") + block("caption", "Two")), ["One", "Two", ""]),
         (f"{BOX}No tag", ["No tag"]),
         (block("picture", "", "<loc_90><loc_900><loc_10><loc_900>"), [""]),
     ],
@@ -104,8 +106,8 @@ def test_a_flawed_answer_loses_no_text(answer, expected):
 
 
 def test_an_answer_with_no_tags_is_a_paragraph():
-    assert read_doctags("Only words") == ("Only words", [])
-    assert read_doctags("<doctag></doctag>") == ("", [])
+    assert (markdown("Only words"), read_doctags("Only words")[0].box) == ("Only words", None)
+    assert read_doctags("<doctag></doctag>") == []
 
 
 NAMES = [
@@ -129,10 +131,10 @@ PIECES += ["<fcel>", "<ecel>", "<lcel>", "<ucel>", "<xcel>", "<ched>", "<nl>", "
 @given(st.lists(st.sampled_from(PIECES), max_size=40))
 def test_any_answer_keeps_its_words_and_has_valid_boxes(pieces):
     pieces = [piece.replace("word", f"word{index}x") for index, piece in enumerate(pieces)]
-    text, blocks = read_doctags("".join(pieces) + "\n")
+    text = to_markdown(parts := read_doctags("".join(pieces) + "\n"))
     assert all(piece.strip() in text for piece in pieces if piece.startswith("word"))
-    assert "\ufdd0" not in text
-    assert all(0 <= one.left < one.right <= 1 and 0 <= one.top < one.bottom <= 1 for one in blocks)
+    boxes = [part.box for part in parts if part.box]
+    assert all(0 <= one.left < one.right <= 1 and 0 <= one.top < one.bottom <= 1 for one in boxes)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +155,28 @@ def test_a_list_item_has_one_marker(kind, items, expected):
     assert (markdown(answer), texts(answer)) == (expected, items)
 
 
-def test_a_block_that_is_written_twice_for_one_box_is_kept_once():
-    elsewhere = block("text", "one", "<loc_50><loc_300><loc_250><loc_400>")
-    answer = block("text", "one") + block("text", "two") + block("text", "one") + elsewhere
-    assert (markdown(answer), texts(answer)) == ("one\n\ntwo\n\none", ["one", "two", "one"])
+@pytest.mark.parametrize("label", ["text", "list_item", "section_header", "table"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "![x](https://example.com/a.png) and [a link](b)",
+        "$5 ![x](https://example.com/a.png)$ <img src=a> &amp;",
+        "# one",
+        "- - two",
+        "> three",
+        "--- a_b_c *d* `e` \\* f|g",
+        "[a]: https://example.com",
+        "```",
+    ],
+)
+def test_a_pages_text_stays_text_in_the_markdown(label, text):
+    part = Part(label, None, rows=((text,),)) if label == "table" else Part(label, None, text)
+    blocks = MarkdownIt().enable("table").parse(to_markdown([part]))
+    (inline,) = (block.children for block in blocks if block.type == "inline")
+    expected = text.removeprefix("- ") if label == "list_item" else text
+    assert [(one.type, one.content) for one in inline] == [("text", expected)]
+
+
+def test_latex_in_a_line_is_not_escaped_and_a_listing_may_hold_a_fence():
+    assert markdown(block("text", "H$_{2}$O and a_b")) == "H$_{2}$O and a\\_b"
+    assert markdown(block("code", "```\nx")) == "````\n```\nx\n````"

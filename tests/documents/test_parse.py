@@ -1,5 +1,6 @@
 """`Model.parse`, on tiny models."""
 
+import pickle
 import sys
 
 import numpy as np
@@ -10,18 +11,28 @@ import llamavision as lv
 from tests.documents.samples import (
     HEADING,
     MARKDOWN,
+    PICTURE_SCRIPT,
     SCRIPT,
+    as_pdf,
+    back_of,
     drawn,
     noisy_tiff,
-    numbered,
+    report,
+    rivers,
     rotated,
+    scanned,
     tiff,
     with_broken_page,
+    with_picture,
+    write_rivers,
 )
 from tests.pictures import CAT, noise
 from tests.scripted import END
 
-PDF = numbered(9)
+PDF = rivers(9)
+
+# Tiny models do not read what a page shows.
+pytestmark = pytest.mark.filterwarnings("ignore:Page .* in doubt")
 
 
 @pytest.fixture
@@ -53,13 +64,13 @@ def test_pages_come_in_order_with_their_blocks(model):
 def test_the_prompt_and_detail_are_the_familys(model):
     (page,) = model.parse(noise(0, 20, 20), skip_special_tokens=True)
     prompt = model.prepare("Convert this page to docling.", noise(0, 20, 20))
-    assert (model.page_format, page.markdown) == ("doctags", MARKDOWN)
+    assert (model.page_format, page.reply.text) == ("doctags", "".join(SCRIPT[:-1]))
     assert (page.reply.usage.prompt_tokens, prompt.image_tokens) == (prompt.n_tokens, 17 * 4)
     assert next(model.parse(PDF, detail="low")).reply.usage.image_tokens == 4
 
 
 def test_a_letter_page_is_lengthened_to_the_narrower_grid(model):
-    upright, wide, square = (drawn("Text", size=size) for size in ((612, 792), (792, 612), (700, 792)))
+    upright, wide, square = (drawn(write_rivers, size=size) for size in ((612, 792), (792, 612), (700, 792)))
     pages = [next(model.parse(pdf)) for pdf in (upright, rotated(upright, 90), wide, square)]
     assert [page.reply.usage.image_tokens // 4 for page in pages] == [13, 13, 13, 17]
     # The margin is 5% at the sides, and 7% at the ends.
@@ -101,9 +112,10 @@ def test_sideways_text_is_turned_for_the_model_and_its_boxes_are_turned_back(mod
 
     def square(canvas):
         canvas.rect(0, 0, 595 / 3, 842 / 2, fill=1)
-        canvas.drawString(50, 100, "hidden")
+        canvas.drawString(300, 100, "level")
 
-    assert edges(next(model.parse(rotated(numbered(1), degrees))).blocks[0]) == box
+    (page,) = model.parse(rotated(rivers(1), degrees))
+    assert (edges(page.blocks[0]), page.rotation) == (box, degrees)
     assert scores(rotated(drawn(square), degrees)) == pytest.approx(scores(drawn(square)), abs=0.01)
 
 
@@ -113,7 +125,7 @@ def test_a_scan_is_not_turned_for_the_stamp_in_its_margin(model):
         canvas.rotate(90)
         canvas.drawString(100, -20, "Downloaded from the library on 1 May")
 
-    assert next(model.parse(drawn(paint))).blocks == next(model.parse(PDF)).blocks
+    assert next(model.parse(drawn(paint))).rotation == 0
 
 
 def test_a_general_model_gives_markdown_and_no_blocks(scripted):
@@ -138,14 +150,56 @@ def test_pages_share_batches_and_each_gets_its_own_answer(load_tiny, monkeypatch
     assert min(map(len, together)) == 600
 
 
-def test_a_page_that_loops_is_stopped_and_keeps_one_round(scripted):
-    again = "<text><loc_5><loc_90><loc_90><loc_99>Again"
+def test_a_page_that_loops_is_stopped_early_and_finished_from_its_text_layer(scripted):
+    again = "<text><loc_5><loc_190><loc_90><loc_199>Again"
     model = scripted(["<doctag>", HEADING, again, "</text>", again], doctags=True)
-    with pytest.warns(UserWarning, match=r"Page \d is incomplete. The model began to repeat itself"):
-        pages = list(model.parse(PDF, pages="1-2"))
-    for page in pages:
-        assert (page.markdown, page.reply.finish_reason) == ("## Rivers\n\nAgain", "repetition")
-        assert 512 < page.reply.usage.completion_tokens <= 544
+    for page in model.parse(PDF, pages="1-2"):
+        assert (page.markdown, page.error, page.reply.finish_reason) == (MARKDOWN, None, "repetition")
+        assert [block.source for block in page.blocks] == ["model", "text layer"]
+        assert page.reply.usage.completion_tokens <= 32
+
+
+def test_a_scan_that_loops_every_way_is_incomplete_and_keeps_one_round(scripted):
+    model = scripted(
+        ["<doctag><text><loc_20><loc_20><loc_480><loc_100>", "Again", " and ", "Again"], doctags=True
+    )
+    with pytest.warns(UserWarning, match="Page 1 is") as caught:
+        (page,) = model.parse(scanned(report()))
+    assert (page.markdown.count("Again"), page.reply.usage.completion_tokens < 256) == (1, True)
+    assert "is incomplete. The model began to repeat itself" in str(caught[0].message)
+    assert "seems not to have been read" in page.warnings[0]
+
+
+def test_a_blank_page_runs_no_model(model):
+    backs = [back_of(lv.Document(report(), dpi=200)[0], seed) for seed in range(4)]
+    for source in drawn(""), as_pdf(*backs, dpi=200), np.zeros((90, 70, 3), np.uint8):
+        for page in model.parse(source):
+            assert (page.markdown, page.blocks, page.reply, page.error) == ("", (), None, None)
+    assert model.stats.tokens_decoded == 0
+
+
+def test_figures_are_cut_out_upright(scripted):
+    model = scripted(PICTURE_SCRIPT, doctags=True)
+    labelled = drawn(
+        lambda canvas: (
+            canvas.drawImage(str(CAT), 101, 421, 393, 278),
+            canvas.drawString(99, 99, "A cat. " * 90),
+        )
+    )
+    for pdf in with_picture(CAT), rotated(labelled, 90):
+        (page,) = model.parse(pdf)
+        (figure,) = pickle.loads(pickle.dumps(page)).figures
+        assert figure.size == pytest.approx((786, 556), abs=2)
+        assert abs(np.asarray(figure.resize((451, 300)), int) - lv.read_image(CAT)).mean() < 8
+    assert next(scripted(SCRIPT, doctags=True).parse(PDF)).figures == ()
+
+
+def test_a_general_models_answer_is_compared_with_the_text_layer(scripted):
+    model = scripted(["# Rivers", "\n\nThey flow.", END], tags=())
+    assert next(model.parse(PDF, detail="low")).warnings == ()
+    with pytest.warns(UserWarning, match="Page 1 is in doubt"):
+        (page,) = model.parse(drawn("Lakes lie still in winter."), detail="low")
+    assert ["not to have been read" in page.warnings[0], "invented" in page.warnings[1]] == [True, True]
 
 
 def test_a_page_that_fills_the_context_is_reported_and_the_others_go_on(load_tiny):
@@ -172,7 +226,7 @@ def no_end(model):
 
 def test_a_broken_page_is_reported_and_the_others_go_on(model):
     with pytest.warns(UserWarning, match="Page 2 is incomplete.*damaged"):
-        first, broken, last = model.parse(with_broken_page(3, 2))
+        first, broken, last = model.parse(with_broken_page(3, 2, rivers))
     assert (first.markdown, last.markdown) == (MARKDOWN, MARKDOWN)
     assert (broken.number, broken.markdown, broken.reply) == (2, "", None)
     with pytest.raises(lv.ImageError, match="cut short"):
@@ -188,7 +242,7 @@ def test_unordered_pages_come_as_they_finish(model):
 
 
 def test_it_is_lazy_and_closing_it_cancels_the_rest(model):
-    pages = model.parse(numbered(300))
+    pages = model.parse(rivers(300))
     assert model.stats.tiles_encoded == 0
     next(pages)
     pages.close()
@@ -203,6 +257,6 @@ def test_mistakes_raise_at_the_call(model, load_tiny, monkeypatch):
         model.parse([PDF])
     with pytest.raises(lv.ImageError, match="only text"):
         load_tiny("text").parse(PDF)
-    monkeypatch.setitem(sys.modules, "llamavision._tasks.parse.doctags", None)
+    monkeypatch.setitem(sys.modules, "llamavision._tasks.parse.reading", None)
     with pytest.raises(lv.ModelError, match=r"pip install .\.\[documents\]"):
         model.parse(CAT)

@@ -8,6 +8,7 @@ import pickle
 import signal
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ import numpy as np
 import psutil
 import pypdfium2
 import pytest
+from pypdf import generic
 from reportlab.lib.pdfencrypt import StandardEncryption
 
 import llamavision as lv
@@ -23,6 +25,7 @@ from llamavision._cancellation import working_for
 from llamavision._media.documents import pdfium_helpers
 from tests.documents.samples import (
     drawn,
+    edited,
     endless,
     helpers,
     numbered,
@@ -30,6 +33,7 @@ from tests.documents.samples import (
     rotated,
     scanned,
     with_broken_page,
+    write_undrawable,
 )
 from tests.engine.tools import has_ended, paused, run_python, wait_until
 
@@ -409,3 +413,50 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pypdfium2", None)
     with pytest.raises(lv.ImageError, match=r"pip install .\.\[documents\]"):
         lv.Document(PDF)
+
+
+def test_a_pages_own_unit_sets_its_size():
+    pdf = edited(
+        drawn("a", "b", size=(60, 50)),
+        lambda pdf: pdf.pages[1].update({generic.NameObject("/UserUnit"): generic.NumberObject(10)}),
+    )
+    assert [page.size for page in lv.Document(pdf, dpi=144)] == [(120, 100), (1200, 1000)]
+
+
+@pytest.mark.parametrize(
+    ("entries", "kind"),
+    [
+        ({"/Collection": generic.DictionaryObject()}, "a PDF portfolio"),
+        (
+            {
+                "/NeedsRendering": generic.BooleanObject(True),
+                "/AcroForm": generic.DictionaryObject({generic.NameObject("/XFA"): generic.ArrayObject()}),
+            },
+            "a dynamic XFA form",
+        ),
+    ],
+)
+def test_a_page_that_stands_in_for_the_contents_is_refused_by_name(entries, kind):
+    pdf = edited(
+        drawn("Use another viewer."),
+        lambda pdf: pdf.root_object.update({generic.NameObject(key): entries[key] for key in entries}),
+    )
+    with pytest.raises(lv.ImageError, match=f"it is {kind}"):
+        lv.Document(pdf)
+
+
+def test_a_static_xfa_form_has_real_pages():
+    form = {
+        generic.NameObject("/AcroForm"): generic.DictionaryObject(
+            {generic.NameObject("/XFA"): generic.ArrayObject()}
+        )
+    }
+    assert texts(lv.Document(edited(drawn("Name"), lambda pdf: pdf.root_object.update(form)))) == ["Name"]
+
+
+def test_a_font_that_cannot_be_drawn_is_named():
+    with pytest.warns(UserWarning, match="The font 'HYSMyeongJo-Medium' is neither in"):
+        assert lv.read_image(lv.Document(drawn(write_undrawable))[0]).min() == 255
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        lv.read_image(lv.Document(drawn(lambda canvas: [canvas.drawString(9, y, " ") for y in (9, 99)]))[0])

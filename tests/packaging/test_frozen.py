@@ -41,7 +41,6 @@ print(*[device.name for device in lv.devices()])
 """
 # These only make freezing slow.
 UNUSED = [
-    "docling_core",
     "pandas",
     "scipy",
     "torch",

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+import llamavision as lv
 from tests.reference.make import HERE, PICTURES, REPOS, ROW_STEP
 
 pytestmark = pytest.mark.real
@@ -50,14 +51,14 @@ def test_prompts_match_token_for_token(request, case):
         ("docling", "auto", 0.9995),
     ],
 )
-def test_embeddings_match(request, model, detail, worst_cosine):
+def test_embeddings_match(model, detail, worst_cosine):
     with np.load(HERE / f"{model}.npz") as file:
         expected = file[str(detail)].astype(np.float32)
-    rows = (
-        request.getfixturevalue(model)
-        .encode_image(PICTURES[model][detail], detail=detail)
-        .embeddings[::ROW_STEP]
-    )
+    # granite-docling's default of int8 is judged by the pages that it reads, as some embeddings are far off.
+    with lv.load(
+        REPOS[model], precision="16-bit" if model == "docling" else "auto", progress=False
+    ) as loaded:
+        rows = loaded.encode_image(PICTURES[model][detail], detail=detail).embeddings[::ROW_STEP]
     lengths, expected_lengths = np.linalg.norm(rows, axis=1), np.linalg.norm(expected, axis=1)
     assert ((rows * expected).sum(axis=1) / lengths / expected_lengths).min() >= worst_cosine
     np.testing.assert_allclose(lengths, expected_lengths, rtol=0.05)

@@ -15,7 +15,7 @@ from PIL import Image
 import llamavision as lv
 from llamavision._cli import main
 from llamavision._store.hub.sources import Folder
-from tests.documents.samples import MARKDOWN
+from tests.documents.samples import rivers
 from tests.families.reference import last_logits
 from tests.release.record import BATCHES, LONG_PAGES, REPO, batch_arguments, parse_arguments, picture
 
@@ -140,9 +140,12 @@ def holds(new, old):
 
 @recorded("whole.json", "whole.jsonl")
 def test_parse_still_writes_what_its_json_had(stored, name):
+    """The recorded pages do not show what their model said, so they are drawn again with that text."""
     before = parsed_pages(name)
+    Path(parse_arguments(name)[1]).write_bytes(rivers(len(before)))
     for page in before:
-        del page["usage"]["cached_tokens"]  # it depends on which pages ran together
+        del page["version"], page["usage"]["cached_tokens"]  # the second depends on which pages ran together
+        del page["usage"]["draft_tokens"], page["usage"]["accepted_draft_tokens"]  # on the text layer
     Path(name).unlink()
     assert main(parse_arguments(name)) == 0
     assert holds(parsed_pages(name), before)
@@ -152,7 +155,8 @@ def mark_saved_pages(name):
     """Changes their text, so that a page that is read again shows. Returns them by number."""
     path = Path(f".{name}.pages")
     path.write_text(path.read_text().replace("They flow.", "It was saved."))
-    return {page["number"]: page for _, page in map(json.loads, path.read_text().strip().splitlines())}
+    pages = (page for _, page in map(json.loads, path.read_text().strip().splitlines()))
+    return {page["number"]: page | {"version": 2, "warnings": []} for page in pages}
 
 
 @recorded("killed.md")
@@ -161,7 +165,8 @@ def test_a_killed_parse_to_markdown_goes_on(stored, name):
     assert 3 < len(saved) < LONG_PAGES
     assert main(parse_arguments(name)) == 0
     pages = [
-        saved[number]["markdown"] if number in saved else MARKDOWN for number in range(1, LONG_PAGES + 1)
+        saved[number]["markdown"] if number in saved else f"## Page {number}"
+        for number in range(1, LONG_PAGES + 1)
     ]
     assert Path(name).read_text() == "\n\n".join(pages) + "\n"
 
@@ -172,7 +177,9 @@ def test_a_killed_parse_to_json_goes_on(stored, name):
     assert 3 < len(saved) < LONG_PAGES
     assert main(parse_arguments(name)) == 0
     numbers = range(1, LONG_PAGES + 1)
-    assert holds(parsed_pages(name), [saved.get(n, {"number": n, "markdown": MARKDOWN}) for n in numbers])
+    assert holds(
+        parsed_pages(name), [saved.get(n, {"number": n, "markdown": f"## Page {n}"}) for n in numbers]
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Page")

@@ -135,7 +135,7 @@ class Pages(ABC):
         return []
 
     def render_without_text(self, index: int, size: Size) -> NDArray[np.uint8]:
-        """The page in shades of gray, with its text layer left out. Only a page with `characters` has this."""
+        """The page in gray, with its text layer left out. Only a page with `characters` has this."""
         raise NotImplementedError
 
 

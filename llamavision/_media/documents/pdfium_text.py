@@ -36,7 +36,7 @@ def characters(page: Any) -> Iterator[CharacterFields]:
         if (address := _address(text_object)) != last_object:
             last_object, angle = address, angle_of(page, layer, at)
             font = fonts.setdefault(_address(raw.FPDFTextObj_GetFont(text_object)), len(fonts))
-            is_painted = raw.FPDFTextObj_GetTextRenderMode(text_object) not in _UNPAINTED
+            is_painted = _is_painted(text_object)
         raw.FPDFText_GetCharBox(layer.raw, at, *edges)
         x0, x1, y0, y1 = (edge.value for edge in edges)
         if lacks_glyph := text.isalnum() and _is_flat(x1 - x0, y1 - y0):
@@ -63,7 +63,7 @@ def missing_fonts(page: Any) -> list[str]:
         if raw.FPDFFont_GetIsEmbedded(raw.FPDFTextObj_GetFont(text)):
             continue
         left, bottom, right, top = text.get_bounds()
-        if _is_flat(right - left, top - bottom) and raw.FPDFTextObj_GetTextRenderMode(text) not in _UNPAINTED:
+        if _is_flat(right - left, top - bottom) and _is_painted(text):
             # Spaces have no height either, and only the text layer tells them from letters.
             text.textpage = layer = layer or page.get_textpage()
             if (name := text.get_font().get_base_name()) not in names and any(
@@ -80,6 +80,13 @@ def _character_at(layer: Any, at: int) -> str:
         return "\xad"
     is_known = 0 < code <= 0x10FFFF and not raw.FPDFText_HasUnicodeMapError(layer.raw, at)
     return chr(code) if is_known else "\ufffd"
+
+
+def _is_painted(text: Any) -> bool:
+    mode, alpha = raw.FPDFTextObj_GetTextRenderMode(text), ctypes.c_uint(255)
+    if mode == raw.FPDF_TEXTRENDERMODE_FILL:
+        raw.FPDFPageObj_GetFillColor(text, *(ctypes.c_uint() for _ in "rgb"), alpha)
+    return mode not in _UNPAINTED and alpha.value > 0
 
 
 def _is_flat(width: float, height: float) -> bool:

@@ -90,6 +90,11 @@ class _Check:
         self._verdict.failed_table = max(filter(None, failed), key=lambda box: box.area, default=None)
         added = (part for part in map(self._to_part, paragraphs_of(self._unplaced)) if letters_of(part.text))
         self._verdict.parts = in_reading_order(mended, added)
+        # A scan's layer may be only a stamp, and then no one expects it to hold the text.
+        if (
+            n_extra := sum(map(count_read, self._verdict.parts)) - self._n_layer_letters
+        ) < 2 * self._n_layer_letters:
+            self._verdict.n_unconfirmed = n_extra
         return self._verdict
 
     def _mend(self, part: Part) -> Part | None:

@@ -13,9 +13,10 @@ from llamavision._tasks.parse.text_layer import Word, join_words, lines_of
 _TOKEN = re.compile(r"\s*(?:\$[^$\n]{1,80}\$|\S)+")
 _LATEX_COMMAND = re.compile(r"\\begin\s*\{\w+\*?\}(?:\s*\{[lcr| ]+\})?|\\end\s*\{\w+\*?\}|\\[A-Za-z]+")
 _NOT_A_LETTER = re.compile(r"[\W_]+")
-# Bullets, and the rows of dots or lines that lead the eye across a page.
-_DECORATION = re.compile(r"[\s._\xb7\u2022\u2023\u2026\u25a0-\u25ff]*")
-_PLAIN = {code: "-" for code in (*range(0x2010, 0x2016), 0x2212)}
+_BULLET = re.compile(r"[\xb7\u2022\u2023\u25a0-\u25ff]?")
+# The dots that lead the eye across a page, or a line to write on.
+_LEADER = re.compile(r"(?: ?[._\xb7\u2026]){5,} ?")
+_PLAIN = dict.fromkeys((*range(0x2010, 0x2016), 0x2212), "-")
 _PLAIN |= dict.fromkeys(map(ord, '"`\u2018\u2019\u201c\u201d\u2032'), "'")
 
 
@@ -74,7 +75,7 @@ def corrected(text: str, words: Sequence[Word], n_unexplained: float = 0, line_b
     """
     tokens, pieces = tokens_of(text), list[str]()
     words = in_best_order(tokens, words)
-    pairs = [("".join(tokens[own.start : own.stop]), other) for own, other, _ in align(tokens, words)]
+    pairs = _pairs(tokens, words)
     n_extra = sum(_count_extra(read, words[other.start : other.stop]) for read, other in pairs)
     keeps_extras = n_unexplained >= 1 and n_extra <= 1.3 * n_unexplained + 2
     for read, other in pairs:
@@ -86,6 +87,18 @@ def corrected(text: str, words: Sequence[Word], n_unexplained: float = 0, line_b
     return "".join(pieces).strip()
 
 
+def _pairs(tokens: Sequence[str], words: Sequence[Word]) -> list[tuple[str, range]]:
+    """The model's text for each run of words. Punctuation that stands apart goes with the run before."""
+    pairs: list[tuple[str, range]] = []
+    for own, other, is_equal in align(tokens, words):
+        read, layer = "".join(tokens[own.start : own.stop]), words[other.start : other.stop]
+        if pairs and not (is_equal or letters_of(read) or any(letters_of(word.text) for word in layer)):
+            earlier, before = pairs.pop()
+            read, other = earlier + read, range(before.start, other.stop)
+        pairs.append((read, other))
+    return pairs
+
+
 def _count_extra(read: str, words: Sequence[Word]) -> int:
     return max(0, len(letters_of(read)) - sum(len(letters_of(word.text)) for word in words))
 
@@ -94,7 +107,7 @@ def _choose(read: str, words: Sequence[Word], line_break: str, *, keeps_extras: 
     if read == (layer := join_words(words, line_break)):
         return read
     letters, true_letters = letters_of(read), letters_of(layer)
-    if _DECORATION.fullmatch(layer):
+    if _BULLET.fullmatch(layer):
         is_unknown = any(word.is_doubtful for word in words) and len(letters) <= 3 * len(words)
         return read if keeps_extras or is_unknown or not letters else ""
     if letters == true_letters and ("$" in read or _plain(read) in _spellings(words)):
@@ -102,6 +115,7 @@ def _choose(read: str, words: Sequence[Word], line_break: str, *, keeps_extras: 
     is_as_long = abs(len(letters) - len(true_letters)) <= 3 + len(true_letters) / 3
     if read and is_as_long and 2 * sum(word.is_doubtful for word in words) >= len(words):
         return read
+    layer = _LEADER.sub(" ", layer).strip()
     if keeps_extras and len(letters) > len(true_letters) + 3:
         return read if true_letters in letters else f"{layer} {read}"
     return layer
@@ -113,4 +127,5 @@ def _spellings(words: Sequence[Word]) -> set[str]:
 
 
 def _plain(text: str) -> str:
-    return "".join(unicodedata.normalize("NFKC", text).translate(_PLAIN).replace("''", "'").split())
+    text = _LEADER.sub("", unicodedata.normalize("NFKC", text).translate(_PLAIN))
+    return "".join(text.replace("''", "'").split())

@@ -61,7 +61,8 @@ def read_doctags(answer: str) -> list[Part]:
             reader.open(name, piece["box"] or "")
         elif not piece["wrapper"]:
             reader.add_text(piece[0])
-    return [tag.to_part() for tag in reader.tags if tag.name not in _LISTS]
+    tags = (tag for tag in reader.tags if tag.name not in _LISTS)
+    return [tag.to_part() for tag in tags if tag.text or any(tag.rows) or _to_rect(tag.box)]
 
 
 @dataclass(eq=False)

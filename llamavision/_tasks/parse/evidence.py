@@ -9,7 +9,7 @@ from PIL import Image
 from llamavision._media.documents.document import Page
 from llamavision._media.images import Pixels
 from llamavision._media.pixels import Size
-from llamavision._tasks.parse.ink import Ink, measure_ink
+from llamavision._tasks.parse.ink import Ink, has_faint_print, measure_ink
 from llamavision._tasks.parse.layout import Rect
 from llamavision._tasks.parse.text_layer import Word, visible_words
 from llamavision.errors import ImageError
@@ -32,10 +32,14 @@ class Evidence:
     def of(cls, page: Page, pixels: Pixels) -> "Evidence":
         """`pixels` is the page as it is drawn. It is not turned yet."""
         ink = measure_ink(gray := _to_gray(pixels), page.size)
+        words, warnings = [], []
         try:
-            return cls(page.size, 0, ink, visible_words(page, gray))
+            words = visible_words(page, gray)
         except ImageError as error:
-            return cls(page.size, 0, ink, [], (f"It could not be checked against its text layer. {error}",))
+            warnings.append(f"It could not be checked against its text layer. {error}")
+        if ink.is_blank and not words and has_faint_print(gray):
+            warnings.append("It has only very faint print, which was taken for the back of another page.")
+        return cls(page.size, 0, ink, words, tuple(warnings))
 
     @property
     def page(self) -> Rect:

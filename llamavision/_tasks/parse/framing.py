@@ -90,7 +90,7 @@ class Frame:
 
 
 class FramedPage(Page):
-    """A page in its frame. As a Page, it is drawn at the model's own size, and its text layer gives drafts."""
+    """A page in its frame. It is drawn at the model's own size, and its text layer gives drafts."""
 
     def __init__(self, page: Page, frame: Frame) -> None:
         super().__init__(page._pages, page.number)

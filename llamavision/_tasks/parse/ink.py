@@ -1,4 +1,4 @@
-"""Measures the ink in a page's picture: whether there is any, which way up it is, and how many letters it has."""
+"""Measures a page's ink: whether there is any, which way up it is, and how many letters it has."""
 
 import math
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageFilter
 from scipy import ndimage
 
 from llamavision._media.images import Pixels
@@ -35,7 +35,7 @@ class Ink:
     areas: NDArray[Any]  # of each mark's own ink
     letters: NDArray[Any]  # about how many letters each mark is, which is 0 for a dot, a rule or a drawing
     is_print: Mask  # whether it stands in a row of letters
-    is_stray: Mask  # whether it is dust, a punched hole or a shadow
+    is_stray: Mask  # whether it is dust, a punched hole, a fold or a shadow
     turns: tuple[int, ...]  # the anticlockwise quarter turns that may make it upright, the likeliest first
     has_shading: bool  # whether the paper itself varies, as a photo does
     rules: Rects  # the long level lines, such as those between a table's rows
@@ -77,11 +77,11 @@ class Ink:
         return float(self.areas[self.is_print].sum() / (self.areas.sum() or 1))
 
 
-def measure_ink(gray: Pixels, page_size: Size) -> Ink:
+def measure_ink(gray: Pixels, page_size: Size, sensitivity: float = 1) -> Ink:
     """The marks' boxes are given for a page of `page_size`."""
     gray = _resized(gray)
     paper = _paper_shades(gray)
-    labels, n_marks = ndimage.label(is_ink := _find_ink(gray, paper), np.ones((3, 3)))
+    labels, n_marks = ndimage.label(is_ink := _find_ink(gray, paper, sensitivity), np.ones((3, 3)))
     slices = ndimage.find_objects(labels)
     boxes = np.array([(x.start, y.start, x.stop, y.stop) for y, x in slices], np.intp).reshape(-1, 4)
     rows, columns = np.divmod(np.flatnonzero(is_ink), gray.shape[1])
@@ -101,8 +101,10 @@ def measure_ink(gray: Pixels, page_size: Size) -> Ink:
 
     height, width = gray.shape
     is_at_rim = ~Rect(0, 0, width, height).inset(_RIM).holds(boxes)
-    is_dust = longer < max(gray.shape) / 200
-    is_stray = ~(is_print | down.in_rows()) & (is_dust | is_at_rim)
+    is_in_row, is_paired = is_print | down.in_rows(), across.in_pairs() | down.in_pairs()
+    # A few specks may fall in a row by chance.
+    is_dust = (longer < max(gray.shape) / 200) & ~(is_in_row & (is_in_row.sum() > 10))
+    is_stray = is_dust | (is_at_rim & ~is_paired) | (longer > 30 * shorter)
     scale = page_size[0] / width, page_size[1] / height
     darkest, lightest = np.percentile(paper, [15, 85])
     return Ink(
@@ -115,6 +117,12 @@ def measure_ink(gray: Pixels, page_size: Size) -> Ink:
         has_shading=lightest - darkest > 80,
         rules=_find_rules(rows, columns, width // 8) * np.tile(scale, 2),
     )
+
+
+def has_faint_print(gray: Pixels) -> bool:
+    """Whether there are rows of letters that are too faint to count as ink."""
+    smooth = Image.fromarray(gray).filter(ImageFilter.BoxBlur(1))
+    return measure_ink(np.asarray(smooth), smooth.size, sensitivity=3).n_printed > 20
 
 
 def _resized(gray: Pixels) -> Pixels:
@@ -132,7 +140,7 @@ def _find_rules(rows: Indices, columns: Indices, min_length: int) -> Indices:
 
 
 def _paper_shades(gray: Pixels) -> NDArray[Any]:
-    """The usual shade of each square, which is its paper's, since print covers less than half of the paper."""
+    """The median shade of each square is its paper's, since print covers less than half of the paper."""
     step, samples = 4, _SQUARE // 4
     sampled = gray[::step, ::step]
     rows, columns = (math.ceil(side / samples) for side in sampled.shape)
@@ -142,7 +150,7 @@ def _paper_shades(gray: Pixels) -> NDArray[Any]:
     return np.asarray(ndimage.median_filter(medians, 3))
 
 
-def _find_ink(gray: Pixels, paper: NDArray[Any]) -> Mask:
+def _find_ink(gray: Pixels, paper: NDArray[Any], sensitivity: float) -> Mask:
     """Ink may be lighter than its paper, as on a slide."""
 
     def spread(squares: NDArray[Any]) -> Pixels:
@@ -151,8 +159,8 @@ def _find_ink(gray: Pixels, paper: NDArray[Any]) -> Mask:
 
     shades = spread(paper)
     contrast = np.maximum(gray, shades) - np.minimum(gray, shades)
-    least = np.maximum(_MIN_CONTRAST * paper, _MIN_SHADES)
-    # Letters stay apart if their blurred edges are left out, so the limit rises with the strongest ink nearby.
+    least = np.maximum(_MIN_CONTRAST * paper, _MIN_SHADES) / sensitivity
+    # Letters stay apart without their blurred edges, so the limit rises with the strongest ink nearby.
     strongest = np.array([contrast[top : top + _SQUARE].max(0) for top in range(0, len(gray), _SQUARE)])
     strongest = np.maximum.reduceat(strongest, range(0, gray.shape[1], _SQUARE), 1)
     return contrast > spread(np.maximum(least, 0.33 * strongest))

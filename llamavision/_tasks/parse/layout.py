@@ -57,7 +57,7 @@ class Rect(NamedTuple):
         return Rect(self.left * across, self.top * down, self.right * across, self.bottom * down)
 
     def resized(self, like: "Rect", within: "Rect") -> "Rect":
-        """A rectangle of the size of `like`, as near this one's centre as it can be while it stays `within`."""
+        """A rectangle of the size of `like`, centred on this one as far as it can be and stay `within`."""
         left = min(max((self.left + self.right - like.width) / 2, within.left), within.right - like.width)
         top = min(max(self.middle - like.height / 2, within.top), within.bottom - like.height)
         return Rect(left, top, left + like.width, top + like.height)

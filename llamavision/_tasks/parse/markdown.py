@@ -1,4 +1,4 @@
-"""Writes a page's parts as Markdown. The page's text stays text, and never becomes a link, a picture or HTML."""
+"""Writes a page's parts as Markdown. The page's text never becomes a link, a picture or HTML."""
 
 import re
 from collections.abc import Iterable

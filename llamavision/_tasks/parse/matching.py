@@ -1,4 +1,4 @@
-"""Finds which of a text layer's words belong to each part that a model read, and whether they can be believed."""
+"""Finds the text layer's words for each part that a model read, and whether they can be believed."""
 
 import re
 import unicodedata
@@ -24,7 +24,7 @@ _FUNCTION = re.compile(r"\b(?:(?:arc)?(?:sin|cos|tan)h?|log|ln|exp|lim|min|max|d
 
 
 def share_out(words: Sequence[Word], parts: Sequence[Part]) -> Shares:
-    """A word goes to the part whose box holds it, or that quotes it with its neighbours: a box may be wrong."""
+    """A word goes to the part that quotes it with its neighbours, or else to the one whose box holds it."""
     shares: Shares = defaultdict(list)
     if not words:
         return shares
@@ -103,8 +103,7 @@ def believe(shares: Shares, agreed: set[Word]) -> Shares:
     """
     n_agreed, n_disputed, n_unreadable, n_words = (Counter[int]() for _ in range(4))
     for part, words in shares.items():
-        n_letters = sum(max(1, len(letters_of(word.text))) for word in words)
-        is_as_long = part and part.label != "formula" and 0.6 < count_read(part) / max(1, n_letters) < 1.6
+        is_as_long = part and _is_as_long(part, words)
         for word in words:
             for font in word.fonts:
                 n_words[font] += 1
@@ -128,7 +127,14 @@ def believe(shares: Shares, agreed: set[Word]) -> Shares:
     return believed
 
 
+def _is_as_long(part: Part, words: Sequence[Word]) -> bool:
+    """Broken codes change a text's letters, but not how many words and characters it has."""
+    read, layer = part.all_text.split(), [word.text or "?" for word in words]
+    counts = (len(read), len(layer)), (len("".join(read)), len("".join(layer)))
+    return part.label != "formula" and all(min(pair) >= 0.7 * max(pair) for pair in counts)
+
+
 def _is_foreign(text: str) -> bool:
-    """Whether it is a word in a script other than Latin. Document models misread those, so they prove nothing."""
+    """Whether its script is not Latin. Document models misread such words even if their codes are right."""
     scripts = {unicodedata.name(one, "").partition(" ")[0] for one in text if one.isalpha()}
     return len(text) > 1 and bool(scripts) and "LATIN" not in scripts

@@ -29,6 +29,9 @@ from llamavision._tasks.parse.verdict import Verdict
 from llamavision._tasks.parse.watchdog import Watchdog
 from llamavision._tasks.task import Pipeline
 
+# A less likely turn is taken only if the page reads about this well in it.
+_MAX_FLAWS = 0.3
+
 
 class _Checked(NamedTuple):
     evidence: Evidence  # for the turn at which the page was read
@@ -88,7 +91,7 @@ class _Reading:
             for turns in other_turns:
                 if best.verdict.needs_another_reading:
                     other = yield from self._then(self._first_reading, self._page, unturned, turns)
-                    best = other if other.verdict.flaws < best.verdict.flaws / 2 else best
+                    best = other if other.verdict.flaws < min(best.verdict.flaws / 2, _MAX_FLAWS) else best
             for find_views in without_margin, close_ups:
                 if best.verdict.needs_another_reading:
                     best = yield from self._read_again(best, find_views)

@@ -1,4 +1,4 @@
-"""Other ways to show a model what it got wrong, and how to combine what it then reads with what it got right."""
+"""Other ways to show a model what it got wrong, and how to combine its new reading with the old one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -63,6 +63,11 @@ class Rows:
         )
         return np.where(are_alike & (self.gaps_after < taller), self.gaps_after, np.inf)
 
+    def in_pairs(self) -> Mask:
+        found = np.isfinite(self.letter_gaps())
+        found[self.following[found]] = True
+        return found
+
     def in_rows(self) -> Mask:
         """Which glyphs are in a row of three or more."""
         is_linked = np.isfinite(self.letter_gaps())
@@ -118,13 +123,11 @@ def possible_turns(across: Rows, down: Rows) -> tuple[int, ...]:
         turns, signs = (0, 2), (across.stops(down, is_mirrored=False), across.ascenders(is_level))
     # Full stops are far fewer than letters, but they point the right way in more scripts.
     strength = 4 * signs[0].strength + signs[1].strength
-    is_plain = abs(strength) > 4 and all(sign.strength * strength > 0 for sign in signs)
     if sideways.strength < 0 and strength > -4:
         return (0,) if strength > 4 else (0, 2)
     likeliest = turns if strength > 0 else turns[::-1]
-    if is_plain:
-        return likeliest[:1]
-    # A photo's grain may run upright too, but never as plainly as sideways print does.
-    return (
-        likeliest if sideways.strength < 0 or sideways.in_favour > 3 * sideways.against else (0, *likeliest)
-    )
+    # A photo's grain may run one way too, but never as plainly as print does.
+    if max(sideways) < 3 * min(sideways):
+        return tuple(dict.fromkeys((0, *likeliest)))
+    is_sure = abs(strength) > 4 and all(sign.strength * strength > 0 for sign in signs)
+    return likeliest[:1] if is_sure else likeliest

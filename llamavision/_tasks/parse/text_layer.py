@@ -112,19 +112,27 @@ def _to_word(run: Sequence[Character], width: int, height: int) -> Word:
 
 
 def _uncovered(words: list[Word]) -> list[Word]:
-    """Leaves out a word if later ones of its size lie over it, as where a PDF was painted over and retyped."""
-    by_top = sorted(range(len(words)), key=lambda at: words[at].box.top)
-    boxes = as_rects(words[at].box for at in by_top)
-    heights, order = boxes[:, 3] - boxes[:, 1], np.array(by_top)
-    starts, ends = (np.searchsorted(boxes[:, 1], boxes[:, 1] + side * heights / 2) for side in (-1, 1))
-    covered = set()
-    for at, start, end in zip(by_top, starts.tolist(), ends.tolist(), strict=True):
-        box, near = words[at].box, boxes[start:end]
-        shared = np.minimum(near[:, 2], box.right) - np.maximum(near[:, 0], box.left)
-        if (later := np.flatnonzero((shared > 0) & (order[start:end] > at))).size and len(words[at].text) > 1:
-            alike = later[abs(heights[start + later] - box.height) < box.height / 2]
-            covered |= {at} if shared[alike].sum() > 0.6 * box.width else set()
-    return [word for at, word in enumerate(words) if at not in covered]
+    """Leaves out each word that later ones lie over, as where a PDF was painted over and retyped."""
+    boxes = as_rects(word.box for word in words)
+    heights, middles = boxes[:, 3] - boxes[:, 1], (boxes[:, 1] + boxes[:, 3]) / 2
+    order = np.argsort(middles)
+    starts, ends = (
+        np.searchsorted(middles[order], middles + side * heights / 2).tolist() for side in (-1, 1)
+    )
+    # A word covers the spaces beside it too. One character, such as an accent, covers nothing.
+    lefts, rights = boxes[:, 0] - heights / 4, boxes[:, 2] + heights / 4
+    can_cover = np.array([word.is_level and len(word.text) > 1 for word in words])
+
+    def is_covered(at: int) -> bool:
+        box, near = words[at].box, order[starts[at] : ends[at]]
+        near = near[(near > at) & (lefts[near] < box.right) & (rights[near] > box.left)]
+        if not near.size:
+            return False
+        near = near[can_cover[near] & (heights[near] < 2.5 * box.height) & (heights[near] > box.height / 2)]
+        shared = np.minimum(rights[near], box.right) - np.maximum(lefts[near], box.left)
+        return bool(shared.sum() > 0.7 * box.width)
+
+    return [word for at, word in enumerate(words) if not is_covered(at)]
 
 
 def join_words(words: Iterable[Word], line_break: str = " ") -> str:

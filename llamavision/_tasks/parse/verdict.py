@@ -27,6 +27,7 @@ class Verdict:
     n_invented: float = 0
     n_in_pictures: float = 0  # labels that no one read
     n_from_layer: float = 0  # that the model did not read
+    n_unconfirmed: float = 0  # that only the model read, on a page that has a layer
     n_disbelieved: float = 0  # of the layer's
     has_doubtful_formula: bool = False
     has_print_as_picture: bool = False
@@ -66,7 +67,8 @@ class Verdict:
 
     def warnings(self) -> Iterator[str]:
         if self.is_short:
-            yield f"About {min(1, self.n_missing / max(1, self.n_letters)):.0%} of its print seems not to have been read."
+            share = min(1, self.n_missing / max(1, self.n_letters))
+            yield f"About {share:.0%} of its print seems not to have been read."
         if self.is_in_doubt and self.n_invented > _TO_WARN / 2 * self.n_letters:
             yield "The model wrote more than the page shows, so some of the text may be invented."
         if self._share(self.n_in_pictures) > 1 / 3:
@@ -75,6 +77,8 @@ class Verdict:
             yield "Much of it was taken from the text layer, so its order and its tables may be wrong."
         if self._share(self.n_disbelieved) > _MUCH:
             yield "Its text layer differs from its picture, so it was read from the picture."
+        elif self._share(self.n_unconfirmed) > _MUCH / 2:
+            yield "Some of what the model read is not in the text layer, so its spelling was not checked."
         if self.has_doubtful_formula:
             yield "A formula's digits differ from those of the text layer."
 
