@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import warnings
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import closing
@@ -23,7 +22,7 @@ from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
 from llamavision._requests.handle import Closing, in_thread, start
 from llamavision._tasks.parse.continued_tables import continued_markdown
-from llamavision._tasks.parse.parsed_page import ParsedPage
+from llamavision._tasks.parse.parsed_page import ParsedPage, warn_about
 from llamavision._tasks.parse.parser import ReadPage, list_pages, unread_page
 from llamavision._tasks.task import Compute, Pipeline, Request, Task
 from llamavision._threads import start_thread
@@ -193,10 +192,7 @@ def read_pages(
                     if pages[0]._pages.count == 1 or not isinstance(parsed, _PAGE_ERRORS):
                         raise parsed
                     parsed = unread_page(pages[index], parsed)
-                if parsed.error:
-                    warnings.warn(f"Page {parsed.number} is incomplete. {parsed.error}", stacklevel=3)
-                for doubt in parsed.warnings:
-                    warnings.warn(f"Page {parsed.number} is in doubt. {doubt}", stacklevel=3)
+                warn_about(parsed)
                 waiting[index if ordered else n_given] = parsed
                 while n_given in waiting:
                     page = waiting.pop(n_given)

@@ -51,7 +51,8 @@ def _upgraded(record: Record) -> Record:
     if record["version"] == VERSION:
         return record
     blocks = [block | {"source": "model"} for block in record["blocks"]]
-    return record | {"version": VERSION, "blocks": blocks, "warnings": [], "rotation": 0}
+    doubt = "An earlier version of llamavision read it, and did not check it."
+    return record | {"version": VERSION, "blocks": blocks, "warnings": [doubt], "rotation": 0}
 
 
 class SavedPages:

@@ -209,6 +209,78 @@ def test_text_that_a_reader_cannot_see_is_never_used(hide, is_retyped):
     assert texts(check(READ[: 1 + is_retyped], evidence_of(paint))) == TRUTH[: 1 + is_retyped]
 
 
+@pytest.mark.parametrize("hide", [hide_by_alpha, hide_in_white, hide_under(0), hide_under(1)])
+def test_a_watermark_does_not_vouch_for_the_hidden_text_that_it_crosses(hide):
+    def paint(canvas):
+        write(canvas, FERRY, 100)
+        hide(canvas, ["Secret payments went to account 4417 at a bank"])
+        canvas.setFillGray(0.8)
+        write(canvas, ["RELEASED"], 170, size=50)
+
+    assert texts(check(READ[:1], evidence_of(paint))) == [TRUTH[0], "RELEASED"]
+
+
+def test_text_with_a_shadow_is_read_once():
+    evidence = evidence_of(
+        lambda canvas: [write(canvas, ["I say a 5"], 100 + at, 60 + at, 20) for at in (0, 1)]
+    )
+    assert texts(check([], evidence)) == ["I say a 5"]
+
+
+def test_print_that_differs_from_its_paper_only_in_colour_is_kept():
+    def paint(canvas):
+        canvas.setFillColorRGB(0, 0.5, 0)
+        canvas.rect(0, 0, *SIZE, stroke=0, fill=1)
+        canvas.setFillColorRGB(1, 0, 0)
+        notices(canvas)
+
+    assert (texts(verdict := check(READ, evidence_of(paint))), told(verdict)) == (TRUTH, "")
+
+
+@pytest.mark.parametrize(
+    ("printed", "read", "is_right"),
+    [
+        ("where sin x is small", r"where $\sin x$ is small", True),
+        ("for all \u03b1 > 0 the sum", r"for all $\alpha > 0$ the sum", True),
+        ("when x2 \u2264 \u03b2 holds", r"when $x^2 \leq \beta$ holds", True),
+        ("some 103 of them", "some 10^3 of them", True),
+        ("Total due: $1,250.00 today", "Total due: $125,000 today", False),
+        ("from $1.50 to $2.50 each", "from $15.0 to $250 each", False),
+        ("a loss of -$12.50 today", "a loss of $12.50 today", False),
+    ],
+)
+def test_latex_is_kept_and_prices_are_corrected(printed, read, is_right):
+    evidence = evidence_of(lambda canvas: write(canvas, [printed], 100))
+    assert texts(check([text([read], 100)], evidence)) == [read if is_right else printed]
+
+
+LISTING = ["def f(x):", "    if x > 1:", "        a = total-", "    b = a - x", "}"]
+
+
+@pytest.mark.parametrize(
+    "read", [LISTING, LISTING[::4], [LISTING[0], *LISTING[2:]], [one.replace("x", "k") for one in LISTING]]
+)
+def test_a_listing_keeps_its_lines_and_their_indents(read):
+    def paint(canvas):
+        lines = canvas.beginText(60, 688)
+        lines.setFont("Courier", 11)
+        lines.textLines(LISTING, trim=0)
+        canvas.drawText(lines)
+
+    listing = Part("code", box(100, height=75), "\n".join(read))
+    assert texts(check([listing], evidence_of(paint))) == ["\n".join(LISTING)]
+
+
+def test_a_cell_that_spans_rows_stays_in_its_first_row():
+    def paint(canvas):
+        write(canvas, ["North"], 127)
+        write(canvas, ["Mon", "Tue", "Wed", "Thu", "Fri"], 100, left=140)
+        write(canvas, list("56789"), 100, left=220)
+
+    rows = ("North", "Mon", "5"), ("", "Tue", "6"), ("", "Wed", "7"), ("", "Thu", "8"), ("", "Fri", "9")
+    assert check([Part("table", box(100, height=75), rows=rows)], evidence_of(paint)).parts[0].rows == rows
+
+
 def test_a_blacked_out_word_leaves_the_rest_of_its_line():
     def paint(canvas):
         notices(canvas)

@@ -55,6 +55,7 @@ def test_it_stays_one_table_over_three_pages(tmp_path, repeated):
     [
         (page(1, FIRST), page(2, ["Town Miles Fare", *REST])),
         (page(1, FIRST), page(2, ["Pears 14", "Plums 27"])),
+        (page(1, ["Name Role", "Ann cook"], bottom=650), page(2, ["Option Meaning", "quiet silent"])),
         (page(1, FIRST), page(3, REST)),
         (page(1, FIRST), page(2, REST, right=300)),
         (page(1, FIRST), page(2, REST, top=600)),

@@ -191,6 +191,7 @@ def test_figures_are_cut_out_upright(scripted):
         (figure,) = pickle.loads(pickle.dumps(page)).figures
         assert figure.size == pytest.approx((786, 556), abs=2)
         assert abs(np.asarray(figure.resize((451, 300)), int) - lv.read_image(CAT)).mean() < 8
+        assert b"%PDF" not in pickle.dumps(page)
     assert next(scripted(SCRIPT, doctags=True).parse(PDF)).figures == ()
 
 

@@ -156,7 +156,7 @@ def mark_saved_pages(name):
     path = Path(f".{name}.pages")
     path.write_text(path.read_text().replace("They flow.", "It was saved."))
     pages = (page for _, page in map(json.loads, path.read_text().strip().splitlines()))
-    return {page["number"]: page | {"version": 2, "warnings": []} for page in pages}
+    return {page["number"]: page | {"version": 2} for page in pages}
 
 
 @recorded("killed.md")
@@ -177,6 +177,9 @@ def test_a_killed_parse_to_json_goes_on(stored, name):
     assert 3 < len(saved) < LONG_PAGES
     assert main(parse_arguments(name)) == 0
     numbers = range(1, LONG_PAGES + 1)
+    assert {page["number"] for page in parsed_pages(name) if "did not check" in str(page["warnings"])} == set(
+        saved
+    )
     assert holds(
         parsed_pages(name), [saved.get(n, {"number": n, "markdown": f"## Page {n}"}) for n in numbers]
     )

@@ -16,6 +16,7 @@ from llamavision._files import locked
 from llamavision._runs import pages
 from llamavision._runs.figures import with_figures
 from llamavision._runs.folder_run import holds_batch_results
+from llamavision._tasks.parse.parsed_page import warn_about
 
 _DEFAULT_MODEL = "granite-docling"
 _FORMATS = {".json": pages.JSON, ".jsonl": pages.JSON_LINES}
@@ -83,6 +84,8 @@ def _parse(
     """Returns the numbers of the pages that are incomplete."""
     wanted = {page.number: page for page in document}
     done = dict(saved.records) if saved else {}
+    for record in done.values():
+        warn_about(pages.from_record(record))
     rest = [number for number in wanted if number not in done]
     options = flags.answer_options(arguments)
     parsed = model.parse(document, pages=rest, ordered=False, **options) if rest else ()

@@ -108,7 +108,8 @@ class Character(NamedTuple):
     bottom: float
     angle: float  # clockwise, in degrees
     font: int
-    is_painted: bool  # the text of an OCR layer usually is not
+    shade: float  # of gray, up to 255
+    opacity: float  # up to 1; the text of an OCR layer usually has none
     lacks_glyph: bool
 
 

@@ -10,7 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamavision._tasks.parse import matching
-from llamavision._tasks.parse.correction import corrected, key_of, letters_of
+from llamavision._tasks.parse.correction import (
+    corrected,
+    corrected_listing,
+    is_decoration,
+    key_of,
+    letters_of,
+)
 from llamavision._tasks.parse.evidence import Evidence
 from llamavision._tasks.parse.ink import Ink
 from llamavision._tasks.parse.layout import FURNITURE, Part, Rect, in_reading_order
@@ -88,13 +94,13 @@ class _Check:
         self._take_from_layer(self._unplaced)
         failed = (one.box for one in self._parts if one.label == "table" and one not in self._verdict.sound)
         self._verdict.failed_table = max(filter(None, failed), key=lambda box: box.area, default=None)
-        added = (part for part in map(self._to_part, paragraphs_of(self._unplaced)) if letters_of(part.text))
+        added = (
+            part for part in map(self._to_part, paragraphs_of(self._unplaced)) if not is_decoration(part.text)
+        )
         self._verdict.parts = in_reading_order(mended, added)
-        # A scan's layer may be only a stamp, and then no one expects it to hold the text.
-        if (
-            n_extra := sum(map(count_read, self._verdict.parts)) - self._n_layer_letters
-        ) < 2 * self._n_layer_letters:
-            self._verdict.n_unconfirmed = n_extra
+        # A scan whose layer is only a stamp is treated as one with no layer.
+        if 3 * self._n_layer_letters > (n_written := sum(map(count_read, self._verdict.parts))):
+            self._verdict.n_unconfirmed = n_written - self._n_layer_letters
         return self._verdict
 
     def _mend(self, part: Part) -> Part | None:
@@ -139,10 +145,11 @@ class _Check:
             rows = corrected_table(part.rows, words, ink)
             rows = rows if is_read and rows else table_of(words, self._ink.rules) or rows
             return replace(part, rows=rows) if rows else None
+        if part.label == "code" and not ink.n_printed and not any(word.is_doubtful for word in words):
+            return replace(part, text=corrected_listing(part.text, words))
         if not is_read and len(paragraphs_of(words)) > 2:
             return None
-        line_break = "\n" if part.label == "code" else " "
-        return replace(part, text=corrected(part.text, words, ink.n_letters, line_break))
+        return replace(part, text=corrected(part.text, words, ink.n_letters))
 
     def _mend_picture(self, part: Part, words: Sequence[Word], ink: Ink) -> Part | None:
         """A picture's labels are its text. Its paragraphs, if it has any, become parts of their own."""
@@ -158,7 +165,7 @@ class _Check:
             self._miss(ink)
             self._verdict.has_print_as_picture |= ink.n_printed >= MIN_LETTERS
         elif whole.areas.sum() < _MAX_DRAWING_INK * part.box.area:
-            # A drawing's labels are often single letters, but so seem many of its other marks.
+            # Letters that stand alone count half, since many of a drawing's other marks look like them.
             self._verdict.n_in_pictures += (ink.n_printed + ink.n_letters) / 2
         if whole.print_share > _ONLY_PRINT and not ink.n_printed:
             return None

@@ -8,6 +8,7 @@ from llamavision._tasks.parse.parsed_page import ParsedPage
 _NUMBER = re.compile(r"[^\w]*\d[\d\W]*\w{0,3}\W*")
 # A table that goes on reaches this far down its page, and starts again no further than this down the next.
 _LOW, _HIGH = 0.6, 0.3
+_LOWEST = 0.82
 
 
 def continued_markdown(previous: ParsedPage, page: ParsedPage) -> str | None:
@@ -32,7 +33,9 @@ def continued_markdown(previous: ParsedPage, page: ParsedPage) -> str | None:
     under_numbers = [
         cell for cell, column in zip(first, columns, strict=False) if cell and _has_numbers(column)
     ]
-    if under_numbers and not any(map(_NUMBER.fullmatch, under_numbers)):
+    # With no numbers to go by, the table must have filled its page, and keep its exact width.
+    is_seamless = before.bottom > _LOWEST and abs(before.width - after.width) < 0.01
+    if not (any(map(_NUMBER.fullmatch, under_numbers)) if under_numbers else is_seamless):
         return None
     first_row, _, *rest = page.markdown.split("\n")
     return "\n".join([*earlier[:2], first_row, *rest])

@@ -4,14 +4,16 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
+from statistics import median
 
 from rapidfuzz.distance import Indel
 
-from llamavision._tasks.parse.text_layer import Word, join_words, lines_of
+from llamavision._tasks.parse.text_layer import Word, box_of, join_words, lines_of
 
 # A word with the space before it. A short run of LaTeX is one word, so that it is kept or replaced whole.
 _TOKEN = re.compile(r"\s*(?:\$[^$\n]{1,80}\$|\S)+")
 _LATEX_COMMAND = re.compile(r"\\begin\s*\{\w+\*?\}(?:\s*\{[lcr| ]+\})?|\\end\s*\{\w+\*?\}|\\[A-Za-z]+")
+_MATH = re.compile(r"\$[^$\s](?:[^$]*[^$\s])?\$(?!\d)")
 _NOT_A_LETTER = re.compile(r"[\W_]+")
 _BULLET = re.compile(r"[\xb7\u2022\u2023\u25a0-\u25ff]?")
 # The dots that lead the eye across a page, or a line to write on.
@@ -32,8 +34,19 @@ def letters_of(text: str, *, is_latex: bool = False) -> str:
 
 
 def key_of(text: str) -> str:
-    """Two words are matched if their keys are equal."""
-    return letters_of(text).casefold() or text.strip()
+    """Two words are matched if their keys are equal. LaTeX matches none, as it may stand for several."""
+    return text if "$" in text and _MATH.search(text) else letters_of(text).casefold() or text.strip()
+
+
+def symbols_of(text: str, latex: str) -> str:
+    """The letters and digits of the text that `latex` would have as such, and not as commands."""
+    for name in sorted(set(re.findall(r"\\([A-Za-z]{2,})", latex)), key=len, reverse=True):
+        text = text.replace(name, "")
+    return "".join(filter(str.isascii, letters_of(text)))
+
+
+def is_decoration(text: str) -> bool:
+    return bool(_BULLET.fullmatch(_LEADER.sub("", text)))
 
 
 def tokens_of(text: str) -> list[str]:
@@ -64,11 +77,31 @@ def found_words(text: str, words: Sequence[Word]) -> Iterator[Word]:
     words = in_best_order(tokens, words)
     for own, other, is_equal in align(tokens, words):
         read, layer = "".join(tokens[own.start : own.stop]), words[other.start : other.stop]
-        if is_equal or Indel.normalized_similarity(key_of(read), key_of(join_words(layer))) > 0.7:
+        if is_equal or _is_near(read, join_words(layer)):
             yield from layer
 
 
-def corrected(text: str, words: Sequence[Word], n_unexplained: float = 0, line_break: str = " ") -> str:
+def _is_near(read: str, layer: str) -> bool:
+    letters = symbols_of(layer, read) if _MATH.search(read) else letters_of(layer)
+    return Indel.normalized_similarity(letters_of(read).casefold(), letters.casefold()) > 0.7
+
+
+def corrected_listing(code: str, words: Sequence[Word]) -> str:
+    """The layer's lines, each as the model wrote it if that is right, and otherwise indented by its place."""
+    read = {_plain(line): line.strip() for line in code.splitlines()}
+    lines = {
+        box_of(line): " ".join(one.text + "-" * one.is_broken for one in line) for line in lines_of(words)
+    }
+    if _plain(code) == _plain("".join(lines.values())):
+        return code
+    margin = box_of(words).left
+    pitch = median(box.width / max(1, len(text)) for box, text in lines.items()) or 1
+    return "\n".join(
+        " " * round((box.left - margin) / pitch) + read.get(_plain(text), text) for box, text in lines.items()
+    )
+
+
+def corrected(text: str, words: Sequence[Word], n_unexplained: float = 0) -> str:
     """The text with the layer's letters. Where they agree, it keeps the model's spacing and LaTeX.
 
     If the place has `n_unexplained` letters of print that the layer lacks, the model may add about as many.
@@ -80,7 +113,7 @@ def corrected(text: str, words: Sequence[Word], n_unexplained: float = 0, line_b
     keeps_extras = n_unexplained >= 1 and n_extra <= 1.3 * n_unexplained + 2
     for read, other in pairs:
         layer, space = words[other.start : other.stop], read.removesuffix(read.lstrip()) or " "
-        if chosen := _choose(read.lstrip(), layer, line_break, keeps_extras=keeps_extras):
+        if chosen := _choose(read.lstrip(), layer, keeps_extras=keeps_extras):
             if pieces and other.start and layer and words[other.start - 1].is_broken and chosen[0].islower():
                 pieces[-1], space = pieces[-1].removesuffix("-"), ""
             pieces.append(space + chosen)
@@ -103,14 +136,17 @@ def _count_extra(read: str, words: Sequence[Word]) -> int:
     return max(0, len(letters_of(read)) - sum(len(letters_of(word.text)) for word in words))
 
 
-def _choose(read: str, words: Sequence[Word], line_break: str, *, keeps_extras: bool) -> str:
-    if read == (layer := join_words(words, line_break)):
+def _choose(read: str, words: Sequence[Word], *, keeps_extras: bool) -> str:
+    if read == (layer := join_words(words)):
         return read
     letters, true_letters = letters_of(read), letters_of(layer)
     if _BULLET.fullmatch(layer):
         is_unknown = any(word.is_doubtful for word in words) and len(letters) <= 3 * len(words)
         return read if keeps_extras or is_unknown or not letters else ""
-    if letters == true_letters and ("$" in read or _plain(read) in _spellings(words)):
+    has_markup = (_MATH.search(read) and "$" not in layer) or ("^" in read and "^" not in layer)
+    if _plain(read) in _spellings(words) or (
+        has_markup and symbols_of(letters, "") == symbols_of(layer, read)
+    ):
         return read
     is_as_long = abs(len(letters) - len(true_letters)) <= 3 + len(true_letters) / 3
     if read and is_as_long and 2 * sum(word.is_doubtful for word in words) >= len(words):

@@ -31,7 +31,8 @@ class Evidence:
     @classmethod
     def of(cls, page: Page, pixels: Pixels) -> "Evidence":
         """`pixels` is the page as it is drawn. It is not turned yet."""
-        ink = measure_ink(gray := _to_gray(pixels), page.size)
+        gray, *hues = _channels(pixels)
+        ink = measure_ink(gray, page.size, hues)
         words, warnings = [], []
         try:
             words = visible_words(page, gray)
@@ -62,10 +63,13 @@ class Evidence:
 
     def turned(self, turns: int, pixels: Pixels) -> "Evidence":
         size = self.size[::-1] if turns % 2 else self.size
-        ink = measure_ink(np.ascontiguousarray(np.rot90(_to_gray(pixels), turns)), size)
+        gray, *hues = (np.ascontiguousarray(np.rot90(channel, turns)) for channel in _channels(pixels))
+        ink = measure_ink(gray, size, hues)
         words = [word.turned(turns, *self.size) for word in self.words]
         return replace(self, size=size, turns=turns, ink=ink, words=words)
 
 
-def _to_gray(pixels: Pixels) -> Pixels:
-    return np.asarray(Image.fromarray(pixels).convert("L"))
+def _channels(pixels: Pixels) -> list[Pixels]:
+    """The picture in gray. If a fair part of it has strong colours, its two channels of colour follow."""
+    image, is_colourful = Image.fromarray(pixels), (np.ptp(pixels[::16, ::16], axis=2) > 60).mean() > 0.01
+    return list(map(np.asarray, image.convert("YCbCr").split() if is_colourful else [image.convert("L")]))

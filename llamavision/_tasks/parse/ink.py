@@ -77,11 +77,16 @@ class Ink:
         return float(self.areas[self.is_print].sum() / (self.areas.sum() or 1))
 
 
-def measure_ink(gray: Pixels, page_size: Size, sensitivity: float = 1) -> Ink:
-    """The marks' boxes are given for a page of `page_size`."""
+def measure_ink(gray: Pixels, page_size: Size, hues: Iterable[Pixels] = (), sensitivity: float = 1) -> Ink:
+    """The marks' boxes are given for a page of `page_size`. `hues` are any channels of colour."""
     gray = _resized(gray)
     paper = _paper_shades(gray)
-    labels, n_marks = ndimage.label(is_ink := _find_ink(gray, paper, sensitivity), np.ones((3, 3)))
+    is_ink = _find_ink(gray, paper, sensitivity)
+    for hue in map(_resized, hues):
+        # Red print on green has no contrast in gray. Near other ink, a colour is only a highlight.
+        is_far = ~ndimage.binary_dilation(_by_square(is_ink))
+        is_ink |= _find_ink(hue, _paper_shades(hue), sensitivity) & _spread(is_far, gray)
+    labels, n_marks = ndimage.label(is_ink, np.ones((3, 3)))
     slices = ndimage.find_objects(labels)
     boxes = np.array([(x.start, y.start, x.stop, y.stop) for y, x in slices], np.intp).reshape(-1, 4)
     rows, columns = np.divmod(np.flatnonzero(is_ink), gray.shape[1])
@@ -101,10 +106,10 @@ def measure_ink(gray: Pixels, page_size: Size, sensitivity: float = 1) -> Ink:
 
     height, width = gray.shape
     is_at_rim = ~Rect(0, 0, width, height).inset(_RIM).holds(boxes)
-    is_in_row, is_paired = is_print | down.in_rows(), across.in_pairs() | down.in_pairs()
+    is_in_row = is_print | down.in_rows()
     # A few specks may fall in a row by chance.
     is_dust = (longer < max(gray.shape) / 200) & ~(is_in_row & (is_in_row.sum() > 10))
-    is_stray = is_dust | (is_at_rim & ~is_paired) | (longer > 30 * shorter)
+    is_stray = is_dust | (is_at_rim & ~is_in_row & ~across.in_pairs()) | (longer > 30 * shorter)
     scale = page_size[0] / width, page_size[1] / height
     darkest, lightest = np.percentile(paper, [15, 85])
     return Ink(
@@ -152,15 +157,19 @@ def _paper_shades(gray: Pixels) -> NDArray[Any]:
 
 def _find_ink(gray: Pixels, paper: NDArray[Any], sensitivity: float) -> Mask:
     """Ink may be lighter than its paper, as on a slide."""
-
-    def spread(squares: NDArray[Any]) -> Pixels:
-        shades = squares.clip(0, 255).astype(np.uint8)
-        return shades.repeat(_SQUARE, 1).repeat(_SQUARE, 0)[: gray.shape[0], : gray.shape[1]]
-
-    shades = spread(paper)
+    shades = _spread(paper, gray)
     contrast = np.maximum(gray, shades) - np.minimum(gray, shades)
     least = np.maximum(_MIN_CONTRAST * paper, _MIN_SHADES) / sensitivity
     # Letters stay apart without their blurred edges, so the limit rises with the strongest ink nearby.
-    strongest = np.array([contrast[top : top + _SQUARE].max(0) for top in range(0, len(gray), _SQUARE)])
-    strongest = np.maximum.reduceat(strongest, range(0, gray.shape[1], _SQUARE), 1)
-    return contrast > spread(np.maximum(least, 0.33 * strongest))
+    return np.asarray(contrast > _spread(np.maximum(least, _by_square(contrast) / 3).astype(np.uint8), gray))
+
+
+def _by_square(values: NDArray[Any]) -> NDArray[Any]:
+    """The largest value in each square."""
+    strips = np.array([values[top : top + _SQUARE].max(0) for top in range(0, len(values), _SQUARE)])
+    return np.maximum.reduceat(strips, range(0, values.shape[1], _SQUARE), 1)
+
+
+def _spread(squares: NDArray[Any], like: Pixels) -> NDArray[Any]:
+    """Gives each pixel the value of its square."""
+    return squares.repeat(_SQUARE, 1).repeat(_SQUARE, 0)[: like.shape[0], : like.shape[1]]

@@ -112,12 +112,16 @@ class Part:
 def in_reading_order(parts: Iterable[Part], more: Iterable[Part]) -> list[Part]:
     """Puts each of `more` among the parts, after the last one that a reader would come to before it."""
     ordered = list(parts)
+    # Running headers and footers say nothing of the order, so they have no box here.
+    boxes = [None if part.label in FURNITURE else part.box for part in ordered]
     for part in more:
         at = len(ordered)
-        if part.box and part.label != "page_footer":
-            boxes = {at: one.box for at, one in enumerate(ordered) if one.box and one.label not in FURNITURE}
-            at = next((at + 1 for at in reversed(boxes) if _precedes(boxes[at], part.box, boxes.values())), 0)
+        while part.box and part.label != "page_footer" and at:
+            if (before := boxes[at - 1]) and _precedes(before, part.box, filter(None, boxes)):
+                break
+            at -= 1
         ordered.insert(at, part)
+        boxes.insert(at, None if part.label in FURNITURE else part.box)
     return ordered
 
 

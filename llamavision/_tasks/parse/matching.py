@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from llamavision._tasks.parse.correction import found_words, key_of, letters_of, tokens_of
+from llamavision._tasks.parse.correction import found_words, key_of, letters_of, symbols_of, tokens_of
 from llamavision._tasks.parse.layout import Part, as_rects
 from llamavision._tasks.parse.text_layer import Word, phrases_of, usual_height
 
@@ -20,7 +20,6 @@ Shares: TypeAlias = defaultdict[Part | None, list[Word]]
 _MIN_AGREEMENT = 0.25
 # With fewer letters, a font may be one of symbols, or the model may simply have misread them.
 _MIN_REFUTED_LETTERS = 40
-_FUNCTION = re.compile(r"\b(?:(?:arc)?(?:sin|cos|tan)h?|log|ln|exp|lim|min|max|det|sup|inf|gcd)\b")
 
 
 def share_out(words: Sequence[Word], parts: Sequence[Part]) -> Shares:
@@ -34,6 +33,7 @@ def share_out(words: Sequence[Word], parts: Sequence[Part]) -> Shares:
     counts = Counter(runs)
     places = {run: at for at, run in enumerate(runs) if counts[run] == 1}
     is_level = np.array([word.is_level for word in words])
+    # A quotation outweighs a box. Among boxes, one whose text has the word wins, and then the smallest.
     best, owners = np.zeros(len(words)), np.full(len(words), -1)
     for index, part in enumerate(parts):
         read = list(map(key_of, tokens_of(part.all_text)))
@@ -84,10 +84,9 @@ def find_agreement(shares: Shares) -> set[Word]:
 def _is_formula_of(latex: str, words: Sequence[Word]) -> bool:
     """LaTeX has its own order, and names for its symbols. So only its letters are compared, in any order."""
     read = Counter(letters_of(latex, is_latex=True))
-    # The names of functions are commands in LaTeX, and words on the page.
-    text = _FUNCTION.sub("", " ".join(word.text for word in words))
-    layer = Counter(filter(str.isascii, letters_of(text)))
-    is_prose = 2 * sum(map(len, re.findall("[A-Za-z]{4,}", text))) > layer.total()
+    text = " ".join(word.text for word in words)
+    layer = Counter(symbols_of(text, latex))
+    is_prose = 2 * sum(map(len, re.findall("[A-Za-z]{5,}", text))) > layer.total()
     return (read & layer).total() >= (1 if is_prose else 0.8) * max(read.total(), layer.total())
 
 
@@ -116,7 +115,7 @@ def believe(shares: Shares, agreed: set[Word]) -> Shares:
         font for font in n_disputed if n_agreed[font] < _MIN_AGREEMENT * (n_agreed + n_disputed)[font]
     }
     broken = {font for font in unproven if n_disputed[font] >= _MIN_REFUTED_LETTERS}
-    # The fonts of one file are mostly made alike. Where most of the text is broken, only proof saves a font.
+    # If most of the page is in broken fonts, a font that the model did not confirm is probably broken too.
     if 2 * sum(n_words[font] for font in broken) > n_words.total():
         broken = {font for font in n_words if font in unproven or not n_agreed[font]}
     broken |= {font for font in n_words if n_unreadable[font] > max(10, n_words[font] / 2)}

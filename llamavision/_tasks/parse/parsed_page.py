@@ -1,5 +1,6 @@
 """What `parse` gives for a page."""
 
+import warnings
 from dataclasses import InitVar, dataclass
 
 from PIL import Image
@@ -28,7 +29,7 @@ class ParsedPage:
     warnings: tuple[str, ...] = ()
     # The degrees by which the page was turned anticlockwise to be read. The boxes are not turned.
     rotation: int = 0
-    # It is kept only if there are figures to cut from it, as it may hold a whole picture.
+    # The source of `figures`. A page with none does not keep it, since it may hold a file's contents.
     _page: InitVar[Page | None] = None
 
     def __post_init__(self, _page: Page | None) -> None:
@@ -47,5 +48,17 @@ class ParsedPage:
         box = left, top, max(round(block.right), left + 1), max(round(block.bottom), top + 1)
         return image.crop(box).rotate(self.rotation, expand=True)
 
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle has the figures, and not the document with its password."""
+        return self.__dict__ | {"figures": self.figures, "_page": None}
+
     def __str__(self) -> str:
         return self.markdown
+
+
+def warn_about(page: ParsedPage) -> None:
+    """The warnings point at the loop that takes the pages."""
+    if page.error:
+        warnings.warn(f"Page {page.number} is incomplete. {page.error}", stacklevel=4)
+    for doubt in page.warnings:
+        warnings.warn(f"Page {page.number} is in doubt. {doubt}", stacklevel=4)

@@ -35,7 +35,7 @@ _MAX_FLAWS = 0.3
 
 class _Checked(NamedTuple):
     evidence: Evidence  # for the turn at which the page was read
-    reply: Reply  # the first at that turn
+    reply: Reply  # to the whole page, before any second reading
     verdict: Verdict
 
 

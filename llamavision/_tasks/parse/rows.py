@@ -50,7 +50,7 @@ class Rows:
             np.searchsorted(places, starts) - 1,
             np.searchsorted(places, ends) % max(1, len(places)),
         )
-        # A neighbour on another row of pixels comes out very far away.
+        # If a row of pixels has no more ink, its gap is huge or negative. The remainder makes it huge.
         gaps = (starts - places[before] - 1) % (1 << 40), (places[after] - ends) % (1 << 40)
         return cls(boxes, is_glyph, marks[before], marks[after], *gaps)
 
@@ -64,7 +64,7 @@ class Rows:
         return np.where(are_alike & (self.gaps_after < taller), self.gaps_after, np.inf)
 
     def in_pairs(self) -> Mask:
-        found = np.isfinite(self.letter_gaps())
+        found: Mask = np.isfinite(self.letter_gaps())
         found[self.following[found]] = True
         return found
 

@@ -9,10 +9,18 @@ from statistics import median
 
 import numpy as np
 
-from llamavision._tasks.parse.correction import align, corrected, in_best_order, tokens_of
+from llamavision._tasks.parse.correction import align, corrected, in_best_order, letters_of, tokens_of
 from llamavision._tasks.parse.ink import Ink
 from llamavision._tasks.parse.layout import Rect, Rects, Table
-from llamavision._tasks.parse.text_layer import Word, box_of, join_words, lines_of, phrases_of, usual_height
+from llamavision._tasks.parse.text_layer import (
+    Word,
+    box_of,
+    join_words,
+    lines_of,
+    paragraphs_of,
+    phrases_of,
+    usual_height,
+)
 
 
 @dataclass(eq=False)
@@ -29,11 +37,11 @@ def corrected_table(table: Table, words: Sequence[Word], unexplained: Ink) -> Ta
     `unexplained` is the table's print that the layer lacks.
     """
     rows = _match_rows(table, words)
+    _match_spanning_cells(rows, words)
     columns = _find_columns(rows)
     if not columns or len(columns) < min(2, len(table[0])):
         return None
-    placed = {word for row in rows for cell in row.words.values() for word in cell}
-    for line in lines_of(word for word in words if word not in placed):
+    for line in lines_of(_unplaced(words, rows)):
         phrases = [(_nearest_column(box_of(one), columns), one) for one in phrases_of(line)]
         row = _row_for(rows, box_of(line), {column for column, _ in phrases}, len(columns))
         for column, phrase in phrases:
@@ -114,6 +122,20 @@ def _keep_one_band(row: _Row, found: Sequence[Word]) -> None:
         cell[:] = [word for word in cell if word in kept]
 
 
+def _match_spanning_cells(rows: Sequence[_Row], words: Sequence[Word]) -> None:
+    """A cell that spans rows is written in the first of them, but may be printed beside any."""
+    spare = {letters_of(join_words(one)): one for one in paragraphs_of(_unplaced(words, rows))}
+    for row, below in pairwise(rows):
+        for column, cell in enumerate(row.cells):
+            if row.box and letters_of(cell) and not (row.words[column] or below.cells[column]):
+                row.words[column] = spare.pop(letters_of(cell), [])
+
+
+def _unplaced(words: Sequence[Word], rows: Sequence[_Row]) -> list[Word]:
+    placed = {word for row in rows for cell in row.words.values() for word in cell}
+    return [word for word in words if word not in placed]
+
+
 def _find_columns(rows: Sequence[_Row]) -> dict[int, Rect]:
     """The usual left and right edge of each column that has any matched words."""
     boxes = defaultdict[int, list[Rect]](list)
@@ -151,7 +173,7 @@ def table_of(words: Sequence[Word], rules: Rects) -> Table | None:
         np.minimum(rules[:, 2], box.right) - np.maximum(rules[:, 0], box.left) > box.width / 4, 1
     ]
     bands = np.searchsorted(np.sort(rule_heights), [box_of(line).middle for line in lines])
-    # Many tables have rules only around their header. There, a line with an empty first cell goes on a row.
+    # If only the header has rules, a line with no first cell continues the row above.
     is_ruled = len(set(bands)) > max(2, len(lines) / 8)
     rows: list[list[list[Word]]] = []
     for at, line in enumerate(lines):

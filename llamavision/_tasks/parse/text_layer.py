@@ -11,16 +11,17 @@ import numpy as np
 
 from llamavision._media.documents.document import Character, Page
 from llamavision._media.images import Pixels
-from llamavision._tasks.parse.layout import Mask, Rect, as_rects
+from llamavision._tasks.parse.layout import Rect, as_rects
 
-# A character is visible if leaving it out changes a pixel by more than this many shades.
-_MIN_CHANGE = 24
+# How many shades text must differ from its paper to be seen, and how much of that its thinnest stroke shows.
+_MIN_CONTRAST, _MIN_SHOWN = 24, 0.33
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 # Control codes, private codes, the replacement character, and accents that are drawn apart from their letter.
 _UNREADABLE = re.compile(
     r"[\x00-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd-\uffff\xa8\xb4\xb8\u02c6\u02c7\u02d8-\u02dd]"
 )
 _SOFT_HYPHEN = "\xad"
+_BULLET = re.compile(r"[\xb7\u2022\u2023\u25a0-\u25ff]|[0-9]{1,3}\.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,14 @@ class Word:
         return round(self.angle / 90) % 4
 
     @property
+    def size(self) -> float:
+        """About the height of its font, even if it has only low characters."""
+        length, height = (
+            (self.box.height, self.box.width) if self.turns % 2 else (self.box.width, self.box.height)
+        )
+        return max(height, 1.6 * length / max(1, len(self.text)))
+
+    @property
     def is_level(self) -> bool:
         return abs((self.angle + 180) % 360 - 180) < 10
 
@@ -53,12 +62,12 @@ def visible_words(page: Page, gray: Pixels) -> list[Word]:
     `gray` is the page as it is drawn. The boxes are for the page as a viewer shows it.
     """
     characters = page._pages.characters(page.number - 1)
-    if not any(one.is_painted for one in characters):
+    if not any(one.opacity for one in characters):
         return []
     without_text = page._pages.render_without_text(page.number - 1, (gray.shape[1], gray.shape[0]))
     is_visible = _find_visible(characters, gray, without_text)
     runs: list[list[Character]] = [[]]
-    for character, is_shown in zip(characters, is_visible.tolist(), strict=True):
+    for character, is_shown in zip(characters, is_visible, strict=True):
         if runs[-1] and not (is_shown and _continues(runs[-1][-1], character)):
             runs.append([])
         if is_shown:
@@ -66,34 +75,44 @@ def visible_words(page: Page, gray: Pixels) -> list[Word]:
     return _uncovered([_to_word(run, *page.size) for run in runs if run])
 
 
-def _find_visible(characters: Sequence[Character], drawn: Pixels, paper: Pixels) -> Mask:
-    is_changed = np.maximum(drawn, paper) - np.minimum(drawn, paper) > _MIN_CHANGE
-    height, width = drawn.shape
-    boxes = np.nan_to_num(as_rects(one[1:5] for one in characters)).clip(0, 1) * [
-        width,
-        height,
-        width,
-        height,
-    ]
-    edges = np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).astype(int).tolist()
+def _find_visible(characters: Sequence[Character], drawn: Pixels, paper: Pixels) -> list[bool]:
+    """A character is visible if its shade differs from the paper, and the page shows much of that.
 
-    def is_visible(character: Character, left: int, top: int, right: int, bottom: int) -> bool:
-        if not character.is_painted or left >= right or top >= bottom:
-            return False
-        # A letter with no glyph changes nothing. It counts unless it is under a black bar.
-        if character.lacks_glyph:
-            return bool(paper[top:bottom, left:right].mean() > 128)
-        return b"\1" in is_changed[top:bottom, left:right].tobytes()  # several times quicker than `any`
+    A slight difference is not enough, since a watermark that crosses a hidden character makes one too.
+    """
+    changes = np.maximum(drawn, paper) - np.minimum(drawn, paper)
+    last_pixel = np.tile(drawn.shape[::-1], 2) - 1
+    boxes = np.nan_to_num(as_rects(one[1:5] for one in characters)) * (last_pixel + 1)
+    left, top, right, bottom = boxes.clip(0, last_pixel).astype(int).T
+    is_on_page = (boxes[:, 2:] > 0).all(1) & (boxes[:, :2] < last_pixel[:2]).all(1)
+    shades, opacities = np.array([(one.shade, one.opacity) for one in characters]).T
+    under = paper[[top, (top + bottom) // 2, bottom], [left, (left + right) // 2, right]]
+    contrasts = np.median(abs(under - shades), 0) * opacities * is_on_page
+    places = zip(left.tolist(), top.tolist(), right.tolist(), bottom.tolist(), strict=True)
 
-    return np.array([is_visible(one, *box) for one, box in zip(characters, edges, strict=True)])
+    def is_visible(character: Character, contrast: float, place: tuple[int, int, int, int]) -> bool:
+        if contrast <= _MIN_CONTRAST or character.lacks_glyph:
+            return contrast > _MIN_CONTRAST
+        left, top, right, bottom = place
+        return bool(changes[top : bottom + 1, left : right + 1].max(initial=0) > _MIN_SHOWN * contrast)
+
+    return list(map(is_visible, characters, contrasts.tolist(), places))
 
 
 def _continues(last: Character, character: Character) -> bool:
-    """pdfium gives no space after a line's hyphen, or where the text jumps back to another place."""
+    """pdfium gives no space after a line's hyphen, or between the single digits of a column."""
     gap = max(character.left - last.right, last.left - character.right)
     rise = max(character.top - last.bottom, last.top - character.bottom)
-    size = max(max(one.right - one.left, one.bottom - one.top) for one in (last, character))
-    return last.text != _SOFT_HYPHEN and max(gap, rise) < 2 * size
+    if round(character.angle / 90) % 2:
+        gap, rise = rise, gap
+    size = max(
+        last.right - last.left,
+        last.bottom - last.top,
+        character.right - character.left,
+        character.bottom - character.top,
+    )
+    is_below = rise > 0 > gap and last.text.isalnum() and character.text.isalnum()
+    return last.text != _SOFT_HYPHEN and not is_below and max(gap, rise) < 2 * size
 
 
 def _to_word(run: Sequence[Character], width: int, height: int) -> Word:
@@ -128,6 +147,10 @@ def _uncovered(words: list[Word]) -> list[Word]:
         near = near[(near > at) & (lefts[near] < box.right) & (rights[near] > box.left)]
         if not near.size:
             return False
+        if any(
+            words[other].text == words[at].text and box.share_in(words[other].box) > 0.4 for other in near
+        ):
+            return True  # it is the other's shadow
         near = near[can_cover[near] & (heights[near] < 2.5 * box.height) & (heights[near] > box.height / 2)]
         shared = np.minimum(rights[near], box.right) - np.maximum(lefts[near], box.left)
         return bool(shared.sum() > 0.7 * box.width)
@@ -135,16 +158,16 @@ def _uncovered(words: list[Word]) -> list[Word]:
     return [word for at, word in enumerate(words) if not is_covered(at)]
 
 
-def join_words(words: Iterable[Word], line_break: str = " ") -> str:
+def join_words(words: Iterable[Word]) -> str:
     """The words as running text, in which a word that was broken at the end of a line is whole again."""
     pieces: list[str] = []
     last = None
     for word in (one for one in words if one.text):
         if last and not last.is_broken:
-            is_new_line = last.box.shared_height(word.box) < 0 and word.box.left < last.box.left
             # Chinese and Japanese have no space where a line ends.
+            is_new_line = last.box.shared_height(word.box) < 0
             is_unspaced = is_new_line and all(map(_is_ideographic, (last.text[-1], word.text[0])))
-            pieces.append("" if is_unspaced else line_break if is_new_line else " ")
+            pieces.append("" if is_unspaced else " ")
         elif last and not (last.text[-1].isalpha() and word.text[0].islower()):
             pieces.append("-")
         pieces.append(word.text)
@@ -182,9 +205,8 @@ def phrases_of(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
     start = 0
     for at, (last, word) in enumerate(pairwise(words), 1):
         along, across = last.box.shared_width(word.box), last.box.shared_height(word.box)
-        size = max(last.box.height, word.box.height)
-        if word.turns % 2:
-            along, across, size = across, along, max(last.box.width, word.box.width)
+        along, across = (across, along) if word.turns % 2 else (along, across)
+        size = max(last.size, word.size)
         if last.turns != word.turns or along < -1.2 * size or across < -size / 8 or along > 2 * size:
             yield words[start:at]
             start = at
@@ -195,17 +217,15 @@ def phrases_of(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
 def paragraphs_of(words: Sequence[Word]) -> list[list[Word]]:
     """A paragraph goes on while the next phrase is on its line, or close below it and of the same size."""
     paragraphs: list[list[Word]] = []
-    line = Rect(0, 0, 0, 0)
+    line, line_size = Rect(0, 0, 0, 0), 0.0
     for phrase in phrases_of(words):
-        box, size = box_of(phrase), min(line.height, box_of(phrase).height)
-        is_beside = line.shared_height(box) > size / 2 and 0 < box.left - line.right < 2.5 * size
+        box, own_size = box_of(phrase), max(word.size for word in phrase)
+        size = min(line_size, own_size)
+        is_beside = line.shared_height(box) > 0 and 0 < box.left - line.right < 2.5 * size
         is_below = line.shared_width(box) > 0 and -size / 2 < box.top - line.bottom < 0.9 * size
-        is_alike = max(line.height, box.height) < 1.6 * size and not _BULLET.fullmatch(phrase[0].text)
+        is_alike = max(line_size, own_size) < 1.6 * size and not _BULLET.fullmatch(phrase[0].text)
         if not (is_beside or (is_below and is_alike)):
             paragraphs.append([])
         paragraphs[-1] += phrase
-        line = Rect.around([line, box]) if is_beside else box
+        line, line_size = Rect.around([line, box]) if is_beside else box, own_size
     return paragraphs
-
-
-_BULLET = re.compile(r"[\xb7\u2022\u2023\u25a0\u25aa\u25cb\u25cf\u25e6]|[0-9]{1,3}\.")

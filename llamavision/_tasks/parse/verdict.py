@@ -25,7 +25,7 @@ class Verdict:
     n_letters: float = 0
     n_missing: float = 0
     n_invented: float = 0
-    n_in_pictures: float = 0  # labels that no one read
+    n_in_pictures: float = 0  # of print inside drawings, which the model does not read
     n_from_layer: float = 0  # that the model did not read
     n_unconfirmed: float = 0  # that only the model read, on a page that has a layer
     n_disbelieved: float = 0  # of the layer's

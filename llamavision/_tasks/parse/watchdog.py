@@ -37,7 +37,7 @@ class Watchdog:
             return parts
         last = parts[-1]
         rows = [tuple(without_repeats(cell, _LOOP_CHARACTERS) for cell in row) for row in last.rows]
-        # The very last row is left out too if it repeats, since it may have been cut short.
+        # The last row may be cut short, so the one before it shows whether the table is still repeating.
         while len(rows) > 2 and rows[-2] in rows[:-2]:
             rows.pop()
         return [
