@@ -143,10 +143,15 @@ def cost(run):
         task = model._pipeline.builder.encoder.family.page_task
 
         def is_clean(page):
-            """Whether it is read once, which shows in the tiles that are encoded."""
-            before = model.stats.tiles_encoded
+            """Whether it is read once, so that its reply accounts for all the tokens that were computed."""
+            before = model.stats.tokens_decoded
             (parsed,) = model.parse(page)
-            return run.quick or 64 * (model.stats.tiles_encoded - before) <= parsed.reply.usage.image_tokens
+            usage = parsed.reply.usage
+            n_tokens = usage.prompt_tokens + usage.completion_tokens + usage.draft_tokens
+            is_read_once = model.stats.tokens_decoded - before <= n_tokens
+            return run.quick or (
+                is_read_once and parsed.reply.finish_reason == "stop" and not parsed.warnings
+            )
 
         def unchecked(group):
             requests = [(task.prompt, framed(page, task)) for page in group]

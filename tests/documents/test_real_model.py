@@ -8,7 +8,18 @@ from reportlab.platypus import Table
 
 import llamavision as lv
 from llamavision._cli import main
-from tests.documents.samples import CELLS, ITEMS, PROSE, TITLE, drawn, report, rotated, scanned
+from tests.documents.samples import (
+    CELLS,
+    ITEMS,
+    PROSE,
+    TITLE,
+    as_pdf,
+    drawn,
+    report,
+    rotated,
+    scan_of,
+    scanned,
+)
 from tests.documents.similarity import word_similarity
 from tests.pictures import ROCKET
 
@@ -38,11 +49,24 @@ def test_a_rotated_page(docling):
     assert 0.08 * height < title.top < 0.12 * height < 0.4 * height < title.bottom
 
 
-def test_a_scan_with_no_text_layer(docling):
-    document = lv.Document(scanned(report(whole=False)))
-    (page,) = docling.parse(document)
-    assert document[0].text == ""
+@pytest.mark.parametrize("degrees", [0, 90, 180])
+def test_a_scan_with_no_text_layer_at_any_turn(docling, degrees):
+    image = scan_of(lv.Document(report(whole=False), dpi=150)[0]).rotate(-degrees, expand=True)
+    (page,) = docling.parse(as_pdf(image, dpi=150))
     assert word_similarity(page.markdown, f"{TITLE} {PROSE}") == 1
+    assert (page.rotation, page.warnings) == (degrees, ())
+
+
+def test_a_scanned_poster_is_text_and_not_a_picture(docling):
+    lines = ["HARBOUR", "FESTIVAL", "Saturday", "Free entry"]
+
+    def paint(canvas):
+        canvas.setFont("Helvetica-Bold", 95)
+        for at, line in enumerate(lines):
+            canvas.drawCentredString(297, 680 - 170 * at, line)
+
+    (page,) = docling.parse(scanned(drawn(paint)))
+    assert word_similarity(page.markdown, " ".join(lines)) == 1
 
 
 def test_the_default_model_sees_a_rocket_at_the_default_detail():

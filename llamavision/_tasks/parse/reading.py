@@ -25,7 +25,7 @@ from llamavision._tasks.parse.layout import Part
 from llamavision._tasks.parse.markdown import to_markdown, unfenced
 from llamavision._tasks.parse.parsed_page import ParsedPage
 from llamavision._tasks.parse.rereading import FindViews, View, close_ups, combined, without_margin
-from llamavision._tasks.parse.verdict import Verdict
+from llamavision._tasks.parse.verdict import MIN_LETTERS, Verdict
 from llamavision._tasks.parse.watchdog import Watchdog
 from llamavision._tasks.task import Pipeline
 
@@ -99,13 +99,10 @@ class _Reading:
 
     def _read_again(self, checked: _Checked, find_views: FindViews) -> Steps[_Checked]:
         evidence, _, verdict = checked
-        parts = []
-        for view in find_views(
-            self._task, Frame.of(self._page, self._task, evidence.turns), evidence, verdict
-        ):
-            _, read = yield from self._then(
-                self._read, self._page, view, evidence, verdict.has_print_as_picture
-            )
+        first, parts = Frame.of(self._page, self._task, evidence.turns), []
+        for view in find_views(self._task, first, evidence, verdict):
+            plan = partial(self._read, self._page, view, evidence, bans_pictures=verdict.has_print_as_picture)
+            _, read = yield from self._then(plan)
             parts.append([part for part in read if not view.is_given_up(part)])
         if not parts:
             return checked
@@ -113,7 +110,7 @@ class _Reading:
         return checked._replace(verdict=verdict.or_better(other))
 
     def _read(
-        self, page: Page, view: View, evidence: Evidence, bans_pictures: bool = False
+        self, page: Page, view: View, evidence: Evidence, *, bans_pictures: bool = False
     ) -> Steps[tuple[Reply, list[Part]]]:
         watchdog = Watchdog(evidence)
 
@@ -122,9 +119,8 @@ class _Reading:
             return [replace(one, box=one.box and view.frame.on_level_page(one.box)) for one in parts]
 
         def with_parts(reply: Reply) -> tuple[Reply, list[Part]]:
-            return reply, watchdog.without_loop(parts_of(reply.text)) if is_cut(reply) else parts_of(
-                reply.text
-            )
+            parts = parts_of(reply.text)
+            return reply, watchdog.without_loop(parts) if is_cut(reply) else parts
 
         params = replace(self._params, is_astray=lambda answer: watchdog.is_astray(parts_of(answer)))
         if bans_pictures and len(tokens := self._pipeline.vocab.tokenize("<picture>", special=True)) == 1:
@@ -146,7 +142,10 @@ class _Reading:
             if one.box
         )
         # An answer that was cut short has lost nothing if the rest of the page was read in another way.
-        error = why_cut(reply, self._params.max_tokens) if verdict.is_short else None
+        has_lost_text = verdict.is_short or (
+            reply.finish_reason == "length" and verdict.n_missing >= MIN_LETTERS
+        )
+        error = why_cut(reply, self._params.max_tokens) if has_lost_text else None
         warnings = (*evidence.warnings, *verdict.warnings())
         markdown, page = to_markdown(verdict.parts), self._page
         return ParsedPage(
