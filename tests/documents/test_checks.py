@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 import pytest
+from PIL import Image
 from pypdf import generic
+from reportlab.lib.utils import ImageReader
 from reportlab.pdfbase.pdfmetrics import stringWidth
 
 import llamavision as lv
@@ -218,6 +220,29 @@ def test_a_watermark_does_not_vouch_for_the_hidden_text_that_it_crosses(hide):
         write(canvas, ["RELEASED"], 170, size=50)
 
     assert texts(check(READ[:1], evidence_of(paint))) == [TRUTH[0], "RELEASED"]
+
+
+def test_print_that_is_tiny_on_its_page_is_taken_whole():
+    def paint(canvas):
+        for at in range(50):
+            canvas.drawString(20, 100 + 280 * at, f"Depth {at}.50")
+
+    (page,) = lv.Document(drawn(paint, size=(200, 14400)))
+    words = Evidence.of(page, page._render((26, 1872))).words
+    assert [word.text for word in words] == page.text.split()
+
+
+def test_a_screenshot_beside_a_layers_text_stays_a_figure():
+    shot = ImageReader(
+        Image.fromarray(lv.read_image(lv.Document(drawn(notices, size=SIZE))[0])[190:280, 100:620])
+    )
+
+    def paint(canvas):
+        notices(canvas)
+        canvas.drawImage(shot, 50, 300, 260, 45)
+
+    verdict = check([*READ, Part("picture", box(455, height=45))], evidence_of(paint))
+    assert (texts(verdict), verdict.needs_another_reading) == ([*TRUTH, ""], False)
 
 
 def test_text_with_a_shadow_is_read_once():

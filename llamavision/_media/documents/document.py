@@ -135,8 +135,8 @@ class Pages(ABC):
     def characters(self, index: int) -> list[Character]:
         return []
 
-    def render_without_text(self, index: int, size: Size) -> NDArray[np.uint8]:
-        """The page in gray, with its text layer left out. Only a page with `characters` has this."""
+    def render_gray(self, index: int, size: Size, *, has_text: bool) -> NDArray[np.uint8]:
+        """The page at exactly that size, with or without its text layer. Only a PDF has this."""
         raise NotImplementedError
 
 
@@ -241,8 +241,8 @@ class _PdfPages(Pages):
             )
         return np.array(Image.frombytes("RGB", size, rows, "raw", "BGRX"))
 
-    def render_without_text(self, index: int, size: Size) -> NDArray[np.uint8]:
-        return np.frombuffer(self._call("render_without_text", index, *size), np.uint8).reshape(size[::-1])
+    def render_gray(self, index: int, size: Size, *, has_text: bool) -> NDArray[np.uint8]:
+        return np.frombuffer(self._call("render_gray", index, *size, has_text), np.uint8).reshape(size[::-1])
 
     def text(self, index: int, max_seconds: float | None = None) -> str:
         return str(self._call("text", index, max_seconds=max_seconds))

@@ -110,10 +110,9 @@ class Reader:
         with self._page(index) as page:
             return self._draw(page, width, height, raw.FPDFBitmap_BGRx), pdfium_text.missing_fonts(page)
 
-    def render_without_text(self, index: int, width: int, height: int) -> bytes:
-        """Rows of gray pixels."""
+    def render_gray(self, index: int, width: int, height: int, has_text: bool) -> bytes:
         with self._page(index) as page:
-            for text in pdfium_text.text_objects(page):
+            for text in () if has_text else pdfium_text.text_objects(page):
                 raw.FPDFPageObj_SetIsActive(text, False)
             return self._draw(page, width, height, raw.FPDFBitmap_Gray)
 

@@ -84,6 +84,7 @@ class _Check:
         self._verdict = Verdict(
             n_letters=self._n_layer_letters + bare.n_printed * self._letters_per_glyph,
             n_disbelieved=count_letters(evidence.words) - self._n_layer_letters,
+            is_mostly_layer=self._n_layer_letters > bare.n_printed,
         )
         self._unplaced = [*self._shares[None]]  # the words that will make parts of their own
 
@@ -161,10 +162,12 @@ class _Check:
             is_prose = len(paragraph) > 12 and len(lines_of(paragraph)) > 1
             (self._unplaced if is_prose or whole.print_share > _ONLY_PRINT else labels).extend(paragraph)
         # A page that the model takes for one picture, such as a newspaper's, has not been read either.
-        if is_print or (part.box.area > self._page.area / 2 and whole.print_share > _PRINT / 3):
+        is_print |= part.box.area > self._page.area / 2 and whole.print_share > _PRINT / 3
+        # Beside the text of a layer, a picture of print is a figure, such as a screenshot.
+        if is_print and not self._verdict.is_mostly_layer:
             self._miss(ink)
             self._verdict.has_print_as_picture |= ink.n_printed >= MIN_LETTERS
-        elif whole.areas.sum() < _MAX_DRAWING_INK * part.box.area:
+        elif is_print or whole.areas.sum() < _MAX_DRAWING_INK * part.box.area:
             # Letters that stand alone count half, since many of a drawing's other marks look like them.
             self._verdict.n_in_pictures += (ink.n_printed + ink.n_letters) / 2
         if whole.print_share > _ONLY_PRINT and not ink.n_printed:

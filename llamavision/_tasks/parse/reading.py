@@ -141,11 +141,13 @@ class _Reading:
             for one in verdict.parts
             if one.box
         )
-        # An answer that was cut short has lost nothing if the rest of the page was read in another way.
-        has_lost_text = verdict.is_short or (
-            reply.finish_reason == "length" and verdict.n_missing >= MIN_LETTERS
+        # An answer that was cut short is no error if the layer, or another reading, gave the rest.
+        has_lost_text = (
+            verdict.n_missing >= MIN_LETTERS if reply.finish_reason == "length" else verdict.is_short
         )
-        error = why_cut(reply, self._params.max_tokens) if has_lost_text else None
+        error = (
+            why_cut(reply, self._params.max_tokens) if has_lost_text and not verdict.is_mostly_layer else None
+        )
         warnings = (*evidence.warnings, *verdict.warnings())
         markdown, page = to_markdown(verdict.parts), self._page
         return ParsedPage(

@@ -1,5 +1,6 @@
 """The words of a PDF's text layer that a reader can see, and the lines and paragraphs that they make."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,10 +12,12 @@ import numpy as np
 
 from llamavision._media.documents.document import Character, Page
 from llamavision._media.images import Pixels
+from llamavision._media.pixels import Size
 from llamavision._tasks.parse.layout import Rect, as_rects
 
 # How many shades text must differ from its paper to be seen, and how much of that its thinnest stroke shows.
 _MIN_CONTRAST, _MIN_SHOWN = 24, 0.33
+_MIN_LETTER_PIXELS, _MAX_PIXELS, _MAX_SIDE = 6, 36_000_000, 32_000
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 # Control codes, private codes, the replacement character, and accents that are drawn apart from their letter.
 _UNREADABLE = re.compile(
@@ -61,11 +64,13 @@ def visible_words(page: Page, gray: Pixels) -> list[Word]:
 
     `gray` is the page as it is drawn. The boxes are for the page as a viewer shows it.
     """
-    characters = page._pages.characters(page.number - 1)
+    pages, index = page._pages, page.number - 1
+    characters = pages.characters(index)
     if not any(one.opacity for one in characters):
         return []
-    without_text = page._pages.render_without_text(page.number - 1, (gray.shape[1], gray.shape[0]))
-    is_visible = _find_visible(characters, gray, without_text)
+    if (size := _legible_size(characters, gray.shape[1], gray.shape[0])) != gray.shape[::-1]:
+        gray = pages.render_gray(index, size, has_text=True)
+    is_visible = _find_visible(characters, gray, pages.render_gray(index, size, has_text=False))
     runs: list[list[Character]] = [[]]
     for character, is_shown in zip(characters, is_visible, strict=True):
         if runs[-1] and not (is_shown and _continues(runs[-1][-1], character)):
@@ -73,6 +78,27 @@ def visible_words(page: Page, gray: Pixels) -> list[Word]:
         if is_shown:
             runs[-1].append(character)
     return _uncovered([_to_word(run, *page.size) for run in runs if run])
+
+
+def _legible_size(characters: Sequence[Character], width: int, height: int) -> Size:
+    """The given size, unless the small print would be too faint in it to be told from hidden text."""
+    sizes = [
+        max((one.right - one.left) * width, (one.bottom - one.top) * height)
+        for one in characters
+        if one.text.isalnum()
+    ]
+    small = float(np.percentile(sizes or [math.inf], 10, method="lower"))
+    if not 0 < small < _MIN_LETTER_PIXELS:
+        return width, height
+    scale = max(
+        1,
+        min(
+            2 * _MIN_LETTER_PIXELS / small,
+            math.sqrt(_MAX_PIXELS / width / height),
+            _MAX_SIDE / max(width, height),
+        ),
+    )
+    return round(width * scale), round(height * scale)
 
 
 def _find_visible(characters: Sequence[Character], drawn: Pixels, paper: Pixels) -> list[bool]:

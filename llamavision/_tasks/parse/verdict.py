@@ -29,6 +29,7 @@ class Verdict:
     n_from_layer: float = 0  # that the model did not read
     n_unconfirmed: float = 0  # that only the model read, on a page that has a layer
     n_disbelieved: float = 0  # of the layer's
+    is_mostly_layer: bool = False  # whether the text layer holds most of the page's print
     has_doubtful_formula: bool = False
     has_print_as_picture: bool = False
     failed_table: Rect | None = None  # the largest
