@@ -232,6 +232,16 @@ def test_print_that_is_tiny_on_its_page_is_taken_whole():
     assert [word.text for word in words] == page.text.split()
 
 
+def test_a_scan_that_is_too_long_to_read_says_so():
+    (page,) = lv.Document(as_pdf(Image.open(CAT).convert("L").resize((200, 9000)), dpi=144))
+    assert "so long and narrow" in Evidence.of(page, lv.read_image(page)).warnings[0]
+
+
+def test_one_large_block_does_not_excuse_its_own_gaps(scan):
+    whole = Part("text", box(100, height=240), " ".join(TRUTH)[:-52])
+    assert "not to have been read" in told(check([whole], scan))
+
+
 def test_a_screenshot_beside_a_layers_text_stays_a_figure():
     shot = ImageReader(
         Image.fromarray(lv.read_image(lv.Document(drawn(notices, size=SIZE))[0])[190:280, 100:620])

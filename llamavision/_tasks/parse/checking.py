@@ -80,7 +80,8 @@ class _Check:
         self._uncovered = bare.where(owners < 0)
         # Letters fall apart in faint print and run together in heavy print, alike over the whole page.
         ratios = (count_read(part) / ink.n_letters for part, ink in self._inks.items() if ink.n_letters > 30)
-        self._letters_per_glyph = median([0.95, *(ratio for ratio in ratios if 0.65 < ratio < 1.35)])
+        # The usual ratio counts twice, so that one large block cannot excuse its own gaps.
+        self._letters_per_glyph = median([0.95, 0.95, *(ratio for ratio in ratios if 0.65 < ratio < 1.35)])
         self._verdict = Verdict(
             n_letters=self._n_layer_letters + bare.n_printed * self._letters_per_glyph,
             n_disbelieved=count_letters(evidence.words) - self._n_layer_letters,

@@ -9,13 +9,15 @@ from PIL import Image
 from llamavision._media.documents.document import Page
 from llamavision._media.images import Pixels
 from llamavision._media.pixels import Size
-from llamavision._tasks.parse.ink import Ink, has_faint_print, measure_ink
+from llamavision._tasks.parse.ink import MIN_SIDE, Ink, has_faint_print, measure_ink
 from llamavision._tasks.parse.layout import Rect
 from llamavision._tasks.parse.text_layer import Word, visible_words
 from llamavision.errors import ImageError
 
 # The share of a text layer that must run one way for the page to be turned that way.
 _SIDEWAYS_SHARE = 0.6
+# A longer picture is shrunk until a line of it has room for only a few letters.
+_MAX_ASPECT = 10
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,11 @@ class Evidence:
             words = visible_words(page, gray)
         except ImageError as error:
             warnings.append(f"It could not be checked against its text layer. {error}")
-        if ink.is_blank and not words and has_faint_print(gray):
+        if not words and max(page.size) > max(_MAX_ASPECT * min(page.size), 2 * MIN_SIDE):
+            warnings.append(
+                "It is so long and narrow that its print is too small to read. Cut it into pages."
+            )
+        elif ink.is_blank and not words and has_faint_print(gray):
             warnings.append("It has only very faint print, which was taken for the back of another page.")
         return cls(page.size, 0, ink, words, tuple(warnings))
 
