@@ -1,5 +1,6 @@
 """What a page's ink shows with no model: whether it is blank, and which way up it is."""
 
+import itertools
 import textwrap
 
 import numpy as np
@@ -40,6 +41,14 @@ def test_the_turn_is_found(front, turns):
 @pytest.mark.parametrize("turns", range(4))
 def test_capitals_are_turned_by_their_full_stops(turns):
     assert ink_of(printed((PROSE + " ").upper() * 4).rotate(-90 * turns, expand=True)).turns[0] == turns
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_dashed_rules_are_not_taken_for_rows_of_print(turns):
+    pen = ImageDraw.Draw(image := printed(PROSE * 4))
+    for left, top in itertools.product(range(1000, 1200, 40), range(100, 1600, 9)):
+        pen.rectangle((left, top, left + 5, top + 6), 0)
+    assert ink_of(image.rotate(-90 * turns, expand=True)).turns[0] == turns
 
 
 @pytest.mark.parametrize("path", [CAT, COFFEE, ROCKET])

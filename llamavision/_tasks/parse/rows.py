@@ -114,20 +114,24 @@ def possible_turns(across: Rows, down: Rows) -> tuple[int, ...]:
     """The anticlockwise quarter turns that may make the print upright. There is only one if that is sure."""
     level_gaps, upended_gaps = across.letter_gaps(), down.letter_gaps()
     is_level, is_upended = level_gaps < upended_gaps, upended_gaps < level_gaps
+    level = across.stops(down, is_mirrored=False), across.ascenders(is_level)
+    upended = down.stops(across, is_mirrored=True), down.ascenders(is_upended)
     sideways = Lean(int(is_upended.sum()), int(is_level.sum()))
-    if abs(sideways.strength) < 2 or max(sideways) < 1.5 * min(sideways):
-        return (0,)
-    if sideways.strength > 0:
-        turns, signs = (3, 1), (down.stops(across, is_mirrored=True), down.ascenders(is_upended))
+    # Dotted rules and a photo's grain make rows too, but only print has many more ascenders than descenders.
+    weaker, stronger = sorted(abs(signs[1].strength) for signs in (level, upended))
+    if is_print := stronger > max(5, 2 * weaker):
+        is_sideways = abs(upended[1].strength) == stronger
+    elif abs(sideways.strength) > 2 and max(sideways) > 1.5 * min(sideways):
+        is_print, is_sideways = max(sideways) > 3 * min(sideways), sideways.strength > 0
     else:
-        turns, signs = (0, 2), (across.stops(down, is_mirrored=False), across.ascenders(is_level))
+        return (0,)
+    turns, signs = ((3, 1), upended) if is_sideways else ((0, 2), level)
     # Full stops are far fewer than letters, but they point the right way in more scripts.
     strength = 4 * signs[0].strength + signs[1].strength
-    if sideways.strength < 0 and strength > -4:
+    if not is_sideways and strength > -4:
         return (0,) if strength > 4 else (0, 2)
     likeliest = turns if strength > 0 else turns[::-1]
-    # A photo's grain may run one way too, but never as plainly as print does.
-    if max(sideways) < 3 * min(sideways):
+    if not is_print:
         return tuple(dict.fromkeys((0, *likeliest)))
     is_sure = abs(strength) > 4 and all(sign.strength * strength > 0 for sign in signs)
     return likeliest[:1] if is_sure else likeliest
