@@ -193,7 +193,9 @@ class Writer:
         text = form.show(record)
         if markdown and form is MARKDOWN:
             text, between = "".join(text.split("\n", 2)[2:]), "\n"
-        return (form.head if not self._pieces else between if text and any(self._pieces) else "") + text
+        if not self._pieces:
+            return form.head + text
+        return between + text if text and any(self._pieces) else text
 
     def _write(self, piece: str) -> None:
         form, is_first = self._format, not self._pieces

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -32,7 +33,7 @@ _FORMULA_COUNT_ERROR = 0.6
 # Running headers and footers lie within this share of the page from its edge, or within the wider one in a
 # book. What the model so labels elsewhere is the page's own text, which the Markdown must not leave out.
 _MARGIN, _WIDE_MARGIN = 0.08, 0.2
-# How much of a picture's ink is in rows of letters, if it is mainly print, and if it is nothing else.
+# A picture is mainly print if the first share of its ink is in rows of letters, and only print at the second.
 _PRINT, _ONLY_PRINT = 0.5, 0.85
 # A picture with more ink than this is a photo, whose grain would be counted as letters.
 _MAX_DRAWING_INK = 0.1
@@ -80,7 +81,7 @@ class _Check:
         self._uncovered = bare.where(owners < 0)
         # Letters fall apart in faint print and run together in heavy print, alike over the whole page.
         ratios = (count_read(part) / ink.n_letters for part, ink in self._inks.items() if ink.n_letters > 30)
-        # The usual ratio counts twice, so that one large block cannot excuse its own gaps.
+        # The usual ratio counts twice, so that one half-read block does not pass for heavy print.
         self._letters_per_glyph = median([0.95, 0.95, *(ratio for ratio in ratios if 0.65 < ratio < 1.35)])
         self._verdict = Verdict(
             n_letters=self._n_layer_letters + bare.n_printed * self._letters_per_glyph,
@@ -144,8 +145,11 @@ class _Check:
             self._verdict.has_doubtful_formula |= is_read and not matching.has_same_digits(part.text, words)
             return part if is_read else None
         if part.label == "table":
-            rows = corrected_table(part.rows, words, ink)
-            rows = rows if is_read and rows else table_of(words, self._ink.rules) or rows
+            mend, build = (
+                partial(corrected_table, part.rows, words, ink),
+                partial(table_of, words, self._ink.rules),
+            )
+            rows = (mend() or build()) if is_read else (build() or mend())
             return replace(part, rows=rows) if rows else None
         if part.label == "code" and not ink.n_printed and not any(word.is_doubtful for word in words):
             return replace(part, text=corrected_listing(part.text, words))
@@ -164,7 +168,7 @@ class _Check:
             (self._unplaced if is_prose or whole.print_share > _ONLY_PRINT else labels).extend(paragraph)
         # A page that the model takes for one picture, such as a newspaper's, has not been read either.
         is_print |= part.box.area > self._page.area / 2 and whole.print_share > _PRINT / 3
-        # Beside the text of a layer, a picture of print is a figure, such as a screenshot.
+        # If the layer holds most of the page, such a picture is a real figure, such as a screenshot.
         if is_print and not self._verdict.is_mostly_layer:
             self._miss(ink)
             self._verdict.has_print_as_picture |= ink.n_printed >= MIN_LETTERS

@@ -38,8 +38,8 @@ def key_of(text: str) -> str:
     return text if "$" in text and _MATH.search(text) else letters_of(text).casefold() or text.strip()
 
 
-def symbols_of(text: str, latex: str) -> str:
-    """The letters and digits of the text that `latex` would have as such, and not as commands."""
+def symbols_of(text: str, latex: str = "") -> str:
+    """The text's ASCII letters and digits, without names such as "sin" that are commands in `latex`."""
     for name in sorted(set(re.findall(r"\\([A-Za-z]{2,})", latex)), key=len, reverse=True):
         text = text.replace(name, "")
     return "".join(filter(str.isascii, letters_of(text)))
@@ -144,9 +144,7 @@ def _choose(read: str, words: Sequence[Word], *, keeps_extras: bool) -> str:
         is_unknown = any(word.is_doubtful for word in words) and len(letters) <= 3 * len(words)
         return read if keeps_extras or is_unknown or not letters else ""
     has_markup = (_MATH.search(read) and "$" not in layer) or ("^" in read and "^" not in layer)
-    if _plain(read) in _spellings(words) or (
-        has_markup and symbols_of(letters, "") == symbols_of(layer, read)
-    ):
+    if _plain(read) in _spellings(words) or (has_markup and symbols_of(letters) == symbols_of(layer, read)):
         return read
     is_as_long = abs(len(letters) - len(true_letters)) <= 3 + len(true_letters) / 3
     if read and is_as_long and 2 * sum(word.is_doubtful for word in words) >= len(words):

@@ -17,6 +17,7 @@ from llamavision._tasks.parse.layout import Rect, as_rects
 
 # How many shades text must differ from its paper to be seen, and how much of that its thinnest stroke shows.
 _MIN_CONTRAST, _MIN_SHOWN = 24, 0.33
+# A page whose letters have fewer pixels is drawn larger, within these limits, to see which are visible.
 _MIN_LETTER_PIXELS, _MAX_PIXELS, _MAX_SIDE = 6, 36_000_000, 32_000
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 # Control codes, private codes, the replacement character, and accents that are drawn apart from their letter.
@@ -102,9 +103,9 @@ def _legible_size(characters: Sequence[Character], width: int, height: int) -> S
 
 
 def _find_visible(characters: Sequence[Character], drawn: Pixels, paper: Pixels) -> list[bool]:
-    """A character is visible if its shade differs from the paper, and the page shows much of that.
+    """A character is visible if its shade differs from the paper's, and drawing it changes the page.
 
-    A slight difference is not enough, since a watermark that crosses a hidden character makes one too.
+    A slight change is not enough, since a watermark that crosses a hidden character makes one too.
     """
     changes = np.maximum(drawn, paper) - np.minimum(drawn, paper)
     last_pixel = np.tile(drawn.shape[::-1], 2) - 1

@@ -22,8 +22,8 @@ class Watchdog:
 
     def is_astray(self, parts: Sequence[Part]) -> bool:
         """`parts` are what the model has written so far."""
-        if not parts or self._overflows(parts[-1]):
-            return bool(parts)
+        if parts and self._overflows(parts[-1]):
+            return True
         if sum(map(_count_characters, parts)) > 2 * self._capacity(self._evidence.page) + 200:
             return True
         last = range(len(parts))[-_MAX_STRAY_PARTS - 1 : -1]
