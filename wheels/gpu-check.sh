@@ -43,7 +43,7 @@ echo "Built after $SECONDS s"
 # Every step runs, so that one report holds all that is wrong.
 status=0
 llamavision doctor --check || status=1
-pytest -q -m gpu tests/packaging/test_gpu.py -k "not real_model" || status=1
+python -m pytest -q -m gpu tests/packaging/test_gpu.py -k "not real_model" || status=1
 python -m benchmarks gpu --folder "$work/models" --device "${DEVICE:-gpu}" --rounds "${ROUNDS:-5}" || status=1
 echo "Finished after $SECONDS s, with status $status"
 exit $status

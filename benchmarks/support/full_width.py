@@ -3,6 +3,8 @@
 They are written to the run's folder once, and used again. A quick run gets the tiny models in their place.
 """
 
+from pathlib import Path
+
 import numpy as np
 
 import llamavision as lv
@@ -65,7 +67,7 @@ def language_files(run: Run, quant: str, name: str = "Qwen3-VL-2B") -> lv.ModelF
     family, feed_forward, n_layers, kv_heads = _LANGUAGE_MODELS[name]
     if run.quick:
         return lv.ModelFiles(write_family(family, run.folder / "language", dtype="Q8_0")[0], None)
-    source, quantised = run.folder / f"language-{family}-F16.gguf", run.folder / f"{family}-{quant}"
+    source = run.folder / f"language-{family}-F16.gguf"
     if not source.exists():
         model, _ = build_family(family)
         tokens = model.metadata["tokenizer.ggml.tokens"]
@@ -86,11 +88,64 @@ def language_files(run: Run, quant: str, name: str = "Qwen3-VL-2B") -> lv.ModelF
         rope = {"rope.dimension_count": 128, "rope.dimension_sections": [24, 20, 20, 0]}
         model.set(model.metadata["general.architecture"], sizes | heads | rope)
         model.write(source, "F16")
+    return _quantised(source, run.folder / f"{family}-{quant}", quant)
+
+
+def hybrid_files(run: Run, quant: str, *, experts: bool) -> lv.ModelFiles:
+    """Qwen3.5-2B, with a third of its layers and vocabulary. With `experts`, a token takes 8 of 64."""
+    family = "experts" if experts else "hybrid"
+    if run.quick:
+        return lv.ModelFiles(write_family(family, run.folder / "language", dtype="Q8_0")[0], None)
+    if not (source := run.folder / f"language-{family}-F16.gguf").exists():
+        _build_hybrid(family).write(source, "F16")
+    return _quantised(source, run.folder / f"{family}-{quant}", quant)
+
+
+def _build_hybrid(family: str) -> Gguf:
+    model, _ = build_family(family)
+    width, n_layers, n_tokens, n_experts, expert = _TEXT_WIDTH, 8, 248320 // 3, 64, 512
+    n_added = n_tokens - len(model.metadata["tokenizer.ggml.tokens"])
+    vocabulary.add_tokens(model, 1, [f"t{number}" for number in range(n_added)])
+    settings = {"embedding_length": width, "block_count": n_layers, "feed_forward_length": 6144}
+    settings |= {"attention.head_count": 8, "attention.head_count_kv": 2, "full_attention_interval": 4}
+    settings |= {"attention.key_length": 256, "attention.value_length": 256}
+    settings |= {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
+    settings |= {"ssm.inner_size": width, "ssm.state_size": 128}
+    settings |= {"ssm.time_step_rank": 16, "ssm.group_count": 16}
+    shapes = {"attn_q": (2 * width, width), "attn_k": (512, width), "attn_v": (512, width)}
+    shapes |= {"attn_q_norm": (256,), "attn_k_norm": (256,), "attn_qkv": (3 * width, width)}
+    shapes |= {"ssm_conv1d": (3 * width, 4), "ssm_alpha": (16, width), "ssm_beta": (16, width)}
+    shapes |= {"ssm_dt": (16,), "ssm_a": (16,), "ssm_norm": (128,), "ffn_gate_inp": (n_experts, width)}
+    for suffix, hidden, stack in [("", 6144, ()), ("_shexp", expert, ()), ("_exps", expert, (n_experts,))]:
+        shapes |= {f"ffn_{part}{suffix}": (*stack, hidden, width) for part in ("gate", "up")}
+        shapes[f"ffn_down{suffix}"] = (*stack, width, hidden)
+    if family == "experts":
+        settings |= {"expert_count": n_experts, "expert_used_count": 8}
+        settings |= {"expert_feed_forward_length": expert, "expert_shared_feed_forward_length": expert}
+    model.set(model.metadata["general.architecture"], settings)
+
+    tiny, model.tensors = model.tensors, {}
+    model.linear("token_embd", n_tokens, width)
+    model.norm("output_norm", width)
+    # The tiny model's first layer is a delta net, and its second is attention. Layers of a kind are alike.
+    for name, values in tiny.items():
+        if name.startswith("blk."):
+            _, index, rest = name.split(".", 2)
+            shape = shapes.get(rest.partition(".")[0], (width,) * values.ndim)
+            scale = values.std() * np.sqrt(values.shape[-1] / shape[-1] if values.ndim > 1 else 1)
+            model.noise("wide", *shape, scale=scale, mean=values.mean() if values.ndim == 1 else 0)
+            wide = model.tensors.pop("wide")
+            layers = [layer for layer in range(n_layers) if (layer % 4 == 3) == (index == "1")]
+            model.tensors |= {f"blk.{layer}.{rest}": wide for layer in layers}
+    return model
+
+
+def _quantised(source: Path, folder: Path, quant: str) -> lv.ModelFiles:
     if quant == "F16":
         return lv.ModelFiles(source, None)
-    if not quantised.exists():
-        lv.quantize(source, quantised, quant=quant, mmproj=False, progress=False)
-    return lv.ModelFiles(next(quantised.glob("*.gguf")), None)
+    if not folder.exists():
+        lv.quantize(source, folder, quant=quant, mmproj=False, progress=False)
+    return lv.ModelFiles(next(folder.glob("*.gguf")), None)
 
 
 def pair_files(run: Run, name: str) -> lv.ModelFiles:

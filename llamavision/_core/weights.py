@@ -118,12 +118,14 @@ class Weights(LlamaModel):
             file.close()
 
 
-def can_skip_repacking(quantised_types: Iterable[str]) -> bool:
-    """Whether our kernels are faster on all these types than the stock kernels are on repacked weights."""
+def can_skip_repacking(types: Iterable[str]) -> bool:
+    """Whether weights of these types are multiplied faster as they are stored, which our kernels need."""
     features = cpu_features()
-    ours = {name for kind, (name, *_) in TENSOR_TYPES.items() if lib.lv_kernels_take(kind)}
+    # Q2_K is the only type that the stock backend repacks on x86 and that our kernels do not take.
+    if "Q2_K" in types and "AVX512" in features:
+        return False
     # Our kernels do not always beat the stock ones with AMX, and the two have not been compared on Arm.
-    return "AVX2" in features and "AMX_INT8" not in features and ours.issuperset(quantised_types)
+    return "AVX2" in features and "AMX_INT8" not in features
 
 
 def quant_names() -> list[str]:

@@ -22,10 +22,7 @@ _VOCABULARY_BYTES_PER_TOKEN = 400
 
 
 def place_model(header: GgufHeader, device: str, cpu: _core.CpuRuntime) -> _core.Placement:
-    quantised = [one for one in all_tensors(header).values() if one.type not in ("F32", "F16", "BF16", "I32")]
-    # Experts are stacked along a third dimension, and only the stock kernels take those.
-    has_experts = any(len(one.shape) > 2 for one in quantised)
-    repack = has_experts or not _core.can_skip_repacking(one.type for one in quantised)
+    repack = not _core.can_skip_repacking(one.type for one in all_tensors(header).values())
     return _core.Placement(device, cpu, exact=is_all_f32(header), needs_repacking=repack)
 
 

@@ -10,8 +10,6 @@ extern "C" {
 
 // The kernel sets that this processor can run, best first, then NULL.
 const char * lv_kernel_name(int index);
-// Whether our kernels can multiply weights of this quantised type.
-bool lv_kernels_take(enum ggml_type type);
 
 // Returns a device that uses the named kernel set, or NULL if this processor cannot run that set. The device is not
 // registered with ggml, so a model uses it only when given it. Its backends compute on `pool`, one at a time, and

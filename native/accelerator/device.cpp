@@ -7,7 +7,6 @@
 #include "accelerator.h"
 #include "ggml-backend-impl.h"
 #include "ggml-cpu.h"
-#include "match.h"
 #include "plan.h"
 
 namespace {
@@ -68,8 +67,6 @@ const char * lv_kernel_name(int index) {
     const lv::Kernels * kernels = lv::supported_kernels(index);
     return kernels ? kernels->name : nullptr;
 }
-
-bool lv_kernels_take(ggml_type type) { return lv::is_block_type(type); }
 
 ggml_backend_dev_t lv_accelerator_new(const char * name, bool int8, ggml_threadpool * pool, int n_threads,
                                       bool (*should_abort)(void *), void * abort_data) {

@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t min_float_matmul_rows = 12, min_int8_rows = 128;
 
 constexpr float gelu_slope = 1.5957691216f;  // 2 * sqrt(2 / pi)
-constexpr Activation gelu = {gelu_slope, gelu_slope * 0.044715f}, quick_gelu = {1.702f}, silu = {1};
+constexpr Activation gelu = {gelu_slope, gelu_slope * 0.044715f}, quick_gelu = {1.702f};
 
 Activation activation_of(const ggml_tensor * node) {
     if (node->op == GGML_OP_GLU) {
@@ -73,6 +73,17 @@ class Fusion {
         return fuse_if(node && activation_of(node).linear, node);
     }
 
+    bool fuse_silu() {
+        const ggml_tensor * node = next(GGML_OP_UNARY);
+        return fuse_if(node && ggml_get_unary_op(node) == GGML_UNARY_OP_SILU, node);
+    }
+
+    // Fuses a multiplication by a number, and returns that number, or 1.
+    float fuse_factor() {
+        const ggml_tensor * node = next(GGML_OP_SCALE);
+        return fuse_if(node && ggml_get_op_params_f32(node, 1) == 0, node) ? ggml_get_op_params_f32(node, 0) : 1;
+    }
+
     // Fuses a gated linear unit, and returns its gate. Partial sums go to the output, so the gate must lie elsewhere.
     const float * fuse_gate() {
         const ggml_tensor *node = next(GGML_OP_GLU), *gate = operand(GGML_OP_GLU);
@@ -110,15 +121,26 @@ void fuse_epilogue(Matmul & matmul, Fusion & fusion) {
     matmul.out = fusion.last();
 }
 
+bool is_block_type(ggml_type type) {
+    const auto types = {GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0, GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K,
+                        GGML_TYPE_IQ4_NL, GGML_TYPE_IQ4_XS, GGML_TYPE_MXFP4};
+    return std::count(types.begin(), types.end(), type);
+}
+
+Kernel block_kernel(const Kernels & kernels, const ggml_tensor * weights, const ggml_tensor * input, int64_t n_tokens) {
+    const bool is_q5_q6 = weights->type == GGML_TYPE_Q5_K || weights->type == GGML_TYPE_Q6_K;
+    if (is_q5_q6 && n_tokens < kernels.min_q5_q6_rows) return nullptr;
+    const bool is_ours = is_block_type(weights->type) && has_contiguous_rows(weights, {weights->type});
+    return is_ours && has_contiguous_rows(input, {GGML_TYPE_F32}) ? kernels.block_matmul : nullptr;
+}
+
 Kernel matmul_kernel(const Kernels & kernels, bool int8, const ggml_tensor * weights, const ggml_tensor * input) {
     const bool f32_input = has_contiguous_rows(input, {GGML_TYPE_F32});
     if (int8 && f32_input && ggml_nrows(input) >= min_int8_rows && is_weight(weights) &&
         has_contiguous_rows(weights, {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0})) return kernels.int8_matmul;
     if (has_contiguous_rows(weights, {GGML_TYPE_F16, GGML_TYPE_BF16}) && ggml_nrows(input) >= min_float_matmul_rows &&
         has_contiguous_rows(input, {GGML_TYPE_F32, weights->type})) return kernels.float_matmul;
-    const bool is_q5_q6 = weights->type == GGML_TYPE_Q5_K || weights->type == GGML_TYPE_Q6_K;
-    if (is_q5_q6 && ggml_nrows(input) < kernels.min_q5_q6_rows) return nullptr;
-    return f32_input && is_block_type(weights->type) && has_contiguous_rows(weights, {weights->type}) ? kernels.block_matmul : nullptr;
+    return block_kernel(kernels, weights, input, ggml_nrows(input));
 }
 
 Match match_matmul(const Kernels & kernels, bool int8, Fusion fusion) {
@@ -133,6 +155,69 @@ Match match_matmul(const Kernels & kernels, bool int8, Fusion fusion) {
     return found;
 }
 
+Match match_experts(const Kernels & kernels, Fusion fusion) {
+    const ggml_tensor *node = fusion.last(), *weights = node->src[0], *input = node->src[1], *experts = node->src[2];
+    if (!weights->ne[0] || !is_weight(weights) || !is_contiguous_f32(node) || !has_contiguous_rows(experts, {GGML_TYPE_I32})) return {};
+
+    Match found = {block_kernel(kernels, weights, input, experts->ne[1])};
+    if (!found.schedule) return {};
+    Matmul & matmul = found.operation.matmul = {weights, input, node, experts};
+    // The experts' numbers are read while the output is written, so they must lie elsewhere.
+    if (const float * gate = fusion.fuse_gate(); gate && !overlap(fusion.last(), experts)) {
+        matmul.gate = gate;
+        matmul.out = fusion.last();
+        matmul.activation = activation_of(matmul.out);
+        found.n_nodes = fusion.length();
+    }
+    return found;
+}
+
+// A mixture ends by multiplying each expert's output by its weight. Then come a view of each, and a chain of sums.
+Match match_expert_sum(const Kernels & kernels, const ggml_cgraph & graph, int first) {
+    const ggml_tensor *product = graph.nodes[first], *outputs = product->src[0], *weights = product->src[1];
+    const int64_t n_used = product->ne[1];
+    if (outputs->op != GGML_OP_MUL_MAT_ID || n_used < 2 || first + 2 * n_used > graph.n_nodes) return {};
+    if (!is_contiguous_f32(outputs) || !is_contiguous_f32(weights) || weights->ne[0] != 1 || ggml_nrows(weights) != ggml_nrows(outputs)) return {};
+    if (!ggml_node_has_n_uses(&graph, first, int(n_used))) return {};
+
+    const ggml_tensor * sum = nullptr;
+    for (int i = 0; i < n_used; i++) {
+        const int view_at = first + 1 + i, add_at = first + int(n_used) + i;
+        const ggml_tensor *view = graph.nodes[view_at], *add = graph.nodes[add_at];
+        const bool is_one_expert = view->op == GGML_OP_VIEW && view->view_src == product && view->view_offs == i * product->nb[1] &&
+                                   view->ne[0] == product->ne[0] && ggml_nrows(view) == product->ne[2] && view->nb[1] == product->nb[2];
+        if (!is_one_expert || ggml_node_get_use_count(&graph, view_at) != 1) return {};
+        if (i && (add->op != GGML_OP_ADD || add->src[0] != sum || add->src[1] != view)) return {};
+        if (i && i + 1 < n_used && !ggml_node_has_n_uses(&graph, add_at, 1)) return {};
+        sum = i ? add : view;
+    }
+    if (!is_contiguous_f32(sum) || overlap(sum, outputs)) return {};
+    return {kernels.expert_sum, {}, 2 * int(n_used)};
+}
+
+// A short convolution's input is its state followed by the new tokens, which are transposed on the way.
+bool is_convolution_input(const ggml_tensor * node) {
+    const ggml_tensor * tokens = node->src[1];
+    return ggml_get_op_params_i32(node, 0) == 0 && node->ne[3] == 1 && is_contiguous_f32(node) &&
+           has_contiguous_rows(node->src[0], {GGML_TYPE_F32}) && tokens->op == GGML_OP_TRANSPOSE &&
+           has_contiguous_rows(tokens->src[0], {GGML_TYPE_F32});
+}
+
+Match match_convolution(const Kernels & kernels, Fusion fusion) {
+    const ggml_tensor * node = fusion.last();
+    if (!is_contiguous_f32(node->src[0]) || !is_contiguous_f32(node->src[1]) || !is_contiguous_f32(node)) return {};
+    // As for a norm, the output must stay at the node's own address.
+    return {kernels.convolution, {}, fusion.fuse_silu() && fusion.last()->data == node->data ? 2 : 1};
+}
+
+// The kernel takes one gate for each head, and keeps only the last state.
+bool is_supported_delta_net(const ggml_tensor * node) {
+    const ggml_tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *gates = node->src[3];
+    const auto is_readable = [](const ggml_tensor * source) { return has_contiguous_rows(source, {GGML_TYPE_F32}); };
+    return std::all_of(node->src, node->src + 6, is_readable) && is_contiguous_f32(node) && ggml_get_op_params_i32(node, 0) == 1 &&
+           gates->ne[0] == 1 && v->ne[0] % delta_net_step == 0 && ggml_are_same_shape(q, k) && q->ne[0] == v->ne[0] && q->ne[3] == v->ne[3];
+}
+
 Match match_norm(const Kernels & kernels, Fusion fusion) {
     const ggml_tensor * node = fusion.last();
     if (!has_contiguous_rows(node->src[0], {GGML_TYPE_F32}) || !is_contiguous_f32(node)) return {};
@@ -140,6 +225,7 @@ Match match_norm(const Kernels & kernels, Fusion fusion) {
     Match found = {kernels.norm};
     const Norm unfused = {node->src[0], node, ggml_get_op_params_f32(node, 0), node->op == GGML_OP_NORM};
     Norm & norm = found.operation.norm = unfused;
+    norm.factor = fusion.fuse_factor();
     norm.scale = fusion.fuse_row(GGML_OP_MUL);
     norm.shift = fusion.fuse_row(GGML_OP_ADD);
     norm.out = fusion.last();
@@ -165,16 +251,16 @@ bool is_cast_to_f16(const ggml_tensor * node) {
 
 }  // namespace
 
-bool is_block_type(ggml_type type) {
-    const auto types = {GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0, GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K};
-    return std::count(types.begin(), types.end(), type);
-}
-
 Match match(const Kernels & kernels, bool int8, const ggml_cgraph & graph, int index) {
     const ggml_tensor * node = graph.nodes[index];
     if (!(node->flags & GGML_TENSOR_FLAG_COMPUTE) || ggml_is_empty(node)) return {};
     switch (node->op) {
         case GGML_OP_MUL_MAT: return match_matmul(kernels, int8, {graph, index});
+        case GGML_OP_MUL_MAT_ID: return match_experts(kernels, {graph, index});
+        case GGML_OP_MUL: return match_expert_sum(kernels, graph, index);
+        case GGML_OP_CONCAT: return {is_convolution_input(node) ? kernels.convolution_input : nullptr};
+        case GGML_OP_SSM_CONV: return match_convolution(kernels, {graph, index});
+        case GGML_OP_GATED_DELTA_NET: return {is_supported_delta_net(node) ? kernels.delta_net : nullptr};
         case GGML_OP_NORM:
         case GGML_OP_RMS_NORM: return match_norm(kernels, {graph, index});
         case GGML_OP_FLASH_ATTN_EXT: return {!is_supported_attention(node) ? nullptr : int8 ? kernels.int8_attention : kernels.attention};

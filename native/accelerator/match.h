@@ -12,9 +12,6 @@ struct Match {
     int n_nodes = 1;  // more if the nodes that follow are fused into it
 };
 
-// The quantised types that `Kernels::block_matmul` takes.
-bool is_block_type(ggml_type type);
-
 // With `int8`, large matmuls and attention may round both of their operands to 8 bits.
 Match match(const Kernels & kernels, bool int8, const ggml_cgraph & graph, int index);
 

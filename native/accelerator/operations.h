@@ -14,6 +14,8 @@ struct Activation {
     float cubic = 0;
 };
 
+constexpr Activation silu = {1};
+
 struct Range {
     float low, high;
 };
@@ -24,6 +26,7 @@ struct Matmul {
     const ggml_tensor * weights;
     const ggml_tensor * input;
     const ggml_tensor * out;
+    const ggml_tensor * experts = nullptr;  // for a mixture: which matrix of `weights` each row of `out` takes
     const float * bias = nullptr;
     const float * residual = nullptr;
     const float * gate = nullptr;
@@ -39,11 +42,13 @@ struct Norm {
     bool subtract_mean;  // true for layer norm, false for RMS norm
     const float * scale = nullptr;
     const float * shift = nullptr;
+    float factor = 1;  // multiplies normalised(input)
 };
 
-// The other operations are described by their own ggml node.
+// The other operations are described by their ggml nodes.
 struct Operation {
     const ggml_tensor * node;
+    const ggml_tensor * last;  // the last node that is fused in, which gets the result
     Matmul matmul;
     Norm norm;
     int n_threads;
@@ -74,15 +79,22 @@ struct Schedule {
     size_t n_preparing_stages = 1;
 };
 
+// The delta net's kernel takes states whose width is a multiple of this.
+constexpr int64_t delta_net_step = 16;
+
 using Kernel = Schedule (*)(const Operation &);
 
 struct Kernels {
     const char * name;
     Kernel float_matmul;  // F16 or BF16 weights; null if the stock kernel is as fast
     Kernel int8_matmul;   // F16, BF16 or Q8_0 weights, with both operands rounded to int8
-    Kernel block_matmul;  // quantised weights
+    Kernel block_matmul;  // quantised weights, which may be a mixture of experts
+    Kernel expert_sum;    // the weighted sum of each token's experts
     Kernel attention;
     Kernel int8_attention;
+    Kernel convolution_input;  // joins a short convolution's state to its transposed input
+    Kernel convolution;
+    Kernel delta_net;
     Kernel norm;
     Kernel cast;  // F32 to F16
     int64_t min_q5_q6_rows;  // with fewer input rows, Q5_K and Q6_K are left to the stock kernels

@@ -40,6 +40,7 @@ ggml_cgraph Plan::rewrite(const ggml_cgraph & graph) {
         if (found.schedule) {
             Operation & operation = found.operation;
             operation.node = node;
+            operation.last = graph.nodes[index - 1];
             operation.n_threads = n_threads;
             const Schedule schedule = found.schedule(operation);
             Prepared & prepared = schedule.mask_bytes ? in_mask : in_shared;

@@ -54,6 +54,7 @@ FAMILIES = {
     "gemma4": (language.gemma4, vocabulary.gemma4, templates.GEMMA4, vision.gemma4),
     # Qwen3.5: recurrent layers between the attention layers, and M-RoPE.
     "hybrid": (language.qwen35, vocabulary.qwen, templates.QWEN_VL, partial(vision.qwen3, deepstack=False)),
+    "experts": (language.qwen35_experts, vocabulary.qwen, templates.QWEN_VL, None),
     # Projectors that take the general path. LFM2 has hybrid memory too.
     "lfm2-vl": (language.lfm2, vocabulary.lfm2, templates.LFM2, vision.lfm2),
     "internvl": (language.qwen2, vocabulary.internvl, templates.CHATML, vision.internvl),

@@ -7,6 +7,7 @@ import llamavision as lv
 
 # llama.cpp reads these with operations that take no quantised type.
 _KEPT_WHOLE = ("position_embd", "pos_embed", "query", "ssm_conv1d", "shortconv.conv", "mm.input_projection")
+_KEPT_WHOLE += ("ffn_gate_inp",)  # the router of experts, which converters leave in F32
 
 
 class Gguf:
@@ -47,7 +48,8 @@ class Gguf:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
         for name, values in self.tensors.items():
-            plain = values.ndim != 2 or values.shape[1] % block or any(part in name for part in _KEPT_WHOLE)
+            is_matrix = values.ndim == 2 + ("_exps" in name)
+            plain = not is_matrix or values.shape[-1] % block or any(part in name for part in _KEPT_WHOLE)
             kind = gguf.GGMLQuantizationType["F32" if plain else dtype]
             if values.dtype == np.float16:
                 writer.add_tensor(name, values)

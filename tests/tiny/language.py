@@ -87,7 +87,7 @@ def qwen3_vl(model):
     _attention(model, head_norm=1.5)
 
 
-def qwen35(model):
+def qwen35(model, architecture="qwen35"):
     """A gated delta net, then attention."""
     heads, inner = 2, 2 * HEAD
     state = {
@@ -97,8 +97,8 @@ def qwen35(model):
         "time_step_rank": heads,
         "group_count": 2,
     }
-    _trunk(model, "qwen35", _SECTIONS | {"full_attention_interval": 2})
-    model.set("qwen35.ssm", state)
+    _trunk(model, architecture, _SECTIONS | {"full_attention_interval": 2})
+    model.set(f"{architecture}.ssm", state)
     for layer in LAYERS:
         model.tensors[f"{layer}.post_attention_norm.weight"] = model.tensors.pop(f"{layer}.ffn_norm.weight")
     model.linear("blk.0.attn_qkv", 3 * inner, WIDTH)
@@ -111,6 +111,20 @@ def qwen35(model):
     model.norm("blk.0.ssm_norm", HEAD)
     model.linear("blk.0.ssm_out", WIDTH, inner)
     _attention(model, LAYERS[1:], head_norm=1.5, gated=True)
+
+
+def qwen35_experts(model):
+    """Each token takes two of six experts. The dense feed-forward layer becomes the shared expert."""
+    qwen35(model, "qwen35moe")
+    n_experts, hidden = 6, HEAD
+    model.set("qwen35moe", {"expert_count": n_experts, "expert_used_count": 2, "expert_feed_forward_length": hidden})
+    for layer in LAYERS:
+        model.linear(f"{layer}.ffn_gate_inp", n_experts, WIDTH, gain=3)
+        model.noise(f"{layer}.ffn_gate_inp_shexp.weight", WIDTH, scale=WIDTH**-0.5)
+        for part, shape in {"gate": (hidden, WIDTH), "up": (hidden, WIDTH), "down": (WIDTH, hidden)}.items():
+            name = f"{layer}.ffn_{part}"
+            model.tensors[f"{name}_shexp.weight"] = model.tensors.pop(f"{name}.weight")
+            model.noise(f"{name}_exps.weight", n_experts, *shape, scale=shape[1] ** -0.5)
 
 
 def lfm2(model):

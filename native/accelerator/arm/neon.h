@@ -58,6 +58,8 @@ LV_INLINE void load_transposed(RowAt row, Ints (&out)[n_words]) {
     }
 }
 
+LV_INLINE Ints look_up_bytes(const int8_t * table, Ints indices) { return Ints(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(indices))); }
+
 template <bool is_signed>
 LV_INLINE Ints pack_bytes(const Vec (&v)[4]) {
     const int16x8_t a = narrow(to_i32(v[0]), to_i32(v[1])), b = narrow(to_i32(v[2]), to_i32(v[3]));

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "block_types.h"
-#include "matmul.h"
+#include "experts.h"
 
 namespace lv {
 namespace {
@@ -62,11 +62,11 @@ struct BlockMatmul {
 
     // Calls `take(index, group)` for every group of `lanes` rows of weights.
     template <typename Take>
-    static LV_INLINE void unpack_rows(const ggml_tensor * weights, int64_t first, Take take) {
+    static LV_INLINE void unpack_rows(const ggml_tensor * weights, int64_t expert, int64_t first, Take take) {
         constexpr size_t block_bytes = sizeof(typename Type::Block);
         // Past the last row, repeat it: those lanes are never stored.
         const char * rows[lanes];
-        for (int i = 0; i < lanes; i++) rows[i] = row_at<char>(weights, min(first + i, weights->ne[1] - 1), 0, 0);
+        for (int i = 0; i < lanes; i++) rows[i] = row_at<char>(weights, min(first + i, weights->ne[1] - 1), expert, 0);
         const char * upcoming = rows[0] + strip_width * weights->nb[1];
         for (int64_t block = 0, end = weights->ne[0] / group_size / Type::n_groups; block < end; block++) {
             auto prefetch_and_take = [&](int index, const Weights & group) LV_LAMBDA {
@@ -80,84 +80,111 @@ struct BlockMatmul {
     }
 
     template <int n_rows, int n_vectors>
-    static LV_INLINE void add_group(const InputGroup * input, int64_t stride, const Weights * weights, Vec * sums) {
+    static LV_INLINE void add_group(const InputGroup * const * input, int64_t g, const Weights * weights, Vec * sums) {
         LV_UNROLL for (int part = 0; part < Weights::n_scales; part++) {
             ByteSum<Weights::max_quant> dots[n_rows][n_vectors];
             LV_UNROLL for (int row = 0; row < n_rows; row++) {
-                const Word start = Weights::offset ? input[row * stride].corrections[part] : 0;
+                const Word start = Weights::offset ? input[row][g].corrections[part] : 0;
                 LV_UNROLL for (int v = 0; v < n_vectors; v++) dots[row][v].total = broadcast_word(start);
             }
             LV_UNROLL for (int w = 0; w < part_words; w++) {
                 LV_UNROLL for (int row = 0; row < n_rows; row++) {
-                    const Word * words = input[row * stride].words + part * part_words;
+                    const Word * words = input[row][g].words + part * part_words;
                     LV_UNROLL for (int v = 0; v < n_vectors; v++) dots[row][v].add(w, weights[v].quants[part * part_words + w], words);
                 }
             }
             LV_UNROLL for (int row = 0; row < n_rows; row++) {
                 LV_UNROLL for (int v = 0; v < n_vectors; v++) {
                     Vec & sum = sums[row * n_vectors + v];
-                    if constexpr (Weights::has_min) sum = madd(weights[v].factors[1], broadcast(input[row * stride].negated_sum), sum);
-                    sum = madd(to_f32(dots[row][v].total), weights[v].factors[part] * input[row * stride].scale, sum);
+                    if constexpr (Weights::has_min) sum = madd(weights[v].factors[1], broadcast(input[row][g].negated_sum), sum);
+                    sum = madd(to_f32(dots[row][v].total), weights[v].factors[part] * input[row][g].scale, sum);
                 }
             }
         }
     }
 
-    static void multiply_directly(const Operation & operation, Scratch scratch, int64_t item) {
-        const Matmul & op = operation.matmul;
-        const OutputBlock block = partition(operation)[item];
-        const int64_t count = n_groups(op), n_rows = block.end_row;
-        const auto * input = reinterpret_cast<InputGroup *>(scratch.shared);
+    static LV_INLINE void find_input(const Matmul & op, const OutputBlock & block, Scratch scratch, int64_t first, int64_t n_rows,
+                                     const InputGroup ** input) {
+        for (int64_t i = 0; i < n_rows; i++) input[i] = reinterpret_cast<InputGroup *>(scratch.shared) + block.input_row(first + i) * n_groups(op);
+    }
+
+    static void multiply_directly(const Matmul & op, const OutputBlock & block, Scratch scratch) {
+        const int64_t n_rows = block.end_row - block.row;
+        const InputGroup * input[max_direct_rows];
+        find_input(op, block, scratch, block.row, n_rows, input);
         // Each later strip is prefetched while the one before is unpacked.
-        prefetch(row_at<char>(op.weights, block.column, 0, 0), strip_width * op.weights->nb[1]);
+        prefetch(row_at<char>(op.weights, block.column, block.expert, 0), strip_width * op.weights->nb[1]);
         for (int64_t column = block.column; column < block.end_column; column += lanes) {
             Vec sums[max_direct_rows];
             LV_UNROLL for (Vec & sum : sums) sum = Vec{};
-            unpack_rows(op.weights, column, [&](int64_t g, const Weights & group) LV_LAMBDA {
+            unpack_rows(op.weights, block.expert, column, [&](int64_t g, const Weights & group) LV_LAMBDA {
                 // Each step of a row's sum waits for the one before, so several rows are computed side by side.
                 int64_t row = 0;
-                _Pragma("GCC unroll 1") for (; row + 4 <= n_rows; row += 4) add_group<4, 1>(input + row * count + g, count, &group, sums + row);
-                if (n_rows & 2) add_group<2, 1>(input + row * count + g, count, &group, sums + row), row += 2;
-                if (n_rows & 1) add_group<1, 1>(input + row * count + g, count, &group, sums + row);
+                _Pragma("GCC unroll 1") for (; row + 4 <= n_rows; row += 4) add_group<4, 1>(input + row, g, &group, sums + row);
+                if (n_rows & 2) add_group<2, 1>(input + row, g, &group, sums + row), row += 2;
+                if (n_rows & 1) add_group<1, 1>(input + row, g, &group, sums + row);
             });
-            store_sums<1>(op, {}, sums, 0, n_rows, column);
+            block.for_each_run(block.row, n_rows, [&](int64_t at, int64_t row, int64_t n) { store_sums<1>(op, {}, sums + at, row, n, column); });
         }
     }
 
     template <int n_rows>
-    static LV_NOINLINE void multiply_tile(const InputGroup * input, const StripGroup * strip, int64_t count, Vec * out) {
+    static LV_NOINLINE void multiply_tile(const InputGroup * const * input, const StripGroup * strip, int64_t count, Vec * out) {
         Vec sums[n_rows * block_tile_vectors] = {};
-        for (int64_t g = 0; g < count; g++) add_group<n_rows, block_tile_vectors>(input + g, count, strip[g], sums);
+        for (int64_t g = 0; g < count; g++) add_group<n_rows, block_tile_vectors>(input, g, strip[g], sums);
         LV_UNROLL for (int i = 0; i < n_rows * block_tile_vectors; i++) out[i] = sums[i];
     }
 
-    static void multiply_strips(const Operation & operation, Scratch scratch, int64_t item) {
-        const Matmul & op = operation.matmul;
-        const OutputBlock block = partition(operation)[item];
-        const int64_t count = n_groups(op);
+    static void multiply_strips(const Matmul & op, const OutputBlock & block, Scratch scratch) {
         auto * strip = reinterpret_cast<StripGroup *>(scratch.local);
-
         for (int64_t column = block.column; column < block.end_column; column += strip_width) {
             _Pragma("GCC unroll 1") for (int v = 0; v < block_tile_vectors; v++) {
-                unpack_rows(op.weights, column + v * lanes, [&](int64_t g, const Weights & group) LV_LAMBDA { strip[g][v] = group; });
+                unpack_rows(op.weights, block.expert, column + v * lanes, [&](int64_t g, const Weights & group) LV_LAMBDA { strip[g][v] = group; });
             }
-            for (int64_t row = block.row; row < block.end_row; row += block_tile_rows) {
-                const int64_t n_rows = min(block_tile_rows, block.end_row - row);
-                const InputGroup * input = reinterpret_cast<InputGroup *>(scratch.shared) + row * count;
+            for (int64_t first = block.row; first < block.end_row; first += block_tile_rows) {
+                const int64_t n_rows = min(block_tile_rows, block.end_row - first);
+                const InputGroup * input[block_tile_rows];
                 Vec sums[block_tile_rows * block_tile_vectors];
-                prefetch_output(op, row, n_rows, column, strip_width);
-                with_constant<block_tile_rows>(n_rows, [&](auto rows) { multiply_tile<rows.value>(input, strip, count, sums); });
-                store_sums<block_tile_vectors>(op, {}, sums, row, n_rows, column);
+                find_input(op, block, scratch, first, n_rows, input);
+                block.for_each_run(first, n_rows, [&](int64_t, int64_t row, int64_t n) { prefetch_output(op, row, n, column, strip_width); });
+                with_constant<block_tile_rows>(n_rows, [&](auto rows) { multiply_tile<rows.value>(input, strip, n_groups(op), sums); });
+                block.for_each_run(first, n_rows, [&](int64_t at, int64_t row, int64_t n) {
+                    store_sums<block_tile_vectors>(op, {}, sums + at * block_tile_vectors, row, n, column);
+                });
             }
         }
+    }
+
+    // The routes of a mixture lie after the packed input, which a later matmul may use again.
+    static experts::Routing routing(const Operation & operation, Arena & shared) {
+        shared.allocate<InputGroup>(ggml_nrows(operation.matmul.input) * n_groups(operation.matmul));
+        return {operation, strip_width, shared};
+    }
+
+    static experts::Routing routing(const Operation & operation, Scratch scratch) {
+        Arena shared = {scratch.shared};
+        return routing(operation, shared);
+    }
+
+    static void multiply(const Operation & operation, Scratch scratch, int64_t item) {
+        const Matmul & op = operation.matmul;
+        const OutputBlock block = op.experts ? routing(operation, scratch)[item] : partition(operation)[item];
+        if (block.end_row - block.row <= max_direct_rows) multiply_directly(op, block, scratch);
+        else multiply_strips(op, block, scratch);
     }
 
     static Schedule schedule(const Operation & operation) {
         const Matmul & op = operation.matmul;
         const int64_t n_rows = ggml_nrows(op.input), count = n_groups(op);
         const Stage packing = {pack_input, ceil_div(n_rows, input_rows_per_item)};
-        const Stage multiplying = {n_rows <= max_direct_rows ? multiply_directly : multiply_strips, partition(operation).count()};
-        return {{packing, multiplying}, n_rows * count * sizeof(InputGroup), count * sizeof(StripGroup), 0, op.input};
+        const size_t strip_bytes = count * sizeof(StripGroup);
+        if (!op.experts) return {{packing, {multiply, partition(operation).count()}}, n_rows * count * sizeof(InputGroup), strip_bytes, 0, op.input};
+
+        Arena shared;
+        const Stage sorting = {[](const Operation & op, Scratch scratch, int64_t) { routing(op, scratch).fill(); }, 1};
+        const Stage multiplying = {multiply, routing(operation, shared).max_count(),
+                                   [](const Operation & op, Scratch scratch) { return routing(op, scratch).count(); }};
+        return {{packing, sorting, multiplying}, shared.size, strip_bytes, 0, op.input};
     }
 };
 
@@ -168,6 +195,9 @@ Schedule schedule_block_matmul(const Operation & operation) {
         case GGML_TYPE_Q4_K: return BlockMatmul<Q_K<4>>::schedule(operation);
         case GGML_TYPE_Q5_K: return BlockMatmul<Q_K<5>>::schedule(operation);
         case GGML_TYPE_Q6_K: return BlockMatmul<Q6_K>::schedule(operation);
+        case GGML_TYPE_IQ4_NL: return BlockMatmul<IQ4_NL>::schedule(operation);
+        case GGML_TYPE_IQ4_XS: return BlockMatmul<IQ4_XS>::schedule(operation);
+        case GGML_TYPE_MXFP4: return BlockMatmul<MXFP4>::schedule(operation);
         default: return BlockMatmul<Q8_0>::schedule(operation);
     }
 }

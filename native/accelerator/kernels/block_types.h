@@ -81,6 +81,73 @@ struct Q_0 {
     }
 };
 
+// The types whose nibbles are indices into a table of 16 values. The low nibbles are the first 16 weights.
+template <typename Unpacked>
+LV_INLINE void look_up_nibbles(const Ints (&nibbles)[4], const int8_t (&values)[16], Unpacked & group) {
+    int8_t table[16];
+    LV_UNROLL for (int i = 0; i < 16; i++) table[i] = int8_t(values[i] + Unpacked::offset);
+    LV_UNROLL for (int w = 0; w < 8; w++) group.quants[w] = look_up_bytes(table, nibbles[w % 4] >> (w / 4 * 4) & each_byte(15));
+}
+
+constexpr int8_t iq4_values[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+struct IQ4_NL {
+    struct Block {
+        f16 scale;
+        uint8_t nibbles[16];
+    };
+    using Unpacked = Q8_0::Unpacked;
+    static constexpr int n_groups = 1;
+
+    template <typename Blocks, typename Take>
+    static LV_INLINE void unpack(Blocks blocks, Take take) {
+        Unpacked group;
+        look_up_nibbles(words_at<4>(blocks, offsetof(Block, nibbles)).words, iq4_values, group);
+        group.factors[0] = low_f16(words_at<4>(blocks, 0)[0]);
+        take(0, group);
+    }
+};
+
+struct IQ4_XS {
+    struct Block {
+        f16 scale;
+        uint16_t group_scales_top_bits;
+        uint8_t group_scales_nibbles[4], nibbles[128];
+    };
+    using Unpacked = Q8_0::Unpacked;
+    static constexpr int n_groups = 8;
+
+    template <typename Blocks, typename Take>
+    static LV_INLINE void unpack(Blocks blocks, Take take) {
+        const auto head = words_at<4>(blocks, 0);
+        const Vec scale = low_f16(head[0]);
+        _Pragma("GCC unroll 1") for (int index = 0; index < n_groups; index++) {
+            Unpacked group;
+            look_up_nibbles(words_at<4>(blocks, offsetof(Block, nibbles) + 16 * index).words, iq4_values, group);
+            group.factors[0] = scale * to_f32(((head[1] >> (4 * index) & 15) | (head[0] >> (12 + 2 * index) & 48)) - 32);
+            take(index, group);
+        }
+    }
+};
+
+// Four-bit floats, which are whole numbers when doubled. The scale is a power of two.
+struct MXFP4 {
+    struct Block {
+        uint8_t exponent, nibbles[16];
+    };
+    using Unpacked = Group<31, 12>;
+    static constexpr int n_groups = 1;
+    static constexpr int8_t doubled_values[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+    template <typename Blocks, typename Take>
+    static LV_INLINE void unpack(Blocks blocks, Take take) {
+        Unpacked group;
+        look_up_nibbles(words_at<4>(blocks, offsetof(Block, nibbles)).words, doubled_values, group);
+        group.factors[0] = Vec((words_at<4>(blocks, 0)[0] & 255) << 23) * 0.5f;
+        take(0, group);
+    }
+};
+
 // Q4_K and Q5_K. Each run of 32 bytes holds two groups, in its low and high nibbles.
 template <int bits>
 struct Q_K {

@@ -2,7 +2,7 @@
 // read once for a group of queries and all the heads that share it. The chunks' results are then merged.
 #pragma once
 
-#include "packing.h"
+#include "f32_tile.h"
 #include "query_groups.h"
 
 namespace lv {
@@ -63,20 +63,6 @@ void pack_keys(const CacheRows & keys, const CacheRows & values, int64_t first, 
             load_transposed([&](int i) LV_LAMBDA { return buffers.keys + i * buffers.stride + at; }, columns);
             LV_UNROLL for (int i = 0; i < 8; i++) store(buffers.panel + (at + i) * panel_width + v * lanes, Vec(columns[i]));
         }
-    }
-}
-
-template <int n_rows>
-LV_NOINLINE void score(const float * queries, int64_t stride, const float * panel, int64_t size, float * scores) {
-    Vec sums[n_rows][tile_vectors] = {};
-    for (int64_t at = 0; at < size; at++, panel += panel_width) {
-        LV_UNROLL for (int row = 0; row < n_rows; row++) {
-            const Vec query = broadcast(queries[row * stride + at]);
-            LV_UNROLL for (int v = 0; v < tile_vectors; v++) sums[row][v] = madd(query, load(panel + v * lanes), sums[row][v]);
-        }
-    }
-    LV_UNROLL for (int row = 0; row < n_rows; row++) {
-        LV_UNROLL for (int v = 0; v < tile_vectors; v++) store(scores + row * chunk_keys + v * lanes, sums[row][v]);
     }
 }
 
@@ -151,7 +137,8 @@ void attend(const Operation & operation, Scratch scratch, int64_t item) {
     for (int64_t key = 0; key < count; key += panel_width) {
         pack_keys(keys, values, key, buffers);
         for_each_tile(n_rows, [&](int64_t row, auto n) {
-            score<n.value>(buffers.queries + row * buffers.stride, buffers.stride, buffers.panel, op.key_size, buffers.scores + row * chunk_keys + key);
+            const Matrix queries = {buffers.queries + row * buffers.stride, buffers.stride};
+            multiply_f32<n.value>(queries, buffers.panel, op.key_size, {buffers.scores + row * chunk_keys + key, chunk_keys});
         });
     }
     for_each_tile(n_rows, [&](int64_t first_row, auto n) {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "block_matmul.h"
+#include "convolution.h"
 #include "decode_attention.h"
+#include "delta_net.h"
 #include "dense_matmul.h"
 #include "rowwise.h"
 #include "tiled_attention.h"
@@ -29,8 +31,12 @@ constexpr Kernels make_kernels(const char * name, Kernel float_matmul) {
             float_matmul,
             DenseMatmul<Int8Format>::schedule,
             schedule_block_matmul,
+            experts::schedule_sum,
             schedule_attention<AttentionFormat, AttentionFormat, min_tiled_queries>,
             schedule_attention<Int8Format, Int8ValueFormat, min_int8_queries>,
+            convolution::schedule_input,
+            convolution::schedule,
+            delta_net::schedule,
             rowwise::schedule<rowwise::norm>,
             rowwise::schedule<rowwise::cast>,
             min_q5_q6_rows};

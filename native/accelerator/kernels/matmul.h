@@ -6,8 +6,26 @@ namespace {
 
 constexpr int64_t input_rows_per_item = 12;
 
+// A row of the input, and the row of the output that it gives.
+struct Route {
+    int32_t input, output;
+};
+
 struct OutputBlock {
     int64_t row, end_row, column, end_column;
+    // In a mixture, a block has one expert, and `row` and `end_row` are indices into `routes`.
+    int64_t expert = 0;
+    const Route * routes = nullptr;
+
+    int64_t input_row(int64_t index) const { return routes ? routes[index].input : index; }
+    int64_t output_row(int64_t index) const { return routes ? routes[index].output : index; }
+
+    // Calls `body(offset, output_row, n_rows)` for each run of adjacent output rows, among `n_rows` from `first` on.
+    template <typename Body>
+    LV_INLINE void for_each_run(int64_t first, int64_t n_rows, Body body) const {
+        const int64_t step = routes ? 1 : n_rows;
+        for (int64_t offset = 0; offset < n_rows; offset += step) body(offset, output_row(first + offset), step);
+    }
 };
 
 // Each block packs the weights of its own columns, so rows are split only when there are too few columns for the threads.

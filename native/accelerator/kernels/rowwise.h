@@ -31,7 +31,7 @@ void norm(const Operation & operation, int64_t row) {
     float sum_squares = hsum(squares);
     for (int64_t at = n_vectorized; at < n; at++) sum_squares += (input[at] - mean) * (input[at] - mean);
 
-    const float scale = 1 / __builtin_sqrtf(sum_squares / n + op.epsilon);
+    const float scale = op.factor / __builtin_sqrtf(sum_squares / n + op.epsilon);
     for (int64_t at = 0; at < n; at += lanes) {
         Vec x = (load(input + at, n - at) - mean) * scale;
         if (op.scale) x *= load(op.scale + at, n - at);

@@ -61,6 +61,10 @@ LV_INLINE void load_transposed(RowAt row, Ints (&out)[n_words]) {
     }
 }
 
+LV_INLINE Ints look_up_bytes(const int8_t * table, Ints indices) {
+    return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i *>(table))), __m256i(indices)));
+}
+
 LV_INLINE __m256i narrow(Vec a, Vec b) { return _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b)); }
 LV_INLINE Ints pack_i16(const Vec (&v)[2]) { return Ints(_mm256_permute4x64_epi64(narrow(v[0], v[1]), 0b11'01'10'00)); }
 LV_INLINE Ints pack_bytes(const Vec (&v)[4]) {

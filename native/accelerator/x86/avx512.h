@@ -94,6 +94,11 @@ LV_INLINE void load_transposed(RowAt row, Ints (&out)[8]) {
     }
 }
 
+// Replaces each byte, which is below 16, with that entry of the table.
+LV_INLINE Ints look_up_bytes(const int8_t * table, Ints indices) {
+    return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i *>(table))), __m512i(indices)));
+}
+
 // These round, saturate, and keep the values' order.
 LV_INLINE __m512i narrow(Vec a, Vec b) { return _mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b)); }
 LV_INLINE Ints pack_i16(const Vec (&v)[2]) {
