@@ -14,7 +14,7 @@
 
 namespace lv {
 
-extern const Kernels avx2_kernels, avx_vnni_kernels, avx512_kernels;
+extern const Kernels avx2_kernels, avx_vnni_kernels, avx512_kernels, avx512_zen5_kernels;
 extern const Kernels neon_dotprod_kernels, neon_i8mm_kernels;
 
 // Each version of find_kernels lists the best set first.
@@ -24,15 +24,18 @@ static std::vector<const Kernels *> find_kernels() {
     // Every processor with AVX2 and FMA has F16C, which Clang cannot ask about.
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
     std::vector<const Kernels *> found = {&avx2_kernels};
-#ifdef LV_AVX_VNNI
     // CPUID is read directly, as Clang before 18 cannot ask about AVX-VNNI.
     unsigned eax, ebx, ecx, edx;
-    if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4) found.insert(found.begin(), &avx_vnni_kernels);
+    [[maybe_unused]] const bool has_avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
+#ifdef LV_AVX_VNNI
+    if (has_avx_vnni) found.insert(found.begin(), &avx_vnni_kernels);
 #endif
 #ifdef LV_AVX512
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
         !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512vnni")) return found;
     found.insert(found.begin(), &avx512_kernels);
+    // Any processor with AVX-512 could run this set, but only AMD's have the spare adders. Zen 5 is their first with AVX-VNNI.
+    if (__builtin_cpu_is("amd") && has_avx_vnni) found.insert(found.begin(), &avx512_zen5_kernels);
 #endif
     return found;
 }

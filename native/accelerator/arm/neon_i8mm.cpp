@@ -3,11 +3,10 @@
 
 namespace lv {
 using Int8Format = I8mmFormat;
-using Int8ValueFormat = UnsignedRows<Int8Format>;
 }
 
 #include "../kernels/kernel_set.h"
 
 namespace lv {
-extern constexpr Kernels neon_i8mm_kernels = make_kernels<F32Format>("neon-i8mm", nullptr);
+extern constexpr Kernels neon_i8mm_kernels = make_kernels<F32Format, UnsignedRows<Int8Format>>("neon-i8mm", nullptr);
 }

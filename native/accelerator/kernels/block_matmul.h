@@ -13,8 +13,11 @@ struct BlockMatmul {
     using Weights = typename Type::Unpacked;
     static constexpr int part_words = group_words / Weights::n_scales;
     static constexpr int strip_width = block_tile_vectors * lanes;
-    // Up to this many rows, weights are multiplied as they are unpacked. With more, a strip is unpacked first.
-    static constexpr int max_direct_rows = 16;
+    // Up to this many rows, weights are multiplied as they are unpacked. With more, they are unpacked into a strip.
+    // With 16 registers, unpacking a block of several groups leaves too few for more than one row.
+    static constexpr int max_direct_rows = vector_registers > 16 || Type::n_groups == 1 ? 4 : 1;
+    // Up to this many rows, a strip is unpacked a part at a time, so that the next weights arrive during the arithmetic.
+    static constexpr int max_few_rows = 96, part_groups = 8;
 
     struct InputGroup {
         Word words[group_words];
@@ -60,24 +63,31 @@ struct BlockMatmul {
         }
     }
 
-    // Calls `take(index, group)` for every group of `lanes` rows of weights.
-    template <typename Take>
-    static LV_INLINE void unpack_rows(const ggml_tensor * weights, int64_t expert, int64_t first, Take take) {
-        constexpr size_t block_bytes = sizeof(typename Type::Block);
-        // Past the last row, repeat it: those lanes are never stored.
-        const char * rows[lanes];
-        for (int i = 0; i < lanes; i++) rows[i] = row_at<char>(weights, min(first + i, weights->ne[1] - 1), expert, 0);
-        const char * upcoming = rows[0] + strip_width * weights->nb[1];
-        for (int64_t block = 0, end = weights->ne[0] / group_size / Type::n_groups; block < end; block++) {
-            auto prefetch_and_take = [&](int index, const Weights & group) LV_LAMBDA {
-                constexpr size_t group_bytes = lanes * block_bytes / Type::n_groups;
-                LV_UNROLL for (size_t at = 0; at < group_bytes; at += cache_line) __builtin_prefetch(upcoming + at, 0, 2);
-                upcoming += group_bytes;
-                take(block * Type::n_groups + index, group);
-            };
-            Type::unpack([&](int lane) LV_LAMBDA { return rows[lane] + block * block_bytes; }, prefetch_and_take);
+    // `lanes` rows of weights. Past the last row they repeat it, as those lanes are never stored.
+    struct WeightRows {
+        static constexpr size_t block_bytes = sizeof(typename Type::Block);
+        const char *rows[lanes], *upcoming;
+
+        LV_INLINE void start(const ggml_tensor * weights, int64_t expert, int64_t first) {
+            for (int i = 0; i < lanes; i++) rows[i] = row_at<char>(weights, min(first + i, weights->ne[1] - 1), expert, 0);
+            upcoming = rows[0] + strip_width * weights->nb[1];
         }
-    }
+
+        // Calls `take(index, group)` for `count` groups from `first` on, and prefetches as much of the next strip.
+        template <typename Take>
+        LV_INLINE void unpack(int64_t first, int64_t count, Take take) {
+            for (int64_t at = 0; at < count; at += Type::n_groups) {
+                auto prefetch_and_take = [&](int index, const Weights & group) LV_LAMBDA {
+                    constexpr size_t group_bytes = lanes * block_bytes / Type::n_groups;
+                    LV_UNROLL for (size_t byte = 0; byte < group_bytes; byte += cache_line) __builtin_prefetch(upcoming + byte, 0, 2);
+                    upcoming += group_bytes;
+                    take(at + index, group);
+                };
+                const size_t offset = size_t(first + at) / Type::n_groups * block_bytes;
+                Type::unpack([&](int lane) LV_LAMBDA { return rows[lane] + offset; }, prefetch_and_take);
+            }
+        }
+    };
 
     template <int n_rows, int n_vectors>
     static LV_INLINE void add_group(const InputGroup * const * input, int64_t g, const Weights * weights, Vec * sums) {
@@ -108,49 +118,56 @@ struct BlockMatmul {
         for (int64_t i = 0; i < n_rows; i++) input[i] = reinterpret_cast<InputGroup *>(scratch.shared) + block.input_row(first + i) * n_groups(op);
     }
 
+    template <int n_rows>
     static void multiply_directly(const Matmul & op, const OutputBlock & block, Scratch scratch) {
-        const int64_t n_rows = block.end_row - block.row;
-        const InputGroup * input[max_direct_rows];
+        const InputGroup * input[n_rows];
         find_input(op, block, scratch, block.row, n_rows, input);
-        // Each later strip is prefetched while the one before is unpacked.
-        prefetch(row_at<char>(op.weights, block.column, block.expert, 0), strip_width * op.weights->nb[1]);
         for (int64_t column = block.column; column < block.end_column; column += lanes) {
-            Vec sums[max_direct_rows];
-            LV_UNROLL for (Vec & sum : sums) sum = Vec{};
-            unpack_rows(op.weights, block.expert, column, [&](int64_t g, const Weights & group) LV_LAMBDA {
-                // Each step of a row's sum waits for the one before, so several rows are computed side by side.
-                int64_t row = 0;
-                _Pragma("GCC unroll 1") for (; row + 4 <= n_rows; row += 4) add_group<4, 1>(input + row, g, &group, sums + row);
-                if (n_rows & 2) add_group<2, 1>(input + row, g, &group, sums + row), row += 2;
-                if (n_rows & 1) add_group<1, 1>(input + row, g, &group, sums + row);
-            });
-            block.for_each_run(block.row, n_rows, [&](int64_t at, int64_t row, int64_t n) { store_sums<1>(op, {}, sums + at, row, n, column); });
+            Vec sums[n_rows] = {}, stored[n_rows];
+            WeightRows weights;
+            weights.start(op.weights, block.expert, column);
+            weights.unpack(0, n_groups(op), [&](int64_t g, const Weights & group) LV_LAMBDA { add_group<n_rows, 1>(input, g, &group, sums); });
+            LV_UNROLL for (int row = 0; row < n_rows; row++) stored[row] = sums[row];
+            block.for_each_run(block.row, n_rows, [&](int64_t at, int64_t row, int64_t n) { store_sums<1>(op, {}, stored + at, row, n, column); });
         }
     }
 
+    // Adds the products of `count` groups, from `first` on, to `out`.
     template <int n_rows>
-    static LV_NOINLINE void multiply_tile(const InputGroup * const * input, const StripGroup * strip, int64_t count, Vec * out) {
-        Vec sums[n_rows * block_tile_vectors] = {};
-        for (int64_t g = 0; g < count; g++) add_group<n_rows, block_tile_vectors>(input, g, strip[g], sums);
+    static LV_NOINLINE void multiply_tile(const InputGroup * const * input, const StripGroup * strip, int64_t first, int64_t count, Vec * out) {
+        Vec sums[n_rows * block_tile_vectors];
+        LV_UNROLL for (int i = 0; i < n_rows * block_tile_vectors; i++) sums[i] = first ? out[i] : Vec{};
+        for (int64_t g = 0; g < count; g++) add_group<n_rows, block_tile_vectors>(input, first + g, strip[g], sums);
         LV_UNROLL for (int i = 0; i < n_rows * block_tile_vectors; i++) out[i] = sums[i];
+    }
+
+    static LV_NOINLINE void unpack_strip(WeightRows & weights, int v, int64_t first, int64_t count, StripGroup * strip) {
+        weights.unpack(first, count, [&](int64_t g, const Weights & group) LV_LAMBDA { strip[g][v] = group; });
     }
 
     static void multiply_strips(const Matmul & op, const OutputBlock & block, Scratch scratch) {
         auto * strip = reinterpret_cast<StripGroup *>(scratch.local);
+        const bool has_few_rows = block.end_row - block.row <= max_few_rows;
+        const int64_t depth = n_groups(op), step = has_few_rows ? part_groups : depth;
+        Vec all_sums[max_few_rows * block_tile_vectors];
         for (int64_t column = block.column; column < block.end_column; column += strip_width) {
-            _Pragma("GCC unroll 1") for (int v = 0; v < block_tile_vectors; v++) {
-                unpack_rows(op.weights, block.expert, column + v * lanes, [&](int64_t g, const Weights & group) LV_LAMBDA { strip[g][v] = group; });
-            }
-            for (int64_t first = block.row; first < block.end_row; first += block_tile_rows) {
-                const int64_t n_rows = min(block_tile_rows, block.end_row - first);
-                const InputGroup * input[block_tile_rows];
-                Vec sums[block_tile_rows * block_tile_vectors];
-                find_input(op, block, scratch, first, n_rows, input);
-                block.for_each_run(first, n_rows, [&](int64_t, int64_t row, int64_t n) { prefetch_output(op, row, n, column, strip_width); });
-                with_constant<block_tile_rows>(n_rows, [&](auto rows) { multiply_tile<rows.value>(input, strip, n_groups(op), sums); });
-                block.for_each_run(first, n_rows, [&](int64_t at, int64_t row, int64_t n) {
-                    store_sums<block_tile_vectors>(op, {}, sums + at * block_tile_vectors, row, n, column);
-                });
+            WeightRows weights[block_tile_vectors];
+            for (int v = 0; v < block_tile_vectors; v++) weights[v].start(op.weights, block.expert, column + v * lanes);
+            for (int64_t group = 0; group < depth; group += step) {
+                const int64_t count = min(step, depth - group);
+                for (int v = 0; v < block_tile_vectors; v++) unpack_strip(weights[v], v, group, count, strip);
+                for (int64_t first = block.row; first < block.end_row; first += block_tile_rows) {
+                    const int64_t n_rows = min(block_tile_rows, block.end_row - first);
+                    Vec * sums = all_sums + (has_few_rows ? first - block.row : 0) * block_tile_vectors;
+                    const InputGroup * input[block_tile_rows];
+                    find_input(op, block, scratch, first, n_rows, input);
+                    if (!group) block.for_each_run(first, n_rows, [&](int64_t, int64_t row, int64_t n) { prefetch_output(op, row, n, column, strip_width); });
+                    with_constant<block_tile_rows>(n_rows, [&](auto rows) { multiply_tile<rows.value>(input, strip, group, count, sums); });
+                    if (group + count < depth) continue;
+                    block.for_each_run(first, n_rows, [&](int64_t at, int64_t row, int64_t n) {
+                        store_sums<block_tile_vectors>(op, {}, sums + at * block_tile_vectors, row, n, column);
+                    });
+                }
             }
         }
     }
@@ -169,8 +186,11 @@ struct BlockMatmul {
     static void multiply(const Operation & operation, Scratch scratch, int64_t item) {
         const Matmul & op = operation.matmul;
         const OutputBlock block = op.experts ? routing(operation, scratch)[item] : partition(operation)[item];
-        if (block.end_row - block.row <= max_direct_rows) multiply_directly(op, block, scratch);
-        else multiply_strips(op, block, scratch);
+        const int64_t n_rows = block.end_row - block.row;
+        // Each later strip is prefetched while the one before is unpacked.
+        prefetch(row_at<char>(op.weights, block.column, block.expert, 0), strip_width * op.weights->nb[1]);
+        if (n_rows > max_direct_rows) multiply_strips(op, block, scratch);
+        else with_constant<max_direct_rows>(n_rows, [&](auto rows) { multiply_directly<rows.value>(op, block, scratch); });
     }
 
     static Schedule schedule(const Operation & operation) {

@@ -10,19 +10,20 @@ namespace {
 
 template <typename Format>
 struct DenseMatmul {
-    // A strip is about 192 KiB, to stay in the level 2 cache.
-    static constexpr int64_t strip_width = 64, strip_words = 768, strip_depth = strip_words * Format::per_word;
+    // A strip is about 192 KiB, to stay in the level 2 cache. Short rows make a wider one, so the input is read less often.
+    static constexpr int64_t min_strip_width = 64, max_strip_width = 256, strip_words = 768, strip_depth = strip_words * Format::per_word;
 
     // The factors that restore a packed row: its scale, and its component along the mean row.
     struct RowFactors {
         float scale, component;
     };
 
+    // Each column may have an extra word, whatever its length.
     struct Strip {
-        float scales[strip_width], components[strip_width];
+        float scales[max_strip_width], components[max_strip_width];
         float values[strip_depth];
         Word rows[lanes * spread_stride(strip_words)];
-        Word words[panel_size<Format>(strip_words, strip_width)];
+        Word words[panel_size<Format>(strip_words, min_strip_width) + max_strip_width];
 
         Panel panel(int64_t column, int64_t n_words) { return {words + panel_size<Format>(n_words, column), panel_width, n_words}; }
     };
@@ -39,7 +40,7 @@ struct DenseMatmul {
               factors(shared.allocate<RowFactors>(n_rows)) {}
     };
 
-    static Partition partition(const Operation & op) { return {op, tile_rows, strip_width, 24}; }
+    static Partition partition(const Operation & op) { return {op, tile_rows, min_strip_width, 6}; }
 
     static void pack_input(const Operation & operation, Scratch scratch, int64_t item) {
         const Matmul & op = operation.matmul;
@@ -59,24 +60,20 @@ struct DenseMatmul {
         }
     }
 
-    static void pack_strip(const ggml_tensor * weights, const smoothing::Channels & channels, int64_t column,
+    static void pack_strip(const ggml_tensor * weights, const smoothing::Channels & channels, int64_t column, int64_t n_columns,
                            int64_t first, int64_t n, Strip & strip) {
-        for (int64_t offset = 0; offset < min(strip_width, weights->ne[1] - column); offset += panel_width) {
+        const size_t first_byte = ggml_row_size(weights->type, first);
+        for (int64_t offset = 0; offset < n_columns; offset += panel_width) {
             auto pack_column = [&](int64_t index, Word * words) {
                 read_row(weights, min(column + offset + index, weights->ne[1] - 1), first, n, strip.values);
-                if (Format::rotated) strip.components[offset + index] = smoothing::transform_weights(channels, first, strip.values, n);
+                const char * upcoming = row_at<char>(weights, column + offset + index + 2, 0, 0) + first_byte;
+                if (Format::rotated) strip.components[offset + index] = smoothing::transform_weights(channels, first, strip.values, n, upcoming);
+                else prefetch(upcoming, n * sizeof(f16));
                 strip.scales[offset + index] = pack_row<Format, Operand::panel>(strip.values, n, words);
             };
             const int64_t n_words = padded_words<Format>(n);
             pack_panel<Format>(strip.panel(offset, n_words), strip.rows, spread_stride(n_words), pack_column);
         }
-    }
-
-    // Each tile brings half a row of the next strip's weights into cache.
-    static LV_INLINE void prefetch_weights(const ggml_tensor * weights, int64_t column, int64_t first, int64_t n, int64_t tile) {
-        if (tile / 2 >= min(strip_width, weights->ne[1] - column)) return;
-        const int64_t half = ggml_row_size(weights->type, n) / 2;
-        prefetch(row_at<char>(weights, column + tile / 2, 0, 0) + ggml_row_size(weights->type, first) + tile % 2 * half, half);
     }
 
     static LV_NOINLINE void multiply_tile(Rows rows, const RowFactors * factors, Strip & strip, int64_t offset, int64_t n_words, Vec * out) {
@@ -93,30 +90,26 @@ struct DenseMatmul {
 
     static void multiply(const Operation & operation, Scratch scratch, int64_t item) {
         const Matmul & op = operation.matmul;
-        const Partition blocks = partition(operation);
-        const OutputBlock block = blocks[item];
+        const OutputBlock block = partition(operation)[item];
         Arena shared = {scratch.shared};
         const PackedInput input(op, shared);
         const int64_t depth = op.input->ne[0], pass_depth = round_up(ceil_div(depth, ceil_div(depth, strip_depth)), rotation_size);
+        const int64_t strip_width = min(max_strip_width, strip_words / padded_words<Format>(min(depth, pass_depth)) * min_strip_width);
         Strip & strip = *reinterpret_cast<Strip *>(scratch.local);
 
         for (int64_t column = block.column; column < block.end_column; column += strip_width) {
             const int64_t n_columns = min(strip_width, block.end_column - column);
-            // The threads tend to take the blocks in turn, so this thread's next is probably `n_threads` further on.
-            const int64_t next_column = column + n_columns < block.end_column ? column + n_columns : blocks[item + operation.n_threads].column;
             for (int64_t first = 0; first < depth; first += pass_depth) {
                 const int64_t n = min(pass_depth, depth - first);
                 const Pass pass = {first == 0, first + n == depth};
-                pack_strip(op.weights, input.channels, column, first, n, strip);
+                pack_strip(op.weights, input.channels, column, n_columns, first, n, strip);
 
                 for (int64_t row = block.row; row < block.end_row; row += tile_rows) {
                     const int64_t n_rows = min(tile_rows, block.end_row - row);
                     const Rows rows = {input.words + row * input.stride + first / Format::per_word, input.stride};
-                    prefetch_output(op, row, n_rows, column, n_columns);
-                    const int64_t tile = (row - block.row) / tile_rows;
-                    prefetch_weights(op.weights, pass.last ? next_column : column, pass.last ? 0 : first + n, n, tile);
                     for (int64_t offset = 0; offset < n_columns; offset += panel_width) {
                         Vec sums[tile_rows * tile_vectors];
+                        prefetch_output(op, row, n_rows, column + offset, panel_width);
                         multiply_tile(rows, input.factors + row, strip, offset, padded_words<Format>(n), sums);
                         store_sums<tile_vectors>(op, pass, sums, row, n_rows, column + offset);
                     }

@@ -25,7 +25,8 @@ Schedule schedule_attention(const Operation & operation) {
     return TiledAttention<KeyFormat, ValueFormat>::schedule(op);
 }
 
-template <typename AttentionFormat>
+// Attention is in `AttentionFormat`. In an int8 encoder its scores are in int8, and its values in `Int8ValueFormat`.
+template <typename AttentionFormat, typename Int8ValueFormat>
 constexpr Kernels make_kernels(const char * name, Kernel float_matmul) {
     return {name,
             float_matmul,

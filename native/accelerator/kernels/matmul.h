@@ -54,15 +54,14 @@ struct Pass {
     bool first = true, last = true;
 };
 
-// Stores a tile's sums, and applies the fused operations. If inlined, it would compete for the tile's registers.
 template <int n_vectors>
-LV_NOINLINE void store_sums(const Matmul & op, Pass pass, const Vec * sums, int64_t row, int64_t n_rows, int64_t column) {
-    const int64_t width = op.weights->ne[1], n = width - column;
+LV_INLINE void store_columns(const Matmul & op, Pass pass, const Vec * sums, int64_t row, int64_t n_rows, int64_t column, int64_t n) {
+    const int64_t width = op.weights->ne[1];
     float * out = static_cast<float *>(op.out->data);
     const float *addend = pass.first ? op.residual : out, *gate = pass.last ? op.gate : nullptr;
     const Activation activation = pass.last ? op.activation : Activation{};
     const Range * range = pass.last ? op.range : nullptr;
-    auto load_part = [&](const float * values, int v) { return load(values + v * lanes, n - v * lanes); };
+    auto load_part = [&](const float * values, int v) LV_LAMBDA { return load(values + v * lanes, n - v * lanes); };
 
     Vec bias[n_vectors] = {};
     if (pass.first && op.bias) LV_UNROLL for (int v = 0; v < n_vectors; v++) bias[v] = load_part(op.bias + column, v);
@@ -75,6 +74,14 @@ LV_NOINLINE void store_sums(const Matmul & op, Pass pass, const Vec * sums, int6
         else if (activation.linear) LV_UNROLL for (int v = 0; v < n_vectors; v++) x[v] = activate(x[v], activation);
         LV_UNROLL for (int v = 0; v < n_vectors; v++) store(out + at + v * lanes, x[v], n - v * lanes);
     }
+}
+
+// Stores a tile's sums, and applies the fused operations. If inlined, it would compete for the tile's registers.
+template <int n_vectors>
+LV_NOINLINE void store_sums(const Matmul & op, Pass pass, const Vec * sums, int64_t row, int64_t n_rows, int64_t column) {
+    const int64_t n_left = op.weights->ne[1] - column;
+    if (n_left >= n_vectors * lanes) store_columns<n_vectors>(op, pass, sums, row, n_rows, column, n_vectors * lanes);
+    else store_columns<n_vectors>(op, pass, sums, row, n_rows, column, n_left);
 }
 
 // Brings a tile's output into cache while its sums are computed.

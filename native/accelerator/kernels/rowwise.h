@@ -18,26 +18,40 @@ Schedule schedule(const Operation & operation) {
     return {{{run, ceil_div(ggml_nrows(operation.node), rows_per_item(operation.node))}}};
 }
 
+// `term` takes a vector or a single value.
+template <typename Term>
+LV_INLINE float sum_of(const float * values, int64_t n, Term term) {
+    Vec sums[4] = {};
+    int64_t at = 0;
+    for (; at + 4 * lanes <= n; at += 4 * lanes) {
+        LV_UNROLL for (int i = 0; i < 4; i++) sums[i] += term(load(values + at + i * lanes));
+    }
+    for (; at + lanes <= n; at += lanes) sums[0] += term(load(values + at));
+    float sum = hsum(sums[0] + sums[1] + (sums[2] + sums[3]));
+    for (; at < n; at++) sum += term(values[at]);
+    return sum;
+}
+
 void norm(const Operation & operation, int64_t row) {
     const Norm & op = operation.norm;
     const float * input = row_at<float>(op.input, row);
     float * out = row_at<float>(op.out, row);
-    const int64_t n = op.input->ne[0], n_vectorized = n - n % lanes;
+    const int64_t n = op.input->ne[0];
+    const float * upcoming = input + op.input->nb[1] / sizeof(float);
 
-    Vec sum = {}, squares = {};
-    for (int64_t at = 0; op.subtract_mean && at < n; at += lanes) sum += load(input + at, n - at);
-    const float mean = hsum(sum) / n;
-    for (int64_t at = 0; at < n_vectorized; at += lanes) squares += (load(input + at) - mean) * (load(input + at) - mean);
-    float sum_squares = hsum(squares);
-    for (int64_t at = n_vectorized; at < n; at++) sum_squares += (input[at] - mean) * (input[at] - mean);
-
+    const float mean = op.subtract_mean ? sum_of(input, n, [](auto x) { return x; }) / n : 0;
+    const float sum_squares = sum_of(input, n, [&](auto x) { return (x - mean) * (x - mean); });
     const float scale = op.factor / __builtin_sqrtf(sum_squares / n + op.epsilon);
-    for (int64_t at = 0; at < n; at += lanes) {
-        Vec x = (load(input + at, n - at) - mean) * scale;
-        if (op.scale) x *= load(op.scale + at, n - at);
-        if (op.shift) x += load(op.shift + at, n - at);
-        store(out + at, x, n - at);
-    }
+    auto normalise = [&, scales = op.scale, shifts = op.shift](int64_t at, int64_t count) LV_LAMBDA {
+        __builtin_prefetch(upcoming + at);
+        Vec x = (load(input + at, count) - mean) * scale;
+        if (scales) x *= load(scales + at, count);
+        if (shifts) x += load(shifts + at, count);
+        store(out + at, x, count);
+    };
+    int64_t at = 0;
+    for (; at + lanes <= n; at += lanes) normalise(at, lanes);
+    if (at < n) normalise(at, n - at);
 }
 
 void cast(const Operation & operation, int64_t row) {

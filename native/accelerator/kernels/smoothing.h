@@ -11,7 +11,7 @@ namespace lv {
 namespace {
 namespace smoothing {
 
-constexpr int64_t channels_per_item = 256;
+constexpr int64_t channels_per_item = 128;
 // Odd, so that the sample does not follow one column of a picture's patches.
 constexpr int64_t max_samples = 127;
 
@@ -30,7 +30,11 @@ using Sample = float[max_samples][channels_per_item];
 void measure_tensor(const ggml_tensor * tensor, int64_t first, Sample & sample, float * spreads, float * means) {
     const int64_t n = min(channels_per_item, tensor->ne[0] - first), n_rows = ggml_nrows(tensor);
     const int64_t n_samples = min(max_samples, n_rows);
-    for (int64_t i = 0; i < n_samples; i++) read_row(tensor, i * n_rows / n_samples, first, n, sample[i]);
+    const int64_t first_byte = ggml_row_size(tensor->type, first), n_bytes = ggml_row_size(tensor->type, n);
+    for (int64_t i = 0; i < n_samples; i++) {
+        prefetch(row_at<char>(tensor, (i + 8) * n_rows / n_samples) + first_byte, n_bytes);
+        read_row(tensor, i * n_rows / n_samples, first, n, sample[i]);
+    }
     for (int64_t at = 0; at < padded_size(n); at += lanes) {
         Vec mean = {}, squares = {};
         for (int64_t i = 0; means && i < n_samples; i++) mean += load(sample[i] + at);
@@ -103,15 +107,17 @@ LV_INLINE float transform_input(const Channels & channels, const float * values,
     return component;
 }
 
-LV_INLINE float transform_weights(const Channels & channels, int64_t first, float * values, int64_t n) {
-    Vec product = {};
+LV_INLINE float transform_weights(const Channels & channels, int64_t first, float * values, int64_t n, const char * upcoming) {
+    Vec products[2] = {};
     auto smoothed = [&](int64_t at) {
+        __builtin_prefetch(upcoming + at * sizeof(f16));
         const Vec x = load(values + at) * load(channels.weight_factors + first + at);
-        product = madd(x, load(channels.means + first + at), product);
+        const Vec product = madd(x, load(channels.means + first + at), products[0]);
+        products[0] = products[1], products[1] = product;
         return x;
     };
     rotate_row(smoothed, padded_size(n), values);
-    return hsum(product);
+    return hsum(products[0] + products[1]);
 }
 
 }  // namespace smoothing

@@ -18,8 +18,14 @@ LV_INLINE Vec abs(Vec v) { return Vec(Ints(v) & INT32_MAX); }
 LV_INLINE float abs_max(const float * values, int64_t n) {
     // As integers, infinity and NaN are above every finite magnitude.
     auto larger = [](Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
+    auto magnitudes = [&](int64_t at) { return abs(load(values + at)); };
     Vec largest = {};
-    for (int64_t at = 0; at < n; at += lanes) largest = larger(largest, abs(load(values + at)));
+    int64_t at = 0;
+    for (; at + 4 * lanes <= n; at += 4 * lanes) {
+        const Vec first = larger(magnitudes(at), magnitudes(at + lanes)), second = larger(magnitudes(at + 2 * lanes), magnitudes(at + 3 * lanes));
+        largest = larger(largest, larger(first, second));
+    }
+    for (; at < n; at += lanes) largest = larger(largest, magnitudes(at));
     const float result = reduce(largest, larger);
     return result + (result - result);
 }

@@ -4,5 +4,5 @@
 #include "../kernels/kernel_set.h"
 
 namespace lv {
-extern constexpr Kernels avx2_kernels = make_kernels<Int16Format>("avx2", DenseMatmul<Int16Format>::schedule);
+extern constexpr Kernels avx2_kernels = make_kernels<Int16Format, Int16Format>("avx2", DenseMatmul<Int16Format>::schedule);
 }

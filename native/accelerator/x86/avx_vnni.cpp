@@ -4,5 +4,5 @@
 #include "../kernels/kernel_set.h"
 
 namespace lv {
-extern constexpr Kernels avx_vnni_kernels = make_kernels<Int16Format>("avx-vnni", DenseMatmul<Int16Format>::schedule);
+extern constexpr Kernels avx_vnni_kernels = make_kernels<Int16Format, Int16Format>("avx-vnni", DenseMatmul<Int16Format>::schedule);
 }

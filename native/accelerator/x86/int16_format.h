@@ -13,16 +13,20 @@ struct Int16Format : IntegerFormat<16> {
     template <Operand>
     static LV_INLINE Ints pack(const Vec (&values)[per_word]) { return pack_i16(values); }
 
-    // This scale also keeps the row's L2 norm below sqrt(2^31), so that no dot product can overflow.
-    template <Operand operand>
-    static LV_INLINE float scale(const float * values, int64_t n) {
-        const float by_max = IntegerFormat::scale<operand>(values, n), inverse = 1 / by_max;
-        Vec squares = {};
-        for (int64_t at = 0; at < n; at += lanes) {
-            const Vec x = load(values + at) * inverse;
-            squares += x * x;
+    template <Operand>
+    static LV_INLINE float scale(const float * values, int64_t n) { return scale_to(INT16_MAX, values, n); }
+
+    // The scale also keeps the row's L2 norm below sqrt(2^31), so that no dot product can overflow.
+    static LV_INLINE float scale_to(int max_value, const float * values, int64_t n) {
+        const float by_max = abs_max(values, n) / max_value + min_scale, inverse = 1 / by_max;
+        Vec squares[4] = {};
+        for (int64_t at = 0; at < n; at += 4 * lanes) {
+            LV_UNROLL for (int i = 0; i < 4; i++) {
+                const Vec x = load(values + at + i * lanes) * inverse;
+                squares[i] += x * x;
+            }
         }
-        const float excess = __builtin_sqrtf(hsum(squares)) / 46000;
+        const float excess = __builtin_sqrtf(hsum(squares[0] + squares[1] + (squares[2] + squares[3]))) / 46000;
         return excess > 1 ? by_max * excess : by_max;
     }
 

@@ -32,9 +32,6 @@ struct Int8Format : IntegerFormat<8> {
     }
 };
 
-// Probabilities in 8 bits would save about 5% of an encoder's time, and double its worst row's error.
-using Int8ValueFormat = Int16Format;
-
 // What is added to Q8_0's signed weights before they are multiplied.
 constexpr int signed_weight_offset = 128;
 
