@@ -10,6 +10,7 @@ from llamavision._core.backends.devices import (
     shares_host_memory,
 )
 from llamavision._core.context import (
+    BACKUP_SEQUENCE,
     MAX_SEQUENCES,
     Context,
     ContextSettings,

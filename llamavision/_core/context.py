@@ -19,6 +19,7 @@ Floats: TypeAlias = NDArray[np.float32]
 Integers: TypeAlias = NDArray[np.int32]
 
 MAX_SEQUENCES = 256  # llama.cpp's own limit
+BACKUP_SEQUENCE = 0  # its id, in a context that has one
 _BATCH_TOKENS = 512
 _SEQUENCES = 64
 _RECURRENT_SEQUENCES = 16  # fewer, as each needs a whole recurrent state
@@ -59,6 +60,7 @@ class ContextSettings:
     size: int
     max_sequences: int | None = None
     state_bytes: int = 0  # about what each sequence takes for its recurrent state
+    speculate: bool = False
 
     @property
     def first_sequences(self) -> int:
@@ -89,13 +91,15 @@ class Context(Handle):
         self._state_bytes = settings.state_bytes
         default_sequences = _RECURRENT_SEQUENCES if weights.recurrent else _SEQUENCES
         self._max_sequences = settings.max_sequences or default_sequences
+        # A recurrent state cannot go back past a wrong draft, so one more sequence keeps a copy of it.
+        self.has_backup = settings.speculate and weights.recurrent and self._max_sequences < MAX_SEQUENCES
         placement, cpu = weights.placement, weights.placement.cpu
 
         params = lib.llama_context_default_params()
         params.n_ctx = max(size, 256)
         params.n_batch = params.n_ubatch = max(_BATCH_TOKENS, max_non_causal_tokens)
-        params.n_seq_max = min(settings.first_sequences, self._max_sequences)
-        params.n_outputs_max = max(_RESERVED_LOGITS, self._max_sequences)
+        params.n_seq_max = min(settings.first_sequences, self._max_sequences) + self.has_backup
+        params.n_outputs_max = max(_RESERVED_LOGITS, self._max_sequences + self.has_backup)
         params.n_threads = params.n_threads_batch = cpu.threads
         params.kv_unified = params.swa_full = True
         params.flash_attn_type = placement.flash_attention
@@ -109,8 +113,12 @@ class Context(Handle):
         self._open()
 
     @property
+    def sequence_ids(self) -> range:
+        return range(self.has_backup, self._params.n_seq_max)
+
+    @property
     def n_sequences(self) -> int:
-        return int(self._params.n_seq_max)
+        return len(self.sequence_ids)
 
     def add_sequences(self) -> None:
         """Doubles the number of sequences, up to the limit, if there is memory. Each keeps its content.
@@ -129,7 +137,7 @@ class Context(Handle):
                 size = lib.lv_save_state(self.pointer, ffi.NULL, 0)
                 if not lib.lv_save_state(self.pointer, state := ffi.new("uint8_t[]", size), size):
                     raise ModelError(last_error())
-                self._params.n_seq_max = wanted
+                self._params.n_seq_max = wanted + self.has_backup
                 self._open()
                 if not lib.lv_restore_state(self.pointer, state, size):
                     raise ModelError(last_error())
@@ -138,7 +146,7 @@ class Context(Handle):
                 "Only %d sequences will run at once, as more could not be added: %s", before, error
             )
             self._pointer, self._batch = previous
-            self._params.n_seq_max = self._max_sequences = before
+            self._params.n_seq_max, self._max_sequences = before + self.has_backup, before
 
     def memory_use(self) -> dict[str, MemoryUse]:
         """The memory of this context and its model, by device. The result always has the key "cpu"."""

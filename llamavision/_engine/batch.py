@@ -35,6 +35,8 @@ class Batch:
     def add(self, request: DecodeRequest, embeddings: dict[bytes, Floats], max_tokens: int) -> int:
         """Adds as much of the request as fits in a batch of `max_tokens`. Returns how many tokens that is."""
         slot, before, computed_before = request.slot, self.n_tokens, request.slot.n_computed
+        if request.n_drafted:
+            self._kv_cache.back_up(slot)
         while not request.done and self._causal and self.n_tokens < max_tokens:
             item = request.content[slot.n_computed]
             if not self._allow_mixed and self._kinds - {type(item)}:

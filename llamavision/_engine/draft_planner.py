@@ -84,7 +84,9 @@ _MIN_GAIN = 1.03
 
 
 class DraftPlanner:
-    def __init__(self, *, timed: bool = True) -> None:
+    def __init__(self, *, timed: bool = True, replays: bool = False) -> None:
+        """With `replays`, a wrong draft undoes its whole pass. Only a lone request may then draft."""
+        self._replays = replays
         self._costs = PassCosts(timed=timed)
 
     def plan(self, requests: Sequence[DecodeRequest]) -> list[int]:
@@ -93,8 +95,13 @@ class DraftPlanner:
         offers = [(chance, index) for index, one in enumerate(requests) for chance in one.draft.chances]
         if not (offers := sorted(offers, reverse=True)[: max(0, MAX_ROWS - n_rows)]):
             return lengths
-        n_tokens = list(accumulate((chance for chance, _ in offers), initial=n_rows))
-        rates = n_tokens / self._costs.estimate(n_rows, len(offers))
+        chances = [chance for chance, _ in offers]
+        costs = self._costs.estimate(n_rows, len(offers))
+        if self._replays:
+            # If a token is the first wrong one, the next pass has one more row for it and for each before it.
+            first_wrong = -np.diff(chances, prepend=1)
+            costs[1:] += np.cumsum(first_wrong * (costs[1:] - costs[0]))
+        rates = list(accumulate(chances, initial=n_rows)) / costs
         rates[0] *= _MIN_GAIN
         for _, index in offers[: rates.argmax()]:
             lengths[index] += 1

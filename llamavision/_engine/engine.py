@@ -53,6 +53,7 @@ class Engine:
         max_pending: int | None,
     ) -> None:
         self.context_size = context.size
+        self.is_recurrent = context.weights.recurrent
         self.max_pending = max_pending
         self._weights = context.weights
         self._kv_cache = KVCache(context, end_tokens, reuse=reuse_prefix)

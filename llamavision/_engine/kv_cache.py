@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from llamavision._core import Context
+from llamavision._core import BACKUP_SEQUENCE, Context
 from llamavision._engine.content import Content, Item, Tile
 
 Key: TypeAlias = int | bytes
@@ -76,12 +76,15 @@ class KVCache:
         self._end_tokens = end_tokens
         self.reuse = reuse
         self.size = context.size
-        self._free_ids = list(reversed(range(context.n_sequences)))
+        self._free_ids = list(reversed(context.sequence_ids))
         self._idle: list[Slot] = []  # least recently used first
         self.active: list[Slot] = []
         self._used_tokens = 0
         self.used_by_active = 0
         self.n_discarded = 0  # drafts' tokens that were computed in vain
+        self._backup: tuple[Slot, int] | None = (
+            None  # whose state the backup sequence holds, after how many items
+        )
 
     @property
     def free_capacity(self) -> int:
@@ -98,7 +101,7 @@ class KVCache:
         if self.available_slots < count:
             before = self._context.n_sequences
             self._context.add_sequences()
-            self._free_ids += reversed(range(before, self._context.n_sequences))
+            self._free_ids += reversed(self._context.sequence_ids[before:])
         return self.available_slots >= count
 
     @property
@@ -192,6 +195,7 @@ class KVCache:
         return added > 0
 
     def release(self, slot: Slot, *, keep: bool = True) -> None:
+        self._drop_backup(slot)
         self.rewind(slot, slot.n_computed if keep and self.reuse else 0)
         self._activate(slot, -1)
         slot.reserved, slot.pending_prompt, slot.checkpoints = 0, [], []
@@ -218,19 +222,38 @@ class KVCache:
         """Cuts an active slot to `n_items`. If the model cannot go back to that state, empties the slot."""
         if n_items >= len(slot.blocks):
             return
-        if not (self._can_rewind(slot, n_items) and self._context.remove(slot.id, slot.position(n_items))):
+        if self._backup == (slot, n_items):
+            self._context.remove(slot.id, 0)
+            self._context.copy(BACKUP_SEQUENCE, slot.id, slot.position(n_items))
+        elif not (self._can_rewind(slot, n_items) and self._context.remove(slot.id, slot.position(n_items))):
             n_items = 0
             self._context.remove(slot.id, 0)
+        self._drop_backup(slot)
         self._count_active(slot.blocks[n_items:], -1)
         self._drop(slot, n_items)
 
+    def may_draft(self, n_requests: int) -> bool:
+        """A recurrent model drafts for one request at a time. Drafts of unequal lengths would split its batch."""
+        return not self.is_recurrent or (n_requests == 1 and self._context.has_backup and not self._backup)
+
+    def back_up(self, slot: Slot) -> None:
+        """Call this before a pass with a draft. It saves a recurrent state, until `discard` is called."""
+        if self.is_recurrent:
+            self._context.copy(slot.id, BACKUP_SEQUENCE, slot.position(len(slot.blocks)))
+            self._backup = slot, len(slot.blocks)
+
     def discard(self, slot: Slot, n_tokens: int) -> bool:
-        """Removes the wrong end of a draft. Returns False if that has cost the slot all its state."""
+        """Removes the wrong end of a draft. Returns False if that has cost the slot all its state.
+
+        A recurrent state goes back to before the whole pass, so the next pass repeats the right tokens.
+        """
+        if n_tokens and self._backup and self._backup[0] is slot:
+            n_tokens = len(slot.blocks) - self._backup[1]
         self.n_discarded += n_tokens
-        if not (n_tokens and slot.blocks):
-            return True
-        self.rewind(slot, len(slot.blocks) - n_tokens)
-        return bool(slot.blocks)
+        had_state = bool(slot.blocks)
+        self.rewind(slot, max(0, len(slot.blocks) - n_tokens))
+        self._drop_backup(slot)
+        return bool(slot.blocks) or not had_state
 
     def clear(self) -> None:
         """Every slot loses its state. The active ones are recomputed at their next decode."""
@@ -244,7 +267,7 @@ class KVCache:
         """Forgets what every slot held, as callers may keep a closed model and its sequences."""
         for slot in [*self.active, *self._idle]:
             self._drop(slot, 0)
-        self.active, self._idle, self.used_by_active = [], [], 0
+        self.active, self._idle, self.used_by_active, self._backup = [], [], 0, None
 
     def _can_rewind(self, slot: Slot, n_items: int) -> bool:
         weights = self._context.weights
@@ -254,6 +277,11 @@ class KVCache:
             return False
         oldest_needed = max(0, slot.position(n_items) - weights.sliding_window)
         return not weights.sliding_window or 0 <= self._context.first_position(slot.id) <= oldest_needed
+
+    def _drop_backup(self, slot: Slot) -> None:
+        if self._backup and self._backup[0] is slot:
+            self._context.remove(BACKUP_SEQUENCE, 0)
+            self._backup = None
 
     def _covers(self, slot: Slot, other: Slot) -> bool:
         is_prefix = slot.salt == other.salt and slot.keys[: len(other.keys)] == other.keys

@@ -47,7 +47,7 @@ class Scheduler:
         self._sharing = EncoderSharing()
         # With reuse off, answers must be repeatable. Drafts change the rounding, so they must not then depend
         # on timing.
-        self._draft_planner = DraftPlanner(timed=kv_cache.reuse)
+        self._draft_planner = DraftPlanner(timed=kv_cache.reuse, replays=kv_cache.is_recurrent)
         self._allow_mixed = True
         self.closing = False
         self.tiles_encoded = 0
@@ -271,6 +271,8 @@ class Scheduler:
         for request in requests:
             request.n_drafted = 0
         if any(job.isolated or _is_prefill(job) for job in jobs):
+            return []
+        if not self._kv_cache.may_draft(len(requests)):
             return []
         for request, length in zip(requests, self._draft_planner.plan(requests), strict=True):
             request.n_drafted = length

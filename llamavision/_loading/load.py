@@ -88,7 +88,7 @@ def load(
     header, projector = check_files(files)
     cpu = _core.CpuRuntime(threads or _core.default_threads(), accelerate=accelerate)
     text_placement = place_model(header, text_device, cpu)
-    settings = context_settings(header, context_size, max_sequences)
+    settings = context_settings(header, context_size, max_sequences, speculate=bool(speculate))
     LoadPlan(header, projector, text_placement, image_device, gpu_layers, settings).check_memory()
     weights = _core.Weights(files.shards, text_placement, gpu_layers)
     for adapter in adapters:
@@ -108,10 +108,7 @@ def load(
         engine = Engine(context, encoder, vocab.end_tokens, cache_bytes, reuse_prefix, max_pending)
     except BusyError as error:
         raise ModelError(str(error)) from error
-    # A recurrent model does not speculate, as it cannot rewind past a wrong guess.
-    pipeline = Pipeline(
-        engine, builder, vocab, weights.files[0], speculate=speculate and not weights.recurrent
-    )
+    pipeline = Pipeline(engine, builder, vocab, weights.files[0], speculate=speculate)
     return Model(pipeline, files, text_device, image_device if encoder else None)
 
 

@@ -34,11 +34,13 @@ def place_encoder(
     return _core.Placement(device, cpu, exact=is_all_f32(projector), int8=int8)
 
 
-def context_settings(model: GgufHeader, size: int | None, max_sequences: int | None) -> _core.ContextSettings:
+def context_settings(
+    model: GgufHeader, size: int | None, max_sequences: int | None, *, speculate: bool
+) -> _core.ContextSettings:
     number = model.hyperparameter
     size = size or int(min(number("context_length", _DEFAULT_CONTEXT), _DEFAULT_CONTEXT))
     state_floats = number("ssm.state_size") * number("ssm.inner_size") * number("block_count")
-    return _core.ContextSettings(size, max_sequences, max(0, int(state_floats)) * _FLOAT)
+    return _core.ContextSettings(size, max_sequences, max(0, int(state_floats)) * _FLOAT, speculate)
 
 
 @dataclass(frozen=True)

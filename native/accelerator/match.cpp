@@ -121,17 +121,21 @@ void fuse_epilogue(Matmul & matmul, Fusion & fusion) {
     matmul.out = fusion.last();
 }
 
-bool is_block_type(ggml_type type) {
-    const auto types = {GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0, GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K,
-                        GGML_TYPE_IQ4_NL, GGML_TYPE_IQ4_XS, GGML_TYPE_MXFP4};
-    return std::count(types.begin(), types.end(), type);
+int64_t min_block_rows(const Kernels & kernels, ggml_type type) {
+    switch (type) {
+        case GGML_TYPE_Q4_0: case GGML_TYPE_Q5_0: case GGML_TYPE_Q8_0: case GGML_TYPE_Q4_K:
+        case GGML_TYPE_IQ4_NL: case GGML_TYPE_IQ4_XS: case GGML_TYPE_MXFP4: return 1;
+        case GGML_TYPE_Q5_K: case GGML_TYPE_Q6_K: return kernels.min_q5_q6_rows;
+        case GGML_TYPE_IQ1_S: case GGML_TYPE_IQ1_M: case GGML_TYPE_IQ2_XXS: case GGML_TYPE_IQ2_XS: case GGML_TYPE_IQ2_S:
+        case GGML_TYPE_IQ3_XXS: case GGML_TYPE_IQ3_S: return kernels.min_converted_rows;
+        default: return INT64_MAX;
+    }
 }
 
-Kernel block_kernel(const Kernels & kernels, const ggml_tensor * weights, const ggml_tensor * input, int64_t n_tokens) {
-    const bool is_q5_q6 = weights->type == GGML_TYPE_Q5_K || weights->type == GGML_TYPE_Q6_K;
-    if (is_q5_q6 && n_tokens < kernels.min_q5_q6_rows) return nullptr;
-    const bool is_ours = is_block_type(weights->type) && has_contiguous_rows(weights, {weights->type});
-    return is_ours && has_contiguous_rows(input, {GGML_TYPE_F32}) ? kernels.block_matmul : nullptr;
+// `n_rows` is how many rows of the input share a matrix of weights.
+Kernel block_kernel(const Kernels & kernels, const ggml_tensor * weights, const ggml_tensor * input, int64_t n_rows) {
+    const bool is_readable = has_contiguous_rows(weights, {weights->type}) && has_contiguous_rows(input, {GGML_TYPE_F32});
+    return is_readable && n_rows >= min_block_rows(kernels, weights->type) ? kernels.block_matmul : nullptr;
 }
 
 Kernel matmul_kernel(const Kernels & kernels, bool int8, const ggml_tensor * weights, const ggml_tensor * input) {
@@ -159,7 +163,9 @@ Match match_experts(const Kernels & kernels, Fusion fusion) {
     const ggml_tensor *node = fusion.last(), *weights = node->src[0], *input = node->src[1], *experts = node->src[2];
     if (!weights->ne[0] || !is_weight(weights) || !is_contiguous_f32(node) || !has_contiguous_rows(experts, {GGML_TYPE_I32})) return {};
 
-    Match found = {block_kernel(kernels, weights, input, experts->ne[1])};
+    const int64_t n_tokens = experts->ne[1], rows_per_expert = ggml_nelements(experts) / weights->ne[2];
+    // Even a few tokens may well share an expert.
+    Match found = {block_kernel(kernels, weights, input, std::max(rows_per_expert, std::min<int64_t>(n_tokens, 2)))};
     if (!found.schedule) return {};
     Matmul & matmul = found.operation.matmul = {weights, input, node, experts};
     // The experts' numbers are read while the output is written, so they must lie elsewhere.

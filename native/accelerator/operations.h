@@ -98,6 +98,7 @@ struct Kernels {
     Kernel norm;
     Kernel cast;  // F32 to F16
     int64_t min_q5_q6_rows;  // with fewer input rows, Q5_K and Q6_K are left to the stock kernels
+    int64_t min_converted_rows;  // the same for the IQ types of under four bits
 };
 
 // The sets that this processor can run, best first, then null.

@@ -2,8 +2,10 @@
 // Usage: compare_kernels LIBRARY_DIR KERNELS OPERATION QUIRK N_SEEDS
 // Each line has the seed, the worst row's relative error, and the operations our kernels took and should have.
 
+#include <algorithm>
 #include <cstdio>
 #include <map>
+#include <numeric>
 #include <string>
 
 #include "accelerator.h"
@@ -60,6 +62,58 @@ ggml_tensor * int8_matmul(Case & c) {
     const ggml_type types[] = {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0}, type = types[c.between(0, 2)];
     const int64_t depth = c.chance(8) ? c.between(3000, 3500) : c.between(32, 300);
     return matmul(c, type, depth - depth % ggml_blck_size(type), 128);
+}
+
+// ggml itself reads every type that is converted, so one stands for all.
+ggml_tensor * converted_matmul(Case & c) { return matmul(c, GGML_TYPE_IQ3_S, c.chance(4) ? 512 : 256, 320); }
+
+// A mixture's layer, as llama.cpp builds it. Some tokens take fewer experts, which is marked with -1.
+ggml_tensor * experts(Case & c) {
+    const ggml_type types[] = {GGML_TYPE_Q8_0, GGML_TYPE_Q4_K, GGML_TYPE_MXFP4}, type = types[c.between(0, 2)];
+    const int64_t n_experts = c.between(2, 6), n_used = c.between(2, n_experts), n_tokens = c.between(1, c.chance(3) ? 130 : 6);
+    const int64_t depth = ggml_blck_size(type) * c.between(1, 2), columns = c.between(24, 70);
+    ggml_tensor * ranks = c.allocate(ggml_new_tensor_2d(c.ctx, GGML_TYPE_I32, n_experts, n_tokens));
+    for (int32_t *row = static_cast<int32_t *>(ranks->data), *end = row + n_experts * n_tokens; row < end; row += n_experts) {
+        std::iota(row, row + n_experts, 0);
+        std::shuffle(row, row + n_experts, c.random);
+        if (c.chance(9)) row[1] = -1;
+    }
+    ggml_tensor * chosen = ggml_view_2d(c.ctx, ranks, n_used, n_tokens, ranks->nb[1], 0);
+    ggml_tensor * input = c.noise(GGML_TYPE_F32, {depth, c.chance(2) ? 1 : n_used, n_tokens}, {1, true, 50, 1e15f, NAN});
+    auto project = [&] {
+        ggml_tensor * weights = c.noise(type, {depth, columns, n_experts}, {2 / std::sqrt(float(depth)), false, 4, 3});
+        return c.counted(ggml_mul_mat_id(c.ctx, weights, input, chosen));
+    };
+    ggml_tensor * out = project();
+    if (c.quirk != extreme_rows && c.chance(2)) return c.counted(ggml_swiglu_split(c.ctx, out, project()));
+
+    ggml_tensor * weighted = c.counted(ggml_mul(c.ctx, out, c.noise(GGML_TYPE_F32, {1, n_used, n_tokens}, {})), 2 * n_used);
+    for (int i = 0; i < n_used; i++) c.earlier.push_back(ggml_view_2d(c.ctx, weighted, columns, n_tokens, weighted->nb[2], i * weighted->nb[1]));
+    return std::accumulate(c.earlier.begin() + 1, c.earlier.end(), c.earlier[0], [&](auto sum, auto one) { return ggml_add(c.ctx, sum, one); });
+}
+
+ggml_tensor * convolution(Case & c) {
+    const int64_t n_taps = c.between(2, 6), channels = c.between(8, 600), n_tokens = c.between(1, c.chance(2) ? 80 : 5), n_seqs = c.between(1, 3);
+    ggml_tensor * state = c.noise(GGML_TYPE_F32, {n_taps - 1, channels, n_seqs}, {});
+    ggml_tensor * tokens = c.noise(GGML_TYPE_F32, {channels, n_tokens, n_seqs}, {1, true, 5, 3, NAN});
+    ggml_tensor * input = c.counted(ggml_concat(c.ctx, state, ggml_transpose(c.ctx, tokens), 0));
+    ggml_tensor * sums = c.allocate(c.counted(ggml_ssm_conv(c.ctx, input, c.noise(GGML_TYPE_F32, {n_taps, channels}, {}))));
+    if (c.chance(2)) return sums;
+    ggml_tensor * out = c.counted(ggml_silu(c.ctx, sums));
+    ggml_backend_tensor_alloc(sums->buffer, out, sums->data);  // in place, as ggml's allocator has it
+    return out;
+}
+
+// The result holds the new state too. Extreme rows make some tokens forget everything.
+ggml_tensor * delta_net(Case & c) {
+    const int64_t size = 16 * c.between(1, 8), key_heads = c.between(1, 2), heads = key_heads * c.between(1, 2);
+    const int64_t n_tokens = c.between(1, c.chance(2) ? 60 : 18), n_seqs = c.between(1, 2);
+    auto rows = [&](int64_t width, int64_t n_heads, Case::Noise noise) { return c.noise(GGML_TYPE_F32, {width, n_heads, n_tokens, n_seqs}, noise); };
+    ggml_tensor *q = rows(size, key_heads, {1, true, 5, 3}), *k = rows(size, key_heads, {1.5f / std::sqrt(float(size)), true});
+    ggml_tensor * v = rows(size, heads, {1, true, 30, 1e3f, NAN});
+    ggml_tensor * log_decays = ggml_neg(c.ctx, ggml_abs(c.ctx, rows(1, heads, {0.3f, false, 1, 1e3f})));
+    ggml_tensor *betas = ggml_sigmoid(c.ctx, rows(1, heads, {4})), *state = c.noise(GGML_TYPE_F32, {size, size, heads, n_seqs}, {});
+    return c.counted(ggml_gated_delta_net(c.ctx, q, k, v, log_decays, betas, state, 1));
 }
 
 // Each query sees one stretch of keys, which may be empty. Listed cells end in padding.
@@ -121,6 +175,10 @@ ggml_tensor * norm(Case & c) {
     const auto normalise = c.chance(2) ? ggml_norm : ggml_rms_norm;
     ggml_tensor * first = c.allocate(c.counted(normalise(c.ctx, any_rows(c, 1e10f), 1e-5f)));
     ggml_tensor * out = first;
+    if (c.chance(3)) {
+        out = c.counted(ggml_scale(c.ctx, out, 0.3f));
+        ggml_backend_tensor_alloc(first->buffer, out, first->data);
+    }
     for (auto follow : {ggml_mul, ggml_add}) {
         if (c.chance(3)) continue;
         out = c.counted(follow(c.ctx, out, c.noise(GGML_TYPE_F32, {out->ne[0]}, {})));
@@ -140,10 +198,17 @@ const std::map<std::string, ggml_tensor * (*)(Case &)> operations = {
     {"q4_k", block_matmul<GGML_TYPE_Q4_K>},
     {"q5_k", block_matmul<GGML_TYPE_Q5_K, 2>},
     {"q6_k", block_matmul<GGML_TYPE_Q6_K, 2>},
+    {"iq4_nl", block_matmul<GGML_TYPE_IQ4_NL>},
+    {"iq4_xs", block_matmul<GGML_TYPE_IQ4_XS>},
+    {"mxfp4", block_matmul<GGML_TYPE_MXFP4>},
+    {"converted", converted_matmul},
+    {"experts", experts},
     {"int8-matmul", int8_matmul},
     {"attention", attention<false>},
     {"decode-attention", attention<false, true>},
     {"int8-attention", attention<true>},
+    {"convolution", convolution},
+    {"delta-net", delta_net},
     {"norm", norm},
     {"cast", cast},
 };

@@ -34,8 +34,8 @@ struct Case {
     int between(int low, int high) { return low + random() % (high - low + 1); }
     bool chance(int in) { return random() % in == 0; }
 
-    ggml_tensor * counted(ggml_tensor * node) {
-        n_expected++;
+    ggml_tensor * counted(ggml_tensor * node, int n_nodes = 1) {
+        n_expected += n_nodes;
         return node;
     }
 
@@ -63,11 +63,12 @@ struct Case {
         const std::vector<float> values = draw(width, ne[0], n_rows, noise);
 
         ggml_tensor * whole = allocate(ggml_new_tensor_4d(ctx, exact ? GGML_TYPE_F32 : type, width, ne[1 + swapped], ne[2 - swapped], ne[3]));
+        const std::vector<float> importance(width, 1);
         if (whole->type == type) {
-            ggml_quantize_chunk(type, values.data(), whole->data, 0, n_rows, width, nullptr);
+            ggml_quantize_chunk(type, values.data(), whole->data, 0, n_rows, width, importance.data());
         } else {
             std::vector<char> rounded(n_rows * ggml_row_size(type, width));
-            ggml_quantize_chunk(type, values.data(), rounded.data(), 0, n_rows, width, nullptr);
+            ggml_quantize_chunk(type, values.data(), rounded.data(), 0, n_rows, width, importance.data());
             ggml_get_type_traits(type)->to_float(rounded.data(), static_cast<float *>(whole->data), values.size());
         }
         if (!noise.gaps) return whole;

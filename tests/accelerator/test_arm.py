@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.accelerator.tools import HERE, QUIRKS, TOLERANCES, assert_kernel_is_right, build, run
+from tests.accelerator.tools import HERE, QUIRKS, assert_kernel_is_right, build, operations_of, run
 
 pytestmark = [
     pytest.mark.emulated,
@@ -16,7 +16,6 @@ pytestmark = [
     ),
 ]
 PROCESSORS = {"neon-dotprod": "cortex-a76", "neon-i8mm": "max,pauth=off"}
-OPERATIONS = [name for name in TOLERANCES if name not in ("f16", "bf16")]
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +30,7 @@ def emulated(processor, program):
 
 
 @pytest.mark.parametrize("quirk", QUIRKS)
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", operations_of("neon"))
 @pytest.mark.parametrize("kernels", PROCESSORS)
 def test_kernel_agrees_with_f32(folder, kernels, operation, quirk):
     command = [*emulated(PROCESSORS[kernels], folder / "compare_kernels"), folder]
@@ -39,9 +38,10 @@ def test_kernel_agrees_with_f32(folder, kernels, operation, quirk):
 
 
 @pytest.mark.parametrize(("dtype", "int8"), [("F16", 0), ("F16", 1), ("Q8_0", 0)])
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "hybrid"])
 @pytest.mark.parametrize("kernels", PROCESSORS)
-def test_a_model_agrees_with_stock(folder, tiny_files, kernels, dtype, int8):
-    files = tiny_files("qwen2.5-vl", dtype=dtype)
+def test_a_model_agrees_with_stock(folder, tiny_files, kernels, family, dtype, int8):
+    files = tiny_files(family, dtype=dtype)
     command = emulated(PROCESSORS[kernels], folder / "compare_model")
     *cosines, encoding, decoding = map(float, run(*command, kernels, int8, files.model, files.mmproj).split())
     assert min(cosines) > 0.99

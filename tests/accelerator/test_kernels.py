@@ -6,7 +6,7 @@ LLAMAVISION_TEST_SEEDS sets how many random cases each gets.
 import pytest
 
 from llamavision import _core
-from tests.accelerator.tools import HERE, QUIRKS, TOLERANCES, assert_kernel_is_right, build
+from tests.accelerator.tools import HERE, QUIRKS, assert_kernel_is_right, build, operations_of
 
 pytestmark = pytest.mark.native
 
@@ -18,9 +18,8 @@ def compare(request):
 
 
 @pytest.mark.parametrize("quirk", QUIRKS)
-@pytest.mark.parametrize("operation", TOLERANCES)
-@pytest.mark.parametrize("kernels", _core.kernel_names())
+@pytest.mark.parametrize(
+    ("kernels", "operation"), [(one, name) for one in _core.kernel_names() for name in operations_of(one)]
+)
 def test_kernel_agrees_with_f32(compare, kernels, operation, quirk):
-    if kernels.startswith("neon") and operation in ("f16", "bf16"):
-        pytest.skip("Arm leaves these to the stock kernels")
     assert_kernel_is_right(compare, kernels, operation, quirk)

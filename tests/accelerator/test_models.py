@@ -109,7 +109,7 @@ def test_an_unknown_precision_is_refused_with_the_choices(load_tiny, precision):
         load_tiny(precision=precision)
 
 
-@pytest.mark.parametrize("quant", ["Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K"])
+@pytest.mark.parametrize("quant", ["IQ4_NL", "IQ4_XS", "Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K"])
 def test_quantised_weights_reach_our_kernels_and_agree_with_stock(tmp_path, quant):
     model = Gguf(0)
     vocabulary.smollm(model)
@@ -126,8 +126,29 @@ def test_quantised_weights_reach_our_kernels_and_agree_with_stock(tmp_path, quan
                 assert operations_for_two_rows(ours) == operations_for_two_rows(other) > 0
 
 
-def test_types_that_we_do_not_multiply_are_still_repacked():
-    assert not _core.can_skip_repacking(["Q4_K", "IQ4_NL"])
+def test_repacking_stays_on_only_for_a_type_that_gains_from_it():
+    assert _core.can_skip_repacking(["Q4_K", "IQ3_S"]) == _core.can_skip_repacking(["Q4_K"])
+    assert not (_core.can_skip_repacking(["Q4_K", "Q2_K"]) and "AVX512" in _core.cpu_features())
+
+
+@pytest.mark.parametrize("family", ["experts", "lfm2-vl"])
+@pytest.mark.parametrize("kernels", _core.kernel_names())
+def test_experts_and_recurrent_layers_agree_with_stock(load_tiny, monkeypatch, kernels, family):
+    monkeypatch.setenv("LLAMAVISION_KERNELS", kernels)
+    assert_agrees_with_stock(load_tiny, family, "Q8_0", threads=3)
+
+
+@pytest.mark.skipif(not _core.can_skip_repacking(["Q8_0"]), reason="the stock kernels take these weights")
+def test_our_kernels_take_the_graphs_that_llama_cpp_builds_for_them(load_tiny):
+    """Each is matched by the order and shape of its nodes, which an upgrade of llama.cpp may change."""
+    plain, hybrid, experts = (
+        operations_for_two_rows(load_tiny(family, dtype="Q8_0"))
+        for family in ("qwen3-vl", "hybrid", "experts")
+    )
+    assert hybrid - plain == 7  # the operations of a delta net's layer, less those of an attention layer
+    assert (
+        experts - hybrid == 14
+    )  # in two layers: three matmuls, a gate and four nodes of the sum, less a residual
 
 
 def test_every_row_of_a_real_encoder_is_close_to_f32(smolvlm):

@@ -4,22 +4,46 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from uuid import uuid4
+
+from filelock import FileLock
 
 HERE = Path(__file__).parent
 VENDOR = HERE.parents[1] / "vendor" / "llama.cpp"
 SEEDS = int(os.environ.get("LLAMAVISION_TEST_SEEDS", "15"))
 
 QUIRKS = ["plain", "outliers", "extreme-rows", "not-finite"]
-_QUANTISED = ["q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k"]
+_QUANTISED = [
+    "q4_0",
+    "q5_0",
+    "q8_0",
+    "q4_k",
+    "q5_k",
+    "q6_k",
+    "iq4_nl",
+    "iq4_xs",
+    "mxfp4",
+    "converted",
+    "experts",
+]
 # The largest relative error of any row, against F32. The stock GELU rounds to F16.
 TOLERANCES = {
     **dict.fromkeys(["f16", "bf16", "attention"], 2e-3),
     **dict.fromkeys(_QUANTISED, 1e-2),
+    "experts": 2e-2,  # a gated product of two matmuls has the rounding of both
     **dict.fromkeys(["int8-matmul", "int8-attention"], 5e-2),
-    "decode-attention": 1e-4,
+    **dict.fromkeys(["decode-attention", "convolution", "delta-net"], 1e-4),
     "norm": 1e-5,
     "cast": 0,
 }
+
+
+def operations_of(kernels):
+    """A set leaves some operations to the stock kernels, and the set for Zen 5 shares most with another."""
+    if kernels == "avx512-zen5":
+        return ["f16", "bf16", "attention", "int8-attention"]
+    left = ["f16", "bf16"] * kernels.startswith("neon") + ["converted"] * (kernels != "avx512")
+    return [name for name in TOLERANCES if name not in left]
 
 
 def run(*command):
@@ -32,10 +56,15 @@ def run(*command):
 
 
 def build(source, folder, *definitions):
-    run(sys.executable, VENDOR / "fetch.py")
-    definitions = [f"-Dcore_dir={VENDOR / 'upstream'}", *definitions]
-    run("cmake", "--fresh", "-G", "Ninja", "-S", source, "-B", folder, *definitions)
-    run("cmake", "--build", folder)
+    """The workers of one run share the folder, so only the first of them builds."""
+    stamp, this_run = folder / "run.txt", os.environ.get("PYTEST_XDIST_TESTRUNUID", uuid4().hex)
+    with FileLock(folder / "build.lock"):
+        if not stamp.exists() or stamp.read_text() != this_run:
+            run(sys.executable, VENDOR / "fetch.py")
+            definitions = [f"-Dcore_dir={VENDOR / 'upstream'}", *definitions]
+            run("cmake", "--fresh", "-G", "Ninja", "-S", source, "-B", folder, *definitions)
+            run("cmake", "--build", folder)
+            stamp.write_text(this_run)
     return folder
 
 

@@ -57,6 +57,14 @@ def test_the_likeliest_tokens_get_a_batch_s_rows_and_a_full_batch_gets_none():
     assert not any(DraftPlanner().plan([request(0.99, slot) for slot in range(60)]))
 
 
+def test_a_draft_that_may_have_to_be_replayed_is_shorter_unless_it_is_sure():
+    def length(hit_rate, replays):
+        return DraftPlanner(replays=replays).plan([request(hit_rate)])[0]
+
+    assert 0 < length(0.8, replays=True) < length(0.8, replays=False)
+    assert length(1, replays=True) == 15
+
+
 @pytest.fixture
 def batches(monkeypatch):
     """For each batch, the rows of each sequence."""

@@ -13,7 +13,6 @@ from tests.engine.tools import MEMORY_KINDS, TOLERANCE, assert_idle, paused
 from tests.pictures import noise
 from tests.scripted import ANSWER, REASONED
 
-RECURRENT = ["hybrid", "lfm2-vl"]
 FIELDS = {"description": {"enum": ["a long string of words", "another"]}, "is_raining": {"type": "boolean"}}
 SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
 SAMPLING = [
@@ -79,7 +78,7 @@ def assert_drafts_were_taken_and_refused(replies):
     assert 30 < n_accepted < sum(reply.usage.draft_tokens for reply in replies) - 30
 
 
-@pytest.mark.parametrize("family", [one for one in MEMORY_KINDS if one not in RECURRENT])
+@pytest.mark.parametrize("family", MEMORY_KINDS)
 @pytest.mark.parametrize("seed", seeds(quick=1, slow=1))
 def test_good_bad_and_random_predictions_give_the_same_answer(load_tiny, family, seed):
     chance, model, plain = (
@@ -100,7 +99,7 @@ def test_good_bad_and_random_predictions_give_the_same_answer(load_tiny, family,
     assert_idle(model)
 
 
-@pytest.mark.parametrize("family", ["smolvlm-fast", "qwen2-vl", long("sliding")])
+@pytest.mark.parametrize("family", ["smolvlm-fast", "qwen2-vl", "hybrid", long("sliding")])
 @pytest.mark.parametrize("context_size", [400, long(4096)])
 def test_answers_that_share_batches_are_the_same(load_tiny, family, context_size):
     chance, plain = random.Random(family), load_tiny(family, speculate=False, context_size=context_size)
@@ -118,11 +117,12 @@ def test_answers_that_share_batches_are_the_same(load_tiny, family, context_size
         ]
     for stream, reply in streams:
         assert_same(stream.reply, reply)
-    assert_drafts_were_taken_and_refused([stream.reply for stream, _ in streams])
+    if family != "hybrid":  # it drafts only while a request runs alone
+        assert_drafts_were_taken_and_refused([stream.reply for stream, _ in streams])
     assert_idle(model)
 
 
-@pytest.mark.parametrize("family", ["smolvlm-fast", "qwen2-vl", "sliding"])
+@pytest.mark.parametrize("family", MEMORY_KINDS)
 def test_a_wrong_draft_costs_no_recomputing_and_an_answer_still_fills_the_context(load_tiny, family):
     model, plain = (load_tiny(family, context_size=700, speculate=one) for one in (True, False))
     request = {"prompt": "Go on.", "images": noise(0), "detail": "low", "max_tokens": 9999, "logprobs": 0}
@@ -135,12 +135,12 @@ def test_a_wrong_draft_costs_no_recomputing_and_an_answer_still_fills_the_contex
     assert model.stats.tokens_decoded == plain.stats.tokens_decoded
 
 
-@pytest.mark.parametrize("family", RECURRENT)
-def test_a_model_that_cannot_go_back_gets_no_draft(load_tiny, family):
-    model = load_tiny(family)
+@pytest.mark.parametrize(("max_sequences", "has_drafts"), [(1, True), (_core.MAX_SEQUENCES, False)])
+def test_a_recurrent_model_drafts_if_llama_cpp_allows_one_more_sequence(load_tiny, max_sequences, has_drafts):
+    model = load_tiny("hybrid", max_sequences=max_sequences)
     first = model.generate("?", regex="[a-z]{30}")
-    second = model.generate("?", regex="[a-z]{30}", prediction=first.text)
-    assert (second.tokens, second.usage.draft_tokens) == (first.tokens, 0)
+    second = model.generate("?", regex="[a-z]{30}", prediction=first.text[:9] + "?" + first.text[10:])
+    assert (second.tokens, bool(second.usage.draft_tokens)) == (first.tokens, has_drafts)
 
 
 @pytest.mark.parametrize("thinking", [True, False])
@@ -165,9 +165,12 @@ def test_closing_a_stream_ends_it_in_the_middle_of_a_draft(tiny):
 
 @pytest.mark.skipif(not _core.can_skip_repacking(["Q8_0"]), reason="the stock kernels take these weights")
 @pytest.mark.parametrize("kernels", _core.kernel_names())
-def test_on_our_kernels_a_lone_quantised_answer_is_the_same_to_the_last_bit(load_tiny, monkeypatch, kernels):
+@pytest.mark.parametrize("family", ["smolvlm-fast", "hybrid"])
+def test_on_our_kernels_a_lone_quantised_answer_is_the_same_to_the_last_bit(
+    load_tiny, monkeypatch, family, kernels
+):
     monkeypatch.setenv("LLAMAVISION_KERNELS", kernels)
-    model, plain = (load_tiny(dtype="Q8_0", threads=2, speculate=one) for one in (True, False))
+    model, plain = (load_tiny(family, dtype="Q8_0", threads=2, speculate=one) for one in (True, False))
     request = {"prompt": "Go on.", "max_tokens": 600, "logprobs": 2, "temperature": 0.5, "seed": 1}
     request["logit_bias"] = dict.fromkeys(model.end_tokens, -np.inf)
     expected = plain.generate(**request)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,6 +46,20 @@ def test_logits_are_not_reserved_for_a_whole_batch(tmp_path):
     with lv.load(file.write(tmp_path / "model.gguf"), context_size=512, threads=1) as model:
         reserved = sum(use.compute for use in context_of(model).memory_use().values())
         assert reserved < 100 * 4 * model.vocab_size
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="there are no huge pages"
+)
+def test_large_buffers_ask_for_huge_pages(load_tiny):
+    def advised_kib():
+        mappings = re.findall(
+            r"^Size: +(\d+).*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
+        )
+        return sum(int(size) for size, flags in mappings if "hg" in flags.split())
+
+    before, model = advised_kib(), load_tiny("text", context_size=1 << 18, device="cpu")
+    assert 1024 * (advised_kib() - before) > context_of(model).memory_use()["cpu"].context / 2
 
 
 @pytest.mark.parametrize("family", ["smolvlm-fast", "gemma3"])

@@ -117,7 +117,9 @@ def qwen35_experts(model):
     """Each token takes two of six experts. The dense feed-forward layer becomes the shared expert."""
     qwen35(model, "qwen35moe")
     n_experts, hidden = 6, HEAD
-    model.set("qwen35moe", {"expert_count": n_experts, "expert_used_count": 2, "expert_feed_forward_length": hidden})
+    model.set(
+        "qwen35moe", {"expert_count": n_experts, "expert_used_count": 2, "expert_feed_forward_length": hidden}
+    )
     for layer in LAYERS:
         model.linear(f"{layer}.ffn_gate_inp", n_experts, WIDTH, gain=3)
         model.noise(f"{layer}.ffn_gate_inp_shexp.weight", WIDTH, scale=WIDTH**-0.5)

@@ -95,7 +95,9 @@ class Interview:
             room = pipeline.engine.context_size - prompt.n_tokens - len(reasoning.block)
             n_tokens, why_cut = self._limit(question, max(1, room))
             writer = Writer(pipeline, question, n_tokens, why_cut)
-            answering, guess = writer.write(), writer.guess if pipeline.speculate else no_draft
+            # On a recurrent model, a wrong guess would cost the branch its whole question.
+            may_guess = pipeline.speculate and not pipeline.engine.is_recurrent
+            answering, guess = writer.write(), writer.guess if may_guess else no_draft
         n_tokens += len(reasoning.block)
         pipeline.check_fit(prompt, n_tokens)
 

@@ -30,7 +30,19 @@ struct BlockMatmul {
 
     using StripGroup = Weights[block_tile_vectors];
 
+    static constexpr bool is_converted = __is_same(Type, Converted);
+
     static int64_t n_groups(const Matmul & op) { return op.input->ne[0] / group_size; }
+
+    struct Buffers {
+        StripGroup * strip;
+        float * values;
+        Q8_0::Block * converted;
+
+        Buffers(const Matmul & op, Arena & local)
+            : strip(local.allocate<StripGroup>(n_groups(op))), values(local.allocate<float>(is_converted * op.input->ne[0])),
+              converted(local.allocate<Q8_0::Block>(is_converted * strip_width * n_groups(op))) {}
+    };
 
     // With few rows the kernel is memory-bound, and wider output blocks prefetch better.
     static Partition partition(const Operation & op) {
@@ -71,6 +83,13 @@ struct BlockMatmul {
         LV_INLINE void start(const ggml_tensor * weights, int64_t expert, int64_t first) {
             for (int i = 0; i < lanes; i++) rows[i] = row_at<char>(weights, min(first + i, weights->ne[1] - 1), expert, 0);
             upcoming = rows[0] + strip_width * weights->nb[1];
+        }
+
+        void convert(const Matmul & op, float * values, Q8_0::Block * blocks) {
+            for (int i = 0; i < lanes; i++, blocks += n_groups(op)) {
+                Converted::convert(op.weights, rows[i], values, blocks);
+                rows[i] = reinterpret_cast<const char *>(blocks);
+            }
         }
 
         // Calls `take(index, group)` for `count` groups from `first` on, and prefetches as much of the next strip.
@@ -146,23 +165,27 @@ struct BlockMatmul {
     }
 
     static void multiply_strips(const Matmul & op, const OutputBlock & block, Scratch scratch) {
-        auto * strip = reinterpret_cast<StripGroup *>(scratch.local);
+        Arena local = {scratch.local};
+        const Buffers buffers(op, local);
         const bool has_few_rows = block.end_row - block.row <= max_few_rows;
         const int64_t depth = n_groups(op), step = has_few_rows ? part_groups : depth;
         Vec all_sums[max_few_rows * block_tile_vectors];
         for (int64_t column = block.column; column < block.end_column; column += strip_width) {
             WeightRows weights[block_tile_vectors];
-            for (int v = 0; v < block_tile_vectors; v++) weights[v].start(op.weights, block.expert, column + v * lanes);
+            for (int v = 0; v < block_tile_vectors; v++) {
+                weights[v].start(op.weights, block.expert, column + v * lanes);
+                if constexpr (is_converted) weights[v].convert(op, buffers.values, buffers.converted + v * lanes * depth);
+            }
             for (int64_t group = 0; group < depth; group += step) {
                 const int64_t count = min(step, depth - group);
-                for (int v = 0; v < block_tile_vectors; v++) unpack_strip(weights[v], v, group, count, strip);
+                for (int v = 0; v < block_tile_vectors; v++) unpack_strip(weights[v], v, group, count, buffers.strip);
                 for (int64_t first = block.row; first < block.end_row; first += block_tile_rows) {
                     const int64_t n_rows = min(block_tile_rows, block.end_row - first);
                     Vec * sums = all_sums + (has_few_rows ? first - block.row : 0) * block_tile_vectors;
                     const InputGroup * input[block_tile_rows];
                     find_input(op, block, scratch, first, n_rows, input);
                     if (!group) block.for_each_run(first, n_rows, [&](int64_t, int64_t row, int64_t n) { prefetch_output(op, row, n, column, strip_width); });
-                    with_constant<block_tile_rows>(n_rows, [&](auto rows) { multiply_tile<rows.value>(input, strip, group, count, sums); });
+                    with_constant<block_tile_rows>(n_rows, [&](auto rows) { multiply_tile<rows.value>(input, buffers.strip, group, count, sums); });
                     if (group + count < depth) continue;
                     block.for_each_run(first, n_rows, [&](int64_t at, int64_t row, int64_t n) {
                         store_sums<block_tile_vectors>(op, {}, sums + at * block_tile_vectors, row, n, column);
@@ -189,7 +212,7 @@ struct BlockMatmul {
         const int64_t n_rows = block.end_row - block.row;
         // Each later strip is prefetched while the one before is unpacked.
         prefetch(row_at<char>(op.weights, block.column, block.expert, 0), strip_width * op.weights->nb[1]);
-        if (n_rows > max_direct_rows) multiply_strips(op, block, scratch);
+        if (is_converted || n_rows > max_direct_rows) multiply_strips(op, block, scratch);
         else with_constant<max_direct_rows>(n_rows, [&](auto rows) { multiply_directly<rows.value>(op, block, scratch); });
     }
 
@@ -197,14 +220,14 @@ struct BlockMatmul {
         const Matmul & op = operation.matmul;
         const int64_t n_rows = ggml_nrows(op.input), count = n_groups(op);
         const Stage packing = {pack_input, ceil_div(n_rows, input_rows_per_item)};
-        const size_t strip_bytes = count * sizeof(StripGroup);
-        if (!op.experts) return {{packing, {multiply, partition(operation).count()}}, n_rows * count * sizeof(InputGroup), strip_bytes, 0, op.input};
+        Arena shared, local;
+        Buffers(op, local);
+        if (!op.experts) return {{packing, {multiply, partition(operation).count()}}, n_rows * count * sizeof(InputGroup), local.size, 0, op.input};
 
-        Arena shared;
         const Stage sorting = {[](const Operation & op, Scratch scratch, int64_t) { routing(op, scratch).fill(); }, 1};
         const Stage multiplying = {multiply, routing(operation, shared).max_count(),
                                    [](const Operation & op, Scratch scratch) { return routing(op, scratch).count(); }};
-        return {{packing, sorting, multiplying}, shared.size, strip_bytes, 0, op.input};
+        return {{packing, sorting, multiplying}, shared.size, local.size, 0, op.input};
     }
 };
 
@@ -218,7 +241,8 @@ Schedule schedule_block_matmul(const Operation & operation) {
         case GGML_TYPE_IQ4_NL: return BlockMatmul<IQ4_NL>::schedule(operation);
         case GGML_TYPE_IQ4_XS: return BlockMatmul<IQ4_XS>::schedule(operation);
         case GGML_TYPE_MXFP4: return BlockMatmul<MXFP4>::schedule(operation);
-        default: return BlockMatmul<Q8_0>::schedule(operation);
+        case GGML_TYPE_Q8_0: return BlockMatmul<Q8_0>::schedule(operation);
+        default: return BlockMatmul<Converted>::schedule(operation);
     }
 }
 

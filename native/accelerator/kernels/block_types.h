@@ -2,6 +2,8 @@
 // `unpack(blocks, take)` calls `take(index, group)` for each group of 32 weights in the block.
 #pragma once
 
+#include "vector_math.h"
+
 namespace lv {
 namespace {
 
@@ -51,6 +53,18 @@ struct Q8_0 {
         LV_UNROLL for (int w = 0; w < 8; w++) group.quants[w] = quants[w] ^ each_byte(signed_weight_offset);
         group.factors[0] = low_f16(words_at<4>(blocks, 0)[0]);
         take(0, group);
+    }
+};
+
+// Stands for the IQ types of under four bits, which index large tables. Their rows are converted to Q8_0 just before use.
+struct Converted : Q8_0 {
+    static void convert(const ggml_tensor * weights, const char * row, float * values, Block * blocks) {
+        ggml_get_type_traits(weights->type)->to_float(row, values, weights->ne[0]);
+        for (const float * end = values + weights->ne[0]; values < end; values += group_size, blocks++) {
+            const float scale = abs_max(values, group_size) / 127, inverse = 1 / (scale + min_scale);
+            store(&blocks->scale, broadcast(scale), 1);
+            LV_UNROLL for (int at = 0; at < group_size; at += lanes) store(blocks->quants + at, to_i32(load(values + at) * inverse));
+        }
     }
 };
 

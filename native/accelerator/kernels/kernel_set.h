@@ -17,6 +17,8 @@ namespace {
 constexpr int64_t min_tiled_queries = 49, min_int8_queries = 4;
 // Q5_K and Q6_K take the most work to unpack. For a single row that pays only with the widest vectors.
 constexpr int64_t min_q5_q6_rows = lanes < 16 ? 2 : 1;
+// Converting weights to Q8_0 also pays only with the widest vectors, and for many rows.
+constexpr int64_t min_converted_rows = lanes < 16 ? INT64_MAX : 320;
 
 template <typename KeyFormat, typename ValueFormat, int64_t min_queries>
 Schedule schedule_attention(const Operation & operation) {
@@ -40,7 +42,8 @@ constexpr Kernels make_kernels(const char * name, Kernel float_matmul) {
             delta_net::schedule,
             rowwise::schedule<rowwise::norm>,
             rowwise::schedule<rowwise::cast>,
-            min_q5_q6_rows};
+            min_q5_q6_rows,
+            min_converted_rows};
 }
 
 }  // namespace
