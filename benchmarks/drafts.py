@@ -2,10 +2,12 @@
 
 from functools import partial
 from statistics import median
+from string import ascii_uppercase
 
 import numpy as np
 
 import llamavision as lv
+from benchmarks.support.full_width import hybrid_files
 from benchmarks.support.harness import Sample, row, seconds, table
 from tests.documents.samples import PROSE
 from tests.pictures import CAT, COFFEE, ROCKET, SMOLVLM
@@ -65,11 +67,33 @@ def answers(run):
         "16 tokens, with a useless prediction": (partial(useless, max_tokens=16), 51),
         "128 tokens, with a useless prediction": (useless, 9),
     }.items():
-        off, on = run.interleave(
-            {"off": partial(work, plain), "on": partial(work, drafting)}, rounds
-        ).values()
-        # Times drift between rounds, so each round gives its own ratio.
-        row(name, f"{Sample(list(np.divide(off.values, on.values))):.2f}")
+        row(name, f"{gain(run, work, plain, drafting, rounds):.2f}")
 
 
-PARTS = [rows, answers]
+def gain(run, work, plain, drafting, rounds):
+    off, on = run.interleave({"off": partial(work, plain), "on": partial(work, drafting)}, rounds).values()
+    # Times drift between rounds, so each round gives its own ratio.
+    return Sample(list(np.divide(off.values, on.values)))
+
+
+def recurrent(run):
+    """Qwen3.5-2B's shape. Its weights are random, so it is made to write random capitals, a token each."""
+    files = hybrid_files(run, "Q4_K_M", experts=False)
+    plain, drafting = (lv.load(files, speculate=one) for one in (False, True))
+    capitals = {plain.tokenize(letter)[0]: 100 for letter in ascii_uppercase}
+    options = {"max_tokens": 128, "logit_bias": capitals, "temperature": 2, "seed": 0}
+    answer = plain.generate("Go on.", **options).text
+
+    def write(prediction, model):
+        return model.generate("Go on.", prediction=prediction, **options).timings.generate
+
+    table("Prediction", "Speed of generation, against speculate=False")
+    for name, prediction in {
+        "Right": answer,
+        "One token in 25 is wrong": "".join("?" if at % 25 == 24 else one for at, one in enumerate(answer)),
+        "Useless": answer[::-1],
+    }.items():
+        row(name, f"{gain(run, partial(write, prediction), plain, drafting, rounds=5):.2f}")
+
+
+PARTS = [rows, answers, recurrent]

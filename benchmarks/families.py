@@ -1,9 +1,9 @@
-"""Our kernels against the stock ones at Qwen's and Gemma's widths, on 4 GB of random weights."""
+"""Our kernels against the stock ones at Qwen's and Gemma's widths, on 10 GB of random weights."""
 
 from functools import partial
 
 from benchmarks.support.against_stock import compare, encoder_peaks, language_peak, start_table
-from benchmarks.support.full_width import ENCODERS, encoder_files, language_files
+from benchmarks.support.full_width import ENCODERS, encoder_files, hybrid_files, language_files
 from benchmarks.support.harness import load_uncached, seconds
 from llamavision._cli.commands.bench import generation_rate, prefill_rate
 from llamavision._gguf.header import read_header
@@ -23,6 +23,7 @@ WINDOW_PATCHES = 64
 def add_arguments(parser):
     names = [*ENCODERS, *QUANTS]
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="these encoders and types")
+    parser.add_argument("--hybrid-type", default="Q4_K_M", help="the type of Qwen3.5's weights")
 
 
 def chosen(run, names):
@@ -85,4 +86,19 @@ def language(run):
         compare_language(run, quant)
 
 
-PARTS = [encoders, language]
+def hybrids(run):
+    """Qwen3.5-2B's shape, and the same with experts."""
+    start_table()
+    for name, experts in {"Qwen3.5": False, "Qwen3.5 with experts": True}.items():
+        files = hybrid_files(run, run.hybrid_type, experts=experts)
+        models = {"stock": load_uncached(files, accelerate=False), "llamavision": load_uncached(files)}
+        for work, (measure, rounds) in {
+            "prefill of 772": (partial(prefill_rate, n_tokens=772), 7),
+            "one sequence": (partial(generation_rate, n_sequences=1, prompt_tokens=16), 15),
+            "8 sequences": (partial(generation_rate, n_sequences=8, prompt_tokens=16), 3),
+        }.items():
+            rates = {side: partial(measure, model) for side, model in models.items()}
+            compare(f"{name}, {work}, tokens/s", run.interleave(rates, rounds), are_rates=True)
+
+
+PARTS = [encoders, language, hybrids]

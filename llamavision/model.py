@@ -32,7 +32,6 @@ from llamavision._tasks.ask import Ask
 from llamavision._tasks.boxes import Box, Region
 from llamavision._tasks.choose import Choose, Score
 from llamavision._tasks.encode import Encode, Prepare
-from llamavision._tasks.extract.extractor import Extract
 from llamavision._tasks.extract.findings import Extraction
 from llamavision._tasks.keywords import task_for
 from llamavision._tasks.locate import Locate
@@ -347,6 +346,8 @@ class Model(_Iterating, Closing):
         locale: how dates and numbers are printed, such as "en-GB". It decides what 03/04/2025 and 1.200 mean.
         max_tokens: the longest answer for one field. A field whose answer is cut short is unread.
         """
+        from llamavision._tasks.extract.extractor import Extract  # slow to import
+
         shaping = {"detail": detail, "system": system, "template_variables": template_variables}
         running = {"max_tokens": max_tokens, "cache_salt": cache_salt, "timeout": timeout}
         return self._run(Extract.parse(schema, {**shaping, **running}, locale), None, images)

@@ -1,6 +1,7 @@
 """The `llamavision` command."""
 
 import argparse
+import gc
 import importlib
 import io
 import logging
@@ -46,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     warnings.formatwarning = lambda message, *_, **__: f"llamavision: warning: {message}\n"
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
+        if argv is None:
+            gc.freeze()  # otherwise each full collection, and above all the one at exit, walks through every module
         if arguments.verbose:
             logging.basicConfig(format="%(message)s")
             logging.getLogger("llamavision").setLevel(logging.DEBUG)

@@ -5,15 +5,17 @@ import sys
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image, ImageColor, ImageDraw, ImageFont
-from tqdm import tqdm
 
 import llamavision as lv
 from llamavision._cli.flags import as_flag
 from llamavision._files import atomically
 from llamavision._tasks.ask import why_cut
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 
 def print_json(value: object) -> None:
@@ -21,6 +23,8 @@ def print_json(value: object) -> None:
 
 
 def format_bytes(count: int) -> str:
+    from tqdm import tqdm  # slow to import
+
     return str(tqdm.format_sizeof(count, "B"))
 
 
@@ -46,6 +50,8 @@ def report_cut(reply: lv.Reply, max_tokens: int | None) -> None:
 
 
 def progress_bar(unit: str, quiet: bool, **options: Any) -> "tqdm[Any]":
+    from tqdm import tqdm
+
     # Update rarely when stderr is a file, where every update would stay.
     interval = 0.1 if sys.stderr.isatty() else 10
     return tqdm(unit=f" {unit}", mininterval=interval, disable=quiet, **options)

@@ -233,7 +233,7 @@ class KVCache:
         self._drop(slot, n_items)
 
     def may_draft(self, n_requests: int) -> bool:
-        """A recurrent model drafts for one request at a time. Drafts of unequal lengths would split its batch."""
+        """A recurrent model drafts only for a lone request, as unequal drafts would split its batch."""
         return not self.is_recurrent or (n_requests == 1 and self._context.has_backup and not self._backup)
 
     def back_up(self, slot: Slot) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 from llamavision._generation.options import GenerationParams
 from llamavision._tasks.ask import Ask
 from llamavision._tasks.choose import Choose
-from llamavision._tasks.extract.extractor import Extract
 from llamavision._tasks.task import BatchTask
 from llamavision.errors import PromptError
 
@@ -37,6 +36,8 @@ def task_for(
         refuse_all_but(_PROMPT_SETTINGS, f"{spell('options')} scores answers")
         return Choose.parse(options, settings)
     if extract is not None:
+        from llamavision._tasks.extract.extractor import Extract  # slow to import
+
         refuse_all_but({*_PROMPT_SETTINGS, "max_tokens"}, f"{spell('extract')} asks its own questions")
         return Extract.parse(extract, settings, locale, "locale=" if spell is str else spell("locale"))
     return Ask(params)

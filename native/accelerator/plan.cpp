@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <iterator>
-#include <new>
 
 #include "match.h"
 
@@ -62,12 +61,9 @@ ggml_cgraph Plan::rewrite(const ggml_cgraph & graph) {
     }
 
     if (const size_t needed = shared_lines + mask_lines + n_threads * thread_lines; needed > scratch_lines) {
-        scratch_buffer.reset();
+        scratch.reset();
         scratch_lines = 0;
-        // ggml's allocator is used because it asks for huge pages.
-        scratch_buffer.reset(ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), needed * sizeof(CacheLine)));
-        if (!scratch_buffer) throw std::bad_alloc();
-        scratch = static_cast<CacheLine *>(ggml_backend_buffer_get_base(scratch_buffer.get()));
+        scratch.reset(new CacheLine[needed]);
         scratch_lines = needed;
     }
     ggml_cgraph rewritten = graph;
@@ -98,7 +94,7 @@ void Plan::run(ggml_tensor *, int thread, int, void * data) {
     const Plan & plan = *step.plan;
     // llama.cpp can give the stock backend more threads than this plan has scratch memory for.
     if (thread >= plan.n_threads) return;
-    CacheLine *shared = plan.scratch, *mask = shared + plan.shared_lines;
+    CacheLine *shared = plan.scratch.get(), *mask = shared + plan.shared_lines;
     const Scratch scratch = {shared->bytes, mask->bytes, mask[plan.mask_lines + thread * plan.thread_lines].bytes};
     // ggml checks for an abort only between nodes. Attention over a large image takes long, so it checks between items.
     const bool long_running = step.operation.node->op == GGML_OP_FLASH_ATTN_EXT;

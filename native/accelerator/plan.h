@@ -6,7 +6,6 @@
 #include <memory>
 #include <vector>
 
-#include "ggml-backend.h"
 #include "ggml-impl.h"
 #include "operations.h"
 
@@ -53,8 +52,7 @@ class Plan {
     std::deque<Step> steps;  // kept from graph to graph; the first n_steps are in use
     size_t n_steps = 0;
     std::vector<ggml_tensor *> nodes;
-    std::unique_ptr<ggml_backend_buffer, decltype(&ggml_backend_buffer_free)> scratch_buffer = {nullptr, ggml_backend_buffer_free};
-    CacheLine * scratch = nullptr;
+    std::unique_ptr<CacheLine[]> scratch;
     size_t scratch_lines = 0, shared_lines = 0, mask_lines = 0, thread_lines = 0;
 };
 

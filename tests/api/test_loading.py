@@ -135,3 +135,17 @@ def test_a_templates_byte_order_mark_is_not_in_the_prompt(load_tiny):
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     clean, marked = (load_tiny(chat_template=mark + template).prepare("Hi") for mark in ("", "\ufeff"))
     assert marked.tokens.tolist() == clean.tokens.tolist()
+
+
+def test_asking_imports_nothing_that_only_other_work_needs(tiny_files):
+    code = "import sys, llamavision._cli as c; c.main(sys.argv[1:]); print(*sys.modules, file=sys.stderr)"
+    result = run_python(code, "ask", CAT, "What?", "--max-tokens", 2, "-m", tiny_files().model)
+    modules = set(result.stderr.split())
+    assert "llamavision._tasks.ask" in modules
+    assert not modules & {
+        "llamavision._tasks.extract.extractor",
+        "tqdm",
+        "huggingface_hub",
+        "llguidance",
+        "babel",
+    }

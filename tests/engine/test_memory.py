@@ -2,9 +2,10 @@
 
 import logging
 import re
-from pathlib import Path
+import sys
 
 import numpy as np
+import psutil
 import pytest
 
 import llamavision as lv
@@ -48,18 +49,11 @@ def test_logits_are_not_reserved_for_a_whole_batch(tmp_path):
         assert reserved < 100 * 4 * model.vocab_size
 
 
-@pytest.mark.skipif(
-    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="there are no huge pages"
-)
-def test_large_buffers_ask_for_huge_pages(load_tiny):
-    def advised_kib():
-        mappings = re.findall(
-            r"^Size: +(\d+).*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
-        )
-        return sum(int(size) for size, flags in mappings if "hg" in flags.split())
-
-    before, model = advised_kib(), load_tiny("text", context_size=1 << 18, device="cpu")
-    assert 1024 * (advised_kib() - before) > context_of(model).memory_use()["cpu"].context / 2
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems write the zeros at once")
+def test_the_context_takes_memory_only_as_it_fills(load_tiny):
+    before = psutil.Process().memory_info().rss
+    model = load_tiny("text", context_size=1 << 19, device="cpu")
+    assert psutil.Process().memory_info().rss - before < context_of(model).memory_use()["cpu"].context / 2
 
 
 @pytest.mark.parametrize("family", ["smolvlm-fast", "gemma3"])
