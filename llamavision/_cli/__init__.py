@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
         if argv is None:
-            gc.freeze()  # otherwise each full collection, and above all the one at exit, walks through every module
+            gc.freeze()  # otherwise the collection at exit walks through every module
         if arguments.verbose:
             logging.basicConfig(format="%(message)s")
             logging.getLogger("llamavision").setLevel(logging.DEBUG)

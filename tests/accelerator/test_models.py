@@ -124,6 +124,9 @@ def test_quantised_weights_reach_our_kernels_and_agree_with_stock(tmp_path, quan
             eight_bits = lv.quantize(source, tmp_path / "q8", quant="Q8_0", progress=False)
             with lv.load(eight_bits, threads=2) as other:
                 assert operations_for_two_rows(ours) == operations_for_two_rows(other) > 0
+            # Passes of these lengths take different paths, and must give their first rows the same bits.
+            few, more = fresh_logits(ours, 100, 101), fresh_logits(ours, *range(100, 116))
+            assert np.array_equal(few, more[:2])
 
 
 def test_repacking_stays_on_only_for_a_type_that_gains_from_it():

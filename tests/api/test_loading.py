@@ -8,7 +8,7 @@ import pytest
 import llamavision as lv
 from llamavision._core import default_threads
 from tests.engine.tools import run_python
-from tests.pictures import noise
+from tests.pictures import CAT, noise
 
 
 def test_a_model_says_where_it_runs_and_what_it_is(load_tiny, tiny_files):

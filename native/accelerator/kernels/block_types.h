@@ -1,5 +1,6 @@
 // ggml's quantised types. Each unpacks the same block of `lanes` rows at once, transposed, so that a lane is a row.
-// `unpack(blocks, take)` calls `take(index, group)` for each group of 32 weights in the block.
+// `unpack(blocks, take)` calls `take(index, group)` for each group of 32 weights in the block. It goes in order, so
+// that a sum rounds alike whether the groups are multiplied at once or stored first.
 #pragma once
 
 #include "vector_math.h"
@@ -213,20 +214,18 @@ struct Q6_K {
         const Vec scale = low_f16(words_at<4>(blocks, sizeof(Block) - 16)[3] >> 16);
         LV_UNROLL for (int half = 0; half < 2; half++) {
             const auto top_bits = words_at<8>(blocks, offsetof(Block, top_bits) + 32 * half);
-            LV_UNROLL for (int run = 0; run < 2; run++) {
-                const auto nibbles = words_at<8>(blocks, 64 * half + 32 * run);
-                LV_UNROLL for (int quarter = run; quarter < 4; quarter += 2) {
-                    const int index = 4 * half + quarter;
-                    Unpacked group;
-                    LV_UNROLL for (int w = 0; w < 8; w++) {
-                        group.quants[w] = (nibbles[w] >> (quarter / 2 * 4) & each_byte(15)) |
-                                          (move_bits(top_bits[w], 2 * quarter, 4) & each_byte(48));
-                    }
-                    LV_UNROLL for (int i = 0; i < 2; i++) {
-                        group.factors[i] = scale * to_f32(scales[index / 2] << (24 - index % 2 * 16 - i * 8) >> 24);
-                    }
-                    take(index, group);
+            const WordsAt<8, Blocks> runs[] = {{blocks, 64u * half}, {blocks, 64u * half + 32}};
+            LV_UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+                const int index = 4 * half + quarter;
+                Unpacked group;
+                LV_UNROLL for (int w = 0; w < 8; w++) {
+                    group.quants[w] = (runs[quarter % 2][w] >> (quarter / 2 * 4) & each_byte(15)) |
+                                      (move_bits(top_bits[w], 2 * quarter, 4) & each_byte(48));
                 }
+                LV_UNROLL for (int i = 0; i < 2; i++) {
+                    group.factors[i] = scale * to_f32(scales[index / 2] << (24 - index % 2 * 16 - i * 8) >> 24);
+                }
+                take(index, group);
             }
         }
     }
