@@ -45,6 +45,13 @@ ggml_backend_reg_t lv_load_backend(const char * path) {
     return guarded<ggml_backend_reg_t>(nullptr, [&] { return ggml_backend_load(path); });
 }
 
+void lv_skip_exit_handlers(void) {
+#ifdef __GLIBC__
+    // The handler that is added last runs first.
+    on_exit([](int status, void *) { std::fflush(nullptr), std::_Exit(status); }, nullptr);
+#endif
+}
+
 void lv_device_memory(ggml_backend_dev_t device, size_t * free, size_t * total) {
     guarded(false, [&] {
         ggml_backend_dev_memory(device, free, total);

@@ -22,6 +22,8 @@ const char * lv_take_error(void);
 bool lv_is_out_of_memory(void);
 
 ggml_backend_reg_t lv_load_backend(const char * path);
+// Makes `exit` skip the handlers and destructors that C libraries have registered so far. It works only with glibc.
+void lv_skip_exit_handlers(void);
 // Leaves `free` and `total` as they are if the device fails.
 void lv_device_memory(ggml_backend_dev_t device, size_t * free, size_t * total);
 // Returns an array that ends with a NULL name, or NULL if the backend lists no features.

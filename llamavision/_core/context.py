@@ -114,7 +114,7 @@ class Context(Handle):
 
     @property
     def sequence_ids(self) -> range:
-        return range(self.has_backup, self._params.n_seq_max)
+        return range(BACKUP_SEQUENCE + 1 if self.has_backup else 0, self._params.n_seq_max)
 
     @property
     def n_sequences(self) -> int:
@@ -199,7 +199,8 @@ class Context(Handle):
 
     def copy(self, source: int, target: int, end: int) -> None:
         """Share the positions before `end` with an empty sequence."""
-        lib.llama_memory_seq_cp(self._memory, source, target, 0, end)
+        # A recurrent state is always copied whole, and some architectures abort if they are given an end.
+        lib.llama_memory_seq_cp(self._memory, source, target, 0, -1 if self.weights.recurrent else end)
 
     def remove(self, sequence: int, start: int) -> bool:
         """Forget the positions from `start` on. Returns False if recurrent memory refuses a partial cut."""

@@ -85,7 +85,7 @@ _MIN_GAIN = 1.03
 
 class DraftPlanner:
     def __init__(self, *, timed: bool = True, replays: bool = False) -> None:
-        """With `replays`, a wrong draft undoes its whole pass. Only a lone request may then draft."""
+        """With `replays`, a wrong draft undoes its whole pass. `plan` then expects a lone request."""
         self._replays = replays
         self._costs = PassCosts(timed=timed)
 

@@ -82,9 +82,8 @@ class KVCache:
         self._used_tokens = 0
         self.used_by_active = 0
         self.n_discarded = 0  # drafts' tokens that were computed in vain
-        self._backup: tuple[Slot, int] | None = (
-            None  # whose state the backup sequence holds, after how many items
-        )
+        # The slot whose state the backup sequence holds, and its number of items at the time.
+        self._backup: tuple[Slot, int] | None = None
 
     @property
     def free_capacity(self) -> int:
@@ -195,7 +194,8 @@ class KVCache:
         return added > 0
 
     def release(self, slot: Slot, *, keep: bool = True) -> None:
-        self._drop_backup(slot)
+        if self._backup and self._backup[0] is slot:  # its draft was never checked
+            self.discard(slot, len(slot.blocks))
         self.rewind(slot, slot.n_computed if keep and self.reuse else 0)
         self._activate(slot, -1)
         slot.reserved, slot.pending_prompt, slot.checkpoints = 0, [], []

@@ -177,3 +177,24 @@ def test_on_our_kernels_a_lone_quantised_answer_is_the_same_to_the_last_bit(
     reply = model.generate(**request, prediction=expected.text)
     assert reply.logprobs == expected.logprobs
     assert_drafts_were_taken_and_refused([reply])
+
+
+def test_a_recurrent_answer_that_is_closed_within_a_draft_leaves_a_prefix_of_itself(load_tiny):
+    model = load_tiny("hybrid")
+    options = {"max_tokens": 200, "logit_bias": {model.tokenize("a")[0]: 100}}
+    with paused(model):
+        stream = model.stream("?", **options)
+        scheduler = model._engine._scheduler
+        decode = scheduler._context.decode
+
+        def decode_and_close(segments, **options):
+            decode(segments, **options)
+            if len(segments) > 1 and len(segments[1].tokens) > 2:
+                stream.close()
+
+        scheduler._context.decode = decode_and_close
+    assert stream.reply.finish_reason == "cancelled"
+    assert_idle(model)
+    (slot,) = [one for one in scheduler._kv_cache._idle if one.n_tokens() >= stream.reply.usage.prompt_tokens]
+    assert slot.n_tokens() < stream.reply.usage.prompt_tokens + len(stream.reply.tokens)
+    assert scheduler._kv_cache.may_draft(1)

@@ -19,7 +19,7 @@ FORKING = """
 import os, sys, llamavision as lv
 lv.load(sys.argv[1], device=sys.argv[2]).generate("Hi", max_tokens=2)
 if os.fork():
-    sys.exit(os.wait()[1])
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 try:
     lv.load(sys.argv[1], device=sys.argv[2])
 except lv.DeviceError as error:
@@ -27,7 +27,7 @@ except lv.DeviceError as error:
 del os.environ["LLAMAVISION_DEVICE"]
 model = lv.load(sys.argv[1])
 print(model.device, len(model.generate("Hi", max_tokens=2).tokens), flush=True)
-os._exit(0)
+sys.exit(7)
 """
 
 
@@ -73,7 +73,7 @@ def test_a_forked_child_is_told_that_it_has_no_gpu(tiny_files, gpu):
     result = run_python(FORKING, tiny_files().model, gpu)
     refusal, answer = result.stdout.splitlines()
     assert "'spawn'" in refusal
-    assert answer == "cpu 2"
+    assert (answer, result.returncode) == ("cpu 2", 7)
     assert "Running on the CPU" in result.stderr
 
 

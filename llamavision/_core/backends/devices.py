@@ -142,7 +142,11 @@ def _remedy(kind: str) -> str:
 
 @cache
 def _load_once() -> tuple[list[Backend], int]:
-    return load_backends(), os.getpid()
+    *gpus, _ = backends = load_backends()
+    if any(one.devices for one in gpus) and hasattr(os, "register_at_fork"):
+        # NVIDIA's driver crashes if it cleans up in a forked child, which has none of its threads.
+        os.register_at_fork(after_in_child=lib.lv_skip_exit_handlers)
+    return backends, os.getpid()
 
 
 @cache

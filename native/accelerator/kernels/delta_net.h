@@ -13,7 +13,7 @@ namespace {
 namespace delta_net {
 
 constexpr int chunk_tokens = tile_rows;
-// A pass this short may be checking a draft. It goes token by token, and so rounds as a pass of one token does.
+// A pass this short may be checking a draft of MAX_DRAFT_TOKENS. It goes token by token, and so rounds as a pass of one token does.
 constexpr int64_t max_stepped_tokens = 16;
 
 // One head of one sequence. The matrices have a row for each token.

@@ -4,7 +4,7 @@
 //
 // and the last two terms each belong to one operand, so a tile needs them only once for each row and column.
 // Every other vector of a tile is computed that way, which keeps the multipliers and the adders equally busy.
-// The sums may wrap around on the way, and end exactly as Int16Format's do.
+// The sums may wrap around on the way, and end exact. The only cost is one bit of a row's largest value.
 #pragma once
 
 #include "int16_format.h"
