@@ -80,8 +80,9 @@ def recurrent(run):
     """Qwen3.5-2B's shape. Its weights are random, so it is made to write random capitals, a token each."""
     files = hybrid_files(run, "Q4_K_M", experts=False)
     plain, drafting = (lv.load(files, speculate=one) for one in (False, True))
-    capitals = {plain.tokenize(letter)[0]: 100 for letter in ascii_uppercase}
-    options = {"max_tokens": 128, "logit_bias": capitals, "temperature": 2, "seed": 0}
+    # The temperature is so high that a difference in rounding does not send the answer another way.
+    capitals = {plain.tokenize(letter)[0]: 10_000 for letter in ascii_uppercase}
+    options = {"max_tokens": 128, "logit_bias": capitals, "temperature": 100, "seed": 0}
     answer = plain.generate("Go on.", **options).text
 
     def write(prediction, model):

@@ -28,18 +28,29 @@ from tests.tiny import write_family
 MODEL = "smolvlm-500m"
 
 
+CONTEXT_SIZE = 4096
+
+
 def estimated_mib(files):
     model, projector = check_files(files)
     placement = place_model(model, "cpu", _core.CpuRuntime(1, accelerate=True))
-    plan = LoadPlan(model, projector, placement, "cpu", None, context_settings(model, None, None))
+    settings = context_settings(model, CONTEXT_SIZE, None, speculate=True)
+    plan = LoadPlan(model, projector, placement, "cpu", None, settings)
     return plan.estimate_memory()["cpu"].total / 2**20
 
 
 def measured_mib(files):
-    """The peak for loading the model and answering about one 1080p picture."""
+    """The peak for loading the model, answering about one 1080p picture, and filling the context."""
     picture = noise(0, 1920, 1080)
     lv.devices()  # loads the libraries, which the estimate leaves out
-    return seconds_and_mib(lambda: lv.load(files, device="cpu").generate("What?", picture, max_tokens=8))[1]
+
+    def answer():
+        model = lv.load(files, device="cpu", context_size=CONTEXT_SIZE)
+        model.generate("What?", picture, max_tokens=8)
+        with model.sequence() as sequence:
+            model.decode_batch({sequence: [0] * CONTEXT_SIZE})
+
+    return seconds_and_mib(answer)[1]
 
 
 def estimate(run):

@@ -83,7 +83,9 @@ def openvino_tile(repo, model, mmproj, threads):
     pixels = torch.rand(1, 3, 512, 512)
     with torch.no_grad():
         graph = openvino.convert_model(Tile().eval(), example_input=pixels, input=[pixels.shape])
-    compiled = openvino.compile_model(graph, "CPU", {"INFERENCE_NUM_THREADS": threads})
+    # When it is limited to AVX2 it would still choose BF16, for which it then has no kernels.
+    limit = {"INFERENCE_PRECISION_HINT": "f32"} if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2" else {}
+    compiled = openvino.compile_model(graph, "CPU", {"INFERENCE_NUM_THREADS": threads} | limit)
     return lambda messages: compiled(pixels.numpy())[0].shape[1]
 
 
