@@ -26,8 +26,6 @@ from tests.scripted import write_scripted
 from tests.tiny import write_family
 
 MODEL = "smolvlm-500m"
-
-
 CONTEXT_SIZE = 4096
 
 

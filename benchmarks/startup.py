@@ -1,4 +1,4 @@
-"""`import llamavision` and `llamavision ask`, each as a whole process, with the model's files in memory."""
+"""Whole processes: `import llamavision`, and `llamavision ask` with the model's files in memory."""
 
 import os
 import subprocess

@@ -30,6 +30,7 @@ _QUANTISED = [
 TOLERANCES = {
     **dict.fromkeys(["f16", "bf16", "attention"], 2e-3),
     **dict.fromkeys(_QUANTISED, 1e-2),
+    "converted": 2e-2,  # the weights are rounded to 8 bits too
     "experts": 2e-2,  # a gated product of two matmuls has the rounding of both
     **dict.fromkeys(["int8-matmul", "int8-attention"], 5e-2),
     **dict.fromkeys(["decode-attention", "convolution", "delta-net"], 1e-4),

@@ -105,7 +105,9 @@ def test_functions_as_tools_and_results_with_no_ids(caller):
 def test_numbers_that_turn_a_setting_off(serve, load_tiny):
     api, options = client(serve(load_tiny(context_size=600))), {"num_predict": -1, "top_k": -1, "seed": -1}
     one, other = (api.generate("any", "?", options=options | {"temperature": 1}) for _ in range(2))
-    assert one.prompt_eval_count + one.eval_count == 600
+    # A sampled answer may end by chance, and a greedy one never does.
+    greedy = api.generate("any", "?", options=options | {"temperature": 0, "repeat_penalty": 1.5})
+    assert greedy.prompt_eval_count + greedy.eval_count == 600
     assert one.response != other.response
 
 
