@@ -19,7 +19,7 @@ Floats: TypeAlias = NDArray[np.float32]
 Integers: TypeAlias = NDArray[np.int32]
 
 MAX_SEQUENCES = 256  # llama.cpp's own limit
-BACKUP_SEQUENCE = 0  # its id, in a context that has one
+BACKUP_SEQUENCE = 0  # the id of the sequence that saves a recurrent state while a draft is checked
 _BATCH_TOKENS = 512
 _SEQUENCES = 64
 _RECURRENT_SEQUENCES = 16  # fewer, as each needs a whole recurrent state

@@ -119,7 +119,7 @@ class Weights(LlamaModel):
 
 
 def can_skip_repacking(types: Iterable[str]) -> bool:
-    """Whether weights of these types are multiplied faster as they are stored, which our kernels need."""
+    """Whether to leave weights of these types as they are stored. Our kernels cannot read repacked ones."""
     features = cpu_features()
     # Q2_K is the only type that the stock backend repacks on x86 and that our kernels do not take.
     if "Q2_K" in types and "AVX512" in features:

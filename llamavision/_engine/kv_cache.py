@@ -194,7 +194,7 @@ class KVCache:
         return added > 0
 
     def release(self, slot: Slot, *, keep: bool = True) -> None:
-        if self._backup and self._backup[0] is slot:  # its draft was never checked
+        if self._backed_up_items(slot) is not None:  # its draft was never checked
             self.discard(slot, len(slot.blocks))
         self.rewind(slot, slot.n_computed if keep and self.reuse else 0)
         self._activate(slot, -1)
@@ -222,7 +222,7 @@ class KVCache:
         """Cuts an active slot to `n_items`. If the model cannot go back to that state, empties the slot."""
         if n_items >= len(slot.blocks):
             return
-        if self._backup == (slot, n_items):
+        if self._backed_up_items(slot) == n_items:
             self._context.remove(slot.id, 0)
             self._context.copy(BACKUP_SEQUENCE, slot.id, slot.position(n_items))
         elif not (self._can_rewind(slot, n_items) and self._context.remove(slot.id, slot.position(n_items))):
@@ -247,8 +247,8 @@ class KVCache:
 
         A recurrent state goes back to before the whole pass, so the next pass repeats the right tokens.
         """
-        if n_tokens and self._backup and self._backup[0] is slot:
-            n_tokens = len(slot.blocks) - self._backup[1]
+        if n_tokens and (n_saved := self._backed_up_items(slot)) is not None:
+            n_tokens = len(slot.blocks) - n_saved
         self.n_discarded += n_tokens
         had_state = bool(slot.blocks)
         self.rewind(slot, max(0, len(slot.blocks) - n_tokens))
@@ -278,8 +278,12 @@ class KVCache:
         oldest_needed = max(0, slot.position(n_items) - weights.sliding_window)
         return not weights.sliding_window or 0 <= self._context.first_position(slot.id) <= oldest_needed
 
+    def _backed_up_items(self, slot: Slot) -> int | None:
+        """How many items the slot had when it was backed up, or None if the backup is not this slot's."""
+        return self._backup[1] if self._backup and self._backup[0] is slot else None
+
     def _drop_backup(self, slot: Slot) -> None:
-        if self._backup and self._backup[0] is slot:
+        if self._backed_up_items(slot) is not None:
             self._context.remove(BACKUP_SEQUENCE, 0)
             self._backup = None
 

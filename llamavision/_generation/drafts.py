@@ -29,7 +29,7 @@ _SURE_LENGTHS = {"near": 2, "far": 3}
 # The search runs on the scheduler's thread, so it looks only this far each way.
 _SEARCHED_TOKENS = 16_384
 
-# A draft this long and the token before it are as many rows as the kernels round just as they round one.
+# With the token before it, a draft has at most 16 rows. The kernels would round a longer pass differently.
 MAX_DRAFT_TOKENS = 15
 # A token with a smaller chance of being right is never worth its row in the batch.
 _MIN_CHANCE = 0.1

@@ -164,7 +164,7 @@ Match match_experts(const Kernels & kernels, Fusion fusion) {
     if (!weights->ne[0] || !is_weight(weights) || !is_contiguous_f32(node) || !has_contiguous_rows(experts, {GGML_TYPE_I32})) return {};
 
     const int64_t n_tokens = experts->ne[1], rows_per_expert = ggml_nelements(experts) / weights->ne[2];
-    // Only a lone token counts as one row, which leaves it to the stock kernels for some types.
+    // Some types go to the stock kernels if they have a single row. A batch of several tokens counts as at least two.
     Match found = {block_kernel(kernels, weights, input, std::max(rows_per_expert, std::min<int64_t>(n_tokens, 2)))};
     if (!found.schedule) return {};
     Matmul & matmul = found.operation.matmul = {weights, input, node, experts};

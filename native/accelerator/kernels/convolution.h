@@ -1,5 +1,6 @@
 // The short convolution of a recurrent layer: each channel is mixed with its own last few values.
-// ggml keeps a channel's values side by side there, and a token's elsewhere, so both steps transpose a block at a time.
+// Its input has a row for each channel, while the layers around it have a row for each token.
+// So both building the input and convolving it transpose their data, a block at a time.
 #pragma once
 
 #include "f32_tile.h"

@@ -18,7 +18,7 @@ struct DenseMatmul {
         float scale, component;
     };
 
-    // Each column may have an extra word, whatever its length.
+    // Some formats add a word to each column, so `words` has room for one more in each column of the widest strip.
     struct Strip {
         float scales[max_strip_width], components[max_strip_width];
         float values[strip_depth];
