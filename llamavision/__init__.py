@@ -42,6 +42,7 @@ from llamavision._requests.each import BatchRequest, Results
 from llamavision._requests.sequence import Items, Sequence
 from llamavision._requests.stream import Stream, StreamEvents
 from llamavision._requests.watch import Observation, Watch
+from llamavision._search.embedder import AsyncEmbedder, Embedder, load_embedder
 from llamavision._store.adapters import Lora
 from llamavision._store.cached import CachedModel, cached_models, remove
 from llamavision._store.paths import StrPath
@@ -68,6 +69,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "OPTIONS",
+    "AsyncEmbedder",
     "AsyncModel",
     "BatchRequest",
     "Block",
@@ -84,6 +86,7 @@ __all__ = [
     "Device",
     "DeviceError",
     "Document",
+    "Embedder",
     "EncodedImage",
     "Error",
     "Extraction",
@@ -150,6 +153,7 @@ __all__ = [
     "fetch",
     "is_data_url",
     "load",
+    "load_embedder",
     "quantize",
     "read_image",
     "remove",

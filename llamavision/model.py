@@ -1,8 +1,8 @@
 """The Model that `load` returns, and its async view. Each method names a task, and `_requests` runs it."""
 
-from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
-from functools import partial, wraps
-from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, cast, overload
+from collections.abc import Callable, Generator, Iterable, Mapping
+from functools import partial
+from typing import Any, Literal, TypeAlias, overload
 
 from typing_extensions import Unpack
 
@@ -24,7 +24,7 @@ from llamavision._prompt.parsing import Images, PromptLike
 from llamavision._prompt.prompt import Prompt
 from llamavision._requests.conversation import Conversation, Overflow
 from llamavision._requests.each import CONCURRENCY, BatchRequest, Results, read_pages, run_each
-from llamavision._requests.handle import Closing, Handle, in_thread, is_in_event_loop, start
+from llamavision._requests.handle import Closing, Handle, awaiting, in_thread, is_in_event_loop, start
 from llamavision._requests.sequence import Items, Sequence, decode_batch, decode_batch_async, list_tokens
 from llamavision._requests.stream import Stream
 from llamavision._requests.watch import Watch, observe
@@ -39,7 +39,6 @@ from llamavision._tasks.parse.parsed_page import ParsedPage
 from llamavision._tasks.task import Pipeline, Task
 from llamavision.errors import Error, PromptError
 
-P = ParamSpec("P")
 _Begin: TypeAlias = Callable[[Job[Any]], Generator[Result, None, None]]
 
 
@@ -455,18 +454,6 @@ class Model(_Iterating, Closing):
         return start(self._pipeline, task, task.read(self._pipeline, prompt, images), blocking=True).result()
 
 
-def _awaiting(
-    method: Callable[Concatenate[Model, P], Result],
-) -> Callable[Concatenate["AsyncModel", P], Coroutine[Any, Any, Result]]:
-    """Makes a Model method async. It may use only `self._run`, which in an AsyncModel returns a handle."""
-
-    @wraps(method)
-    async def awaiting(self: Any, /, *arguments: P.args, **keywords: P.kwargs) -> Any:
-        return await cast(Any, method(self, *arguments, **keywords))
-
-    return awaiting
-
-
 class AsyncModel(_Iterating):
     """A Model's methods for async code. None blocks the event loop, and cancelling a task stops its work."""
 
@@ -475,13 +462,13 @@ class AsyncModel(_Iterating):
         super().__init__(model._pipeline)
         self._model = model
 
-    generate = _awaiting(Model.generate)
-    choose = _awaiting(Model.choose)
-    score = _awaiting(Model.score)
-    extract = _awaiting(Model.extract)
-    locate = _awaiting(Model.locate)
-    prepare = _awaiting(Model.prepare)
-    encode_image = _awaiting(Model.encode_image)
+    generate = awaiting(Model.generate)
+    choose = awaiting(Model.choose)
+    score = awaiting(Model.score)
+    extract = awaiting(Model.extract)
+    locate = awaiting(Model.locate)
+    prepare = awaiting(Model.prepare)
+    encode_image = awaiting(Model.encode_image)
 
     @overload
     async def generate_batch(

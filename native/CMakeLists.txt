@@ -6,7 +6,8 @@ add_subdirectory(accelerator)
 
 set(ffi "${CMAKE_CURRENT_SOURCE_DIR}/ffi")
 set(glue "${CMAKE_CURRENT_BINARY_DIR}/_native.c")
-set(own_headers "${CMAKE_CURRENT_SOURCE_DIR}/bridge.h" "${CMAKE_CURRENT_SOURCE_DIR}/accelerator/accelerator.h")
+set(own_headers bridge.h accelerator/accelerator.h towers/towers.h)
+list(TRANSFORM own_headers PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 add_custom_command(OUTPUT "${glue}" VERBATIM
   COMMAND Python::Interpreter "${ffi}/generate.py" "${glue}" "${ffi}/core.h" ${own_headers}
   DEPENDS "${ffi}/generate.py" "${ffi}/core.h" ${own_headers})
@@ -16,8 +17,8 @@ if(SKBUILD_SABI_VERSION)
   set(stable_abi USE_SABI ${SKBUILD_SABI_VERSION})
 endif()
 python_add_library(_native MODULE WITH_SOABI ${stable_abi} "${glue}"
-  bridge.cpp logs.cpp mapped_weights.cpp sampling.cpp)
-target_include_directories(_native PRIVATE . "${core_dir}/src")
+  bridge.cpp logs.cpp mapped_weights.cpp sampling.cpp towers/siglip.cpp towers/tower.cpp)
+target_include_directories(_native PRIVATE . towers "${core_dir}/src")
 target_compile_features(_native PRIVATE cxx_std_17)
 target_compile_definitions(_native PRIVATE LV_CORE_COMMIT="${core_commit}")
 target_link_libraries(_native PRIVATE accelerator ${core_libraries})

@@ -1,4 +1,4 @@
-"""A file of weights that llama.cpp has mapped into memory, and so goes on reading while the model runs."""
+"""A file of weights that is still read while its model runs, as one is that llama.cpp has mapped."""
 
 import os
 import weakref
@@ -10,18 +10,34 @@ from llamavision.errors import ModelError
 _N_SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
+def changed_file_error(name: str) -> ModelError:
+    return ModelError(
+        f"The model's file {name} has been changed since it was loaded, or can no longer be read. "
+        "Load the model again. To replace a file that is in use, rename the new file over it."
+    )
+
+
 class MappedFile:
     """Holds the file open, so that it can still be read and checked after it is renamed or deleted."""
 
     def __init__(self, path: Path) -> None:
         self.name = path.name
         try:
-            self.descriptor = os.open(path, os.O_RDONLY)
+            self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
             self.close = weakref.finalize(self, os.close, self.descriptor)
             self._status = os.fstat(self.descriptor)
             self._checksum = self._sample()
         except OSError as error:
             raise ModelError(f"Could not read {path}: {error.strerror}.") from error
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Only one thread may read at a time. The result is short if the file has been cut."""
+        try:
+            with open(self.descriptor, "rb", buffering=0, closefd=False) as file:
+                file.seek(offset)
+                return file.read(size)
+        except OSError as error:
+            raise ModelError(f"Could not read {self.name}: {error.strerror}.") from error
 
     def has_changed(self) -> bool:
         try:

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from llamavision._core.backends.devices import cpu_features, device_pointers
 from llamavision._core.logs import failure, last_error, native_call
-from llamavision._core.mapped_file import MappedFile
+from llamavision._core.mapped_file import MappedFile, changed_file_error
 from llamavision._core.native import Handle, Pointer, ffi, from_c_string, lib, path_bytes
 from llamavision._core.placement import Placement
 from llamavision.errors import ModelError
@@ -106,11 +106,7 @@ class Weights(LlamaModel):
             if not self._changed_file and file.has_changed() and file.close.alive:
                 self._changed_file = file.name
         if self._changed_file:
-            raise ModelError(
-                f"The model's file {self._changed_file} has been changed since it was loaded, or can no "
-                "longer be read. Load the model again. To replace a file that is in use, rename the new "
-                "file over it."
-            )
+            raise changed_file_error(self._changed_file)
 
     def close(self) -> None:
         super().close()

@@ -8,6 +8,7 @@ import math
 import re
 from pathlib import Path
 
+from llamavision._gguf import embedder
 from llamavision._gguf.header import GgufHeader, TensorInfo, read_header
 from llamavision._gguf.model_files import shard_paths
 from llamavision.errors import ModelError
@@ -61,6 +62,10 @@ def check_gguf_pair(model_path: Path, mmproj_path: Path | None) -> tuple[GgufHea
     """Returns the headers of the model (of its first shard) and of the projector."""
     model = _read(model_path)
     mmproj = None if mmproj_path is None else _read(mmproj_path)
+    if model.architecture == embedder.ARCHITECTURE:
+        raise ModelError(
+            f"{model.path} is an embedder, which writes no text. Use load_embedder, or `llamavision search`."
+        )
     if model.is_projector:
         if mmproj is not None and not mmproj.is_projector:
             raise ModelError(

@@ -63,16 +63,15 @@ def load(
     speculate: whether to guess an answer's next tokens, and have the model check several in one pass.
     progress: True for bars on stderr, or a function that gets each `Progress`. Raising in it cancels.
     """
-    _check_count("gpu_layers", gpu_layers, 0, 1 << 16)
-    _check_count("context_size", context_size, 2, _MAX_CONTEXT)
-    _check_count("max_sequences", max_sequences, 1, _core.MAX_SEQUENCES)
-    _check_count("threads", threads, 1, _core.MAX_THREADS)
-    _check_count("cache_bytes", cache_bytes, 0, 1 << 60, optional=False)
-    _check_count("max_pending", max_pending, 1, 1 << 60)
+    check_count("gpu_layers", gpu_layers, 0, 1 << 16)
+    check_count("context_size", context_size, 2, _MAX_CONTEXT)
+    check_count("max_sequences", max_sequences, 1, _core.MAX_SEQUENCES)
+    check_count("threads", threads, 1, _core.MAX_THREADS)
+    check_count("cache_bytes", cache_bytes, 0, 1 << 60, optional=False)
+    check_count("max_pending", max_pending, 1, 1 << 60)
     if not isinstance(chat_template, str | None):
         raise ModelError(f"chat_template is Jinja source or a format's name, not {chat_template!r:.60}.")
-    if not isinstance(precision, str) or precision not in get_args(Precision):
-        raise ModelError(f'precision is "auto", "16-bit" or "int8", not {precision!r:.60}.')
+    check_precision(precision)
     # The devices are checked before the download, which may be long.
     text_device = _core.choose_device(device)
     image_device = text_device if vision_device is None else _core.choose_device(vision_device)
@@ -112,6 +111,11 @@ def load(
     return Model(pipeline, files, text_device, image_device if encoder else None)
 
 
-def _check_count(name: str, value: object, low: int, high: int, *, optional: bool = True) -> None:
+def check_precision(precision: object) -> None:
+    if not isinstance(precision, str) or precision not in get_args(Precision):
+        raise ModelError(f'precision is "auto", "16-bit" or "int8", not {precision!r:.60}.')
+
+
+def check_count(name: str, value: object, low: int, high: int, *, optional: bool = True) -> None:
     if not (value is None and optional) and (type(value) is not int or not low <= value <= high):
         raise ModelError(f"{name} is an integer from {low} to {high:,}, not {value!r:.60}.")

@@ -61,14 +61,21 @@ _REMEDY = "Convert it to PNG with another program."
 
 
 def decode(
-    file: IO[bytes], name: str, max_pixels: int | None = None, tiff_offset: int | None = None
+    file: IO[bytes],
+    name: str,
+    max_pixels: int | None = None,
+    tiff_offset: int | None = None,
+    min_side: int | None = None,
 ) -> NDArray[np.uint8]:
-    """The first picture in a seekable `file`, or a TIFF's page. `name` is what errors call it."""
+    """The first picture in a seekable `file`, or a TIFF's page. `name` is what errors call it.
+
+    With `min_side`, a JPEG is decoded at down to an eighth of its size, which is several times faster.
+    """
     # Closing the picture closes the file too, which `decoding` may need.
     with ExitStack() as stack, decoding(name, file):
         picture = _open(file, name, max_pixels, tiff_offset)
         stack.callback(picture.close)
-        return _render(picture, read_metadata(picture, file), max_pixels)
+        return _render(picture, read_metadata(picture, file), max_pixels, min_side)
 
 
 def measure(file: IO[bytes], name: str, tiff_offset: int | None = None) -> tuple[int, int]:
@@ -141,22 +148,27 @@ def _oriented_like(picture: Image.Image, copy: Image.Image) -> Image.Image:
     return copy
 
 
-def _render(picture: Image.Image, metadata: Metadata, max_pixels: int | None) -> NDArray[np.uint8]:
+def _render(
+    picture: Image.Image, metadata: Metadata, max_pixels: int | None, min_side: int | None = None
+) -> NDArray[np.uint8]:
     pixels.check_size(*pixels.shown_size(picture, metadata), max_pixels)
-    return pixels.from_picture(_load(picture), metadata)
+    return pixels.from_picture(_load(picture, min_side), metadata)
 
 
-def _load(picture: Image.Image) -> Image.Image:
+def _load(picture: Image.Image, min_side: int | None) -> Image.Image:
     """`picture` decoded, or a mended copy of a JPEG that lacks only its end marker."""
     file = _pending_file(picture)
     if not file or not isinstance(picture, JpegImageFile):
         picture.load()
         return picture
     picture.decodermaxblock = file.seek(0, io.SEEK_END)  # arithmetic decoding cannot wait for more data
+    is_whole = _is_whole_first_frame(picture)
+    if min_side:
+        picture.draft(None, (min_side, min_side))
     try:
         picture.load()
     except OSError:
-        if not _pending_file(picture) or not _is_whole_first_frame(picture):
+        if not _pending_file(picture) or not is_whole:
             raise
         file.seek(0)
         if (data := jpeg.with_end_marker(file.read())) is None:

@@ -38,6 +38,17 @@ def read_image(
     """
     check_channels(channels)
     check_max_pixels(max_pixels)
+    return _read(image, channels, max_pixels)
+
+
+def read_reduced(image: ImageSource | Document, min_side: int) -> Pixels:
+    """Like `read_image`, but a large JPEG is decoded at a fraction of its size, with no side under `min_side`."""
+    return _read(image, "rgb", None, min_side)
+
+
+def _read(
+    image: ImageSource | Document, channels: Channels, max_pixels: int | None, min_side: int | None = None
+) -> Pixels:
     try:
         if isinstance(image, np.ndarray):
             height, width = pixels.channels_last(image).shape[:2]
@@ -52,9 +63,9 @@ def read_image(
         with open_file(image, "image") as (file, name):
             check_bytes(file.seek(0, io.SEEK_END))
             has_later_pages = tiff.has_later_pages(file)
-            first = image_formats.decode(file, name, max_pixels)
+            first = image_formats.decode(file, name, max_pixels, min_side=min_side)
         if has_later_pages:
-            warnings.warn(f"Only the first page of {name} was read. For all, use lv.Document.", stacklevel=2)
+            warnings.warn(f"Only the first page of {name} was read. For all, use lv.Document.", stacklevel=3)
         return first
     except MemoryError as error:
         raise ImageError("There is not enough memory to read this image. Shrink it first.") from error

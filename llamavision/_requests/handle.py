@@ -3,10 +3,10 @@
 import asyncio
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any, Generic
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, ParamSpec, cast
 
 from typing_extensions import Self
 
@@ -16,6 +16,8 @@ from llamavision._engine.job import Job, Result
 from llamavision._media.images import shared_snapshot
 from llamavision._tasks.task import Pipeline, Request, Task
 from llamavision._threads import start_thread
+
+P = ParamSpec("P")
 
 
 class Closing(ABC):
@@ -113,12 +115,24 @@ def start(
     return Handle(job, pipeline)
 
 
-def in_thread(work: Callable[[Job[Any]], Result]) -> Handle[Result]:
+def awaiting(
+    method: Callable[Concatenate[Any, P], Result],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, Result]]:
+    """Makes a blocking method async. It must return `self._run(...)`, which in an async view is a handle."""
+
+    @wraps(method)
+    async def awaited(self: Any, /, *arguments: P.args, **keywords: P.kwargs) -> Any:
+        return await cast(Any, method(self, *arguments, **keywords))
+
+    return awaited
+
+
+def in_thread(work: Callable[[Job[Any]], Result], timeout: float | None = None) -> Handle[Result]:
     """Runs blocking `work` on a thread, for async callers. `work` is given the group for its requests.
 
     The loop's executor is not used, because a read that hung there would keep the program from ending.
     """
-    job = Job[Result]()
+    job = Job[Result](timeout)
 
     def run() -> None:
         with suppress(BaseException), job.failing_on_error(), working_for(job):

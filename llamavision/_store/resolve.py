@@ -7,8 +7,8 @@ from typing import Literal
 from llamavision._gguf.model_files import ModelFiles, shard_names, shard_paths
 from llamavision._store.convert.checkpoint import Checkpoint
 from llamavision._store.convert.conversion import (
-    DEFAULT_QUANT,
     check_quant,
+    convert_embedder_in_cache,
     convert_in_cache,
     convert_to_folder,
     quantize_to_folder,
@@ -48,7 +48,21 @@ def download(
     if source is None:
         source = os.environ.get("LLAMAVISION_MODEL") or DEFAULT_MODEL
     address, projector = Address.parse(source, revision), _parse_projector(mmproj)
-    return with_progress(progress, lambda: _find_files(address, projector, DEFAULT_QUANT))
+    return with_progress(progress, lambda: _find_files(address, projector, None))
+
+
+def download_embedder(source: StrPath | ModelFiles, revision: str | None, progress: ProgressOption) -> Path:
+    """Like `download`, but refuses another kind of checkpoint before its weights are fetched."""
+    address = Address.parse(source.model if isinstance(source, ModelFiles) else source, revision)
+
+    def find(found: Source) -> Path:
+        if (checkpoint := Checkpoint(found)).weight_names:
+            return convert_embedder_in_cache(checkpoint, address.tag and check_quant(address.tag))
+        return _files_from(found, address.tag, False, None).model
+
+    if isinstance(address.location, Path) and not address.location.is_dir():
+        return address.location
+    return with_progress(progress, lambda: address.with_source(find))
 
 
 def convert(
@@ -64,7 +78,9 @@ def convert(
 
     The type is Q8_0, unless `quant` or a tag such as `":F16"` on `source` names another. If both are given,
     they must agree. The projector is F16, unless the type is BF16 or F32. Architectures other than SmolVLM,
-    SmolLM and granite-docling need the `convert` extra.
+    SmolLM, granite-docling and SigLIP need the `convert` extra.
+
+    SigLIP becomes a single file, in F16 by default. Pass it to `load_embedder`.
 
     A PEFT LoRA folder becomes a single file. Pass the result's `model` to `load` as `lora`.
 
@@ -77,7 +93,7 @@ def convert(
         raise ModelError(
             f"The source's name asks for {address.tag}, and quant for {quant}. Name the type once."
         )
-    chosen = check_quant(address.tag or (DEFAULT_QUANT if quant is None else quant))
+    chosen = None if (named := address.tag or quant) is None else check_quant(named)
 
     def write(found: Source) -> ModelFiles:
         return convert_to_folder(Checkpoint(found, trust_remote_code), folder, chosen, overwrite=overwrite)
@@ -124,7 +140,7 @@ def _parse_projector(mmproj: object) -> _Projector:
     return absolute(text) if os.path.isfile(absolute(text)) else text  # noqa: PTH113 (Path's may raise)
 
 
-def _find_files(address: Address, projector: _Projector, quant: str) -> ModelFiles:
+def _find_files(address: Address, projector: _Projector, quant: str | None) -> ModelFiles:
     if isinstance(address.location, Path) and not address.location.is_dir():
         model = shard_paths(address.location)[0]
         return _fetch_pair(_neighbours(model), model.name, projector)
@@ -138,10 +154,10 @@ def _neighbours(model: Path) -> Folder:
     return Folder(model.parent, [*Folder.scan(model.parent, ["*"]).names, *parts])
 
 
-def _files_from(source: Source, tag: str | None, projector: _Projector, quant: str) -> ModelFiles:
+def _files_from(source: Source, tag: str | None, projector: _Projector, quant: str | None) -> ModelFiles:
     models, checkpoint = file_names.models_in(source.names), Checkpoint(source)
     if checkpoint.weight_names and not (file_names.tagged(models, tag) if tag else models):
-        quant = check_quant(tag or quant)
+        quant = check_quant(tag) if tag else quant
         mmproj = _fetch_projector(source, "", projector) if projector else None
         files = convert_in_cache(checkpoint, quant, with_projector=projector is None)
         return ModelFiles(files.model, mmproj or files.mmproj)

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from llamavision.errors import ModelError
 # numpy has no bfloat16, which is also why the safetensors package cannot read these files without torch.
 _STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _MAX_HEADER_BYTES = 100_000_000
+_PIECE_VALUES = 1 << 22
 
 _SMALL_FILES = re.compile(r"[^/]+\.(json|jinja|txt|model|tiktoken)")
 _SAFETENSORS = re.compile(r"model(\S*-\d+-of-\d+)?\.safetensors")
@@ -63,9 +64,13 @@ class Checkpoint:
         return config
 
     @property
+    def is_embedder(self) -> bool:
+        return self.config.get("model_type") in ("siglip", "siglip2")
+
+    @property
     def has_vision(self) -> bool:
-        """Omni models nest their vision_config inside thinker_config."""
-        parts = [self.config, self.config.get("thinker_config")]
+        """Whether it needs a projector. Omni models nest their vision_config inside thinker_config."""
+        parts = [] if self.is_embedder else [self.config, self.config.get("thinker_config")]
         return any(isinstance(part, dict) and part.get("vision_config") for part in parts)
 
     def read(self, name: str) -> dict[str, Any] | None:
@@ -163,6 +168,17 @@ class Weight:
             values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False).reshape(self.shape)
 
+    def rows(self, start: int, end: int) -> "Weight":
+        offset = self.offset + start * (self.n_bytes // self.shape[0])
+        return replace(self, shape=(min(end, self.shape[0]) - start, *self.shape[1:]), offset=offset)
+
+    def split(self, n_rows: int) -> list["Weight"]:
+        return [self.rows(start, start + n_rows) for start in range(0, self.shape[0], n_rows)]
+
+    def pieces(self) -> list["Weight"]:
+        """Runs of rows that each take little memory, as a table of tokens can take a gigabyte."""
+        return self.split(max(1, _PIECE_VALUES // math.prod(self.shape[1:])))
+
 
 def pair_rotary_rows(rows: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
     """transformers rotates the two halves of a head against each other; llama.cpp rotates neighbours."""
@@ -183,6 +199,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise damaged(path, "it is not a JSON object")
     return value
+
+
+def read_image_settings(folder: Path) -> dict[str, Any]:
+    """The image processor's settings, which transformers 5 saves inside processor_config.json."""
+    if (folder / "preprocessor_config.json").exists() or not (folder / "processor_config.json").exists():
+        return read_json(folder / "preprocessor_config.json")
+    return dict(read_json(folder / "processor_config.json")["image_processor"])
 
 
 def read_weights(folder: Path) -> dict[str, Weight]:

@@ -25,7 +25,7 @@ from llamavision.errors import ModelError
 # Raise the version whenever the same checkpoint would give different files.
 _CACHE_NAME = "converted-v1"
 
-DEFAULT_QUANT = "Q8_0"
+DEFAULT_QUANT, EMBEDDER_QUANT = "Q8_0", "F16"
 
 logger = logging.getLogger("llamavision")
 
@@ -53,10 +53,13 @@ def converted_folder(checkpoint: Checkpoint) -> Path:
     return conversions_folder() / f"{checkpoint.name}-{digest}"
 
 
-def convert_in_cache(checkpoint: Checkpoint, quant: str, *, with_projector: bool) -> ModelFiles:
+def convert_in_cache(checkpoint: Checkpoint, quant: str | None, *, with_projector: bool) -> ModelFiles:
     """Converts the model or projector if the cache lacks it. Only then is the checkpoint downloaded."""
     label, folder = checkpoint.source.label, converted_folder(checkpoint)
-    model = folder / f"{checkpoint.name}-{quant}.gguf"
+    model = folder / f"{checkpoint.name}-{quant or DEFAULT_QUANT}.gguf"
+    if not model.exists() and checkpoint.is_embedder:
+        return ModelFiles(convert_embedder_in_cache(checkpoint, quant))
+    quant = quant or DEFAULT_QUANT
     mmproj = folder / f"mmproj-{checkpoint.name}-{_float_quant(quant)}.gguf"
     if not model.exists() and not checkpoint.is_smol():
         raise ModelError(
@@ -70,8 +73,21 @@ def convert_in_cache(checkpoint: Checkpoint, quant: str, *, with_projector: bool
     return ModelFiles(model, mmproj)
 
 
-def convert_to_folder(checkpoint: Checkpoint, folder: Path, quant: str, *, overwrite: bool) -> ModelFiles:
+def convert_embedder_in_cache(checkpoint: Checkpoint, quant: str | None) -> Path:
+    quant = quant or EMBEDDER_QUANT
+    target = converted_folder(checkpoint) / f"{checkpoint.name}-{quant}.gguf"
+    if not target.exists() and not checkpoint.is_embedder:
+        raise ModelError(f"{checkpoint.source.label} is not SigLIP or SigLIP 2, which an embedder must be.")
+    _make_once(target, partial(_write_embedder, checkpoint, quant))
+    return target
+
+
+def convert_to_folder(
+    checkpoint: Checkpoint, folder: Path, quant: str | None, *, overwrite: bool
+) -> ModelFiles:
     """Nothing appears in `folder` unless the files pass the checks of `load`."""
+    is_embedder = bool(checkpoint.weight_names) and checkpoint.is_embedder
+    quant = quant or (EMBEDDER_QUANT if is_embedder else DEFAULT_QUANT)
     mmproj_quant = _float_quant(quant)
     if is_peft_adapter(checkpoint):
         with new_files(folder / f"{checkpoint.name}-lora-{mmproj_quant}.gguf", overwrite) as new:
@@ -81,6 +97,9 @@ def convert_to_folder(checkpoint: Checkpoint, folder: Path, quant: str, *, overw
     if not checkpoint.weight_names:
         raise ModelError(f"{checkpoint.source.label} is not a checkpoint: it needs config.json and weights.")
     with new_files(folder / f"{checkpoint.name}-{quant}.gguf", overwrite) as new:
+        if is_embedder:
+            _write_embedder(checkpoint, quant, new.model)
+            return new.move_into_place()
         if checkpoint.is_smol():
             write_model: Callable[[str, Path], None] = partial(_write_smol, checkpoint)
             write_projector: Callable[[str, Path], None] = partial(_write_smol, checkpoint, projector=True)
@@ -145,6 +164,12 @@ def _write_as(write: Callable[[str, Path], None], quant: str, target: Path) -> N
     with scratch_folder(target) as scratch:
         write("F16", scratch / target.name)
         write_quantized(scratch / target.name, target, quant)
+
+
+def _write_embedder(checkpoint: Checkpoint, quant: str, target: Path) -> None:
+    from llamavision._store.convert import siglip  # gguf is slow to import
+
+    siglip.write(checkpoint, quant, target)
 
 
 def _write_smol(checkpoint: Checkpoint, quant: str, target: Path, *, projector: bool = False) -> None:

@@ -1,70 +1,35 @@
 """Converts SmolVLM, SmolLM and granite-docling with numpy alone, as llama.cpp's converter would."""
 
 import math
-import struct
-from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import gguf
-import numpy as np
 
 from llamavision._store.convert.checkpoint import (
     Checkpoint,
     Weight,
     pair_rotary_rows,
     pre_tokenizer_name,
+    read_image_settings,
     read_json,
     read_weights,
 )
-from llamavision._store.progress import report
-from llamavision.errors import ModelError
+from llamavision._store.convert.tensors import Tensor, converting, write_tensors
 
 _ALWAYS_F32 = ("v.patch_embd.weight", "v.position_embd.weight")
 
 
-# A weight, and the number of its rotary heads, if it has any.
-_Tensors: TypeAlias = dict[str, tuple[Weight, int]]
-
-
 def write(checkpoint: Checkpoint, quant: str, target: Path, *, projector: bool = False) -> None:
     """Writes the language model or the projector. `target` is in a scratch folder."""
-    folder = checkpoint.fetch_as_utf8(target.with_suffix(".utf8"))
     architecture, describe = ("clip", _describe_projector) if projector else ("llama", _describe_model)
-    with closing(gguf.GGUFWriter(target, architecture)) as writer:
-        writer.add_name(checkpoint.name)
-        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"])
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        try:
-            _write_tensors(writer, describe(writer, folder), quant, target.name)
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
-            raise ModelError(f"The checkpoint in {folder} is incomplete or malformed: {error!r}.") from error
+    with converting(checkpoint, architecture, quant, target) as (writer, folder):
+        write_tensors(writer, describe(writer, folder, quant), target.name)
 
 
-def _write_tensors(writer: gguf.GGUFWriter, tensors: _Tensors, quant: str, file_name: str) -> None:
-    """Declares every tensor, then converts them one by one, so that only one is in memory."""
-    types = {name: _stored_type(name, weight.shape, quant) for name, (weight, _) in tensors.items()}
-    for name, (weight, _) in tensors.items():
-        n_bytes = math.prod(gguf.quant_shape_to_byte_shape(weight.shape, types[name]))
-        writer.add_tensor_info(name, weight.shape, np.dtype(np.float32), n_bytes, types[name])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    done, total = 0, sum(weight.n_bytes for weight, _ in tensors.values())
-    report("convert", file_name, done, total)
-    for name, (weight, heads) in tensors.items():
-        values = pair_rotary_rows(weight.read(), heads) if heads else weight.read()
-        writer.write_tensor_data(gguf.quantize(values, types[name]))
-        done += weight.n_bytes
-        report("convert", file_name, done, total)
-
-
-def _stored_type(name: str, shape: tuple[int, ...], quant: str) -> gguf.GGMLQuantizationType:
-    if len(shape) == 1 or name in _ALWAYS_F32:
-        return gguf.GGMLQuantizationType.F32
-    wanted = gguf.GGMLQuantizationType[quant]
-    block_size, _ = gguf.GGML_QUANT_SIZES[wanted]
-    return gguf.GGMLQuantizationType.F16 if shape[-1] % block_size else wanted
+def _tensor(name: str, weight: Weight, quant: str, rotary_heads: int = 0) -> Tensor:
+    change = partial(pair_rotary_rows, heads=rotary_heads) if rotary_heads else None
+    return Tensor(weight, "F32" if len(weight.shape) == 1 or name in _ALWAYS_F32 else quant, change)
 
 
 def _renamed_weights(folder: Path, *, vision: bool) -> dict[str, Weight]:
@@ -77,7 +42,7 @@ def _renamed_weights(folder: Path, *, vision: bool) -> dict[str, Weight]:
     return renamed
 
 
-def _describe_model(writer: gguf.GGUFWriter, folder: Path) -> _Tensors:
+def _describe_model(writer: gguf.GGUFWriter, folder: Path, quant: str) -> dict[str, Tensor]:
     # A config omits values that equal transformers' defaults, so sizes are read from the weights.
     config = read_json(folder / "config.json")
     config = config.get("text_config", config)
@@ -103,7 +68,10 @@ def _describe_model(writer: gguf.GGUFWriter, folder: Path) -> _Tensors:
     _describe_vocabulary(writer, folder, vocab_size)
 
     rotary = {"attn_q": heads, "attn_k": kv_heads}
-    return {name: (weight, rotary.get(name.split(".")[-2], 0)) for name, weight in weights.items()}
+    return {
+        name: _tensor(name, weight, quant, rotary.get(name.split(".")[-2], 0))
+        for name, weight in weights.items()
+    }
 
 
 def _describe_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
@@ -126,10 +94,10 @@ def _describe_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> No
     special.add_to_gguf(writer, quiet=True)
 
 
-def _describe_projector(writer: gguf.GGUFWriter, folder: Path) -> _Tensors:
+def _describe_projector(writer: gguf.GGUFWriter, folder: Path, quant: str) -> dict[str, Tensor]:
     config = read_json(folder / "config.json")
     vision = config["vision_config"]
-    preprocessor = _preprocessor_config(folder)
+    preprocessor = read_image_settings(folder)
     weights = _renamed_weights(folder, vision=True)
     width, _, _, patch_size = weights["v.patch_embd.weight"].shape
     image_size = patch_size * math.isqrt(weights["v.position_embd.weight"].shape[0])
@@ -154,11 +122,4 @@ def _describe_projector(writer: gguf.GGUFWriter, folder: Path) -> _Tensors:
     }
     for key, size in sizes.items():
         writer.add_uint32(f"clip.vision.{key}", size)
-    return {name: (weight, 0) for name, weight in weights.items()}
-
-
-def _preprocessor_config(folder: Path) -> dict[str, Any]:
-    """The image processor's settings, which transformers 5 saves inside processor_config.json."""
-    if (folder / "preprocessor_config.json").exists() or not (folder / "processor_config.json").exists():
-        return read_json(folder / "preprocessor_config.json")
-    return dict(read_json(folder / "processor_config.json")["image_processor"])
+    return {name: _tensor(name, weight, quant) for name, weight in weights.items()}

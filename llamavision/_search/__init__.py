@@ -1,0 +1,1 @@
+"""Embeds pictures and texts, and finds them again in an index."""

@@ -1,0 +1,100 @@
+#include "tower.h"
+
+#include <new>
+#include <stdexcept>
+
+#include "exception_guard.h"
+
+namespace {
+
+constexpr size_t max_nodes_per_weight = 8;
+
+template <typename Pointer>
+Pointer require(Pointer pointer, const char * otherwise) {
+    if (!pointer) throw std::runtime_error(otherwise);
+    return pointer;
+}
+
+ggml_context_ptr new_context(size_t n_bytes) { return ggml_context_ptr(ggml_init({n_bytes, nullptr, true})); }
+
+ggml_backend_ptr new_backend(ggml_backend_dev_t device) {
+    return require(ggml_backend_ptr(ggml_backend_dev_init(device, nullptr)), "the device did not start");
+}
+
+template <typename... Arguments>
+void configure(ggml_backend_t backend, const char * setter, Arguments... arguments) {
+    ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(ggml_backend_get_device(backend));
+    reinterpret_cast<void (*)(ggml_backend_t, Arguments...)>(ggml_backend_reg_get_proc_address(registry, setter))(backend, arguments...);
+}
+
+ggml_backend_ptr new_cpu_backend(const lv_tower_placement & placement) {
+    ggml_backend_ptr backend = new_backend(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
+    configure(backend.get(), "ggml_backend_set_n_threads", placement.n_threads);
+    configure(backend.get(), "ggml_backend_cpu_set_threadpool", placement.pool);
+    configure(backend.get(), "ggml_backend_set_abort_callback", placement.should_abort, placement.abort_data);
+    return backend;
+}
+
+}  // namespace
+
+lv_tower::lv_tower(const lv_weight * listed, int32_t n_weights, lv_tower_placement placement, lv_tower_settings settings)
+    : settings(settings), max_nodes(max_nodes_per_weight * n_weights), weights(new_context(n_weights * ggml_tensor_overhead())) {
+    if (placement.device) backends.push_back(new_backend(placement.device));
+    // The accelerator is a whole CPU backend, so it needs no other behind it.
+    if (!placement.device || ggml_backend_dev_type(placement.device) != GGML_BACKEND_DEVICE_TYPE_CPU) {
+        backends.push_back(new_cpu_backend(placement));
+    }
+
+    for (const lv_weight * one = listed; one < listed + n_weights; one++) {
+        ggml_set_name(ggml_new_tensor_2d(weights.get(), one->type, one->row_length, one->n_rows), one->name);
+    }
+    weight_memory.reset(ggml_backend_alloc_ctx_tensors(weights.get(), backends[0].get()));
+    if (!weight_memory) throw std::bad_alloc();
+    ggml_backend_buffer_set_usage(weight_memory.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+
+    std::vector<ggml_backend_t> pointers;
+    for (const ggml_backend_ptr & backend : backends) pointers.push_back(backend.get());
+    scheduler.reset(ggml_backend_sched_new(pointers.data(), nullptr, int(pointers.size()), max_nodes, false, true));
+}
+
+bool lv_tower::has(const std::string & name) const { return ggml_get_tensor(weights.get(), name.c_str()); }
+
+ggml_tensor * lv_tower::weight(const std::string & name) const {
+    return require(ggml_get_tensor(weights.get(), name.c_str()), ("the tower has no " + name).c_str());
+}
+
+bool lv_tower::supports(const ggml_tensor * node) const { return ggml_backend_supports_op(backends[0].get(), node); }
+
+void lv_tower::run(const Build & build, const float * values, int64_t row_length, int64_t n_rows, float * results, size_t n_floats) {
+    const ggml_context_ptr context = new_context(max_nodes * ggml_tensor_overhead() + ggml_graph_overhead_custom(max_nodes, false));
+    ggml_tensor * input = ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, row_length, n_rows);
+    ggml_set_input(input);
+    ggml_tensor * output = build(context.get(), input);
+    ggml_set_output(output);
+    if (ggml_nbytes(output) != n_floats * sizeof(float)) throw std::invalid_argument("the output has another size");
+    ggml_cgraph * graph = ggml_new_graph_custom(context.get(), max_nodes, false);
+    ggml_build_forward_expand(graph, output);
+
+    ggml_backend_sched_reset(scheduler.get());
+    if (!ggml_backend_sched_alloc_graph(scheduler.get(), graph)) throw std::bad_alloc();
+    ggml_backend_tensor_set(input, values, 0, ggml_nbytes(input));
+    const ggml_status status = ggml_backend_sched_graph_compute(scheduler.get(), graph);
+    if (status == GGML_STATUS_ALLOC_FAILED) throw std::bad_alloc();
+    if (status != GGML_STATUS_SUCCESS) throw std::runtime_error(ggml_status_to_string(status));
+    ggml_backend_tensor_get(output, results, 0, ggml_nbytes(output));
+}
+
+lv_tower * lv_tower_new(const lv_weight * weights, int32_t n_weights, lv_tower_placement placement, lv_tower_settings settings) {
+    return lv::guarded<lv_tower *>(nullptr, [&] { return new lv_tower(weights, n_weights, placement, settings); });
+}
+
+bool lv_tower_set_weight(lv_tower * tower, const char * name, const void * data, size_t size) {
+    return lv::guarded(false, [&] {
+        ggml_tensor * weight = tower->weight(name);
+        if (size != ggml_nbytes(weight)) throw std::invalid_argument(std::string(name) + " has another size");
+        ggml_backend_tensor_set(weight, data, 0, size);
+        return true;
+    });
+}
+
+void lv_tower_free(lv_tower * tower) { delete tower; }

@@ -1,0 +1,46 @@
+// Transformer encoders that llama.cpp lacks, which we run on ggml ourselves.
+// A call that fails returns NULL or false, and lv_take_error() says why. cffi reads this file too, so it keeps to plain C.
+#pragma once
+
+#include "ggml-backend.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// One encoder's weights on a device, with the memory that it computes in. Only one thread may use it at a time.
+typedef struct lv_tower lv_tower;
+
+typedef struct {
+    const char * name;
+    enum ggml_type type;
+    int64_t row_length, n_rows;
+} lv_weight;
+
+typedef struct {
+    ggml_backend_dev_t device;  // a GPU, the accelerator, or NULL for the stock CPU backend
+    struct ggml_threadpool * pool;
+    int32_t n_threads;
+    bool (*should_abort)(void *);  // only the CPU asks
+    void * abort_data;
+} lv_tower_placement;
+
+typedef struct {
+    int32_t n_layers, n_heads;
+    float epsilon;
+    bool flash_attention;
+} lv_tower_settings;
+
+// Allocates the weights. Each must then be filled by lv_tower_set_weight.
+lv_tower * lv_tower_new(const lv_weight * weights, int32_t n_weights, lv_tower_placement placement, lv_tower_settings settings);
+bool lv_tower_set_weight(lv_tower * tower, const char * name, const void * data, size_t size);
+void lv_tower_free(lv_tower * tower);
+
+// Runs either tower of SigLIP. An input has a row for each position: a patch's pixels, or a token's embedding.
+// Each input gives one row of `embeddings`, which is not normalised.
+bool lv_tower_run_siglip(lv_tower * tower, const float * inputs, int32_t n_inputs, int32_t n_positions, int32_t row_length,
+                         float * embeddings, size_t n_floats);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif
