@@ -43,6 +43,9 @@ from llamavision._requests.sequence import Items, Sequence
 from llamavision._requests.stream import Stream, StreamEvents
 from llamavision._requests.watch import Observation, Watch
 from llamavision._search.embedder import AsyncEmbedder, Embedder, load_embedder
+from llamavision._search.index import Index
+from llamavision._search.ranking import Hit
+from llamavision._search.update import IndexUpdate
 from llamavision._store.adapters import Lora
 from llamavision._store.cached import CachedModel, cached_models, remove
 from llamavision._store.paths import StrPath
@@ -60,6 +63,7 @@ from llamavision.errors import (
     FetchError,
     ImageError,
     IncompleteError,
+    IndexFileError,
     ModelError,
     PromptError,
 )
@@ -94,11 +98,15 @@ __all__ = [
     "FileSource",
     "FinishReason",
     "Floats",
+    "Hit",
     "ImageError",
     "ImageLike",
     "ImageSource",
     "Images",
     "IncompleteError",
+    "Index",
+    "IndexFileError",
+    "IndexUpdate",
     "Integers",
     "Items",
     "Lora",

@@ -41,6 +41,10 @@ class ContextOverflowError(PromptError):
         return str(self.args[0])
 
 
+class IndexFileError(Error, RuntimeError):
+    """An index's file could not be read or written, is not an index, or is closed."""
+
+
 class DeviceError(Error, RuntimeError):
     """A device that was asked for cannot be used, or has too little memory."""
 

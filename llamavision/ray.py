@@ -1,4 +1,4 @@
-"""Asks a question about every row of a Ray dataset. Pass `Generate` to the dataset's `map_batches`."""
+"""Answers or embeds every row of a Ray dataset. Pass `Generate` or `Embed` to the dataset's `map_batches`."""
 
 import os
 import sys
@@ -12,9 +12,10 @@ from typing_extensions import Unpack
 
 import llamavision as lv
 from llamavision._requests.each import REQUEST_ERRORS, Results, find_mistake, run_each
+from llamavision._search.columns import embed_hashed
 from llamavision._tasks.keywords import task_for
 
-__all__ = ["Generate"]
+__all__ = ["Embed", "Generate"]
 
 
 class Generate:
@@ -46,7 +47,7 @@ class Generate:
             raise lv.PromptError("Give either a prompt or a prompt_column, or a schema as extract.")
         self._prompt, self._prompt_column, self._image_column = prompt, prompt_column, image_column
         task = task_for(settings, options, extract, locale)
-        self._model = lv.load(model, **{"threads": _granted_cores(), "progress": False, **(load or {})})
+        self._model = lv.load(model, **_load_settings(load))
         if self._model.vision_device is None:
             raise lv.ImageError("This model reads only text: it has no projector. Put mmproj in load=.")
         self._task = task.for_model(self._model._pipeline)
@@ -60,8 +61,7 @@ class Generate:
         # No cell is None, or a column's type would depend on which rows failed.
         blank = {"answer": "", "error": ""} | self._task.blank_row()
         added = {name: _filled(cell, len(images)) for name, cell in blank.items()}
-        if taken := [name for name in added if name in batch]:
-            raise lv.PromptError(f"The answers would overwrite the column {taken[0]!r}. Rename it first.")
+        _check_free(added, batch)
 
         requests: dict[int, Any] = {}
         for row, (prompt, image) in enumerate(zip(prompts, images, strict=True)):
@@ -89,6 +89,50 @@ class Generate:
         if isinstance(outcome, lv.Error):
             raise outcome  # the model's fault, not the row's
         return self._task.to_row(outcome) | {"error": str(self._task.problem(outcome) or "")}
+
+
+class Embed:
+    """Adds a vector to each row of a Ray batch. `Index.add_vectors` takes the resulting batches.
+
+    A row that fails has the reason in its "error" column, and a vector of zeros.
+
+    image_column: the column of arrays, bytes, paths or URLs.
+    model, load: the embedder's name, and the keyword arguments for `llamavision.load_embedder`.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: str | os.PathLike[str] | lv.ModelFiles | None = None,
+        load: Mapping[str, Any] | None = None,
+        image_column: str = "image",
+    ) -> None:
+        self._image_column = image_column
+        self._embedder = lv.load_embedder(model, **_load_settings(load))
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        images, embedder = _column(batch, self._image_column), self._embedder
+        blank = {"embedding": np.zeros(embedder.width, np.float32), "embedder": embedder.fingerprint}
+        added = {
+            name: _filled(cell, len(images)) for name, cell in (blank | {"sha256": "", "error": ""}).items()
+        }
+        _check_free(added, batch)
+        outcomes = embedder._run(lambda call: list(embed_hashed(embedder._siglip, images, call)))
+        for row, (sha256, outcome) in enumerate(outcomes):
+            if isinstance(outcome, lv.ImageError):
+                added["error"][row] = "This row has no image." if images[row] is None else str(outcome)
+            else:
+                added["embedding"][row], added["sha256"][row] = outcome, sha256
+        return {**batch, **added}
+
+
+def _load_settings(load: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {"threads": _granted_cores(), "progress": False, **(load or {})}
+
+
+def _check_free(added: Iterable[str], batch: Mapping[str, Any]) -> None:
+    if taken := [name for name in added if name in batch]:
+        raise lv.PromptError(f"The answers would overwrite the column {taken[0]!r}. Rename it first.")
 
 
 def _filled(cell: Any, n_rows: int) -> NDArray[Any]:

@@ -21,6 +21,7 @@ COMMANDS = {
     "serve": "run an OpenAI-compatible server, with a page to try it",
     "watch": "ask about a camera, a stream or a video, frame after frame",
     "batch": "ask about every picture and page in a folder",
+    "search": "find the photos, the moments and the pages that fit some words or a picture",
     "pull": "download a model, and convert it if need be",
     "list": "show the models on this machine, and their sizes",
     "rm": "delete a model from the caches",

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace, _ArgumentGroup
 from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
@@ -46,21 +46,11 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     group.add_argument(
         "--lora", action="append", type=_parse_adapter, metavar="FILE[:SCALE]", help="an adapter; repeatable"
     )
-    group.add_argument("--device", default="auto", help="auto, cpu, gpu, or a name that doctor lists")
+    add_device_arguments(group)
     group.add_argument("--vision-device", help="where the vision encoder runs (default: as --device)")
     group.add_argument("--gpu-layers", type=int, metavar="N", help="put only this many layers on the GPU")
     group.add_argument("--context-size", type=int, metavar="N", help="in tokens (default: up to 8192)")
     group.add_argument("--max-sequences", type=int, metavar="N", help="how many requests run at once")
-    group.add_argument("--threads", type=int, metavar="N", help="default: the cores this process may use")
-    group.add_argument(
-        "--no-accelerate", dest="accelerate", action="store_false", help="use only the stock CPU kernels"
-    )
-    group.add_argument(
-        "--precision",
-        choices=get_args(lv.Precision),
-        default="auto",
-        help="how the CPU computes the vision encoder",
-    )
     group.add_argument(
         "--no-speculate",
         dest="speculate",
@@ -73,6 +63,21 @@ def add_model_arguments(parser: ArgumentParser) -> None:
         const=_read_template,
         metavar="NAME_OR_FILE",
         help="a format's name, or a Jinja file",
+    )
+
+
+def add_device_arguments(group: _ArgumentGroup) -> None:
+    """The flags that a model and an embedder have in common."""
+    group.add_argument("--device", default="auto", help="auto, cpu, gpu, or a name that doctor lists")
+    group.add_argument("--threads", type=int, metavar="N", help="default: the cores this process may use")
+    group.add_argument(
+        "--no-accelerate", dest="accelerate", action="store_false", help="use only the stock CPU kernels"
+    )
+    group.add_argument(
+        "--precision",
+        choices=get_args(lv.Precision),
+        default="auto",
+        help="how the CPU computes the vision encoder",
     )
 
 

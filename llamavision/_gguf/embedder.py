@@ -42,9 +42,7 @@ class Settings(msgspec.Struct, frozen=True):
     resample: Literal[0, 1, 2, 3, 4, 5]  # as Pillow numbers its filters
     mean: tuple[float, float, float]
     deviation: tuple[_Positive, _Positive, _Positive]
-    # The model was trained so that `logit_scale * cosine + logit_bias` is the log-odds of a match.
-    logit_scale: _Positive
-    logit_bias: float
+    logit_scale: _Positive  # turns a difference of cosines into one of log-odds
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def read_image(
 
 
 def read_reduced(image: ImageSource | Document, min_side: int) -> Pixels:
-    """Like `read_image`, but a large JPEG is decoded at a fraction of its size, with no side under `min_side`."""
+    """Like `read_image`, but a large JPEG is decoded smaller, with no side under `min_side`."""
     return _read(image, "rgb", None, min_side)
 
 

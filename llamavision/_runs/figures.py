@@ -6,8 +6,8 @@ import zlib
 from pathlib import Path
 from urllib.parse import quote
 
-import llamavision as lv
 from llamavision._files import atomically
+from llamavision._media.documents.document import Page
 from llamavision._runs.pages import Record, from_record
 from llamavision._tasks.parse.markdown import PICTURE
 
@@ -15,7 +15,7 @@ from llamavision._tasks.parse.markdown import PICTURE
 _PICTURE_OR_LISTING = re.compile(rf"^(`{{3,}})\n.*?\n\1$|^{PICTURE}$", re.MULTILINE | re.DOTALL)
 
 
-def with_figures(record: Record, page: lv.Page, folder: Path, stem: str, links_from: Path) -> Record:
+def with_figures(record: Record, page: Page, folder: Path, stem: str, links_from: Path) -> Record:
     """Saves the page's figures, and gives its record with links to them, relative to `links_from`."""
     paths = []
     for index, figure in enumerate(from_record(record, page).figures, 1):

@@ -11,12 +11,13 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import llamavision as lv
 from llamavision._files import locked
+from llamavision._media.documents.document import Page
 from llamavision._runs.journal import Entry, ForeignLine, Journal, open_journal
 from llamavision._runs.scan import Fingerprint, Folder, Reading, name_bytes, name_text, stat_of
 from llamavision._runs.upgrade import VERSION, Upgrader
 from llamavision._tasks.ask import CUT_REASONS
+from llamavision.errors import ImageError, PromptError
 
 # A file whose `stat` changed but whose contents did not is hashed again in every run, until its line is
 # updated. For up to this many files, that costs less than rewriting the output.
@@ -32,7 +33,7 @@ class _Subject(NamedTuple):
 
     name: bytes
     reading: Reading
-    image: str | lv.Page
+    image: str | Page
     pages: int = 0
     error: str | None = None
 
@@ -68,7 +69,7 @@ def open_run(
     A picture whose earlier outcome is in `retry` is asked about again.
     """
     if output.exists() and not output.is_file():
-        raise lv.PromptError(f"{output} is not an ordinary file, which a run needs in order to resume.")
+        raise PromptError(f"{output} is not an ordinary file, which a run needs in order to resume.")
     root = folder.root.resolve()
     if root.drive == (home := output.resolve().parent).drive:
         root = Path(os.path.relpath(root, home))  # so that the two can be moved together
@@ -105,7 +106,7 @@ class FolderRun:
         else:
             self.counts.total += 1
 
-    def images(self) -> Iterator[str | lv.Page]:
+    def images(self) -> Iterator[str | Page]:
         for index, subject in enumerate(self._pending()):
             self._running[index] = subject
             yield subject.image
@@ -118,7 +119,7 @@ class FolderRun:
         name, reading, image, pages, error = self._running.pop(index)
         fields = {"error": error} if error else fields
         record: dict[str, Any] = {"version": VERSION, "image": name_text(name)}
-        if isinstance(image, lv.Page):
+        if isinstance(image, Page):
             record |= {"page": image.number, "pages": pages}
         # If the file changed meanwhile, the model may have seen either version. An empty fingerprint matches
         # neither, so the next run asks again.
@@ -136,7 +137,7 @@ class FolderRun:
             whole = _Subject(name, Reading(path), path)
             try:
                 document = self._folder.document(name)
-            except lv.ImageError as error:
+            except ImageError as error:
                 # The document is passed on as if it were a broken picture, and its line gets this error.
                 yield whole._replace(error=str(error))
                 continue

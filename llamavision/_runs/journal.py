@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-import llamavision as lv
 from llamavision._files import atomically
 from llamavision._runs import temporary_database
+from llamavision.errors import Error, PromptError
 
 
 class OutputFile:
@@ -60,7 +60,7 @@ class OutputFile:
         handle, saved = tempfile.mkstemp(path.suffix, f"{path.stem}.saved-", path.parent)
         with os.fdopen(handle, "wb") as file:
             file.writelines(self._contents())
-        raise lv.Error(
+        raise Error(
             f"{path} was changed, moved or deleted during the run. The results so far are in {saved}."
         )
 
@@ -160,7 +160,7 @@ class Journal:
                 try:
                     entry = self._read_line(line)
                 except ForeignLine as problem:
-                    raise lv.PromptError(f"Line {number:,} of {self._path} {problem}.") from None
+                    raise PromptError(f"Line {number:,} of {self._path} {problem}.") from None
                 if entry:
                     self._remember(entry)
                     self._has_upgrades |= entry.line not in line

@@ -12,18 +12,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeAlias
 
-import llamavision as lv
 from llamavision._files import atomically, has_contents, move_into_place
+from llamavision._media.documents.document import Page
 from llamavision._runs.journal import Entry, Journal, OutputFile, open_journal
 from llamavision._runs.scan import stat_of
+from llamavision._tasks.boxes import Block
 from llamavision._tasks.parse.continued_tables import continued_markdown
+from llamavision._tasks.parse.parsed_page import ParsedPage
+from llamavision.errors import Error
 
 Record: TypeAlias = dict[str, Any]
 
 VERSION = 2
 
 
-def to_record(page: lv.ParsedPage) -> Record:
+def to_record(page: ParsedPage) -> Record:
     width, height = page.size
     return {
         "version": VERSION,
@@ -39,11 +42,11 @@ def to_record(page: lv.ParsedPage) -> Record:
     }
 
 
-def from_record(record: Record, page: lv.Page | None = None) -> lv.ParsedPage:
+def from_record(record: Record, page: Page | None = None) -> ParsedPage:
     """The result has no reply. It has figures only if it is given its `page`."""
-    blocks, size = tuple(lv.Block(**block) for block in record["blocks"]), (record["width"], record["height"])
+    blocks, size = tuple(Block(**block) for block in record["blocks"]), (record["width"], record["height"])
     notes = record["error"], tuple(record["warnings"]), record["rotation"]
-    return lv.ParsedPage(record["number"], record["markdown"], blocks, size, None, *notes, page)
+    return ParsedPage(record["number"], record["markdown"], blocks, size, None, *notes, page)
 
 
 def _upgraded(record: Record) -> Record:
@@ -138,7 +141,7 @@ def replacing(output: Path, task: str, tell: Callable[[str], None], *, is_excerp
         waiting.touch(stat.S_IMODE(output.stat().st_mode) | stat.S_IWUSR)  # it is as private as the output
         yield waiting
         if stat_of(output) not in (before, None):
-            raise lv.Error(f"{output} was changed during the run.")
+            raise Error(f"{output} was changed during the run.")
         if is_excerpt and has_contents(output) and (earlier := output.read_bytes()) != waiting.read_bytes():
             kept = output.with_name(f"{output.stem}.earlier-{zlib.crc32(earlier):08x}{output.suffix}")
             with atomically(kept) as path:
@@ -164,7 +167,7 @@ class Writer:
         self._due = deque(numbers)
         self._waiting: dict[int, Record] = {}
         self._pieces: list[str] = []
-        self._previous: lv.ParsedPage | None = None
+        self._previous: ParsedPage | None = None
 
     def add(self, record: Record) -> None:
         self._waiting[record["number"]] = record
@@ -176,7 +179,7 @@ class Writer:
         if self._file and self._file.is_abandoned:
             return
         while self._waiting:
-            self.add(to_record(lv.ParsedPage(self._due[0], "", (), (0, 0), None, "The run was stopped.")))
+            self.add(to_record(ParsedPage(self._due[0], "", (), (0, 0), None, "The run was stopped.")))
         if self._pieces and self._file:
             self._file.sync()
         elif self._pieces:

@@ -1,4 +1,4 @@
-"""Finds the pictures and documents of a folder, and tells whether a file has changed."""
+"""Finds the pictures, documents and videos of a folder, and tells whether a file has changed."""
 
 import hashlib
 import os
@@ -6,19 +6,40 @@ import sqlite3
 import sys
 import time
 import warnings
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-import llamavision as lv
 from llamavision._extras import extra_advice
+from llamavision._media.documents.document import Document
 
-FILE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif"),
-    *(".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".pdf"),
+
+class FileKind(NamedTuple):
+    """A kind of file. If it needs an extra, `module` is what that installs, and `reader` is its name."""
+
+    plural: str
+    suffixes: tuple[str, ...]
+    module: str = ""
+    reader: str = ""
+    extra: str = ""
+
+
+PICTURES = FileKind(
+    "pictures", (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 )
-_SUFFIXES = tuple(map(str.encode, FILE_SUFFIXES))
+HEIC_PICTURES = FileKind("HEIC pictures", (".heic", ".heif"), "pillow_heif", "libheif", "heic")
+PDFS = FileKind("PDFs", (".pdf",), "pypdfium2", "pdfium", "documents")
+VIDEOS = FileKind(
+    "videos",
+    (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".mpg", ".mpeg", ".mts", ".m2ts", ".3gp"),
+    "av",
+    "PyAV",
+    "video",
+)
+FILE_SUFFIXES = PICTURES.suffixes + HEIC_PICTURES.suffixes + PDFS.suffixes
+# In `batch`, a HEIC picture that cannot be read gets an error line, so it is not left out.
+_BATCH_KINDS = (PICTURES, HEIC_PICTURES._replace(module=""), PDFS)
 # Some file systems keep times to two seconds, so a file this new may change and keep its times.
 _SETTLED_NANOSECONDS = 2 * 10**9
 
@@ -37,7 +58,12 @@ class Folder:
         self._prefix = os.fsencode(os.path.join(os.curdir, root, ""))  # noqa: PTH118 (Path drops the "./")
         self._database = database
         database.execute("CREATE TABLE pending (name BLOB PRIMARY KEY) WITHOUT ROWID")
-        database.executemany("INSERT OR IGNORE INTO pending VALUES (?)", zip(self._readable(own_names)))
+
+        def count_skipped(name: str) -> None:
+            self.n_skipped += name not in own_names
+
+        names = find_files(os.fsencode(root), _BATCH_KINDS, count_skipped)
+        database.executemany("INSERT OR IGNORE INTO pending VALUES (?)", zip(names))
 
     def path(self, name: bytes) -> str:
         return os.fsdecode(self._prefix + name)
@@ -46,12 +72,8 @@ class Folder:
         """Removes a name. It is safe to discard the current name while iterating."""
         self._database.execute("DELETE FROM pending WHERE name = ?", (name,))
 
-    def document(self, name: bytes) -> lv.Document | None:
-        """Opens the file as a document. Returns None for a picture, including a TIFF of one page."""
-        if not name.lower().endswith((b".pdf", b".tif", b".tiff")):
-            return None
-        document = lv.Document(self.path(name), password=self._password)
-        return document if len(document) > 1 or document.format == "PDF" else None
+    def document(self, name: bytes) -> Document | None:
+        return open_document(self.path(name), self._password)
 
     def __len__(self) -> int:
         return int(self._database.execute("SELECT count(*) FROM pending").fetchone()[0])
@@ -59,18 +81,33 @@ class Folder:
     def __iter__(self) -> Iterator[bytes]:
         return (name for (name,) in self._database.execute("SELECT name FROM pending ORDER BY name"))
 
-    def _readable(self, own_names: Container[str]) -> Iterator[bytes]:
-        reads_pdfs, n_pdfs = bool(find_spec("pypdfium2")), 0
-        for name, entry in _walk(os.fsencode(self.root)):
-            if name.lower().endswith(b".pdf") and not reads_pdfs:
-                n_pdfs += 1
-            elif name.lower().endswith(_SUFFIXES) and _is_file_or_broken(entry):
-                yield name
-                continue
-            self.n_skipped += os.fsdecode(entry.name) not in own_names
-        if n_pdfs:
-            remedy = extra_advice("documents")
-            warnings.warn(f"Leaving out PDFs ({n_pdfs:,}), which need pdfium. {remedy}", stacklevel=1)
+
+def find_files(
+    root: bytes, kinds: Iterable[FileKind], on_skip: Callable[[str], object] = lambda name: None
+) -> Iterator[bytes]:
+    """Yields the names of these kinds of file, within `root`. It warns of a kind whose extra is missing."""
+    by_suffix = {suffix.encode(): kind for kind in kinds for suffix in kind.suffixes}
+    n_left_out = {kind: 0 for kind in by_suffix.values() if kind.module and not find_spec(kind.module)}
+    for name, entry in _walk(root):
+        kind = by_suffix.get(name[name.rfind(b".") :].lower())
+        if kind in n_left_out:
+            n_left_out[kind] += 1
+        elif kind and _is_file_or_broken(entry):
+            yield name
+            continue
+        on_skip(os.fsdecode(entry.name))
+    for kind, count in n_left_out.items():
+        if count:
+            problem = f"Leaving out {kind.plural} ({count:,}), which need {kind.reader}."
+            warnings.warn(f"{problem} {extra_advice(kind.extra)}", stacklevel=1)
+
+
+def open_document(path: str, password: str | None = None) -> Document | None:
+    """Opens the file as a document. Returns None for a picture, including a TIFF of one page."""
+    if not path.lower().endswith((".pdf", ".tif", ".tiff")):
+        return None
+    document = Document(path, password=password)
+    return document if len(document) > 1 or document.format == "PDF" else None
 
 
 def _walk(folder: bytes, prefix: bytes = b"") -> Iterator[tuple[bytes, os.DirEntry[bytes]]]:
@@ -110,11 +147,12 @@ class Fingerprint(NamedTuple):
 
 
 class Reading:
-    """A file's fingerprint, which is empty if the file cannot be read."""
+    """A file's fingerprint, which is empty if the file cannot be read. `problem` then says why."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         self.fingerprint = Fingerprint()
+        self.problem = ""
         self._stat: str | None = None
         digest, now = hashlib.sha256(), time.time_ns()
         try:
@@ -122,7 +160,8 @@ class Reading:
                 status = os.fstat(file.fileno())
                 while piece := file.read(1 << 18):
                     digest.update(piece)
-        except OSError:
+        except OSError as error:
+            self.problem = str(error.strerror)
             return
         self._stat = _describe(status)
         age = min(abs(now - status.st_mtime_ns), abs(now - status.st_ctime_ns))
@@ -135,7 +174,7 @@ class Reading:
         return not self.fingerprint.stat and Reading(self._path).fingerprint.sha256 != self.fingerprint.sha256
 
 
-def stat_of(path: str | Path) -> str | None:
+def stat_of(path: str | bytes | Path) -> str | None:
     try:
         return _describe(os.stat(path))  # noqa: PTH116
     except OSError:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import llamavision as lv
 from llamavision._runs.scan import Folder, name_bytes, name_text, stat_of
+from llamavision.errors import ImageError
 
 VERSION = 2
 
@@ -29,7 +29,7 @@ class Upgrader:
         name = name_bytes(record["image"])
         # Format 1 gave a TIFF of several pages one line, which is about its first page.
         if record["version"] == 1 and not record.get("error"):
-            with suppress(lv.ImageError):
+            with suppress(ImageError):
                 if document := self._folder.document(name):
                     start = {"version": VERSION, "image": record["image"], "page": 1, "pages": len(document)}
                     record = start | record | start

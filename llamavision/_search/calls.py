@@ -1,6 +1,6 @@
 """Runs the slow parts of a call on other threads, so that its caller can leave at any moment.
 
-A call is a `Job`, which ends on Ctrl-C, at its deadline, when its task is cancelled, or when its embedder closes.
+A call is a `Job`. It ends on Ctrl-C, at its deadline, when its task is cancelled or when its embedder closes.
 """
 
 from collections import deque

@@ -1,4 +1,4 @@
-"""Reports the progress of a download or conversion, without passing a callback through every function."""
+"""Reports the progress of long work on files, without passing a callback through every function."""
 
 import inspect
 import sys
@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from llamavision.errors import ModelError
 
-Stage: TypeAlias = Literal["download", "check", "convert", "quantize"]
+Stage: TypeAlias = Literal["download", "check", "convert", "quantize", "index"]
 Result = TypeVar("Result")
 
 _VERBS = {"download": "Downloading", "check": "Checking", "convert": "Converting", "quantize": "Quantising"}
@@ -17,7 +17,10 @@ _VERBS = {"download": "Downloading", "check": "Checking", "convert": "Converting
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a stage has come with the file `name`, in bytes. `total` is None while it is unknown."""
+    """How far a stage has come with the file `name`, in bytes. `total` is None while it is unknown.
+
+    The stage "index" counts files, and `name` is the one that is under way.
+    """
 
     stage: Stage
     name: str
@@ -74,13 +77,15 @@ class _Bars:
 
         if sys.stderr is None:
             return
-        title = f"{_VERBS[progress.stage]} {progress.name}"
+        counts_files = progress.stage == "index"
+        title = "Indexing" if counts_files else f"{_VERBS[progress.stage]} {progress.name}"
         if title != self._title:
             self.close()
             self._title = title
             # If stderr is not a terminal, every update stays in the output, so updates are made rarely.
             seconds = 0.1 if sys.stderr.isatty() else 10
-            self._bar = tqdm(desc=title, total=progress.total, unit="B", unit_scale=True, mininterval=seconds)
+            unit: dict[str, Any] = {"unit": " files"} if counts_files else {"unit": "B", "unit_scale": True}
+            self._bar = tqdm(desc=title, total=progress.total, mininterval=seconds, **unit)
         self._bar.total = progress.total
         self._bar.update(progress.done - self._bar.n)
 

@@ -49,8 +49,7 @@ class Pipeline:
         if prompt.n_tokens + answer_tokens > size:
             raise ContextOverflowError(
                 f"The prompt has {prompt.n_tokens:,} tokens ({prompt.image_tokens:,} from images), which "
-                f"leaves no room to answer in a context of {size:,}. "
-                "Shorten it, lower detail, or raise context_size.",
+                f"leaves no room to answer in a context of {size:,}. {_overflow_advice(prompt)}",
                 prompt.n_tokens,
                 size,
             )
@@ -147,6 +146,15 @@ def picture_in(request: Request) -> Any:
     """The picture in a request that `one_picture` made."""
     assert not callable(request)
     return request[0].pictures[0].image
+
+
+def _overflow_advice(prompt: Prompt) -> str:
+    """A lower detail is never advised for pages. A model that cannot read their print invents its answer."""
+    if len(prompt._pages) > 1 and 2 * prompt.image_tokens > prompt.n_tokens:
+        return (
+            "Pass only the pages that fit the question, which Document.search finds, or raise context_size."
+        )
+    return f"Shorten it,{'' if prompt._pages else ' lower detail,'} or raise context_size."
 
 
 def _check_message_count(prompt: object, context_size: int) -> None:

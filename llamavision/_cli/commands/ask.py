@@ -2,11 +2,14 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 import llamavision as lv
 from llamavision._cli import flags, inputs, output
 from llamavision._tasks.ask import Ask
 from llamavision._tasks.extract.findings import why_unread
+from llamavision._tasks.long_documents import is_long_document, with_best_pages
+from llamavision._tasks.task import Task
 
 
 def add_ask_arguments(parser: ArgumentParser) -> None:
@@ -44,16 +47,16 @@ def run_ask(arguments: Namespace) -> None:
             lv.Clip(video, max_frames=arguments.max_frames, start=arguments.start, end=arguments.end)
         )
 
+    chosen = None
     with flags.load_model(arguments) as model:
-        if isinstance(task, Ask) and not arguments.json:  # only a written answer comes piece by piece
-            result = output.print_stream(
-                model.stream(question or "", images, **flags.answer_options(arguments))
-            )
-            output.report_cut(result, arguments.max_tokens)
-        else:
-            result = model._run(task, question, images)
+        try:
+            result = _answer(model, task, question, images, arguments)
+        except lv.ContextOverflowError as error:
+            chosen = _choose_pages(model, task, question, images, error)
+            result = _answer(model, task, question, chosen, arguments)
     if arguments.json:
-        output.print_json(task.to_json(result))
+        pages = [one.number for one in chosen or () if isinstance(one, lv.Page)]
+        output.print_json(task.to_json(result) | ({"pages": pages} if pages else {}))
     else:
         for words, chance in task.chances(result):
             print(f"{chance:.3f}  {': '.join(words)}")
@@ -62,6 +65,39 @@ def run_ask(arguments: Namespace) -> None:
         raise problem
     if isinstance(result, lv.Extraction) and result.unread:
         raise lv.IncompleteError(why_unread(result.unread))
+
+
+def _answer(
+    model: lv.Model, task: Task[Any], question: str | None, images: list[lv.ImageLike], arguments: Namespace
+) -> Any:
+    if not isinstance(task, Ask) or arguments.json:  # only a written answer comes piece by piece
+        return model._run(task, question, images)
+    reply = output.print_stream(model.stream(question or "", images, **flags.answer_options(arguments)))
+    output.report_cut(reply, arguments.max_tokens)
+    return reply
+
+
+def _choose_pages(
+    model: lv.Model,
+    task: Task[Any],
+    question: str | None,
+    images: list[lv.ImageLike],
+    overflow: lv.ContextOverflowError,
+) -> list[lv.ImageLike]:
+    """Replaces each long document by its pages that fit the question best, and says which those are."""
+    if not any(map(is_long_document, images)):
+        raise overflow
+    problem = f"The pages need {overflow.needed:,} tokens, and the context holds {overflow.available:,}"
+    chosen = with_best_pages(model._pipeline, task, question, images) if question else None
+    if chosen is None:
+        why = ". No page's text has the question's words, and a scan has no text" if question else ""
+        message = (
+            f"{problem}{why}. Choose a few pages with --pages, or ask about each with llamavision batch."
+        )
+        raise lv.ContextOverflowError(message, overflow.needed, overflow.available)
+    pages = ", ".join(f"page {one.number} of {one._pages.name}" for one in chosen if isinstance(one, lv.Page))
+    print(f"llamavision: {problem}. The model sees only the best for the question: {pages}.", file=sys.stderr)
+    return chosen
 
 
 def _split(words: list[str]) -> tuple[list[str], str]:

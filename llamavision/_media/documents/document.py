@@ -23,7 +23,7 @@ from PIL import Image
 from llamavision._checks import check_number
 from llamavision._extras import extra_advice
 from llamavision._media import image_formats, tiff
-from llamavision._media.documents import pdfium_helpers
+from llamavision._media.documents import pdfium_helpers, word_search
 from llamavision._media.file_sources import FileSource, check_bytes, open_file, read_contents
 from llamavision._media.pixels import Size
 from llamavision._threads import cached_property
@@ -372,6 +372,27 @@ class Document(Sequence[Page]):
     def format(self) -> str:
         """The kind of file, by its contents: "PDF", "TIFF", or another picture format's name."""
         return self._pages.format
+
+    def search(self, query: str, *, limit: int = 3) -> list[Page]:
+        """The pages whose text best fits the query, best first. It runs no model.
+
+        A page that has none of the query's words is left out, and so is a scan with no text layer.
+        """
+        limit = check_number("limit", limit, int, 1)
+        word_search.check_query(query)
+        return [self[index] for index in list(word_search.rank_texts(self._texts, query))[:limit]]
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        texts = []
+        for page in self:
+            try:
+                texts.append(page.text)
+            except ImageError as error:
+                self._stored.open().close()  # raises if the whole file is at fault
+                warnings.warn(f"A page is left out of the search. {error}", stacklevel=1)
+                texts.append("")
+        return texts
 
     def __len__(self) -> int:
         return len(self._numbers)

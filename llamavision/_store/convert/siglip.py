@@ -53,8 +53,8 @@ def write(checkpoint: Checkpoint, quant: str, target: Path) -> None:
             "mean": processor["image_mean"],
             "deviation": processor["image_std"],
             "logit_scale": math.exp(weights.pop("logit_scale").read().item()),
-            "logit_bias": weights.pop("logit_bias").read().item(),
         }
+        del weights["logit_bias"]
         writer.add_uint32(embedder.VERSION_KEY, embedder.VERSION)
         settings = msgspec.convert(described, Settings)
         writer.add_string(embedder.SETTINGS_KEY, msgspec.json.encode(settings).decode())
@@ -79,13 +79,13 @@ def _check(checkpoint: Checkpoint, quant: str) -> str:
         if name in checkpoint.source.names:
             return name
     raise ModelError(
-        f"{label} lacks its tokenizer. Copy spiece.model or tokenizer.model from the model that it was made from."
+        f"{label} lacks its tokenizer. Copy spiece.model or tokenizer.model from the original model."
     )
 
 
 def _rename(original: dict[str, Weight]) -> dict[str, Weight]:
     """Also splits the pooling head's joined projections, and flattens each tensor to a matrix or a vector."""
-    weights = {}
+    weights: dict[str, Weight] = {}
     for name, weight in original.items():
         for pattern, replacement in _RENAMINGS.items():
             name = re.sub(pattern, replacement, name)

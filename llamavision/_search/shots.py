@@ -1,0 +1,54 @@
+"""What is embedded of a file: its picture, each of its pages, or the moments of its video."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from llamavision._media.frame_sources import FrameSelector, Scene, frames_to_watch
+from llamavision._media.images import ImageSource, Pixels
+from llamavision._runs.scan import VIDEOS, open_document
+from llamavision._search.sheet import is_sheet
+from llamavision.errors import ImageError
+
+_SECONDS_BETWEEN_MOMENTS = 1
+_N_REMEMBERED_SCENES = 64
+
+
+class Shot(NamedTuple):
+    image: ImageSource
+    time: float | None = None
+    page: int | None = None
+    text: str = ""
+
+
+def list_shots(
+    path: str, shrink: Callable[[Pixels], Pixels], check_open: Callable[[], None]
+) -> Iterator[Shot | ImageError]:
+    """An error is yielded and not raised, so that the rest of a damaged file is still indexed."""
+    try:
+        if path.lower().endswith(VIDEOS.suffixes):
+            yield from _moments(path, shrink, check_open)
+        elif (document := open_document(path)) is not None:
+            for page in document:
+                try:
+                    yield Shot(page, page=page.number, text=page.text)
+                except ImageError as error:
+                    yield error
+        elif not is_sheet(path):
+            yield Shot(path)
+    except ImageError as error:
+        yield error
+
+
+def _moments(path: str, shrink: Callable[[Pixels], Pixels], check_open: Callable[[], None]) -> Iterator[Shot]:
+    """Leaves out a frame that shows an earlier scene again, such as the empty road between two cars."""
+    earlier = deque[Scene](maxlen=_N_REMEMBERED_SCENES)
+    selector = FrameSelector(False, _SECONDS_BETWEEN_MOMENTS, check_open)
+    with closing(frames_to_watch(Path(path), "rgb", selector)) as frames:
+        for frame in frames:
+            scene = Scene(pixels := shrink(frame.read()))
+            if not any(map(scene.resembles, earlier)):
+                earlier.appendleft(scene)
+                yield Shot(pixels, time=round(frame.time, 3))
