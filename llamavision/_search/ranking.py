@@ -13,23 +13,27 @@ from llamavision._gguf.embedder import Settings
 from llamavision._search.index_file import IndexFile
 from llamavision._search.vectors import Scored, Vectors
 
-# Some pictures are a little like every text. So a text's score is how much better it fits a picture than
-# these do on average. Their subjects do not matter, as long as they are varied.
+# Some pictures are a little like every text, and every page is like any text that could be a title. So a
+# text's score is how much better it fits than these do on average. Half are sights, and half are titles.
 ORDINARY_TEXTS = (  # noqa: SIM905
     "a tree, an office, bread, a bus stop, children playing, a deer, scissors, a harbour, rain, "
     "a birthday party, an old man, a guitar, soup, a church, a butterfly, jewellery, a factory, golf, "
-    "a handwritten note, autumn leaves, a helicopter, a teddy bear, a crab, a market stall, a painting, "
-    "a chair by a window, two friends laughing, a river, tools, a jacket, a goat on a hill, a diagram"
+    "a handwritten note, autumn leaves, a helicopter, a teddy bear, a crab, a market stall, "
+    "annual budget, safety instructions, history of the town, meeting minutes, software licence, "
+    "results of the study, insurance policy, installation guide, course syllabus, payment terms, "
+    "frequently asked questions, medical report, privacy notice, product specifications, "
+    "introduction to economics, project schedule, employment contract, user manual, conference programme, "
+    "weather statistics, court ruling, shipping confirmation, sales forecast, grammar exercises"
 ).split(", ")
 
 # The lowest scores that count as a match, as `python -m benchmarks search cutoff` measures them. A text's is
 # in logits, for each generation of SigLIP, since every model has a scale of its own.
-_TEXT_CUTOFF_LOGITS = {1: 11.1, 2: 8.5}
+_TEXT_CUTOFF_LOGITS = {1: 12.6, 2: 8.5}
 PICTURE_CUTOFF = 0.7
 
-# In cut-offs, the scores of the worst and the best page that has all of a query's words. A good photo's is
-# about the same.
-_WORST_FULL_PAGE, _BEST_FULL_PAGE = 1.4, 1.6
+# A page that has all of a query's words just passes the cut-off. If the words are also near each other, it
+# gains up to this much, which puts it level with a photo that fits well.
+_MAX_PAGE_BONUS = 0.5
 # A moment is no hit if the same video has a better one this near.
 _SAME_EVENT_SECONDS = 3
 
@@ -53,9 +57,9 @@ def score_text(file: IndexFile, vectors: Vectors, text: str, vector: Floats, cut
     ids, scores = vectors.score(file, vector - file.ordinary_text())
     if matches := file.match_pages(text):
         places = np.searchsorted(ids, list(matches))
-        relevance, shares = np.array(list(matches.values())).T
-        if_full = np.interp(relevance, [0, relevance.max()], [_WORST_FULL_PAGE, _BEST_FULL_PAGE])
-        scores[places] = np.maximum(scores[places], cutoff * shares * if_full)
+        relevance, shares, closeness = np.array(list(matches.values())).T
+        bonus = _MAX_PAGE_BONUS * relevance / relevance.max() * (0.1 + 0.9 * closeness)
+        scores[places] = np.maximum(scores[places], cutoff * shares * (1 + bonus))
     return ids, scores
 
 

@@ -25,6 +25,9 @@ from llamavision.errors import ModelError
 _CPU_PASS_ROWS, _GPU_PASS_ROWS = 1600, 6400
 # The widths of the image towers whose accuracy in int8 has been measured.
 _INT8_WIDTHS = (768,)
+# A JPEG is decoded at no less than this many times the tower's size, in 16 bits and in int8. Decoding it at
+# the tower's own size would lower its cosine with the whole picture's vector to 0.97.
+_OVERSAMPLING = {False: 6, True: 3}
 # No token is this long, so a text is cut to this many characters for each position before it is tokenized.
 _MAX_TOKEN_LENGTH = 64
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -82,7 +85,7 @@ class Siglip:
     def fit(self, image: ImageSource) -> Pixels:
         """Reads a picture, and squeezes it into the tower's square."""
         side = self.settings.image_side
-        picture = Image.fromarray(read_reduced(image, side))
+        picture = Image.fromarray(read_reduced(image, _OVERSAMPLING[self._placements["image"].int8] * side))
         return np.asarray(picture.resize((side, side), Image.Resampling(self.settings.resample)))
 
     def embed_squares(self, squares: Sequence[Pixels], call: Job[Any]) -> Floats:

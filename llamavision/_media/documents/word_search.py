@@ -4,10 +4,10 @@ import math
 import re
 import sqlite3
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import closing
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from llamavision.errors import PromptError
@@ -19,6 +19,7 @@ CREATE_TABLE = """
 """
 _MAX_QUERY_CHARACTERS = 100_000
 _MAX_QUERY_WORDS = 200
+_NEAR_WORDS = 4
 
 # Thai, Lao, Myanmar, Khmer, Japanese, Chinese and Korean. Spaces do not divide their words, so each character
 # is stored as a word, and a query looks for pairs of them.
@@ -35,6 +36,7 @@ _FILLERS = frozenset(
 class Match(NamedTuple):
     score: float  # by BM25
     share: float  # of the query's words that the page has, in which a rare word counts for more
+    closeness: float  # the share of the query's neighbouring words that are near each other on the page
 
 
 def add_page(database: sqlite3.Connection, key: int, text: str) -> None:
@@ -45,18 +47,30 @@ def add_page(database: sqlite3.Connection, key: int, text: str) -> None:
 def match_pages(database: sqlite3.Connection, query: str) -> dict[int, Match]:
     """The pages that have any of the query's words, by their keys."""
     (n_pages,) = database.execute("SELECT count(*) FROM page_words_docsize").fetchone()
-    terms, phrases = _terms(query)
-    scores, weights, total_weight = Counter[int](), Counter[int](), 0.0
-    for term in terms + phrases:
-        # In quotes, a word is never read as an operator.
+    scores, weights, n_near = defaultdict[int, float](float), defaultdict[int, float](float), Counter[int]()
+
+    def find(expression: str) -> list[int]:
         select = "SELECT rowid, -bm25(page_words) FROM page_words WHERE page_words MATCH ?"
-        found = dict(database.execute(select, (f'"{term}"',)))
-        scores.update(found)
-        if term in terms:
-            weight = math.log((n_pages + 1) / (len(found) + 0.5))
-            weights.update(dict.fromkeys(found, weight))
-            total_weight += weight
-    return {key: Match(scores[key], weight / total_weight) for key, weight in weights.items()}
+        found = database.execute(select, (expression,)).fetchall()
+        for key, score in found:
+            scores[key] += score
+        return [key for key, _ in found]
+
+    # A term has only letters and digits. In quotes, it is never read as an operator.
+    terms, total_weight = _terms(query) if n_pages else [], 0.0
+    for term in terms:
+        keys = find(f'"{term}"')
+        total_weight += (weight := math.log((n_pages + 1) / (len(keys) + 0.5)))
+        for key in keys:
+            weights[key] += weight
+    for first, second in pairwise(terms):
+        find(f'"{first} {second}"')
+        n_near.update(find(f'NEAR("{first}" "{second}", {_NEAR_WORDS})'))
+    n_pairs = len(terms) - 1
+    return {
+        key: Match(scores[key], weight / total_weight, n_near[key] / n_pairs if n_pairs else 1)
+        for key, weight in weights.items()
+    }
 
 
 def rank_texts(texts: Iterable[str], query: str) -> dict[int, float]:
@@ -74,15 +88,14 @@ def check_query(query: object) -> None:
         raise PromptError(f"A query is a string that is not blank, not {query!r:.60}.")
 
 
-def _terms(query: str) -> tuple[list[str], list[str]]:
-    """What to look for, and the pairs of words that add to a page's score if they are together on it too."""
+def _terms(query: str) -> list[str]:
+    """The words to look for, in order and without repeats."""
     words = _split(query[:_MAX_QUERY_CHARACTERS])[:_MAX_QUERY_WORDS]
-    pairs = list(pairwise(words))
-    joined = [pair for pair in pairs if all(map(_UNSPACED.match, pair))]
-    alone = [word for word in words if not any(word in pair for pair in joined)]
-    terms = [word for word in alone if word not in _FILLERS] + list(map(" ".join, joined))
-    phrases = [" ".join(pair) for pair in pairs if pair not in joined and _FILLERS.isdisjoint(pair)]
-    return list(dict.fromkeys(terms or words)), list(dict.fromkeys(phrases))
+    terms: list[str] = []
+    for is_unspaced, group in groupby(words, lambda word: bool(_UNSPACED.match(word))):
+        run = list(group)
+        terms += map(" ".join, pairwise(run)) if is_unspaced and len(run) > 1 else run
+    return list(dict.fromkeys([term for term in terms if term not in _FILLERS] or terms))
 
 
 def _split(text: str) -> list[str]:
