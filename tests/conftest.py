@@ -13,10 +13,17 @@ from llamavision._engine.draft_planner import PassCosts
 from tests.pictures import SMOLVLM, noise
 from tests.scripted import REASONED, write_scripted
 from tests.tiny import build_family, write_family
+from tests.tiny.siglip import write_siglip
 
 # A test with one of these marks is in a slow tier, and gets the mark `long` too.
 TIERS = ["real", "browser", "packaging", "native", "fuzz", "emulated"]
-FIXTURE_TIERS = {"smolvlm": "real", "smolvlm2": "real", "docling": "real", "install": "packaging"}
+FIXTURE_TIERS = {
+    "smolvlm": "real",
+    "smolvlm2": "real",
+    "docling": "real",
+    "siglip": "real",
+    "install": "packaging",
+}
 # Each worker loads the real models for itself.
 MAX_WORKERS = 8
 
@@ -93,6 +100,13 @@ def docling():
         yield model
 
 
+@pytest.fixture(scope="session")
+def siglip():
+    """The real default embedder."""
+    with lv.load_embedder(progress=False) as embedder:
+        yield embedder
+
+
 def write_sliding(folder, dtype):
     """Gemma 3 with no feed-forward output, for exact tests of its sliding window.
 
@@ -133,6 +147,34 @@ def load_tiny(tiny_files):
     yield load
     for model in models:
         model.close()
+
+
+@pytest.fixture(scope="session")
+def tiny_embedder_file(tmp_path_factory):
+    """`tiny_embedder_file(quant, seed)` gives the converted file of a random SigLIP."""
+
+    @cache
+    def file(quant="F32", seed=0):
+        folder = tmp_path_factory.mktemp("siglip")
+        return lv.convert(write_siglip(folder / "tiny", seed), folder, quant=quant, progress=False).model
+
+    return file
+
+
+@pytest.fixture
+def load_tiny_embedder(tiny_embedder_file):
+    with ExitStack() as embedders:
+
+        def load(quant="F32", *, seed=0, **options):
+            loaded = lv.load_embedder(tiny_embedder_file(quant, seed), **{"threads": 1} | options)
+            return embedders.enter_context(loaded)
+
+        yield load
+
+
+@pytest.fixture
+def embedder(load_tiny_embedder):
+    return load_tiny_embedder()
 
 
 @pytest.fixture

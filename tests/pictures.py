@@ -1,4 +1,4 @@
-"""Pictures for tests, and the model that can read them."""
+"""Pictures for tests, and the models that can read them."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DOCLING = "ibm-granite/granite-docling-258M"
+SIGLIP, SIGLIP_2 = "google/siglip-base-patch16-224", "google/siglip2-base-patch16-224"
 
 PHOTOS = Path(__file__).parents[1] / "examples" / "photos"
 CAT, COFFEE, ROCKET = PHOTOS / "cat.png", PHOTOS / "coffee.png", PHOTOS / "rocket.jpg"
@@ -14,6 +15,11 @@ CAT, COFFEE, ROCKET = PHOTOS / "cat.png", PHOTOS / "coffee.png", PHOTOS / "rocke
 
 def noise(seed, width=32, height=32):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
+
+
+def patches(seed, size=(96, 64)):
+    """Four blocks of colour, which even a random embedder tells from another seed's."""
+    return np.asarray(Image.fromarray(noise(seed, 2, 2)).resize(size, Image.Resampling.NEAREST))
 
 
 def plain(colour, size=(256, 256)):

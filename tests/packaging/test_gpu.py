@@ -9,7 +9,8 @@ import pytest
 
 import llamavision as lv
 from tests.engine.tools import run_python
-from tests.pictures import CAT, SMOLVLM, noise
+from tests.pictures import CAT, SIGLIP_2, SMOLVLM, noise
+from tests.reference.test_siglip import cosines
 
 GPUS = [device.name for device in lv.devices() if device.name != "cpu"]
 
@@ -108,6 +109,18 @@ def test_logits_agree_with_the_cpu(load_tiny, gpu, family, options):
     # A GPU may sum in 16 bits. Another picture shows that the bound still tells right from wrong.
     assert error(logits(load_tiny(family, dtype="F16", device=gpu, **options), noise(0)), expected) < 0.03
     assert error(logits(reference, noise(1)), expected) > 0.03
+
+
+@pytest.mark.parametrize(("quant", "lowest"), [("F32", 0.999), ("F16", 0.999), ("Q8_0", 0.995)])
+def test_the_embedder_agrees_with_transformers(load_tiny_embedder, gpu, quant, lowest):
+    embedder = load_tiny_embedder(quant, device=gpu)
+    assert np.concatenate(cosines(embedder, "tiny", 5)).min() > lowest
+    assert embedder.device == gpu
+
+
+def test_the_embedders_real_model_agrees_with_transformers(gpu):
+    with lv.load_embedder(device=gpu, progress=False) as embedder:
+        assert np.concatenate(cosines(embedder, SIGLIP_2.partition("/")[2])).min() > 0.999
 
 
 def test_a_real_model_agrees_with_the_cpu(gpu):

@@ -173,7 +173,7 @@ def on_import(checkpoint, tmp_path, monkeypatch):
 
     def install(source):
         (extra := tmp_path / "extra").mkdir()
-        for name in ("torch", "transformers", "sentencepiece"):
+        for name in ("torch", "transformers"):
             (extra / f"{name}.py").write_text(source)
         monkeypatch.syspath_prepend(extra)
         monkeypatch.setenv("PYTHONPATH", str(extra))

@@ -33,7 +33,7 @@ _LLAMA_CPP_SCRIPTS = _core.LIBRARY_DIR / "converter"
 _LEGACY_SCRIPTS = _LLAMA_CPP_SCRIPTS / "legacy-models"
 _OUR_SCRIPTS = Path(__file__).with_name("scripts")
 _NEEDS_TRUST = 77  # an exit status of scripts/run_untrusted.py
-_EXTRA = ("torch", "transformers", "sentencepiece")
+_EXTRA = ("torch", "transformers")
 
 # Each rule is a pattern for a tensor's name, its replacement, and the part that the tensor goes to. The first
 # rule that matches is used. See scripts/split_weights.py.
