@@ -24,7 +24,8 @@ _NEAR_WORDS = 4
 # Thai, Lao, Myanmar, Khmer, Japanese, Chinese and Korean. Spaces do not divide their words, so each character
 # is stored as a word, and a query looks for pairs of them.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]")
-_BROKEN_WORD = re.compile(r"(?<=[^\W\d])[-\u00ad]\s*\n\s*(?=[^\W\d])|\u00ad")
+# A hyphen at the end of a line may divide one word or join two, so both readings are kept.
+_BROKEN_WORD = re.compile(r"\b(\w+)[-\u00ad] ?\n(\w+)")
 # A document seldom has the words that make a question, so they would count as the most telling ones.
 _FILLERS = frozenset(
     "a about an and any are as at be by can did do does document for from give had has have how i in is it "  # noqa: SIM905
@@ -99,7 +100,8 @@ def _terms(query: str) -> list[str]:
 
 
 def _split(text: str) -> list[str]:
-    text = _BROKEN_WORD.sub("", unicodedata.normalize("NFKC", text).casefold())
+    text = unicodedata.normalize("NFKC", text).casefold()
+    text = _BROKEN_WORD.sub(r"\1\2 \1 \2", text).replace("\u00ad", "")
     # The regex \w would cut a word at each vowel sign, in scripts such as Devanagari.
     spaces = {ord(one): " " for one in set(text) if unicodedata.category(one)[0] not in "LNM"}
     return _UNSPACED.sub(r" \g<0> ", text.translate(spaces)).split()
