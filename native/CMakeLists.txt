@@ -17,7 +17,7 @@ if(SKBUILD_SABI_VERSION)
   set(stable_abi USE_SABI ${SKBUILD_SABI_VERSION})
 endif()
 python_add_library(_native MODULE WITH_SOABI ${stable_abi} "${glue}"
-  bridge.cpp logs.cpp mapped_weights.cpp sampling.cpp towers/siglip.cpp towers/tower.cpp)
+  bridge.cpp dot_products.cpp logs.cpp mapped_weights.cpp sampling.cpp towers/siglip.cpp towers/tower.cpp)
 target_include_directories(_native PRIVATE . towers "${core_dir}/src")
 target_compile_features(_native PRIVATE cxx_std_17)
 target_compile_definitions(_native PRIVATE LV_CORE_COMMIT="${core_commit}")

@@ -103,6 +103,9 @@ size_t lv_top_tokens(const float * logits, size_t count, int32_t * tokens, size_
 // Writes exp((logit - best) / temperature) for each logit. No logit may be above `best`.
 void lv_softmax_weights(const float * logits, size_t count, float best, float temperature, float * weights);
 
+// Writes each row's dot product with `vector`.
+void lv_dot_rows(const int16_t * rows, size_t n_rows, size_t width, const int16_t * vector, int32_t * products);
+
 struct llama_sampler * lv_grammar_new(const struct llama_vocab * vocab, const char * grammar);
 // Lets the sampler rewrite the logits of the tokens from `first` on.
 bool lv_sampler_mask(struct llama_sampler * sampler, float * logits, int32_t n_logits, int32_t first);

@@ -1,7 +1,7 @@
 """Runs one other library in a process of its own, as each brings its own ggml or thread pool.
 
-Usage: peers.py NAME REPO MODEL MMPROJ THREADS. Each line of input is a JSON list of messages. Each line of
-output has the seconds that the answer took, and the prompt's length.
+Usage: peers.py NAME REPO MODEL MMPROJ THREADS. Each line of input is a JSON request, which is usually a list
+of messages. Each line of output has the seconds that it took, and a result such as the prompt's length.
 """
 
 import base64
@@ -62,9 +62,56 @@ def transformers(repo, model, mmproj, threads, split=True):
     return answer
 
 
+def transformers_siglip(repo, model, mmproj, threads):
+    """Embeds a list of paths and a list of texts."""
+    import torch
+    from PIL import Image
+    from transformers import AutoModel, AutoProcessor
+
+    network, processor = AutoModel.from_pretrained(repo), AutoProcessor.from_pretrained(repo)
+
+    def embed(request):
+        images = [Image.open(path).convert("RGB") for path in request[0]]
+        inputs = processor(images, request[1], padding="max_length", max_length=64, return_tensors="pt")
+        with torch.inference_mode():
+            output = network(inputs["input_ids"], inputs["pixel_values"])
+        return output.image_embeds.tolist(), output.text_embeds.tolist()
+
+    return embed
+
+
+def compile_with_openvino(network, pixels, threads):
+    import openvino
+    import torch
+
+    with torch.no_grad():
+        graph = openvino.convert_model(network.eval(), example_input=pixels, input=[pixels.shape])
+    # When it is limited to AVX2 it would still choose BF16, for which it then has no kernels.
+    limit = {"INFERENCE_PRECISION_HINT": "f32"} if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2" else {}
+    compiled = openvino.compile_model(graph, "CPU", {"INFERENCE_NUM_THREADS": threads} | limit)
+    return partial(compiled, pixels.numpy())
+
+
+def openvino_siglip(repo, model, mmproj, threads):
+    """Embeds as many batches of eight pictures as the request says."""
+    import torch
+    from transformers import AutoModel
+
+    class Tower(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.vision = AutoModel.from_pretrained(repo, attn_implementation="sdpa").vision_model
+
+        def forward(self, pixels):
+            return self.vision(pixels).pooler_output
+
+    side = (tower := Tower()).vision.config.image_size
+    embed = compile_with_openvino(tower, torch.rand(8, 3, side, side), threads)
+    return lambda n_batches: sum(len(embed()[0]) for _ in range(n_batches))
+
+
 def openvino_tile(repo, model, mmproj, threads):
     """Encodes one tile of SmolVLM, whatever the messages are."""
-    import openvino
     import torch
     from transformers import AutoModel
 
@@ -80,13 +127,8 @@ def openvino_tile(repo, model, mmproj, threads):
             hidden = self.vision.encoder(patches + embeddings.position_embedding.weight)[0]
             return self.connector(self.vision.post_layernorm(hidden))
 
-    pixels = torch.rand(1, 3, 512, 512)
-    with torch.no_grad():
-        graph = openvino.convert_model(Tile().eval(), example_input=pixels, input=[pixels.shape])
-    # When it is limited to AVX2 it would still choose BF16, for which it then has no kernels.
-    limit = {"INFERENCE_PRECISION_HINT": "f32"} if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2" else {}
-    compiled = openvino.compile_model(graph, "CPU", {"INFERENCE_NUM_THREADS": threads} | limit)
-    return lambda messages: compiled(pixels.numpy())[0].shape[1]
+    encode = compile_with_openvino(Tile(), torch.rand(1, 3, 512, 512), threads)
+    return lambda messages: encode()[0].shape[1]
 
 
 PEERS = {
@@ -94,7 +136,9 @@ PEERS = {
     "xllamacpp": xllamacpp,
     "transformers": transformers,
     "transformers-unsplit": partial(transformers, split=False),
+    "transformers-siglip": transformers_siglip,
     "openvino-tile": openvino_tile,
+    "openvino-siglip": openvino_siglip,
 }
 
 
@@ -107,8 +151,8 @@ def main():
     print("ready", file=results, flush=True)
     for line in sys.stdin:
         started = time.perf_counter()
-        prompt_tokens = answer(json.loads(line))
-        print(json.dumps([time.perf_counter() - started, prompt_tokens]), file=results, flush=True)
+        result = answer(json.loads(line))
+        print(json.dumps([time.perf_counter() - started, result]), file=results, flush=True)
 
 
 if __name__ == "__main__":

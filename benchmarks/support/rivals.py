@@ -67,7 +67,7 @@ def llama_server(files: lv.ModelFiles, *flags: str):
 def peer(name: str, repo: str) -> Iterator[Callable]:
     """Runs a library of peers.py. The function that this gives sends it a request and returns its report."""
     files, script = lv.download(repo), Path(__file__).with_name("peers.py")
-    command = [PEER_PYTHON, script, name, repo, files.model, files.mmproj, str(_core.default_threads())]
+    command = [PEER_PYTHON, script, name, repo, files.model, str(files.mmproj), str(_core.default_threads())]
     limit = {} if "AVX512" in _core.cpu_features() else {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, text=True, env=os.environ | limit, **pipes) as process:

@@ -20,6 +20,7 @@ from llamavision._core.context import (
     Segment,
     parse_rope,
 )
+from llamavision._core.dot_products import dot_rows
 from llamavision._core.grammar import Grammar
 from llamavision._core.logs import OutOfMemoryError, forward_logs
 from llamavision._core.mapped_file import MappedFile, changed_file_error

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llamavision._core import Floats
 from llamavision._media.documents import word_search
@@ -17,7 +18,7 @@ from llamavision.errors import BusyError, IndexFileError, ModelError
 
 VERSION = 1
 # A vector's values are stored as 16-bit integers, in which this stands for 1.
-VECTOR_TYPE, VECTOR_SCALE = np.dtype("<i2"), 32767
+VECTOR_SCALE = 32767
 
 _APPLICATION_ID = int.from_bytes(b"lvix", "big")
 _BUSY_SECONDS = 60
@@ -59,6 +60,10 @@ class Place(NamedTuple):
     path: bytes
     time: float | None
     page: int | None
+
+
+def to_integers(vector: Floats) -> NDArray[np.int16]:
+    return np.rint(vector * VECTOR_SCALE).astype("<i2")
 
 
 @contextmanager
@@ -167,7 +172,7 @@ class IndexFile:
         self._delete_contents([sha256])
         self._run("INSERT INTO contents VALUES (?, ?)", (sha256, error and name_bytes(error)))
         for view in views:
-            vector = np.rint(view.vector * VECTOR_SCALE).astype(VECTOR_TYPE).tobytes()
+            vector = to_integers(view.vector).tobytes()
             row = self._run(
                 "INSERT INTO views VALUES (NULL, ?, ?, ?, ?)", (sha256, view.time, view.page, vector)
             )

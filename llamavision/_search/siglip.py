@@ -25,9 +25,9 @@ from llamavision.errors import ModelError
 _CPU_PASS_ROWS, _GPU_PASS_ROWS = 1600, 6400
 # The widths of the image towers whose accuracy in int8 has been measured.
 _INT8_WIDTHS = (768,)
-# A JPEG is decoded at no less than this many times the tower's size, in 16 bits and in int8. Decoding it at
-# the tower's own size would lower its cosine with the whole picture's vector to 0.97.
-_OVERSAMPLING = {False: 6, True: 3}
+# A JPEG is decoded at no less than this many times the tower's size. That moves its vector a little, and in
+# each precision by about as much as the rounding does.
+_INT8_OVERSAMPLING, _OVERSAMPLING = 1.5, 6
 # No token is this long, so a text is cut to this many characters for each position before it is tokenized.
 _MAX_TOKEN_LENGTH = 64
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -84,8 +84,9 @@ class Siglip:
 
     def fit(self, image: ImageSource) -> Pixels:
         """Reads a picture, and squeezes it into the tower's square."""
-        side = self.settings.image_side
-        picture = Image.fromarray(read_reduced(image, _OVERSAMPLING[self._placements["image"].int8] * side))
+        side, placement = self.settings.image_side, self._placements["image"]
+        oversampling = _INT8_OVERSAMPLING if placement.int8 and placement.accelerator else _OVERSAMPLING
+        picture = Image.fromarray(read_reduced(image, round(oversampling * side)))
         return np.asarray(picture.resize((side, side), Image.Resampling(self.settings.resample)))
 
     def embed_squares(self, squares: Sequence[Pixels], call: Job[Any]) -> Floats:

@@ -1,17 +1,16 @@
 """An index's vectors in memory, for exact search. Only what has changed in the file is read again."""
 
+import sqlite3
 import threading
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llamavision._core import Floats
-from llamavision._search.index_file import VECTOR_SCALE, VECTOR_TYPE, IndexFile
+from llamavision._core import Floats, dot_rows
+from llamavision._search.index_file import VECTOR_SCALE, IndexFile, to_integers
 
-# A block stays in the processor's cache while it is widened to floats. It is also small enough that numpy's
-# BLAS starts no threads, which would go on spinning while the embedder computes.
-_BLOCK_ROWS = 128
+_BLOCK_ROWS = 1024
 
 
 # The views' ids, in order, and their scores.
@@ -20,7 +19,7 @@ Scored: TypeAlias = tuple[NDArray[np.int64], Floats]
 
 class _Block(NamedTuple):
     ids: NDArray[np.int64]
-    vectors: NDArray[Any]
+    vectors: NDArray[np.int16]
 
 
 class Vectors:
@@ -36,9 +35,12 @@ class Vectors:
             blocks = self._blocks.copy()
         if not blocks:
             return np.empty(0, np.int64), np.empty(0, np.float32)
-        query = query / np.float32(VECTOR_SCALE)
-        scores = [block.vectors.astype(np.float32) @ query for block in blocks]
-        return np.concatenate([block.ids for block in blocks]), np.concatenate(scores)
+        # At a length of 1, the query's values fit 16 bits, and its products with the rows fit 32.
+        length = float(np.linalg.norm(query)) or 1
+        rounded = to_integers(query / length)
+        products = np.concatenate([dot_rows(block.vectors, rounded) for block in blocks])
+        scores = products.astype(np.float32) * np.float32(length / VECTOR_SCALE**2)
+        return np.concatenate([block.ids for block in blocks]), scores
 
     def _refresh(self, file: IndexFile, width: int) -> None:
         revision, last_id = file.revision()
@@ -51,6 +53,8 @@ class Vectors:
         cursor = file.vectors_after(int(self._blocks[-1].ids[-1]) if self._blocks else 0)
         while rows := cursor.fetchmany(_BLOCK_ROWS):
             ids, vectors = zip(*rows, strict=True)
-            values = np.frombuffer(b"".join(vectors), VECTOR_TYPE)
-            self._blocks.append(_Block(np.array(ids, np.int64), values.reshape(len(ids), width)))
+            if any(not isinstance(one, bytes) or len(one) != 2 * width for one in vectors):
+                raise sqlite3.DatabaseError("a vector has the wrong size")
+            values = np.frombuffer(b"".join(vectors), "<i2").reshape(len(ids), width)
+            self._blocks.append(_Block(np.array(ids, np.int64), values))
         self._last_id = last_id

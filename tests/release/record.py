@@ -105,6 +105,24 @@ def record_encoding():
         np.savez("expected.npz", embeddings=encoded.embeddings, tokens=prompt.tokens, logits=logits)
 
 
+def record_index():
+    """The index has a picture, a video, a document and a bad file. Its embedder is converted beside it."""
+    from tests.documents.samples import numbered
+    from tests.media.videos import write_video
+    from tests.pictures import patches
+    from tests.tiny.siglip import write_siglip
+
+    (folder := Path("album")).mkdir()
+    Image.fromarray(patches(0)).save(folder / "photo.png")
+    write_video(folder / "clip.mp4", map(patches, [1, 1, 2]), fps=1)
+    (folder / "report.pdf").write_bytes(numbered(3))
+    (folder / "empty.png").touch()
+    with tempfile.TemporaryDirectory() as scratch:
+        files = lv.convert(write_siglip(Path(scratch, "siglip")), ".", progress=False)
+    with lv.load_embedder(files, threads=1) as embedder, lv.Index("index.sqlite", embedder) as index:
+        index.add(folder, progress=False)
+
+
 def record(target):
     # After importing llamavision, so that the installed release is used and not this checkout.
     sys.path.append(str(Path(__file__).resolve().parents[2]))
@@ -121,6 +139,7 @@ def record(target):
         record_batches()
         record_parses()
         record_encoding()
+        record_index()
         shutil.make_archive(target / "stored", "zip", stored)
         hub.shutdown()
 

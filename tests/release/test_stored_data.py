@@ -17,7 +17,16 @@ from llamavision._cli import main
 from llamavision._store.hub.sources import Folder
 from tests.documents.samples import rivers
 from tests.families.reference import last_logits
-from tests.release.record import BATCHES, LONG_PAGES, REPO, batch_arguments, parse_arguments, picture
+from tests.pictures import patches
+from tests.release.record import (
+    BATCHES,
+    LONG_PAGES,
+    REPO,
+    batch_arguments,
+    parse_arguments,
+    picture,
+    record_index,
+)
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/stored.zip"))
 # Other kernels move this Q8_0 model's logits by 0.002, and another picture moves them by 0.02.
@@ -27,13 +36,21 @@ TOLERANCE = 0.007
 pytestmark = pytest.mark.filterwarnings("ignore:.*newer than their lines")
 
 
+def releases_with(name):
+    def has_it(release):
+        with zipfile.ZipFile(release / "stored.zip") as archive:
+            return name in archive.namelist()
+
+    return list(filter(has_it, RELEASES))
+
+
 def recorded(*names, suffix=""):
     """Runs a test for each of these files, from each release that wrote it."""
-    cases = []
-    for release in RELEASES:
-        with zipfile.ZipFile(release / "stored.zip") as archive:
-            found = [name for name in names if name + suffix in archive.namelist()]
-        cases += [pytest.param(release, name, id=f"{release.name}-{name}") for name in found]
+    cases = [
+        pytest.param(release, name, id=f"{release.name}-{name}")
+        for name in names
+        for release in releases_with(name + suffix)
+    ]
     assert {case.values[1] for case in cases} == set(names)
     return pytest.mark.parametrize(("release", "name"), cases)
 
@@ -194,6 +211,23 @@ def test_a_parse_with_a_failed_page_keeps_the_others(stored, name):
     first, failed, last = parsed_pages(waiting.name)
     assert holds([first, last], [saved[1], saved[3]])
     assert failed["error"]
+
+
+@pytest.mark.parametrize(
+    "release", [None, *releases_with("index.sqlite")], ids=lambda folder: folder.name if folder else "now"
+)
+def test_an_index_opens_whole_with_its_converted_embedder(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(release / "stored.zip") if release else record_index()
+    with (
+        lv.load_embedder("siglip-F16.gguf", threads=1) as embedder,
+        lv.Index("index.sqlite", embedder) as index,
+    ):
+        hits = [index.search(query, min_score=-2)[0] for query in (patches(0), patches(2), "page 2")]
+        places = [("photo.png", None, None), ("clip.mp4", 2, None), ("report.pdf", None, 2)]
+        assert [(hit.path.name, hit.time, hit.page) for hit in hits] == places
+        assert [path.name for path in index.errors] == ["empty.png"]
+        assert index.add("album", progress=False).embedded == 0
 
 
 def test_a_local_checkpoint_keeps_its_key_in_the_cache(tmp_path):
