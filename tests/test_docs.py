@@ -143,7 +143,7 @@ def test_examples_run(page, clone):
 def test_commands_have_real_flags_and_name_files_that_are_shipped(page, clone):
     for words in commands(page):
         _parse(words)
-        inputs = [word for flag, word in pairwise(words) if flag not in ("-o", "--csv", "--draw")]
+        inputs = [word for flag, word in pairwise(words) if flag not in ("-o", "--csv", "--draw", "--sheet")]
         files = [word for word in inputs if re.fullmatch(r"examples/.*|\S+\.[a-z]\w{1,4}", word)]
         assert [name for name in files if not Path(name).exists()] == []
 
@@ -153,8 +153,11 @@ def test_commands_about_the_example_files_run(clone, capsys):
     """The other commands need a camera, a terminal, a large model or minutes."""
     for page in README, *DOCS:
         for words in commands(page):
-            if words[0] in ("ask", "batch") and words[1].startswith("examples/"):
-                assert main(words) == 0, capsys.readouterr().err
+            if words[0] in ("ask", "batch", "search") and words[1].startswith("examples"):
+                assert main([*words, *["--index", "index.sqlite"] * (words[0] == "search")]) == 0, (
+                    capsys.readouterr().err
+                )
+                assert "nothing fits" not in capsys.readouterr().err
 
     def column(file, name):
         return [row[name] for row in csv.DictReader(Path(file).read_text("utf-8-sig").splitlines())]

@@ -148,4 +148,5 @@ def test_asking_imports_nothing_that_only_other_work_needs(tiny_files):
         "huggingface_hub",
         "llguidance",
         "babel",
+        "sentencepiece",
     }

@@ -1,4 +1,7 @@
-"""Runs Generate on a Ray of its own, and pickles the rows: python on_ray.py MODEL FOLDER OUTPUT"""
+"""Runs Generate and Embed on a Ray of its own, and pickles the results.
+
+python on_ray.py MODEL EMBEDDER FOLDER OUTPUT
+"""
 
 import os
 import pickle
@@ -8,7 +11,7 @@ from pathlib import Path
 
 import ray
 
-from llamavision.ray import Generate
+from llamavision.ray import Embed, Generate
 
 
 class Traced(Generate):
@@ -21,7 +24,7 @@ class Traced(Generate):
 
 
 if __name__ == "__main__":
-    model, folder, output = sys.argv[1:]
+    model, embedder, folder, output = sys.argv[1:]
     meeting = Path(output).with_name("meeting")
     meeting.mkdir()
     ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=80 << 20)
@@ -34,5 +37,14 @@ if __name__ == "__main__":
         batch_size=2,
         num_cpus=1,
     )
-    Path(output).write_bytes(pickle.dumps(answers.take_all()))
+    answered = answers.take_all()
+    vectors = ray.data.read_binary_files(folder, include_paths=True).map_batches(
+        Embed,
+        fn_constructor_kwargs={"model": embedder, "image_column": "bytes"},
+        compute=ray.data.ActorPoolStrategy(size=1),
+        batch_size=4,
+        num_cpus=1,
+    )
+    batches = list(vectors.drop_columns(["bytes"]).iter_batches(batch_size=5))
+    Path(output).write_bytes(pickle.dumps((answered, batches)))
     ray.shutdown()

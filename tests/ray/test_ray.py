@@ -15,7 +15,7 @@ from tests.scripted import BOTH, CALLS, LOOK, WEATHER
 
 
 @pytest.mark.long
-def test_two_workers_of_a_real_ray(tiny, fill, tmp_path):
+def test_two_workers_of_a_real_ray(tiny, embedder, tiny_embedder_file, fill, tmp_path):
     folder = fill(*(f"{number}.png" for number in range(11)))
     (folder / "broken.png").write_bytes(b"no picture")
     # Unless it finds this file, Ray asks the clouds' metadata services where it is, statistics or no.
@@ -26,10 +26,16 @@ def test_two_workers_of_a_real_ray(tiny, fill, tmp_path):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps it to the loopback interface
     }
-    command = [Path(__file__).with_name("on_ray.py"), tiny.files.model, folder, tmp_path / "rows"]
+    command = [
+        Path(__file__).with_name("on_ray.py"),
+        tiny.files.model,
+        tiny_embedder_file(),
+        folder,
+        tmp_path / "rows",
+    ]
     subprocess.run([sys.executable, *command], env=os.environ | private, check=True, timeout=300)
 
-    rows = pickle.loads((tmp_path / "rows").read_bytes())
+    rows, batches = pickle.loads((tmp_path / "rows").read_bytes())
     assert sorted(row["path"] for row in rows) == sorted(path.name for path in folder.iterdir())
     assert len({row["worker"] for row in rows}) == 2
     for row in rows:
@@ -39,6 +45,11 @@ def test_two_workers_of_a_real_ray(tiny, fill, tmp_path):
             expected = tiny.generate("What?", row["image"], max_tokens=4)
             assert (row["answer"], row["error"]) == (expected.text.strip(), "")
             assert row["prompt_tokens"] == expected.usage.prompt_tokens
+
+    with lv.Index(tmp_path / "index.db", embedder) as index:
+        assert sum(map(index.add_vectors, batches)) == 11
+        assert index.search(folder / "3.png")[0] == lv.Hit(folder / "3.png", pytest.approx(1, abs=1e-3))
+        assert index.add(folder, progress=False).reused == 11
 
 
 @pytest.fixture

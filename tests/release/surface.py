@@ -40,7 +40,7 @@ def methods(kind):
             value = property(value.func)
         function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
         # What dataclasses and typing generate differs between versions of Python.
-        if not inspect.isfunction(function) or function.__code__.co_filename not in sources:
+        if not inspect.isfunction(function) or inspect.unwrap(function).__code__.co_filename not in sources:
             continue
         private = member.startswith("_") and not member.endswith("__")
         made_by_others = (function.__doc__ or "").startswith("Use `")
