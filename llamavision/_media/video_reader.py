@@ -120,6 +120,9 @@ class VideoReader:
         self._stream.thread_type = "SLICE" if video.timeout else "AUTO"
         self.frame_duration = float(1 / (self._stream.guessed_rate or _DEFAULT_FPS))
         self.has_duration = bool(self._container.duration) and not video.driver
+        own_duration = self._stream.duration and self._stream.duration * (self._stream.time_base or 0)
+        self.stated_seconds = float(own_duration or (self._container.duration or 0) / av.time_base)
+        self.is_damaged = False  # set once a packet has been skipped
         # AVI has no timestamps, and those that FFmpeg makes up are in the order of decoding.
         self._has_pts = self._container.format.name != "avi" or not self._stream.codec_context.has_b_frames
 
@@ -144,11 +147,13 @@ class VideoReader:
 
     def frames(self, *, drop_backlog: bool = False) -> Iterator[Frame]:
         """The frames in order. Their times start at 0 and always rise, even if the timestamps do not."""
-        now, last = -self.frame_duration, math.nan
+        now, last, highest = -self.frame_duration, math.nan, -math.inf
         for frame, read in self._decode(_drop_backlog(self._packets()) if drop_backlog else self._packets()):
             stamp = frame.time if self._has_pts and frame.time is not None else math.nan
-            now += stamp - last if stamp > last else self.frame_duration
-            last = stamp
+            # After damage, a stray old frame may come late. The gap that it leaves has been counted already.
+            since = highest if last < highest < stamp else last
+            now += stamp - since if stamp > since else self.frame_duration
+            last, highest = stamp, max(highest, stamp)
             yield Frame(now, read)
 
     def frames_at(self, wanted: list[float], index: FrameIndex) -> Iterator[Frame]:
@@ -189,7 +194,7 @@ class VideoReader:
         """Skips damaged packets, as players do."""
         import av
 
-        transform, damaged = None, False
+        transform = None
         aspect = float(self._stream.sample_aspect_ratio or 1)
         with self._translate_errors("read"):
             for packet in packets:
@@ -201,9 +206,9 @@ class VideoReader:
                 try:
                     frames = self._stream.decode(packet)
                 except av.InvalidDataError:
-                    if transform and not damaged:
+                    if transform and not self.is_damaged:
                         logger.warning("Skipping damaged frames of %s.", self._video.name)
-                        damaged = True
+                        self.is_damaged = True
                     continue
                 for frame in frames:
                     transform = transform or _display_matrix(frame, self._stream.codec_context.name)

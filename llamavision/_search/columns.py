@@ -1,6 +1,7 @@
 """Vectors that travel as columns of a table: `ray.Embed` makes them, and `Index.add_vectors` takes them."""
 
 import hashlib
+import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 
 from llamavision._core import Floats
 from llamavision._engine.job import Job
+from llamavision._media import tiff
 from llamavision._media.images import read_now
 from llamavision._search.embedding import embed_each
 from llamavision._search.siglip import Siglip
@@ -26,12 +28,16 @@ class Row(NamedTuple):
 def embed_hashed(
     siglip: Siglip, images: Iterable[Any], call: Job[Any]
 ) -> Iterator[tuple[str, Floats | ImageError]]:
-    """Yields each picture's vector, with the hash by which an index knows its file. An array's hash is ""."""
+    """Yields each picture's vector, with the hash by which an index knows its file.
+
+    The hash is "" if the vector does not stand for a whole file: for an array, or a TIFF's first page.
+    """
     hashes = []
 
     def contents() -> Iterator[Any]:
         for image in map(read_now, images):
-            hashes.append(hashlib.sha256(image).hexdigest() if isinstance(image, bytes) else "")
+            data = image if isinstance(image, bytes) and not tiff.has_later_pages(io.BytesIO(image)) else b""
+            hashes.append(hashlib.sha256(data).hexdigest() if data else "")
             yield image
 
     return ((hashes[index], vector) for index, vector in enumerate(embed_each(siglip, contents(), call)))

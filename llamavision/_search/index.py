@@ -15,10 +15,11 @@ from llamavision._checks import check_number
 from llamavision._engine.job import Job, Result
 from llamavision._media.documents.document import Document
 from llamavision._media.documents.word_search import check_query
-from llamavision._media.images import ImageSource
+from llamavision._media.images import ImageSource, only_page
 from llamavision._requests.handle import Closing
 from llamavision._runs.scan import Fingerprint
 from llamavision._search import ranking
+from llamavision._search.calls import check_open
 from llamavision._search.columns import read_rows
 from llamavision._search.embedder import Embedder, load_embedder
 from llamavision._search.index_file import IndexFile, View, create_index, open_index
@@ -78,7 +79,7 @@ class Index(Closing):
                 raise ImageError(f"There is no file or folder {os.fsdecode(root)!r:.300}.")
 
         def update(file: IndexFile, call: Job[Any]) -> IndexUpdate:
-            return update_index(file, self._embedder._siglip, call, roots, retry_errors=retry_errors is True)
+            return update_index(file, self._embedder._siglip, call, roots, retry_errors=bool(retry_errors))
 
         return with_progress(progress, partial(self._run, update))
 
@@ -121,29 +122,27 @@ class Index(Closing):
         """What fits the query, best first. A string is a text, and any other image is a picture.
 
         min_score: by default a measured cut-off, so that a query that fits nothing gives nothing.
-        within: search only this folder or file.
+        within: search only this file, or this folder without its hidden files.
         """
         limit = min(check_number("limit", limit, int, 1), sys.maxsize)
         lowest = None if min_score is None else check_number("min_score", min_score, float, -np.inf)
         root, vectors = None if within is None else _resolve(within), self._open_vectors()
         if isinstance(query, str):
             check_query(query)
-            (vector,), cutoff = (
-                self._embedder.embed_texts([query]),
+            cutoff, vector = (
                 ranking.text_cutoff(self._embedder._siglip.settings),
+                self._embedder.embed_texts(query)[0],
             )
+            score = partial(ranking.score_text, vectors=vectors, text=query, vector=vector, cutoff=cutoff)
         else:
-            (vector,), cutoff = self._embedder.embed_images([query]), ranking.PICTURE_CUTOFF  # type: ignore[list-item]
+            picture = only_page(query) if isinstance(query, Document) else query
+            cutoff = ranking.PICTURE_CUTOFF
+            score = partial(vectors.score, query=self._embedder.embed_images([picture])[0])
 
         def find(file: IndexFile, _: Job[Any]) -> list[Hit]:
             with file.reading():
-                if isinstance(query, str):
-                    scored = ranking.score_text(file, vectors, query, vector, cutoff)
-                else:
-                    scored = vectors.score(file, vector)
-                return list(
-                    islice(ranking.list_hits(file, scored, cutoff if lowest is None else lowest, root), limit)
-                )
+                hits = ranking.list_hits(file, score(file), cutoff if lowest is None else lowest, root)
+                return list(islice(hits, limit))
 
         return self._run(find)
 
@@ -174,7 +173,7 @@ class Index(Closing):
             self._calls.add(call)
             call.on_done(partial(self._calls.discard, call))
             self._open_vectors()
-            with open_index(self._path, self._embedder.fingerprint) as file:
+            with open_index(self._path, self._embedder.fingerprint, partial(check_open, call)) as file:
                 return work(file, call)
 
         self._open_vectors()  # first, as its embedder may be closed too
@@ -190,9 +189,8 @@ def indexes_folder() -> Path:
 
 
 def _resolve_each(paths: Any) -> list[bytes]:
-    return list(
-        map(_resolve, paths if np.iterable(paths) and not isinstance(paths, str | bytes) else [paths])
-    )
+    is_one = isinstance(paths, str | bytes) or not np.iterable(paths)
+    return list(map(_resolve, [paths] if is_one else paths))
 
 
 def _resolve(path: object) -> bytes:

@@ -2,15 +2,17 @@
 
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llamavision._cancellation import MAX_POLL_SECONDS
 from llamavision._core import Floats
 from llamavision._media.documents import word_search
 from llamavision._runs.scan import Fingerprint, name_bytes, name_text
@@ -26,13 +28,14 @@ _BUSY_SECONDS = 60
 _TABLES = [
     # `revision` is a random number that changes whenever vectors are deleted.
     "CREATE TABLE about (fingerprint TEXT, embedder BLOB, ordinary_text BLOB, revision INTEGER)",
-    # A file is away while its whole folder is empty, as when a disk is not mounted.
-    "CREATE TABLE files (path BLOB PRIMARY KEY, sha256 TEXT, stat TEXT, is_away INTEGER) WITHOUT ROWID",
+    # A file is away while it cannot be reached, as when its disk is not mounted.
+    "CREATE TABLE files "
+    "(path BLOB PRIMARY KEY, sha256 TEXT, stat TEXT, error BLOB, is_away INTEGER) WITHOUT ROWID",
     "CREATE INDEX files_by_contents ON files (sha256)",
     # The hashes of deleted and changed files. They wait until an update ends, as a moved file may claim them.
     "CREATE TABLE dropped (sha256 TEXT)",
     "CREATE TRIGGER note_dropped AFTER DELETE ON files BEGIN INSERT INTO dropped VALUES (old.sha256); END",
-    "CREATE TABLE contents (sha256 TEXT PRIMARY KEY, error BLOB) WITHOUT ROWID",
+    "CREATE TABLE contents (sha256 TEXT PRIMARY KEY, is_whole INTEGER) WITHOUT ROWID",
     # A view is a picture, a video's moment or a document's page. Its id is also its key in page_words.
     "CREATE TABLE views "
     "(id INTEGER PRIMARY KEY AUTOINCREMENT, sha256 TEXT, time REAL, page INTEGER, vector BLOB)",
@@ -67,9 +70,10 @@ def to_integers(vector: Floats) -> NDArray[np.int16]:
 
 
 @contextmanager
-def open_index(path: Path, fingerprint: str) -> Iterator["IndexFile"]:
+def open_index(path: Path, fingerprint: str, check_open: Callable[[], None]) -> Iterator["IndexFile"]:
     """Each operation has a connection of its own, so that threads and forked processes share none."""
     with _connect(path, "rw") as database:
+        database.check_open = check_open
         _check_format(path, database)
         stored, name = database.execute("SELECT fingerprint, embedder FROM about").fetchone()
         if stored != fingerprint:
@@ -116,8 +120,10 @@ class IndexFile:
     def writing(self) -> Iterator[None]:
         """The block's changes are all kept, or none is. Others wait for it, so it must be brief."""
         with self._database:
+            self._run("PRAGMA secure_delete = ON")
             self._run("BEGIN IMMEDIATE")
             yield
+            self._run("COMMIT")
 
     def ordinary_text(self) -> Floats:
         return np.frombuffer(self._run("SELECT ordinary_text FROM about").fetchone()[0], "<f4")
@@ -135,17 +141,20 @@ class IndexFile:
         return word_search.match_pages(self._database, query)
 
     def places(self, view: int, within: bytes | None) -> list[Place]:
-        """Where a view is shown: once for each copy of its file."""
-        select = "SELECT path, time, page FROM views JOIN files USING (sha256) WHERE id = :id AND NOT is_away"
-        places = map(Place._make, self._run(f"{select} ORDER BY path", {"id": view}))
-        inside = _bounds(within)["first"] if within else b""
-        return [place for place in places if place.path == within or place.path.startswith(inside)]
+        """Where a view is shown, for each copy of its file. What is hidden inside `within` is left out."""
+        select = "SELECT path, time, page FROM views JOIN files USING (sha256) WHERE id = ? AND NOT is_away"
+        places = map(Place._make, self._run(f"{select} ORDER BY path", (view,)))
+        return [place for place in places if within is None or _is_shown_within(place.path, within)]
+
+    def views_within(self, root: bytes) -> list[int]:
+        select = f"SELECT id FROM files JOIN views USING (sha256) WHERE {_WITHIN}"
+        return [view for (view,) in self._run(select, _bounds(root))]
 
     def files_within(self, root: bytes) -> dict[bytes, StoredFile]:
-        select = "SELECT path, sha256, stat, error, is_away FROM files JOIN contents USING (sha256)"
+        select = f"SELECT path, sha256, stat, error, is_away FROM files WHERE {_WITHIN}"
         return {
             path: StoredFile(Fingerprint(sha256, stat), error and name_text(error), is_away)
-            for path, sha256, stat, error, is_away in self._run(f"{select} WHERE {_WITHIN}", _bounds(root))
+            for path, sha256, stat, error, is_away in self._run(select, _bounds(root))
         }
 
     def paths_of(self, sha256: str) -> list[bytes]:
@@ -155,22 +164,18 @@ class IndexFile:
         return int(self._run("SELECT count(*) FROM files WHERE NOT is_away").fetchone()[0])
 
     def errors(self) -> dict[bytes, str]:
-        select = (
-            "SELECT path, error FROM contents JOIN files USING (sha256) WHERE error NOT NULL AND NOT is_away"
-        )
+        select = "SELECT path, error FROM files WHERE error NOT NULL AND NOT is_away"
         return {path: name_text(error) for path, error in self._run(select)}
 
     def has_whole(self, sha256: str) -> bool:
         """Whether these contents have been embedded with no error."""
-        return bool(
-            self._run("SELECT 1 FROM contents WHERE sha256 = ? AND error IS NULL", (sha256,)).fetchall()
-        )
+        return bool(self._run("SELECT 1 FROM contents WHERE sha256 = ? AND is_whole", (sha256,)).fetchall())
 
-    def store_contents(self, sha256: str, views: Iterable[View], error: str | None = None) -> None:
+    def store_contents(self, sha256: str, views: Iterable[View], *, is_whole: bool = True) -> None:
         if self.has_whole(sha256):
             return
         self._delete_contents([sha256])
-        self._run("INSERT INTO contents VALUES (?, ?)", (sha256, error and name_bytes(error)))
+        self._run("INSERT INTO contents VALUES (?, ?)", (sha256, is_whole))
         for view in views:
             vector = to_integers(view.vector).tobytes()
             row = self._run(
@@ -178,11 +183,11 @@ class IndexFile:
             )
             word_search.add_page(self._database, row.lastrowid or 0, view.text)
 
-    def store_file(self, path: bytes, fingerprint: Fingerprint) -> None:
+    def store_file(self, path: bytes, fingerprint: Fingerprint, error: str | None = None) -> None:
         """If another process has just deleted the contents, the file is left for the next update."""
         self.remove_files([path])
-        insert = "INSERT INTO files SELECT ?, sha256, ?, 0 FROM contents WHERE sha256 = ?"
-        self._run(insert, (path, fingerprint.stat, fingerprint.sha256))
+        insert = "INSERT INTO files SELECT ?, sha256, ?, ?, 0 FROM contents WHERE sha256 = ?"
+        self._run(insert, (path, fingerprint.stat, error and name_bytes(error), fingerprint.sha256))
 
     def mark_away(self, root: bytes) -> None:
         self._run(f"UPDATE files SET is_away = 1 WHERE {_WITHIN}", _bounds(root))
@@ -215,13 +220,35 @@ def _bounds(root: bytes) -> dict[str, bytes]:
     return {"path": root, "first": inside, "last": inside[:-1] + bytes([ord(os.sep) + 1])}
 
 
+def _is_shown_within(path: bytes, root: bytes) -> bool:
+    inside, separator = _bounds(root)["first"], os.sep.encode()
+    return path == root or (path.startswith(inside) and separator + b"." not in path[len(inside) - 1 :])
+
+
+class _Connection(sqlite3.Connection):
+    """Waits for another's lock in short steps, as SQLite's own wait cannot be interrupted."""
+
+    check_open: Callable[[], None] = staticmethod(lambda: None)
+
+    def execute(self, statement: str, parameters: Any = (), /) -> sqlite3.Cursor:
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                return super().execute(statement, parameters)
+            except sqlite3.OperationalError as error:
+                if "locked" not in str(error) or time.monotonic() > deadline:
+                    raise
+            self.check_open()
+
+
 @contextmanager
-def _connect(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
+def _connect(path: Path, mode: str) -> Iterator[_Connection]:
     """There is no write-ahead log, as with one a copy of the file alone could lack data."""
     address = f"file:{quote(os.fsencode(path))}?mode={mode}"
     try:
-        with closing(sqlite3.connect(address, _BUSY_SECONDS, isolation_level=None, uri=True)) as database:
-            database.execute("PRAGMA secure_delete = ON")
+        with closing(
+            _Connection(address, timeout=MAX_POLL_SECONDS, isolation_level=None, uri=True)
+        ) as database:
             yield database
     except sqlite3.OperationalError as error:
         if "locked" in str(error):

@@ -31,9 +31,11 @@ ORDINARY_TEXTS = (  # noqa: SIM905
 _TEXT_CUTOFF_LOGITS = {1: 12.6, 2: 8.5}
 PICTURE_CUTOFF = 0.7
 
-# A page that has all of a query's words just passes the cut-off. If the words are also near each other, it
-# gains up to this much, which puts it level with a photo that fits well.
-_MAX_PAGE_BONUS = 0.5
+# A page that has all of a query's words just passes the cut-off, so that a mere mention ranks below a photo.
+# If the words are also near each other, it gains up to this much.
+_MAX_PAGE_BONUS = 0.3
+# Looking up this many views takes about as long as listing all those of a small folder.
+_N_UNFILTERED_VIEWS = 500
 # A moment is no hit if the same video has a better one this near.
 _SAME_EVENT_SECONDS = 3
 
@@ -68,7 +70,14 @@ def list_hits(file: IndexFile, scored: Scored, min_score: float, within: bytes |
     ids, scores = scored
     passing = np.flatnonzero(scores >= min_score)
     outdone_seconds = defaultdict[bytes, set[int]](set)
-    for index in passing[np.argsort(-scores[passing], kind="stable")]:
+
+    def best_first() -> Iterator[int]:
+        order = passing[np.argsort(-scores[passing], kind="stable")]
+        yield from order[:_N_UNFILTERED_VIEWS]
+        if len(rest := order[_N_UNFILTERED_VIEWS:]):
+            yield from rest[np.isin(ids[rest], file.views_within(within))] if within else rest
+
+    for index in best_first():
         for path, time, page in file.places(int(ids[index]), within):
             if time is not None:
                 second = round(time)

@@ -1,7 +1,8 @@
 """Draws hits as a contact sheet. A sheet is marked, so that it is never itself a hit."""
 
 import math
-import os
+import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -49,10 +50,15 @@ def draw_sheet(hits: Sequence[Hit], target: Path) -> None:
     for index, hit in enumerate(hits):
         left, top = _GAP + index % n_columns * _CELL_WIDTH, _GAP + index // n_columns * _CELL_HEIGHT
         sheet.paste(_thumbnail(hit), (left, top))
-        name = " ".join(os.fsencode(hit.path.name).decode(errors="replace").split())
+        name = _to_ascii(hit.path.name)
         while pen.textlength(name, font) > _SIDE:
             name = "\u2026" + name[2:]
-        pen.text((left, top + _SIDE + 4), f"{name}\n{hit.score:.3f}   {describe_place(hit)}", "black", font)
+        pen.text(
+            (left, top + _SIDE + 4),
+            f"{name}\n#{index + 1}   {hit.score:.3f}   {describe_place(hit)}",
+            "black",
+            font,
+        )
     (notes := PngInfo()).add_text("Comment", _MARK)
     with atomically(target.resolve()) as path:
         sheet.save(
@@ -62,6 +68,12 @@ def draw_sheet(hits: Sequence[Hit], target: Path) -> None:
             comment=_MARK,
             quality=90,
         )
+
+
+def _to_ascii(name: str) -> str:
+    """Pillow's own font has no other letters."""
+    plain = "".join(one for one in unicodedata.normalize("NFKD", name) if not unicodedata.combining(one))
+    return re.sub(r"[^ -~]", "?", plain)
 
 
 def _thumbnail(hit: Hit) -> Image.Image:

@@ -3,17 +3,19 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from pathlib import Path
 from typing import NamedTuple
 
-from llamavision._media.frame_sources import FrameSelector, Scene, frames_to_watch
+from llamavision._media.frame_sources import FrameSelector, Scene
 from llamavision._media.images import ImageSource, Pixels
+from llamavision._media.video_reader import VideoReader, video_file
 from llamavision._runs.scan import VIDEOS, open_document
 from llamavision._search.sheet import is_sheet
 from llamavision.errors import ImageError
 
 _SECONDS_BETWEEN_MOMENTS = 1
 _N_REMEMBERED_SCENES = 64
+# A whole video's frames may end a little before its stated length, as when its sound goes on.
+_MIN_SHARE_READ, _SLACK_SECONDS = 0.9, 5
 
 
 class Shot(NamedTuple):
@@ -45,10 +47,12 @@ def list_shots(
 def _moments(path: str, shrink: Callable[[Pixels], Pixels], check_open: Callable[[], None]) -> Iterator[Shot]:
     """Leaves out a frame that shows an earlier scene again, such as the empty road between two cars."""
     earlier = deque[Scene](maxlen=_N_REMEMBERED_SCENES)
-    selector = FrameSelector(False, _SECONDS_BETWEEN_MOMENTS, check_open)
-    with closing(frames_to_watch(Path(path), "rgb", selector)) as frames:
-        for frame in frames:
-            scene = Scene(pixels := shrink(frame.read()))
+    selector, last_time = FrameSelector(False, _SECONDS_BETWEEN_MOMENTS, check_open), 0.0
+    with video_file(path) as video, closing(VideoReader(video)) as reader:
+        for frame in selector.sample(frame for frame in reader.frames()):
+            scene, last_time = Scene(pixels := shrink(frame.read())), frame.time
             if not any(map(scene.resembles, earlier)):
                 earlier.appendleft(scene)
                 yield Shot(pixels, time=round(frame.time, 3))
+    if reader.is_damaged or last_time + _SLACK_SECONDS < _MIN_SHARE_READ * reader.stated_seconds:
+        raise ImageError(f"Only a part of {video.name} could be read. It may be damaged or cut short.")

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from llamavision import _core
-from llamavision._cancellation import check_cancelled, poll
+from llamavision._cancellation import check_cancelled
 from llamavision._core import Floats
 from llamavision._engine.job import Job
 from llamavision._gguf.embedder import TOKEN_TABLE, TOKENIZER, EmbedderFile, TowerName
@@ -130,14 +130,15 @@ class Siglip:
 
     @contextmanager
     def _taking_turn(self, call: Job[Any]) -> Iterator[None]:
-        poll(lambda seconds: self._turn.acquire(timeout=seconds))
-        try:
-            self._computing_for = call
-            self.check_usable()
-            yield
-        finally:
-            self._computing_for = None
-            self._turn.release()
+        """Only worker threads wait here. They set no timeout, which would cost them their place in line."""
+        with self._turn:
+            try:
+                self._computing_for = call
+                check_cancelled()
+                self.check_usable()
+                yield
+            finally:
+                self._computing_for = None
 
     def _run(self, name: TowerName, inputs: Floats) -> Floats:
         if name not in self.towers:

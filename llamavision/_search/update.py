@@ -4,7 +4,7 @@ import os
 import stat
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -76,13 +76,19 @@ class _Changes:
             is_empty = is_folder and not found and not os.listdir(root)  # noqa: PTH208
         except OSError as error:
             raise ImageError(f"Cannot list the folder {os.fsdecode(root)}: {error.strerror}.") from error
-        if is_empty and stored:
+        if is_empty and stored:  # as when its disk is not mounted
             with index.writing():
                 index.mark_away(root)
             return
-        for path in found:
-            known = stored.pop(path, None)
-            if known is None or (known.error and (retry_errors or not is_folder)):
+        # Where a disk ignores case, a file's old name still works after only its case has changed.
+        unlisted = stored.keys() - found
+        lowered = {path.lower() for path in found} if unlisted else set()
+        gone = {path for path in unlisted if path.lower() in lowered or _is_gone(path)}
+        self.gone |= gone
+        # The listing leaves out a hidden file, which may have been added by its own name.
+        for path in [*found, *sorted(unlisted - gone)]:
+            known = stored.get(path)
+            if known is None or (known.error and retry_errors):
                 self.pending[path] = None
             elif known.is_away or not known.fingerprint.stat or known.fingerprint.stat != stat_of(path):
                 self.pending[path] = known
@@ -90,9 +96,6 @@ class _Changes:
                 self.errors[path] = known.error
             else:
                 self.unchanged.add(path)
-        # Where a disk ignores case, a file's old name still works after only its case has changed.
-        lowered = {path.lower() for path in found} if stored else set()
-        self.gone.update(path for path in stored if path.lower() in lowered or _is_gone(path))
 
 
 @dataclass
@@ -101,7 +104,12 @@ class _File:
     reading: Reading
     views: list[View] | None = None  # None unless it is being embedded
     error: str | None = None
+    is_at_fault: bool = True  # False if its error is the machine's, such as a missing extra
     n_unfinished: int = 1  # its shots that are not embedded yet, and one more until all are listed
+
+    def fail(self, error: ImageError) -> None:
+        self.error = self.error or str(error)
+        self.is_at_fault &= not isinstance(error.__cause__, ImportError | MemoryError)
 
 
 class _Indexer:
@@ -119,26 +127,41 @@ class _Indexer:
         self._committed_at = time.monotonic()
 
     def run(self) -> None:
+        # A copy of a file that is under way waits until the end, so that it can reuse that file's vectors.
+        copies: list[_File] = []
+        self._index_each(self._first_copies(copies))
+        self._index_each(copies)
+
+    def _first_copies(self, later_copies: list[_File]) -> Iterator[_File]:
+        seen = set()
+        for paths in batched(self._pending, self._siglip.batch_size("image")):
+            self._step(paths[0])
+            readings = on_threads(self._call, Reading, list(map(os.fsdecode, paths)), self._siglip.threads)
+            for file in map(_File, paths, readings):
+                if (sha256 := file.reading.fingerprint.sha256) in seen:
+                    later_copies.append(file)
+                else:
+                    seen.add(sha256)
+                    yield file
+
+    def _index_each(self, files: Iterable[_File]) -> None:
+        def images() -> Iterator[ImageSource]:
+            for file in files:
+                if self._needs_embedding(file):
+                    yield from self._images_of(file)
+                self._count_down(file)
+
         try:
-            for vector in embed_each(self._siglip, self._images(), self._call):
+            for vector in embed_each(self._siglip, images(), self._call):
                 file, shot = self._shots.popleft()
                 assert file.views is not None
                 if isinstance(vector, ImageError):
-                    file.error = file.error or str(vector)
+                    file.fail(vector)
                 elif shot.time is None or not file.views or vector @ file.views[-1].vector < _SAME_MOMENT:
                     file.views.append(View(vector, shot.time, shot.page, shot.text))
                 self._count_down(file)
         finally:
             self._commit()
-
-    def _images(self) -> Iterator[ImageSource]:
-        for paths in batched(self._pending, self._siglip.batch_size("image")):
-            self._step(paths[0])
-            readings = on_threads(self._call, Reading, list(map(os.fsdecode, paths)), self._siglip.threads)
-            for file in map(_File, paths, readings):
-                if self._needs_embedding(file):
-                    yield from self._images_of(file)
-                self._count_down(file)
 
     def _needs_embedding(self, file: _File) -> bool:
         known, sha256 = self._pending[file.path], file.reading.fingerprint.sha256
@@ -156,7 +179,7 @@ class _Indexer:
         file.views = []
         for shot in list_shots(os.fsdecode(file.path), self._siglip.fit, partial(self._step, file.path)):
             if isinstance(shot, ImageError):
-                file.error = file.error or str(shot)
+                file.fail(shot)
             else:
                 file.n_unfinished += 1
                 self._shots.append((file, shot))
@@ -185,19 +208,29 @@ class _Indexer:
         self.errors |= {file.path: file.error for file in finished if file.error}
         self.n_embedded += sum(file.views is not None for file in finished if not file.error)
         self.n_reused += sum(file.views is None for file in finished if not file.error)
-        # A file that cannot be opened keeps what the index has for it, as its disk may come back.
-        if readable := [(file, sha256) for file in finished if (sha256 := file.reading.fingerprint.sha256)]:
+        if finished:
             with self._index.writing():
-                for file, sha256 in readable:
-                    if file.views is not None:
-                        self._index.store_contents(sha256, file.views, file.error)
-                    self._index.store_file(file.path, file.reading.fingerprint)
+                for file in finished:
+                    self._store(file)
         self._committed_at = time.monotonic()
+
+    def _store(self, file: _File) -> None:
+        fingerprint = file.reading.fingerprint
+        if fingerprint.sha256 is None:
+            self._index.mark_away(file.path)
+        elif not file.is_at_fault:
+            self._index.remove_files([file.path])  # so that it is tried again
+        else:
+            if file.views is not None:
+                self._index.store_contents(fingerprint.sha256, file.views, is_whole=not file.error)
+            self._index.store_file(file.path, fingerprint, file.error)
 
 
 def _is_gone(path: bytes) -> bool:
     """A file that merely cannot be reached, as in a folder that may not be read, is not gone."""
     try:
-        return stat.S_ISDIR(os.lstat(path).st_mode)
+        # A folder that has become a link is indexed under its real name.
+        folder = os.path.dirname(path)  # noqa: PTH120 (it is bytes)
+        return stat.S_ISDIR(os.lstat(path).st_mode) or os.path.realpath(folder) != folder
     except OSError as error:
         return isinstance(error, FileNotFoundError | NotADirectoryError)

@@ -1,7 +1,8 @@
 """Chooses the pages to show for a question, when whole documents do not fit the context."""
 
-from collections.abc import Sequence
-from typing import Any, TypeGuard
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from llamavision._media.documents.document import Document, Page
 from llamavision._media.documents.word_search import rank_texts
@@ -11,36 +12,46 @@ from llamavision._tasks.task import Pipeline, Task
 # A page that does not hold the answer costs time and misleads a small model, so only close rivals are shown.
 _MAX_PAGES, _MIN_SHARE_OF_BEST = 3, 0.7
 _ANSWER_TOKENS = 256
+_NAMED_PAGE = re.compile(r"\bpage (\d{1,6})\b", re.IGNORECASE)
 
 
-def is_long_document(image: object) -> TypeGuard[Document]:
-    return isinstance(image, Document) and len(image) > 1
-
-
-def with_best_pages(
+def choose_pages(
     pipeline: Pipeline, task: Task[Any], question: str, images: Sequence[ImageLike]
-) -> list[ImageLike] | None:
-    """The images, with each long document replaced by those of its pages that fit the question best.
+) -> dict[int, list[Page]] | None:
+    """Cuts documents down to their best pages, longest first, until the prompt fits.
 
-    It returns None if no page has any of the question's words.
+    Returns the pages by their document's index in `images`. It returns None if there is no way to choose: a
+    scan would have to be cut, or no page has any of the question's words.
     """
-    long = list(filter(is_long_document, images))
-    pages = [page for document in long for page in document]
-    scores = rank_texts((text for document in long for text in document._texts), question)
-    if not scores:
+    documents = {index: one for index, one in enumerate(images) if isinstance(one, Document) and len(one) > 1}
+    chosen: dict[int, list[Page]] = {}
+    size = pipeline.engine.context_size
+
+    def fits() -> bool:
+        prompt = task.build(pipeline, task.read(pipeline, question, with_pages(images, chosen)))
+        return prompt.n_tokens + (task.params.max_tokens or _ANSWER_TOKENS) <= size
+
+    for index in sorted(documents, key=lambda index: -len(documents[index])):
+        chosen[index] = _best_pages(documents[index], question)
+        if not chosen[index] and not any(map(str.strip, documents[index]._texts)):
+            return None
+        while len(chosen[index]) > 1 and not fits():
+            chosen[index].pop()
+        if fits():
+            break
+    if all(index in chosen and not chosen[index] for index in documents):
         return None
-    lowest = _MIN_SHARE_OF_BEST * max(scores.values())
-    best = [pages[index] for index, score in scores.items() if score >= lowest][:_MAX_PAGES]
+    return {index: sorted(chosen[index], key=lambda page: page.number) for index in sorted(chosen)}
 
-    def showing(chosen: list[Page]) -> list[ImageLike]:
-        shown: list[ImageLike] = []
-        for image in images:
-            shown += [page for page in image if page in chosen] if is_long_document(image) else [image]
-        return shown
 
-    room = pipeline.engine.context_size - (task.params.max_tokens or _ANSWER_TOKENS)
-    while (
-        len(best) > 1 and task.build(pipeline, task.read(pipeline, question, showing(best))).n_tokens > room
-    ):
-        best.pop()
-    return showing(best)
+def with_pages(images: Sequence[ImageLike], chosen: Mapping[int, Sequence[Page]]) -> list[ImageLike]:
+    return [one for index, image in enumerate(images) for one in chosen.get(index, [image])]
+
+
+def _best_pages(document: Document, question: str) -> list[Page]:
+    numbers = set(map(int, _NAMED_PAGE.findall(question)))
+    if named := [page for page in document if page.number in numbers]:
+        return named
+    scores = rank_texts(document._texts, question)
+    lowest = _MIN_SHARE_OF_BEST * max(scores.values(), default=0)
+    return [document[index] for index, score in scores.items() if score >= lowest][:_MAX_PAGES]

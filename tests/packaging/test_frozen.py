@@ -37,6 +37,9 @@ try:
     lv.read_image(page)
 except lv.ImageError as error:
     print(error)
+with lv.Index("index.db", lv.load_embedder("embedder.gguf")) as index:
+    index.add("dated.png", progress=False)
+    print(index.search("a date", min_score=-2)[0].path.name)
 print(*[device.name for device in lv.devices()])
 """
 # These only make freezing slow.
@@ -54,7 +57,7 @@ UNUSED = [
 
 @pytest.mark.packaging
 @pytest.mark.real
-def test_a_frozen_app_answers_and_keeps_its_limits(tmp_path):
+def test_a_frozen_app_answers_and_keeps_its_limits(tmp_path, tiny_embedder_file):
     (tmp_path / "app.py").write_text(APP)
     files = lv.download(SMOLVLM, progress=False)
     (tmp_path / "model").mkdir()
@@ -68,11 +71,13 @@ def test_a_frozen_app_answers_and_keeps_its_limits(tmp_path):
     offline = os.environ | caches | {"HF_HUB_OFFLINE": "1"}
     (tmp_path / "endless.pdf").write_bytes(endless())
     Image.fromarray(receipt("Date: 03/04/2025")).save(tmp_path / "dated.png")
+    shutil.copy(tiny_embedder_file(), tmp_path / "embedder.gguf")
     command = [tmp_path / "dist/app/app", CAT, KNOWN["hidden left recursion"]["grammar"]]
     printed = subprocess.check_output(command, stderr=subprocess.STDOUT, cwd=tmp_path, env=offline, text=True)
     assert not (tmp_path / "cache").exists()
-    answer, constrained, date, costly, slow, devices = printed.splitlines()
+    answer, constrained, date, costly, slow, hit, devices = printed.splitlines()
     assert "cat" in answer.lower()
+    assert hit == "dated.png"
     assert constrained in ("Yes", "No")
     assert date == "2025-04-03"  # Reading the day first needs Babel's locale data in the frozen app.
     assert ("too costly" in costly, "took over 1 seconds" in slow) == (True, True)

@@ -37,14 +37,15 @@ def test_it_prints_scores_and_paths_and_keeps_its_index_in_the_cache(search, alb
 
 def test_only_the_text_tower_is_loaded_when_nothing_has_changed(search, album, monkeypatch):
     album("1.png", "sub/2.png").joinpath("bad.jpg").write_text("bad")
-    search("album", "a dog")
+    with pytest.warns(UserWarning, match="bad.jpg"):
+        search("album", "a dog")
     loaded, load = [], Siglip._load
     monkeypatch.setattr(Siglip, "_load", lambda self, name: loaded.append(name) or load(self, name))
     os.rename("album", "renamed")  # noqa: PTH104
     assert search("renamed/sub", "a", "dog", "--min-score", -2).out.split("\t")[1] == "renamed/sub/2.png\n"
-    result = search("renamed", "a dog", "--min-score", -2)
+    with pytest.warns(UserWarning, match="Cannot find a picture in .*bad.jpg"):
+        result = search("renamed", "a dog", "--min-score", -2)
     assert (loaded, result.status, len(result.out.splitlines())) == (["text", "text"], 0, 2)
-    assert "warning: Cannot find a picture in" in result.err
 
 
 def test_json_and_the_sheet_have_moments_and_pages(search, album):
@@ -99,9 +100,9 @@ def test_it_searches_what_there_is_while_another_run_indexes(search, album, monk
         held = []
         search("album", "a", "--index", "mine.db")
     album("3.png")
-    with locked(held[0]):
+    with locked(held[0]), pytest.warns(UserWarning, match="hits may be missing"):
         result = search("album", "a", "--min-score", -2, "--index", "mine.db")
-    assert (len(result.out.splitlines()), "hits may be missing" in result.err) == (2, True)
+    assert len(result.out.splitlines()) == 2
 
 
 @pytest.mark.parametrize(
@@ -110,6 +111,9 @@ def test_it_searches_what_there_is_while_another_run_indexes(search, album, monk
         (["a dog", "album"], "The folder comes first"),
         (["album", " "], "There is no query"),
         (["album", "absent.jpg"], "Cannot open"),
+        (["album", "my absent.jpg"], "Cannot open"),
+        (["album", "a", "--no-update"], "Leave out --no-update"),
+        (["album", "a", "--min-score", "nan"], "--min-score"),
         (["empty", "a"], "no pictures, videos or PDFs"),
         (["album", "a", "-n", 0], "--limit"),
         (["album", "a", "--sheet", "album/1.png"], "not an earlier sheet"),

@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,9 +15,10 @@ from PIL import Image, ImageDraw
 import llamavision as lv
 from llamavision._search import ranking
 from llamavision.ray import Embed
-from tests.documents.samples import drawn
+from tests.documents.samples import drawn, noisy_tiff
 from tests.media.videos import with_noise, write_video
 from tests.pictures import CAT, COFFEE, PHOTOS, ROCKET, patches
+from tests.robustness.calls import JUNK
 
 # Prints a line whenever it has stored some more, and waits for one in return.
 ADDING = """
@@ -147,12 +149,72 @@ def test_a_file_that_changes_while_it_is_read_is_not_stored(index, album):
 
 
 def test_kinds_whose_extra_is_missing_wait_for_it(index, album, monkeypatch):
-    write_video((folder := album("1.png")) / "clip.mp4", [patches(2)])
+    video = write_video((folder := album("1.png")) / "clip.mp4", [patches(2)])
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "av", None)
         with pytest.warns(UserWarning, match=r"Leaving out videos \(1\).*\[video\]"):
             assert add(index, folder) == (1, 0, 0, 0)
+        assert "needs PyAV" in index.add(video, progress=False).errors[video]
     assert add(index, folder) == (1, 1, 0, 0)
+
+
+def test_copies_are_embedded_once_and_each_bad_copy_has_its_own_error(index, album):
+    folder = album(*(f"{letter}/1.png" for letter in "abcde"))
+    for name in "a.jpg", "b.pdf", "c.mp4":
+        (folder / name).touch()
+    assert add(index, folder) == (1, 4, 0, 3)
+    assert [path.name in error for path, error in index.errors.items()] == [True] * 3
+
+
+def test_files_that_the_listing_leaves_out_are_kept_right(index, album, settled):
+    folder = album("year/1.png", ".private/2.png", "../target3.png")
+    (folder / "link.png").symlink_to("../target3.png")
+    add(index, [folder, folder / ".private"])
+    assert [found(index, 2, within=one) for one in (folder, folder / ".private", None)] == [
+        [],
+        ["2.png"],
+        ["2.png"],
+    ]
+
+    (folder / "year").symlink_to((folder / "year").rename(folder / "old"))
+    Image.fromarray(patches(4)).save(folder / ".private" / "2.png")
+    (folder / "../target3.png").unlink()
+    assert add(index, folder) == (1, 1, 1, 1)
+    assert [found(index, seed) for seed in (1, 2, 3, 4)] == [["1.png"], [], [], ["2.png"]]
+
+
+def test_a_small_folder_is_found_behind_many_better_hits(index, album, monkeypatch):
+    monkeypatch.setattr(ranking, "_N_UNFILTERED_VIEWS", 2)
+    add(index, folder := album(*(f"{seed}.png" for seed in range(9)), "few/10.png", "few/11.png"))
+    every = index.search(patches(0), min_score=-2, limit=99)
+    assert len(every) == 11
+    assert index.search(patches(0), min_score=-2, within=folder / "few") == [
+        hit for hit in every if hit.path.parent.name == "few"
+    ]
+
+
+def test_a_wait_for_anothers_lock_can_be_ended(index, monkeypatch):
+    with closing(sqlite3.connect(index._path, isolation_level=None)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        with monkeypatch.context() as patch:
+            patch.setattr("llamavision._search.index_file._BUSY_SECONDS", 0)
+            with pytest.raises(lv.BusyError, match="locked"):
+                index.search("a")
+        threading.Timer(0.3, index.close).start()
+        with pytest.raises(lv.IndexFileError, match="closed"):
+            index.search("a")
+
+
+@pytest.mark.parametrize("name", ["cut.mkv", "zeroed.mp4"])
+def test_a_damaged_video_is_recorded_and_its_moments_keep_their_times(index, tmp_path, name):
+    frames = [with_noise(patches(n // 10), n) for n in range(400)]
+    data = bytearray(write_video(video := tmp_path / name, frames).read_bytes())
+    fifth = len(data) // 5
+    data[2 * fifth : 3 * fifth] = bytes(fifth)
+    video.write_bytes(data[: 2 * fifth] if name == "cut.mkv" else data)
+    assert "Only a part" in index.add(video, progress=False).errors[video]
+    for second in [5] if name == "cut.mkv" else [5, 35]:
+        assert index.search(patches(second))[0].time == pytest.approx(second, abs=0.5)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
@@ -304,6 +366,44 @@ def test_bad_arguments_get_a_typed_error(index, call, error):
         call(index)
 
 
+def test_no_argument_gives_anything_but_a_result_or_a_typed_error(
+    index, embedder, tiny_embedder_file, tmp_path, monkeypatch
+):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    batch = Embed(model=tiny_embedder_file(), load={"threads": 1})({"path": ["a.png"], "image": [CAT]})
+    calls = [
+        embedder.embed_images,
+        embedder.embed_texts,
+        index.search,
+        index.add,
+        index.remove,
+        index.add_vectors,
+    ]
+    calls += [lambda one: lv.Index(one, embedder), lambda one: embedder.classify(CAT, one)]
+    calls += [
+        lambda one, name=name: index.search("a", **{name: one}) for name in ("limit", "min_score", "within")
+    ]
+    calls += [lambda one, name=name: index.add_vectors(batch | {name: [one]}) for name in batch]
+    calls += [
+        lambda one: index.add(CAT, retry_errors=one, progress=False),
+        lambda one: index.add_vectors(batch, path_column=one),
+    ]
+    settings = "revision", "device", "threads", "accelerate", "precision", "progress"
+    calls += [
+        lambda one, name=name: lv.load_embedder(tiny_embedder_file(), **{name: one}) for name in settings
+    ]
+    untyped = []
+    for (number, call), junk in product(enumerate(calls), JUNK):
+        try:
+            call(junk)
+        except lv.Error:
+            pass
+        except Exception as error:
+            untyped.append(f"call {number}, {junk!r:.40}: {error!r:.80}")
+    assert untyped == []
+
+
 def test_an_index_takes_the_vectors_of_ray(index, album, tiny_embedder_file):
     folder = album("1.png", "2.png", "3.png")
     paths = [str(folder / name) for name in ("1.png", "2.png", "3.png", "bad.png", "none.png")]
@@ -325,6 +425,10 @@ def test_an_index_takes_the_vectors_of_ray(index, album, tiny_embedder_file):
     ]:
         with pytest.raises(error):
             index.add_vectors(batch | change)
+    (scan := folder / "scan.tif").write_bytes(noisy_tiff(3))
+    with pytest.warns(UserWarning, match="Only the first page"):
+        index.add_vectors(embed({"path": [scan], "image": [scan]}))
+    assert (add(index, scan), count_views(index)) == ((1, 0, 0, 0), 6)
     with pytest.raises(lv.PromptError, match="overwrite the column"):
         embed(batch)
 
@@ -356,5 +460,8 @@ def test_the_real_embedder_finds_what_is_there_and_nothing_else(tmp_path):
             query for query in ("a giraffe", "a beach", "a bicycle", "tax return deadline") if search(query)
         ] == []
         assert count_views(index) <= 8
+        (tmp_path / "manual.pdf").write_bytes(drawn("Use cat to print a file."))
+        index.add(tmp_path / "manual.pdf", progress=False)
+        assert search("cat") == [("cat.png", None), ("manual.pdf", 1)]
     with pytest.raises(lv.ModelError, match="closed"):
         index._embedder.embed_texts("a")

@@ -8,7 +8,7 @@ import llamavision as lv
 from llamavision._cli import flags, inputs, output
 from llamavision._tasks.ask import Ask
 from llamavision._tasks.extract.findings import why_unread
-from llamavision._tasks.long_documents import is_long_document, with_best_pages
+from llamavision._tasks.long_documents import choose_pages, with_pages
 from llamavision._tasks.task import Task
 
 
@@ -47,16 +47,17 @@ def run_ask(arguments: Namespace) -> None:
             lv.Clip(video, max_frames=arguments.max_frames, start=arguments.start, end=arguments.end)
         )
 
-    chosen = None
+    shown: dict[str, list[int]] = {}
     with flags.load_model(arguments) as model:
         try:
             result = _answer(model, task, question, images, arguments)
         except lv.ContextOverflowError as error:
             chosen = _choose_pages(model, task, question, images, error)
-            result = _answer(model, task, question, chosen, arguments)
+            shown = {pictures[index]: [page.number for page in pages] for index, pages in chosen.items()}
+            _report_pages(shown)
+            result = _answer(model, task, question, with_pages(images, chosen), arguments)
     if arguments.json:
-        pages = [one.number for one in chosen or () if isinstance(one, lv.Page)]
-        output.print_json(task.to_json(result) | ({"pages": pages} if pages else {}))
+        output.print_json(task.to_json(result) | ({"pages": shown} if shown else {}))
     else:
         for words, chance in task.chances(result):
             print(f"{chance:.3f}  {': '.join(words)}")
@@ -83,21 +84,28 @@ def _choose_pages(
     question: str | None,
     images: list[lv.ImageLike],
     overflow: lv.ContextOverflowError,
-) -> list[lv.ImageLike]:
-    """Replaces each long document by its pages that fit the question best, and says which those are."""
-    if not any(map(is_long_document, images)):
+) -> dict[int, list[lv.Page]]:
+    if not any(isinstance(image, lv.Document) and len(image) > 1 for image in images):
         raise overflow
-    problem = f"The pages need {overflow.needed:,} tokens, and the context holds {overflow.available:,}"
-    chosen = with_best_pages(model._pipeline, task, question, images) if question else None
-    if chosen is None:
-        why = ". No page's text has the question's words, and a scan has no text" if question else ""
-        message = (
-            f"{problem}{why}. Choose a few pages with --pages, or ask about each with llamavision batch."
+    if question and (chosen := choose_pages(model._pipeline, task, question, images)):
+        return chosen
+    raise lv.ContextOverflowError(
+        f"The pages need {overflow.needed:,} tokens, and the context holds {overflow.available:,}. "
+        + "The question's words lead to no page, or the document is a scan with no text. " * bool(question)
+        + "Choose a few pages with --pages, or ask about each with llamavision batch.",
+        overflow.needed,
+        overflow.available,
+    )
+
+
+def _report_pages(shown: dict[str, list[int]]) -> None:
+    for name, numbers in shown.items():
+        pages = f"page{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+        seen = f"only {pages}, chosen by" if numbers else "none of it, as no page has"
+        print(
+            f"llamavision: {name:.200} does not fit the context. The model sees {seen} the question's words.",
+            file=sys.stderr,
         )
-        raise lv.ContextOverflowError(message, overflow.needed, overflow.available)
-    pages = ", ".join(f"page {one.number} of {one._pages.name}" for one in chosen if isinstance(one, lv.Page))
-    print(f"llamavision: {problem}. The model sees only the best for the question: {pages}.", file=sys.stderr)
-    return chosen
 
 
 def _split(words: list[str]) -> tuple[list[str], str]:

@@ -1,8 +1,10 @@
 """`llamavision search FOLDER QUERY`"""
 
-import hashlib
+import math
 import os
 import sys
+import warnings
+import zlib
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -12,9 +14,12 @@ import llamavision as lv
 from llamavision._checks import check_number
 from llamavision._cli import flags, inputs, output
 from llamavision._files import has_contents, locked
+from llamavision._runs.scan import FILE_SUFFIXES
 from llamavision._search import sheet
 from llamavision._search.embedder import DEFAULT_EMBEDDER
 from llamavision._search.index import indexes_folder
+
+_LOAD_FLAGS = ("revision", "device", "threads", "accelerate", "precision")
 
 
 def add_search_arguments(parser: ArgumentParser) -> None:
@@ -42,31 +47,20 @@ def add_search_arguments(parser: ArgumentParser) -> None:
 def run_search(arguments: Namespace) -> None:
     _check(arguments)
     query, folder = _read_query(" ".join(arguments.query)), arguments.folder.absolute()
-    settings = {
-        name: getattr(arguments, name)
-        for name in ("revision", "device", "threads", "accelerate", "precision")
-    }
-    with (
-        lv.load_embedder(arguments.model, progress=not arguments.quiet, **settings) as embedder,
+    settings = {name: getattr(arguments, name) for name in _LOAD_FLAGS}
+    with lv.load_embedder(arguments.model, progress=not arguments.quiet, **settings) as embedder:
         # All folders share one index, so a subfolder or a renamed folder is not embedded again.
-        lv.Index(arguments.index or indexes_folder() / f"{embedder.fingerprint}.sqlite", embedder) as index,
-    ):
-        if arguments.update:
-            _update(index, folder, arguments)
-        hits = index.search(query, limit=arguments.limit, min_score=arguments.min_score, within=folder)
-    # The paths are printed as the folder was typed.
-    paths = [
-        arguments.folder / hit.path.relative_to(folder.resolve()) if folder.is_dir() else arguments.folder
-        for hit in hits
-    ]
-    if arguments.json:
-        output.print_json([asdict(hit) | {"path": str(path)} for hit, path in zip(hits, paths, strict=True)])
-    else:
-        for hit, path in zip(hits, paths, strict=True):
-            cells = f"{hit.score:.3f}", _printable(str(path)), sheet.describe_place(hit)
-            print(*filter(None, cells), sep="\t", flush=True)
-    if not hits:
-        print("llamavision: nothing fits the query. --min-score 0 shows what comes nearest.", file=sys.stderr)
+        path = arguments.index or indexes_folder() / f"{embedder.fingerprint}.sqlite"
+        with lv.Index(path.absolute(), embedder) as index:
+            if arguments.update:
+                _update(index, folder, arguments)
+            hits = index.search(query, limit=arguments.limit, min_score=arguments.min_score, within=folder)
+            if not hits and not index.search(query, limit=1, min_score=-math.inf, within=folder):
+                remedy = "" if arguments.update else " Leave out --no-update."
+                raise lv.ImageError(
+                    f"The index has no pictures, videos or PDFs of {arguments.folder}.{remedy}"
+                )
+    _print_hits(hits, arguments.folder, arguments.json)
     if arguments.sheet:
         sheet.draw_sheet(hits, arguments.sheet)
 
@@ -77,6 +71,7 @@ def _check(arguments: Namespace) -> None:
             f"There is no folder {arguments.folder}. The folder comes first, and then the query."
         )
     check_number("--limit", arguments.limit, int, 1)
+    check_number("--min-score", arguments.min_score or 0, float, -math.inf)
     if (target := arguments.sheet) is None:
         return
     check_number("With --sheet, --limit", arguments.limit, int, 1, sheet.MAX_HITS)
@@ -93,32 +88,42 @@ def _read_query(words: str) -> lv.ImageSource:
         return sys.stdin.buffer.read()
     if not words.strip():
         raise lv.PromptError('There is no query. Try: llamavision search photos "a dog on grass"')
-    if not (set(words) & set("./") and inputs.names_picture(words)):
-        return words
-    return lv.Document(inputs.literal(words))[0]
+    has_suffix = words.lower().endswith(FILE_SUFFIXES)
+    if has_suffix or (("/" in words or "." in words) and inputs.names_picture(words)):
+        return lv.Document(inputs.literal(words))[0]
+    return words
 
 
 def _update(index: lv.Index, folder: Path, arguments: Namespace) -> None:
+    """Two runs on one folder would do the same work twice, so the second only searches."""
     with ExitStack() as stack:
-        work = hashlib.sha256(os.fsencode(f"{index!r} {folder.resolve()}")).hexdigest()[:16]
+        key = zlib.crc32(os.fsencode(folder.resolve()))
         try:
-            stack.enter_context(locked(indexes_folder() / work))
+            stack.enter_context(locked(index._path.with_name(f"{index._path.name}-{key:08x}")))
         except lv.BusyError:
-            print(
-                "llamavision: another search is indexing this folder, so hits may be missing.",
-                file=sys.stderr,
-            )
+            warnings.warn("Another search is indexing this folder, so hits may be missing.", stacklevel=1)
             return
         update = index.add(folder, retry_errors=arguments.retry_errors, progress=not arguments.quiet)
     errors = list(update.errors.values())
-    if not (update.embedded or update.reused or errors):
-        raise lv.ImageError(f"There are no pictures, videos or PDFs to search in {arguments.folder}.")
-    for error in errors if arguments.verbose else errors[:1]:
-        print(f"llamavision: warning: {error}", file=sys.stderr)
     if len(errors) > 1 and not arguments.verbose:
-        print(
-            f"llamavision: warning: {len(errors):,} files could not be read. -v lists them.", file=sys.stderr
-        )
+        errors = [f"{errors[0]} In all, {len(errors):,} files have errors, which -v lists."]
+    for error in errors:
+        warnings.warn(error, stacklevel=1)
+
+
+def _print_hits(hits: list[lv.Hit], folder: Path, as_json: bool) -> None:
+    """A path begins as the folder was typed."""
+    paths = [
+        str(folder / hit.path.relative_to(folder.resolve()) if folder.is_dir() else folder) for hit in hits
+    ]
+    if as_json:
+        output.print_json([asdict(hit) | {"path": path} for hit, path in zip(hits, paths, strict=True)])
+    else:
+        for hit, path in zip(hits, paths, strict=True):
+            cells = f"{hit.score:.3f}", _printable(path), sheet.describe_place(hit)
+            print(*filter(None, cells), sep="\t", flush=True)
+    if not hits:
+        print("llamavision: nothing fits the query. --min-score 0 shows what comes nearest.", file=sys.stderr)
 
 
 def _printable(name: str) -> str:

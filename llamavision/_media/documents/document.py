@@ -200,7 +200,8 @@ class _PdfPages(Pages):
 
     def __init__(self, stored: StoredFile, dpi: float | None, password: str | None) -> None:
         if not (find_spec("pypdfium2") and find_spec("pypdf")):
-            raise ImageError(f"Reading {stored.name} needs pdfium and pypdf. {extra_advice('documents')}")
+            problem = f"Reading {stored.name} needs pdfium and pypdf. {extra_advice('documents')}"
+            raise ImageError(problem) from ModuleNotFoundError("pypdfium2 or pypdf")
         self.name, self._stored, self._dpi, self._password = stored.name, stored, dpi, password
         self._key = uuid.uuid4()
         with stored.open() as file:
@@ -380,6 +381,8 @@ class Document(Sequence[Page]):
         """
         limit = check_number("limit", limit, int, 1)
         word_search.check_query(query)
+        if not any(map(str.strip, self._texts)):
+            warnings.warn(f"No page of {self._pages.name} has any text to search.", stacklevel=2)
         return [self[index] for index in list(word_search.rank_texts(self._texts, query))[:limit]]
 
     @cached_property

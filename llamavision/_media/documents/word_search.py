@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from llamavision.errors import PromptError
 
-# The tokenizer drops accents, and the endings of English words. An index stores what it and `_split` give.
+# The tokenizer drops the endings of English words. An index stores what it and `_split` give.
 CREATE_TABLE = """
     CREATE VIRTUAL TABLE page_words
-    USING fts5(words, tokenize = "porter unicode61 remove_diacritics 2 categories 'L* N* M*'")
+    USING fts5(words, tokenize = "porter unicode61 remove_diacritics 0 categories 'L* N* M*'")
 """
 _MAX_QUERY_CHARACTERS = 100_000
 _MAX_QUERY_WORDS = 200
@@ -24,6 +24,8 @@ _NEAR_WORDS = 4
 # Thai, Lao, Myanmar, Khmer, Japanese, Chinese and Korean. Spaces do not divide their words, so each character
 # is stored as a word, and a query looks for pairs of them.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]")
+# The accents of Latin, Greek and Cyrillic, and the vowel marks of Hebrew and Arabic, which people leave out.
+_ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f]")
 # A hyphen at the end of a line may divide one word or join two, so both readings are kept.
 _BROKEN_WORD = re.compile(r"\b(\w+)[-\u00ad] ?\n(\w+)")
 # A document seldom has the words that make a question, so they would count as the most telling ones.
@@ -67,9 +69,9 @@ def match_pages(database: sqlite3.Connection, query: str) -> dict[int, Match]:
     for first, second in pairwise(terms):
         find(f'"{first} {second}"')
         n_near.update(find(f'NEAR("{first}" "{second}", {_NEAR_WORDS})'))
-    n_pairs = len(terms) - 1
+    n_pairs = max(1, len(terms) - 1)
     return {
-        key: Match(scores[key], weight / total_weight, n_near[key] / n_pairs if n_pairs else 1)
+        key: Match(scores[key], weight / total_weight, n_near[key] / n_pairs)
         for key, weight in weights.items()
     }
 
@@ -96,11 +98,11 @@ def _terms(query: str) -> list[str]:
     for is_unspaced, group in groupby(words, lambda word: bool(_UNSPACED.match(word))):
         run = list(group)
         terms += map(" ".join, pairwise(run)) if is_unspaced and len(run) > 1 else run
-    return list(dict.fromkeys([term for term in terms if term not in _FILLERS] or terms))
+    return list(dict.fromkeys(term for term in terms if term not in _FILLERS))
 
 
 def _split(text: str) -> list[str]:
-    text = unicodedata.normalize("NFKC", text).casefold()
+    text = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold()))
     text = _BROKEN_WORD.sub(r"\1\2 \1 \2", text).replace("\u00ad", "")
     # The regex \w would cut a word at each vowel sign, in scripts such as Devanagari.
     spaces = {ord(one): " " for one in set(text) if unicodedata.category(one)[0] not in "LNM"}
