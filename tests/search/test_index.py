@@ -385,11 +385,8 @@ def test_no_argument_gives_anything_but_a_result_or_a_typed_error(
         lambda one, name=name: index.search("a", **{name: one}) for name in ("limit", "min_score", "within")
     ]
     calls += [lambda one, name=name: index.add_vectors(batch | {name: [one]}) for name in batch]
-    calls += [
-        lambda one: index.add(CAT, retry_errors=one, progress=False),
-        lambda one: index.add_vectors(batch, path_column=one),
-    ]
-    settings = "revision", "device", "threads", "accelerate", "precision", "progress"
+    calls += [lambda one: index.add_vectors(batch, path_column=one)]
+    settings = "revision", "device", "threads", "precision", "progress"
     calls += [
         lambda one, name=name: lv.load_embedder(tiny_embedder_file(), **{name: one}) for name in settings
     ]
