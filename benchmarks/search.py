@@ -145,7 +145,12 @@ def accuracy(run):
     results = {}
     if PEER_PYTHON:
         with peer("transformers-siglip", run.model) as transformers:
-            results["transformers"] = list(map(np.array, transformers([list(map(str, photos)), texts])[1]))
+            # Its two ways to resize round differently. llamavision resizes with Pillow, as the first does.
+            for name, backend in (
+                ("transformers", "pil"),
+                ("transformers, resizing with torchvision", "torchvision"),
+            ):
+                results[name] = list(map(np.array, transformers([list(map(str, photos)), texts, backend])[1]))
     for precision in "16-bit", "auto":
         with load(run, precision=precision) as embedder:
             results[precision] = embedder.embed_images(list(photos)), embedder.embed_texts(texts)
@@ -166,7 +171,7 @@ def accuracy(run):
             name, f"{top_1(name):.1f}", *(f"{one:.5f}" for one in (images.mean(), images.min(), labels.min()))
         )
         run.expect(abs(top_1(name) - top_1(reference)) <= 1, "top-1 is within one point of transformers'")
-        run.expect(name == "auto" or min(*images, *labels) >= 0.999, "16 bits have a cosine of 0.999")
+        run.expect(name != "16-bit" or min(*images, *labels) >= 0.999, "16 bits have a cosine of 0.999")
 
 
 def cutoff(run):

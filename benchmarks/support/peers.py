@@ -63,18 +63,20 @@ def transformers(repo, model, mmproj, threads, split=True):
 
 
 def transformers_siglip(repo, model, mmproj, threads):
-    """Embeds a list of paths and a list of texts."""
+    """Embeds a list of paths and a list of texts. The request also names the library that resizes."""
     import torch
     from PIL import Image
-    from transformers import AutoModel, AutoProcessor
+    from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
 
-    network, processor = AutoModel.from_pretrained(repo), AutoProcessor.from_pretrained(repo)
+    network, tokenizer = AutoModel.from_pretrained(repo), AutoTokenizer.from_pretrained(repo)
 
     def embed(request):
-        images = [Image.open(path).convert("RGB") for path in request[0]]
-        inputs = processor(images, request[1], padding="max_length", max_length=64, return_tensors="pt")
+        paths, texts, backend = request
+        processor = AutoImageProcessor.from_pretrained(repo, backend=backend)
+        pixels = processor([Image.open(path).convert("RGB") for path in paths], return_tensors="pt")
+        tokens = tokenizer(texts, padding="max_length", max_length=64, return_tensors="pt")
         with torch.inference_mode():
-            output = network(inputs["input_ids"], inputs["pixel_values"])
+            output = network(tokens["input_ids"], pixels["pixel_values"])
         return output.image_embeds.tolist(), output.text_embeds.tolist()
 
     return embed
