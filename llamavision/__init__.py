@@ -26,7 +26,8 @@ from llamavision._generation.reply import (
 from llamavision._gguf.model_files import ModelFiles
 from llamavision._loading.load import load
 from llamavision._loading.plan import Precision
-from llamavision._media.documents.document import Document, Page, PageNumbers
+from llamavision._media.documents.document import Document, Page
+from llamavision._media.documents.page_numbers import PageNumbers
 from llamavision._media.file_sources import FileSource, fetch, is_data_url
 from llamavision._media.frame_sources import WatchSource, check_watch_source
 from llamavision._media.images import Channels, ImageSource, Pixels, read_image

@@ -1,12 +1,13 @@
 """Starts the library's background threads, and keeps them from waiting on each other's properties."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TypeVar
 
-from llamavision.errors import BusyError
+from llamavision.errors import BusyError, ModelError
 
 Value = TypeVar("Value")
 
@@ -21,6 +22,15 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
             f"A thread could not start ({error}). Check this process's limits on threads and memory."
         ) from error
     return thread
+
+
+def check_not_forked(loading_process: int, noun: str) -> None:
+    """`noun` is "model" or "embedder"."""
+    if os.getpid() != loading_process:
+        raise ModelError(
+            f"This {noun} was loaded before a fork, and its threads did not survive it. "
+            f"Load the {noun} in the child, or start processes with the 'spawn' method."
+        )
 
 
 class cached_property(functools.cached_property[Value]):  # noqa: TID251

@@ -25,6 +25,10 @@ class PixelLimitError(ImageError):
     """A picture, or the frames of a video, would have too many pixels."""
 
 
+class MissingResourceError(ImageError):
+    """The file may be sound, but this machine lacks the extra or the memory to read it."""
+
+
 class PromptError(Error, ValueError):
     """A prompt, an option or a constraint is not valid."""
 

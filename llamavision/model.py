@@ -15,7 +15,8 @@ from llamavision._families.processors import Detail
 from llamavision._generation.options import Options, Schema
 from llamavision._generation.reply import Reply, T
 from llamavision._gguf.model_files import ModelFiles
-from llamavision._media.documents.document import Document, Page, PageNumbers
+from llamavision._media.documents.document import Document, Page
+from llamavision._media.documents.page_numbers import PageNumbers
 from llamavision._media.frame_sources import WatchSource
 from llamavision._media.images import Channels, ImageSource
 from llamavision._prompt.encoded_image import EncodedImage

@@ -1,4 +1,4 @@
-"""A file of weights that is still read while its model runs, as one is that llama.cpp has mapped."""
+"""A file of weights that is still read after loading, by llama.cpp's mapping or by the embedder."""
 
 import os
 import weakref

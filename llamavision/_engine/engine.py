@@ -17,7 +17,7 @@ from llamavision._engine.job import Job, Result, Steps
 from llamavision._engine.job_context import JobContext
 from llamavision._engine.kv_cache import KVCache, Slot
 from llamavision._engine.scheduler import Scheduler
-from llamavision._threads import start_thread
+from llamavision._threads import check_not_forked, start_thread
 from llamavision.errors import BusyError, ModelError
 
 # Builds a request's prompt, and returns its job's generator.
@@ -70,11 +70,7 @@ class Engine:
         self._pending: set[Job[Any]] = set()
 
     def check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise ModelError(
-                "This model was loaded before a fork, and its threads did not survive it. "
-                "Load the model in the child, or start processes with the 'spawn' method."
-            )
+        check_not_forked(self._process, "model")
 
     def check_usable(self) -> None:
         self.check_process()

@@ -15,7 +15,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from llamavision._extras import extra_advice
 from llamavision._media import jpeg, pixels, tiff
 from llamavision._media.image_metadata import Metadata, orientation, read_metadata
-from llamavision.errors import ImageError
+from llamavision.errors import ImageError, MissingResourceError
 
 _HEAD_SIZE = 64
 _PIL_NAME = "the PIL image"
@@ -203,7 +203,7 @@ def _reader(head: bytes, name: str) -> type[ImageFile.ImageFile]:
                 reader: type[ImageFile.ImageFile] = getattr(importlib.import_module(module), attribute)
             except ImportError as error:
                 remedy = extra_advice("heic") if kind == "HEIC" else "Run: pip install -U pillow"
-                raise ImageError(f"Reading {name} needs a {kind} decoder. {remedy}") from error
+                raise MissingResourceError(f"Reading {name} needs a {kind} decoder. {remedy}") from error
             return reader
     known = ", ".join(kind for kind, *_ in _READERS)
     hint = hint_for(head) or f"The formats read are {known}; open others with Pillow, and pass the PIL image."

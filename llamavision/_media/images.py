@@ -15,7 +15,7 @@ from llamavision._checks import check_number
 from llamavision._media import image_formats, pixels, tiff
 from llamavision._media.documents.document import Document, Page
 from llamavision._media.file_sources import FileContents, FileSource, check_bytes, open_file, read_contents
-from llamavision.errors import ImageError
+from llamavision.errors import ImageError, MissingResourceError
 
 ImageSource: TypeAlias = FileSource | Image.Image | NDArray[np.generic] | Page
 Pixels: TypeAlias = NDArray[np.uint8]
@@ -68,7 +68,9 @@ def _read(
             warnings.warn(f"Only the first page of {name} was read. For all, use lv.Document.", stacklevel=3)
         return first
     except MemoryError as error:
-        raise ImageError("There is not enough memory to read this image. Shrink it first.") from error
+        raise MissingResourceError(
+            "There is not enough memory to read this image. Shrink it first."
+        ) from error
 
 
 def only_page(image: Page | Document) -> Page:

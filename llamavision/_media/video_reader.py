@@ -23,7 +23,7 @@ from llamavision._extras import extra_advice
 from llamavision._media.images import Pixels
 from llamavision._media.pixels import check_size
 from llamavision._media.tone_mapping import hdr_format, tone_map
-from llamavision.errors import ImageError
+from llamavision.errors import ImageError, MissingResourceError
 
 if TYPE_CHECKING:
     import av
@@ -73,7 +73,7 @@ def import_av() -> None:
     try:
         import av  # noqa: F401
     except ImportError as error:
-        raise ImageError(f"Reading video needs PyAV. {extra_advice('video')}") from error
+        raise MissingResourceError(f"Reading video needs PyAV. {extra_advice('video')}") from error
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from llamavision._media.documents.document import Document
 
 
 class FileKind(NamedTuple):
-    """A kind of file. If it needs an extra, `module` is what that installs, and `reader` is its name."""
+    """A kind of file. It may need an `extra`, which installs `module`. Messages call that `reader`."""
 
     plural: str
     suffixes: tuple[str, ...]

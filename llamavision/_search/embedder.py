@@ -84,11 +84,11 @@ class Embedder(Closing):
     def embed_images(
         self, images: ImageSource | Iterable[ImageSource], *, timeout: float | None = None
     ) -> Floats:
-        """A row of length 1 for each picture, or for each page of a Document. An iterator is read lazily."""
+        """A unit vector for each picture, or for each page of a Document. An iterator is read lazily."""
         return self._run(partial(embed_images, self._siglip, images), timeout)
 
     def embed_texts(self, texts: str | Iterable[str], *, timeout: float | None = None) -> Floats:
-        """A row of length 1 for each text. The model reads only the first 63 tokens of a text."""
+        """A unit vector for each text. The model reads only the first 63 tokens of a text."""
         return self._run(partial(embed_texts, self._siglip, texts), timeout)
 
     def classify(

@@ -24,9 +24,9 @@ from llamavision._search.columns import read_rows
 from llamavision._search.embedder import Embedder, load_embedder
 from llamavision._search.index_file import IndexFile, View, create_index, open_index
 from llamavision._search.ranking import Hit
-from llamavision._search.update import IndexUpdate, update_index
+from llamavision._search.update import IndexUpdate, by_path, update_index
 from llamavision._search.vectors import Vectors
-from llamavision._store.paths import StrPath, cache_folder, writing_in
+from llamavision._store.paths import StrPath, absolute, cache_folder, writing_in
 from llamavision._store.progress import ProgressOption, with_progress
 from llamavision.errors import ImageError, IndexFileError, ModelError, PromptError
 
@@ -58,8 +58,7 @@ class Index(Closing):
     @property
     def errors(self) -> dict[Path, str]:
         """Why each bad file could not be read, or could be read only in part."""
-        errors = self._run(lambda file, _: file.errors())
-        return {Path(os.fsdecode(path)): error for path, error in sorted(errors.items())}
+        return by_path(self._run(lambda file, _: file.errors()))
 
     def add(
         self,
@@ -129,10 +128,8 @@ class Index(Closing):
         root, vectors = None if within is None else _resolve(within), self._open_vectors()
         if isinstance(query, str):
             check_query(query)
-            cutoff, vector = (
-                ranking.text_cutoff(self._embedder._siglip.settings),
-                self._embedder.embed_texts(query)[0],
-            )
+            cutoff = ranking.text_cutoff(self._embedder._siglip.settings)
+            vector = self._embedder.embed_texts(query)[0]
             score = partial(ranking.score_text, vectors=vectors, text=query, vector=vector, cutoff=cutoff)
         else:
             picture = only_page(query) if isinstance(query, Document) else query
@@ -154,7 +151,7 @@ class Index(Closing):
         self._owned.close()
 
     def __len__(self) -> int:
-        """The number of files, with the bad ones."""
+        """The number of files, including those that could not be read."""
         return self._run(lambda file, _: file.count_files())
 
     def __bool__(self) -> bool:
@@ -162,6 +159,11 @@ class Index(Closing):
 
     def __repr__(self) -> str:
         return f"<Index {self._path}{'' if self._vectors else ', closed'}>"
+
+    def _has_anything_within(self, path: StrPath) -> bool:
+        """Whether a search of this file or folder could give a hit, for any query."""
+        root = _resolve(path)
+        return self._run(lambda file, _: any(file.places(view, root) for view in file.views_within(root)))
 
     def _open_vectors(self) -> Vectors:
         if (vectors := self._vectors) is None:
@@ -200,7 +202,7 @@ def _resolve(path: object) -> bytes:
             raise ValueError
     except ValueError:
         raise PromptError(f"This is not the path of a file or a folder: {path!r:.80}.") from None
-    given = Path(os.path.expanduser(os.fsdecode(name)))  # noqa: PTH111 (Path's raises for "~a.png")
+    given = absolute(os.fsdecode(name))
     if os.path.isdir(given) or given.name == "..":  # noqa: PTH112
         return os.fsencode(os.path.realpath(given))
     return os.fsencode(Path(os.path.realpath(given.parent), given.name))

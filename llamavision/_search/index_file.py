@@ -19,7 +19,7 @@ from llamavision._runs.scan import Fingerprint, name_bytes, name_text
 from llamavision.errors import BusyError, IndexFileError, ModelError
 
 VERSION = 1
-# A vector's values are stored as 16-bit integers, in which this stands for 1.
+# A vector's values are multiplied by this, and stored as 16-bit integers.
 VECTOR_SCALE = 32767
 
 _APPLICATION_ID = int.from_bytes(b"lvix", "big")
@@ -141,7 +141,7 @@ class IndexFile:
         return word_search.match_pages(self._database, query)
 
     def places(self, view: int, within: bytes | None) -> list[Place]:
-        """Where a view is shown, for each copy of its file. What is hidden inside `within` is left out."""
+        """The view's place in each copy of its file. With `within`, hidden files are left out too."""
         select = "SELECT path, time, page FROM views JOIN files USING (sha256) WHERE id = ? AND NOT is_away"
         places = map(Place._make, self._run(f"{select} ORDER BY path", (view,)))
         return [place for place in places if within is None or _is_shown_within(place.path, within)]
@@ -243,7 +243,7 @@ class _Connection(sqlite3.Connection):
 
 @contextmanager
 def _connect(path: Path, mode: str) -> Iterator[_Connection]:
-    """There is no write-ahead log, as with one a copy of the file alone could lack data."""
+    """A write-ahead log is not used, so that copying the one file copies the whole index."""
     address = f"file:{quote(os.fsencode(path))}?mode={mode}"
     try:
         with closing(

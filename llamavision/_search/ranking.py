@@ -14,7 +14,7 @@ from llamavision._search.index_file import IndexFile
 from llamavision._search.vectors import Scored, Vectors
 
 # Some pictures are a little like every text, and every page is like any text that could be a title. So a
-# text's score is how much better it fits than these do on average. Half are sights, and half are titles.
+# text's score is how much better it fits than these do on average. Half name things, and half are titles.
 ORDINARY_TEXTS = (  # noqa: SIM905
     "a tree, an office, bread, a bus stop, children playing, a deer, scissors, a harbour, rain, "
     "a birthday party, an old man, a guitar, soup, a church, a butterfly, jewellery, a factory, golf, "
@@ -34,7 +34,8 @@ PICTURE_CUTOFF = 0.7
 # A page that has all of a query's words just passes the cut-off, so that a mere mention ranks below a photo.
 # If the words are also near each other, it gains up to this much.
 _MAX_PAGE_BONUS = 0.3
-# Looking up this many views takes about as long as listing all those of a small folder.
+# A search within a folder looks up this many of the best views one by one. Only if it needs more does it
+# list the folder's views, which is slow for a large folder.
 _N_UNFILTERED_VIEWS = 500
 # A moment is no hit if the same video has a better one this near.
 _SAME_EVENT_SECONDS = 3

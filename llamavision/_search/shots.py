@@ -1,16 +1,22 @@
-"""What is embedded of a file: its picture, each of its pages, or the moments of its video."""
+"""Lists a file's shots, which are what gets embedded: its picture, its pages, or its video's moments."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import NamedTuple
 
+from llamavision._media.documents.document import Document
 from llamavision._media.frame_sources import FrameSelector, Scene
-from llamavision._media.images import ImageSource, Pixels
+from llamavision._media.images import ImageSource, Pixels, read_reduced
+from llamavision._media.video_clip import Clip
 from llamavision._media.video_reader import VideoReader, video_file
 from llamavision._runs.scan import VIDEOS, open_document
-from llamavision._search.sheet import is_sheet
 from llamavision.errors import ImageError
+
+# The command writes this at the start of a contact sheet. Such a file is not embedded, so it is never a hit.
+SHEET_MARK = "A contact sheet by llamavision search"
+_MARK_WITHIN_BYTES = 256
 
 _SECONDS_BETWEEN_MOMENTS = 1
 _N_REMEMBERED_SCENES = 64
@@ -42,6 +48,21 @@ def list_shots(
             yield Shot(path)
     except ImageError as error:
         yield error
+
+
+def read_shot(path: Path, time: float | None, page: int | None, min_side: int) -> Pixels:
+    """Reads one of a file's shots again, to show it."""
+    if time is not None:
+        return Clip(path, max_frames=2, start=max(0, time - 0.001), end=time + 1).frames[0]
+    return read_reduced(Document(path, pages=page) if page else path, min_side)
+
+
+def is_sheet(path: str | Path) -> bool:
+    try:
+        with Path(path).open("rb") as file:
+            return SHEET_MARK.encode() in file.read(_MARK_WITHIN_BYTES)
+    except OSError:
+        return False
 
 
 def _moments(path: str, shrink: Callable[[Pixels], Pixels], check_open: Callable[[], None]) -> Iterator[Shot]:

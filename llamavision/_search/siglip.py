@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -18,15 +18,17 @@ from llamavision._core import Floats
 from llamavision._engine.job import Job
 from llamavision._gguf.embedder import TOKEN_TABLE, TOKENIZER, EmbedderFile, TowerName
 from llamavision._gguf.header import damaged
+from llamavision._loading.plan import Precision
 from llamavision._media.images import ImageSource, Pixels, read_reduced
+from llamavision._threads import check_not_forked
 from llamavision.errors import ModelError
 
 # A pass has about this many positions. More would be no faster on a CPU, and others must wait for the pass.
 _CPU_PASS_ROWS, _GPU_PASS_ROWS = 1600, 6400
 # The widths of the image towers whose accuracy in int8 has been measured.
 _INT8_WIDTHS = (768,)
-# A JPEG is decoded at no less than this many times the tower's size. That moves its vector a little, and in
-# each precision by about as much as the rounding does.
+# A JPEG is decoded at no less than this many times the tower's size. Decoding it smaller moves its vector,
+# and these factors keep that error near the precision's own.
 _INT8_OVERSAMPLING, _OVERSAMPLING = 1.5, 6
 # No token is this long, so a text is cut to this many characters for each position before it is tokenized.
 _MAX_TOKEN_LENGTH = 64
@@ -41,7 +43,7 @@ class Siglip:
         file: EmbedderFile,
         device: str,
         cpu: _core.CpuRuntime,
-        precision: Literal["auto", "16-bit", "int8"],
+        precision: Precision,
     ) -> None:
         self.settings = settings = file.settings
         self.name, self.width = file.header.path.name, settings.image.width
@@ -74,11 +76,7 @@ class Siglip:
         self.check_usable()  # again, as `close` may have missed the call
 
     def check_usable(self) -> None:
-        if os.getpid() != self._process:
-            raise ModelError(
-                "This embedder was loaded before a fork, and its threads did not survive it. "
-                "Load it in the child, or start processes with the 'spawn' method."
-            )
+        check_not_forked(self._process, "embedder")
         if self._is_closed:
             raise ModelError("The embedder is closed.")
 

@@ -19,11 +19,11 @@ from llamavision._search.index_file import IndexFile, StoredFile, View
 from llamavision._search.shots import Shot, list_shots
 from llamavision._search.siglip import Siglip
 from llamavision._store.progress import report
-from llamavision.errors import ImageError
+from llamavision.errors import ImageError, MissingResourceError
 
 _KINDS = (PICTURES, HEIC_PICTURES, PDFS, VIDEOS)
 _SECONDS_BETWEEN_COMMITS = 2
-# A moment is dropped if its cosine with the one before is this high, as when only a clock in it ticks.
+# A moment is dropped if its cosine with the one before is this high, as when only a timestamp changes.
 _SAME_MOMENT = 0.98
 
 
@@ -46,17 +46,20 @@ def update_index(
         check_open(call)
     indexer = _Indexer(index, siglip, call, changes.pending)
     indexer.run()
-    # Deleting comes last, so that a moved file finds its vectors. It may have come from outside the roots.
+    # Deleting comes last, so that a moved file finds its vectors. Its old path may lie outside the roots, so
+    # every path with the same contents is checked too.
     twins = (path for sha256 in indexer.reused_contents for path in index.paths_of(sha256))
     gone = changes.gone | set(filter(_is_gone, twins))
     if gone or index.may_have_unused_contents():
         with index.writing():
             index.remove_files(gone)
             index.delete_unused_contents()
-    errors = {
-        Path(os.fsdecode(path)): error for path, error in sorted((changes.errors | indexer.errors).items())
-    }
+    errors = by_path(changes.errors | indexer.errors)
     return IndexUpdate(indexer.n_embedded, len(changes.unchanged) + indexer.n_reused, len(gone), errors)
+
+
+def by_path(errors: dict[bytes, str]) -> dict[Path, str]:
+    return {Path(os.fsdecode(path)): error for path, error in sorted(errors.items())}
 
 
 @dataclass
@@ -80,12 +83,12 @@ class _Changes:
             with index.writing():
                 index.mark_away(root)
             return
-        # Where a disk ignores case, a file's old name still works after only its case has changed.
         unlisted = stored.keys() - found
+        # On a disk that ignores case, "a.jpg" still seems to exist after it is renamed to "A.jpg".
         lowered = {path.lower() for path in found} if unlisted else set()
         gone = {path for path in unlisted if path.lower() in lowered or _is_gone(path)}
         self.gone |= gone
-        # The listing leaves out a hidden file, which may have been added by its own name.
+        # A hidden file that was added by its own name is not listed, but must be kept up to date too.
         for path in [*found, *sorted(unlisted - gone)]:
             known = stored.get(path)
             if known is None or (known.error and retry_errors):
@@ -105,11 +108,11 @@ class _File:
     views: list[View] | None = None  # None unless it is being embedded
     error: str | None = None
     is_at_fault: bool = True  # False if its error is the machine's, such as a missing extra
-    n_unfinished: int = 1  # its shots that are not embedded yet, and one more until all are listed
+    n_unfinished: int = 1  # counts the shots that wait for a vector, plus one while more may be listed
 
     def fail(self, error: ImageError) -> None:
         self.error = self.error or str(error)
-        self.is_at_fault &= not isinstance(error.__cause__, ImportError | MemoryError)
+        self.is_at_fault &= not isinstance(error, MissingResourceError)
 
 
 class _Indexer:

@@ -12,7 +12,6 @@ from llamavision._search.index_file import VECTOR_SCALE, IndexFile, to_integers
 
 _BLOCK_ROWS = 1024
 
-
 # The views' ids, in order, and their scores.
 Scored: TypeAlias = tuple[NDArray[np.int64], Floats]
 
@@ -29,13 +28,13 @@ class Vectors:
         self._revision = self._last_id = 0
 
     def score(self, file: IndexFile, query: Floats) -> Scored:
-        """Each view's dot product with `query`. Call it while `file` is reading."""
+        """Each view's dot product with `query`. Call it inside `file.reading()`."""
         with self._lock:
             self._refresh(file, len(query))
             blocks = self._blocks.copy()
         if not blocks:
             return np.empty(0, np.int64), np.empty(0, np.float32)
-        # At a length of 1, the query's values fit 16 bits, and its products with the rows fit 32.
+        # The query is made a unit vector, so that its values fit 16 bits and its dot products fit 32.
         length = float(np.linalg.norm(query)) or 1
         rounded = to_integers(query / length)
         products = np.concatenate([dot_rows(block.vectors, rounded) for block in blocks])

@@ -15,6 +15,11 @@ _ANSWER_TOKENS = 256
 _NAMED_PAGE = re.compile(r"\bpage (\d{1,6})\b", re.IGNORECASE)
 
 
+def find_documents(images: Sequence[ImageLike]) -> dict[int, Document]:
+    """The documents that have several pages, by their index in `images`."""
+    return {index: one for index, one in enumerate(images) if isinstance(one, Document) and len(one) > 1}
+
+
 def choose_pages(
     pipeline: Pipeline, task: Task[Any], question: str, images: Sequence[ImageLike]
 ) -> dict[int, list[Page]] | None:
@@ -23,7 +28,7 @@ def choose_pages(
     Returns the pages by their document's index in `images`. It returns None if there is no way to choose: a
     scan would have to be cut, or no page has any of the question's words.
     """
-    documents = {index: one for index, one in enumerate(images) if isinstance(one, Document) and len(one) > 1}
+    documents = find_documents(images)
     chosen: dict[int, list[Page]] = {}
     size = pipeline.engine.context_size
 
@@ -33,11 +38,11 @@ def choose_pages(
 
     for index in sorted(documents, key=lambda index: -len(documents[index])):
         chosen[index] = _best_pages(documents[index], question)
-        if not chosen[index] and not any(map(str.strip, documents[index]._texts)):
+        if not chosen[index] and not documents[index]._has_text:
             return None
-        while len(chosen[index]) > 1 and not fits():
+        while not (has_room := fits()) and len(chosen[index]) > 1:
             chosen[index].pop()
-        if fits():
+        if has_room:
             break
     if all(index in chosen and not chosen[index] for index in documents):
         return None

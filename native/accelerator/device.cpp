@@ -5,13 +5,12 @@
 #include <new>
 
 #include "accelerator.h"
+#include "cpu_backend.h"
 #include "ggml-backend-impl.h"
 #include "ggml-cpu.h"
 #include "plan.h"
 
 namespace {
-
-ggml_backend_dev_t cpu() { return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU); }
 
 struct Accelerator : ggml_backend_device {
     ggml_threadpool * pool;
@@ -41,18 +40,10 @@ void free_backend(ggml_backend_t base) {
     delete backend;
 }
 
-template <typename... Arguments>
-void configure(const char * setter, Arguments... arguments) {
-    reinterpret_cast<void (*)(Arguments...)>(ggml_backend_reg_get_proc_address(cpu()->reg, setter))(arguments...);
-}
-
 ggml_backend_t new_backend(ggml_backend_dev_t device, const char *) {
     auto & accelerator = *static_cast<Accelerator *>(device);
-    ggml_backend_t stock = ggml_backend_dev_init(cpu(), nullptr);
+    ggml_backend_t stock = lv::new_cpu_backend(accelerator.pool, accelerator.n_threads, accelerator.abort.callback, accelerator.abort.data);
     if (!stock) return nullptr;
-    configure("ggml_backend_set_n_threads", stock, accelerator.n_threads);
-    configure("ggml_backend_cpu_set_threadpool", stock, accelerator.pool);
-    configure("ggml_backend_set_abort_callback", stock, accelerator.abort.callback, accelerator.abort.data);
 
     auto * backend = new Backend{*stock, stock, accelerator};
     backend->iface.get_name = [](ggml_backend_t) { return "llamavision"; };
@@ -73,7 +64,7 @@ ggml_backend_dev_t lv_accelerator_new(const char * name, bool int8, ggml_threadp
     for (int index = 0; const lv::Kernels * kernels = lv::supported_kernels(index); index++) {
         if (std::strcmp(kernels->name, name) != 0) continue;
         const lv::AbortCallback abort = {should_abort, abort_data};
-        auto * accelerator = new (std::nothrow) Accelerator{*cpu(), pool, n_threads, abort, {*kernels, int8, n_threads, abort}};
+        auto * accelerator = new (std::nothrow) Accelerator{*lv::cpu_device(), pool, n_threads, abort, {*kernels, int8, n_threads, abort}};
         if (accelerator) accelerator->iface.init_backend = new_backend;
         return accelerator;
     }

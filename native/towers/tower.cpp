@@ -3,6 +3,7 @@
 #include <new>
 #include <stdexcept>
 
+#include "cpu_backend.h"
 #include "exception_guard.h"
 
 namespace {
@@ -17,32 +18,16 @@ Pointer require(Pointer pointer, const char * otherwise) {
 
 ggml_context_ptr new_context(size_t n_bytes) { return ggml_context_ptr(ggml_init({n_bytes, nullptr, true})); }
 
-ggml_backend_ptr new_backend(ggml_backend_dev_t device) {
-    return require(ggml_backend_ptr(ggml_backend_dev_init(device, nullptr)), "the device did not start");
-}
-
-template <typename... Arguments>
-void configure(ggml_backend_t backend, const char * setter, Arguments... arguments) {
-    ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(ggml_backend_get_device(backend));
-    reinterpret_cast<void (*)(ggml_backend_t, Arguments...)>(ggml_backend_reg_get_proc_address(registry, setter))(backend, arguments...);
-}
-
-ggml_backend_ptr new_cpu_backend(const lv_tower_placement & placement) {
-    ggml_backend_ptr backend = new_backend(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
-    configure(backend.get(), "ggml_backend_set_n_threads", placement.n_threads);
-    configure(backend.get(), "ggml_backend_cpu_set_threadpool", placement.pool);
-    configure(backend.get(), "ggml_backend_set_abort_callback", placement.should_abort, placement.abort_data);
-    return backend;
-}
+ggml_backend_ptr started(ggml_backend_t backend) { return ggml_backend_ptr(require(backend, "the device did not start")); }
 
 }  // namespace
 
 lv_tower::lv_tower(const lv_weight * listed, int32_t n_weights, lv_tower_placement placement, lv_tower_settings settings)
     : settings(settings), max_nodes(max_nodes_per_weight * n_weights), weights(new_context(n_weights * ggml_tensor_overhead())) {
-    if (placement.device) backends.push_back(new_backend(placement.device));
+    if (placement.device) backends.push_back(started(ggml_backend_dev_init(placement.device, nullptr)));
     // The accelerator is a whole CPU backend, so it needs no other behind it.
     if (!placement.device || ggml_backend_dev_type(placement.device) != GGML_BACKEND_DEVICE_TYPE_CPU) {
-        backends.push_back(new_cpu_backend(placement));
+        backends.push_back(started(lv::new_cpu_backend(placement.pool, placement.n_threads, placement.should_abort, placement.abort_data)));
     }
 
     for (const lv_weight * one = listed; one < listed + n_weights; one++) {

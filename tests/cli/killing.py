@@ -6,7 +6,6 @@ Each run is a fork of this process, so that it imports nothing. It starts from a
 """
 
 import importlib
-import io
 import json
 import mmap
 import os
@@ -35,9 +34,7 @@ RESUMED = 5  # after one kill in this many, the command is run again
 def changes_files(function):
     owner = getattr(function, "__self__", None)
     is_io = getattr(owner, "__name__", type(owner).__module__) in ("posix", "io", "_io", "_csv", "numpy")
-    return (
-        function.__name__ in CHANGES and is_io and owner is not sys.stderr and type(owner) is not io.BytesIO
-    )
+    return function.__name__ in CHANGES and is_io and owner is not sys.stderr
 
 
 def run(words, *, kill_at_step=None, kill_after=None):

@@ -8,7 +8,7 @@ import llamavision as lv
 from llamavision._cli import flags, inputs, output
 from llamavision._tasks.ask import Ask
 from llamavision._tasks.extract.findings import why_unread
-from llamavision._tasks.long_documents import choose_pages, with_pages
+from llamavision._tasks.long_documents import choose_pages, find_documents, with_pages
 from llamavision._tasks.task import Task
 
 
@@ -85,7 +85,7 @@ def _choose_pages(
     images: list[lv.ImageLike],
     overflow: lv.ContextOverflowError,
 ) -> dict[int, list[lv.Page]]:
-    if not any(isinstance(image, lv.Document) and len(image) > 1 for image in images):
+    if not find_documents(images):
         raise overflow
     if question and (chosen := choose_pages(model._pipeline, task, question, images)):
         return chosen

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import llamavision as lv
 from llamavision._checks import check_number
-from llamavision._cli import flags, inputs, output
+from llamavision._cli import flags, inputs, output, sheet
 from llamavision._files import has_contents, locked
 from llamavision._runs.scan import FILE_SUFFIXES
-from llamavision._search import sheet
 from llamavision._search.embedder import DEFAULT_EMBEDDER
 from llamavision._search.index import indexes_folder
+from llamavision._search.shots import is_sheet
 
 _LOAD_FLAGS = ("revision", "device", "threads", "accelerate", "precision")
 
@@ -55,10 +55,10 @@ def run_search(arguments: Namespace) -> None:
             if arguments.update:
                 _update(index, folder, arguments)
             hits = index.search(query, limit=arguments.limit, min_score=arguments.min_score, within=folder)
-            if not hits and not index.search(query, limit=1, min_score=-math.inf, within=folder):
+            if not hits and not index._has_anything_within(folder):
                 remedy = "" if arguments.update else " Leave out --no-update."
                 raise lv.ImageError(
-                    f"The index has no pictures, videos or PDFs of {arguments.folder}.{remedy}"
+                    f"The index has no pictures, videos or PDFs from {arguments.folder}.{remedy}"
                 )
     _print_hits(hits, arguments.folder, arguments.json)
     if arguments.sheet:
@@ -78,7 +78,7 @@ def _check(arguments: Namespace) -> None:
     if target.suffix.lower() not in sheet.SUFFIXES or not target.parent.is_dir():
         raise lv.PromptError(f"--sheet takes a .png or .jpg file in a folder that exists, not {target}.")
     inputs.check_target("--sheet", target, arguments, " ".join(arguments.query))
-    if target.exists() and (not target.is_file() or (has_contents(target) and not sheet.is_sheet(target))):
+    if target.exists() and (not target.is_file() or (has_contents(target) and not is_sheet(target))):
         raise lv.PromptError(f"{target} exists, and is not an earlier sheet. Choose another name.")
 
 
@@ -112,10 +112,9 @@ def _update(index: lv.Index, folder: Path, arguments: Namespace) -> None:
 
 
 def _print_hits(hits: list[lv.Hit], folder: Path, as_json: bool) -> None:
-    """A path begins as the folder was typed."""
-    paths = [
-        str(folder / hit.path.relative_to(folder.resolve()) if folder.is_dir() else folder) for hit in hits
-    ]
+    """Each path starts with the folder as the user typed it, and not with its absolute form."""
+    root = folder.resolve() if folder.is_dir() else None
+    paths = [str(folder / hit.path.relative_to(root) if root else folder) for hit in hits]
     if as_json:
         output.print_json([asdict(hit) | {"path": path} for hit, path in zip(hits, paths, strict=True)])
     else:

@@ -4,17 +4,16 @@ import hashlib
 import io
 import math
 import os
-import re
 import uuid
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeAlias, overload
+from typing import Any, BinaryIO, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,10 +23,11 @@ from llamavision._checks import check_number
 from llamavision._extras import extra_advice
 from llamavision._media import image_formats, tiff
 from llamavision._media.documents import pdfium_helpers, word_search
+from llamavision._media.documents.page_numbers import PageNumbers, select_pages
 from llamavision._media.file_sources import FileSource, check_bytes, open_file, read_contents
 from llamavision._media.pixels import Size
 from llamavision._threads import cached_property
-from llamavision.errors import ImageError
+from llamavision.errors import ImageError, MissingResourceError
 
 MAX_PAGES = 100_000
 _POINTS_PER_INCH = 72
@@ -45,12 +45,6 @@ _MAX_EXTRA_SECONDS = 15
 
 _MAX_DPI = 2400
 _FILE_TYPES = (str, os.PathLike, bytes, bytearray, memoryview)
-
-PageNumbers: TypeAlias = int | str | Iterable[int]
-
-# A range may have any dash, because word processors turn a hyphen into one.
-_RANGE = re.compile(r"\s*([0-9]{1,9})?\s*(?:([-\u2010-\u2015])\s*([0-9]{1,9})?\s*)?")
-_MAX_LISTED = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -200,8 +194,9 @@ class _PdfPages(Pages):
 
     def __init__(self, stored: StoredFile, dpi: float | None, password: str | None) -> None:
         if not (find_spec("pypdfium2") and find_spec("pypdf")):
-            problem = f"Reading {stored.name} needs pdfium and pypdf. {extra_advice('documents')}"
-            raise ImageError(problem) from ModuleNotFoundError("pypdfium2 or pypdf")
+            raise MissingResourceError(
+                f"Reading {stored.name} needs pdfium and pypdf. {extra_advice('documents')}"
+            )
         self.name, self._stored, self._dpi, self._password = stored.name, stored, dpi, password
         self._key = uuid.uuid4()
         with stored.open() as file:
@@ -381,9 +376,13 @@ class Document(Sequence[Page]):
         """
         limit = check_number("limit", limit, int, 1)
         word_search.check_query(query)
-        if not any(map(str.strip, self._texts)):
+        if not self._has_text:
             warnings.warn(f"No page of {self._pages.name} has any text to search.", stacklevel=2)
         return [self[index] for index in list(word_search.rank_texts(self._texts, query))[:limit]]
+
+    @property
+    def _has_text(self) -> bool:
+        return any(map(str.strip, self._texts))
 
     @cached_property
     def _texts(self) -> list[str]:
@@ -424,38 +423,3 @@ class _NoSuchPage(ImageError, IndexError):
 
 def _is_unicode(text: str) -> bool:
     return text.encode(errors="replace").decode() == text
-
-
-def select_pages(wanted: object, available: Sequence[int], name: str) -> list[int]:
-    """The page numbers that `wanted` names, in the order given and without repeats."""
-    known, chosen = set(available), dict[int, None]()
-    listed = _listed(wanted, min(available), max(available))
-    for number in islice(listed, _MAX_LISTED):
-        if isinstance(number, bool) or not isinstance(number, int | np.integer):
-            raise ImageError(
-                f'pages is a number, a list of numbers or text like "1-3,7", not {wanted!r:.60}.'
-            )
-        if number not in known:
-            span = f"run from {min(available)} to {max(available)}"
-            raise ImageError(f"There is no page {number} in {name}, whose pages {span}.")
-        chosen[int(number)] = None
-    if list(islice(listed, 1)):
-        raise ImageError(f"pages lists more than {_MAX_LISTED:,} numbers.")
-    if not chosen:
-        raise ImageError("pages selects no page. Leave it out to get them all.")
-    return list(chosen)
-
-
-def _listed(wanted: object, first: int, last: int) -> Iterator[object]:
-    if not isinstance(wanted, str):
-        yield from wanted if np.iterable(wanted) and not isinstance(wanted, bytes) else [wanted]
-        return
-    for piece in filter(str.strip, wanted.split(",")):
-        if not (found := _RANGE.fullmatch(" ".join(piece.split()))):
-            # `!a` escapes the text, to expose a character that is invisible or only looks like ASCII.
-            raise ImageError(f'Pages are written like "1-3,7,10-", in ASCII, not {piece.strip()!a:.60}.')
-        start = int(found[1] or first)
-        end = int(found[3] or max(last, start)) if found[2] else start
-        if end < start:
-            raise ImageError(f"The pages {start}-{end} run backwards. Write {end}-{start}.")
-        yield from range(start, end + 1)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from llamavision.errors import PromptError
 
-# The tokenizer drops the endings of English words. An index stores what it and `_split` give.
+# The tokenizer drops the endings of English words. Changing it or `_split` changes the format of an index.
 CREATE_TABLE = """
     CREATE VIRTUAL TABLE page_words
     USING fts5(words, tokenize = "porter unicode61 remove_diacritics 0 categories 'L* N* M*'")
@@ -21,14 +21,15 @@ _MAX_QUERY_CHARACTERS = 100_000
 _MAX_QUERY_WORDS = 200
 _NEAR_WORDS = 4
 
+# These patterns are not compiled here, as that would slow down every import of llamavision.
 # Thai, Lao, Myanmar, Khmer, Japanese, Chinese and Korean. Spaces do not divide their words, so each character
 # is stored as a word, and a query looks for pairs of them.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]")
+_UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]"
 # The accents of Latin, Greek and Cyrillic, and the vowel marks of Hebrew and Arabic, which people leave out.
-_ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f]")
+_ACCENTS = "[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f]"
 # A hyphen at the end of a line may divide one word or join two, so both readings are kept.
-_BROKEN_WORD = re.compile(r"\b(\w+)[-\u00ad] ?\n(\w+)")
-# A document seldom has the words that make a question, so they would count as the most telling ones.
+_BROKEN_WORD = r"\b(\w+)[-\u00ad] ?\n(\w+)"
+# Words such as "what" are rare in documents, so they would get the most weight. A query leaves them out.
 _FILLERS = frozenset(
     "a about an and any are as at be by can did do does document for from give had has have how i in is it "  # noqa: SIM905
     "its many me much my of on or page pdf please s say says tell that the their there this to was were what "
@@ -38,7 +39,7 @@ _FILLERS = frozenset(
 
 class Match(NamedTuple):
     score: float  # by BM25
-    share: float  # of the query's words that the page has, in which a rare word counts for more
+    share: float  # the share of the query's words that the page has, where a rare word counts for more
     closeness: float  # the share of the query's neighbouring words that are near each other on the page
 
 
@@ -95,15 +96,15 @@ def _terms(query: str) -> list[str]:
     """The words to look for, in order and without repeats."""
     words = _split(query[:_MAX_QUERY_CHARACTERS])[:_MAX_QUERY_WORDS]
     terms: list[str] = []
-    for is_unspaced, group in groupby(words, lambda word: bool(_UNSPACED.match(word))):
+    for is_unspaced, group in groupby(words, lambda word: bool(re.match(_UNSPACED, word))):
         run = list(group)
         terms += map(" ".join, pairwise(run)) if is_unspaced and len(run) > 1 else run
     return list(dict.fromkeys(term for term in terms if term not in _FILLERS))
 
 
 def _split(text: str) -> list[str]:
-    text = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold()))
-    text = _BROKEN_WORD.sub(r"\1\2 \1 \2", text).replace("\u00ad", "")
+    text = unicodedata.normalize("NFC", re.sub(_ACCENTS, "", unicodedata.normalize("NFKD", text).casefold()))
+    text = re.sub(_BROKEN_WORD, r"\1\2 \1 \2", text).replace("\u00ad", "")
     # The regex \w would cut a word at each vowel sign, in scripts such as Devanagari.
     spaces = {ord(one): " " for one in set(text) if unicodedata.category(one)[0] not in "LNM"}
-    return _UNSPACED.sub(r" \g<0> ", text.translate(spaces)).split()
+    return re.sub(_UNSPACED, r" \g<0> ", text.translate(spaces)).split()

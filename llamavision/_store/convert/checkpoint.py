@@ -176,7 +176,7 @@ class Weight:
         return [self.rows(start, start + n_rows) for start in range(0, self.shape[0], n_rows)]
 
     def pieces(self) -> list["Weight"]:
-        """Runs of rows that each take little memory, as a table of tokens can take a gigabyte."""
+        """Splits the weight into small runs of rows, as a whole table of tokens can take a gigabyte."""
         return self.split(max(1, _PIECE_VALUES // math.prod(self.shape[1:])))
 
 

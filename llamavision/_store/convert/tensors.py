@@ -1,6 +1,5 @@
 """Writes a checkpoint's weights into a GGUF file, with numpy alone."""
 
-import io
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping
@@ -33,10 +32,10 @@ class Tensor(NamedTuple):
     def convert(self) -> NDArray[Any]:
         if self.change:
             return gguf.quantize(self.change(self.weight.read()), self.stored_type)
-        pieces = (gguf.quantize(rows.read(), self.stored_type).tobytes() for rows in self.weight.pieces())
-        stored = io.BytesIO()
-        stored.writelines(pieces)
-        return np.frombuffer(stored.getbuffer(), np.uint8)
+        stored = bytearray()
+        for rows in self.weight.pieces():
+            stored += gguf.quantize(rows.read(), self.stored_type).tobytes()
+        return np.frombuffer(stored, np.uint8)
 
 
 @contextmanager

@@ -14,7 +14,8 @@ from llamavision._engine.job_context import JobContext
 from llamavision._extras import extra_advice
 from llamavision._families.family import PageTask
 from llamavision._generation.options import GenerationParams
-from llamavision._media.documents.document import DecodedPage, Document, Page, select_pages
+from llamavision._media.documents.document import DecodedPage, Document, Page
+from llamavision._media.documents.page_numbers import select_pages
 from llamavision._media.file_sources import FileSource
 from llamavision._media.images import ImageSource, read_image
 from llamavision._tasks.parse.parsed_page import ParsedPage

@@ -1,4 +1,4 @@
-"""Draws hits as a contact sheet. A sheet is marked, so that it is never itself a hit."""
+"""Draws hits as a contact sheet."""
 
 import math
 import re
@@ -9,30 +9,18 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
+import llamavision as lv
 from llamavision._files import atomically
-from llamavision._media.documents.document import Document
-from llamavision._media.images import read_reduced
-from llamavision._media.video_clip import Clip
-from llamavision._search.ranking import Hit
-from llamavision.errors import ImageError
+from llamavision._search.shots import SHEET_MARK, read_shot
 
 SUFFIXES = (".png", ".jpg", ".jpeg")
 MAX_HITS = 500
 
-_MARK, _MARK_WITHIN_BYTES = "A contact sheet by llamavision search", 256
 _SIDE, _GAP, _TEXT_SIZE, _MIN_COLUMNS = 240, 12, 14, 5
 _CELL_WIDTH, _CELL_HEIGHT = _SIDE + _GAP, _SIDE + 3 * _TEXT_SIZE + _GAP
 
 
-def is_sheet(path: str | Path) -> bool:
-    try:
-        with Path(path).open("rb") as file:
-            return _MARK.encode() in file.read(_MARK_WITHIN_BYTES)
-    except OSError:
-        return False
-
-
-def describe_place(hit: Hit) -> str:
+def describe_place(hit: lv.Hit) -> str:
     """Where the hit is within its file, such as "page 3" or "1:05". It is empty for a picture."""
     if hit.time is None:
         return f"page {hit.page}" if hit.page else ""
@@ -40,7 +28,7 @@ def describe_place(hit: Hit) -> str:
     return f"{minutes}:{seconds:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-def draw_sheet(hits: Sequence[Hit], target: Path) -> None:
+def draw_sheet(hits: Sequence[lv.Hit], target: Path) -> None:
     n_columns = max(1, min(len(hits), _MIN_COLUMNS), math.isqrt(len(hits)))
     n_rows = max(1, math.ceil(len(hits) / n_columns))
     sheet = Image.new("RGB", (_GAP + n_columns * _CELL_WIDTH, _GAP + n_rows * _CELL_HEIGHT), "white")
@@ -59,13 +47,13 @@ def draw_sheet(hits: Sequence[Hit], target: Path) -> None:
             "black",
             font,
         )
-    (notes := PngInfo()).add_text("Comment", _MARK)
+    (notes := PngInfo()).add_text("Comment", SHEET_MARK)
     with atomically(target.resolve()) as path:
         sheet.save(
             path,
             Image.registered_extensions()[target.suffix.lower()],
             pnginfo=notes,
-            comment=_MARK,
+            comment=SHEET_MARK,
             quality=90,
         )
 
@@ -76,14 +64,11 @@ def _to_ascii(name: str) -> str:
     return re.sub(r"[^ -~]", "?", plain)
 
 
-def _thumbnail(hit: Hit) -> Image.Image:
+def _thumbnail(hit: lv.Hit) -> Image.Image:
     """A file that can no longer be read leaves its square empty."""
     try:
-        if hit.time is not None:
-            pixels = Clip(hit.path, max_frames=2, start=max(0, hit.time - 0.001), end=hit.time + 1).frames[0]
-        else:
-            pixels = read_reduced(Document(hit.path, pages=hit.page) if hit.page else hit.path, _SIDE)
-    except ImageError:
+        pixels = read_shot(hit.path, hit.time, hit.page, _SIDE)
+    except lv.ImageError:
         return Image.new("RGB", (_SIDE, _SIDE), "whitesmoke")
     # A very thin picture would otherwise be scaled to no width.
     picture = Image.fromarray(pixels).resize(
