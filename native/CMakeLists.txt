@@ -4,6 +4,10 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD
 
 add_subdirectory(accelerator)
 
+# This architecture is ours, but it needs libllama's private classes.
+target_sources(llama PRIVATE mllama/model.cpp)
+set_source_files_properties(mllama/model.cpp TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 set(ffi "${CMAKE_CURRENT_SOURCE_DIR}/ffi")
 set(glue "${CMAKE_CURRENT_BINARY_DIR}/_native.c")
 set(own_headers bridge.h accelerator/accelerator.h towers/towers.h)
@@ -17,7 +21,7 @@ if(SKBUILD_SABI_VERSION)
   set(stable_abi USE_SABI ${SKBUILD_SABI_VERSION})
 endif()
 python_add_library(_native MODULE WITH_SOABI ${stable_abi} "${glue}"
-  bridge.cpp dot_products.cpp logs.cpp mapped_weights.cpp sampling.cpp towers/siglip.cpp towers/tower.cpp)
+  bridge.cpp dot_products.cpp logs.cpp mapped_weights.cpp sampling.cpp towers/mllama.cpp towers/siglip.cpp towers/tower.cpp)
 target_include_directories(_native PRIVATE . towers "${core_dir}/src")
 target_compile_features(_native PRIVATE cxx_std_17)
 target_compile_definitions(_native PRIVATE LV_CORE_COMMIT="${core_commit}")

@@ -27,9 +27,9 @@ from llamavision._core.mapped_file import MappedFile, changed_file_error
 from llamavision._core.mtmd import Chunk, Geometry, MtmdEncoder, TileInput, TokenLimits
 from llamavision._core.native import LIBRARY_DIR, return_freed_memory
 from llamavision._core.placement import AbortedError, CpuRuntime, Placement, kernel_name, kernel_names
-from llamavision._core.resources import MAX_THREADS, MemoryUse, available_memory, default_threads
+from llamavision._core.resources import FLOAT_BYTES, MAX_THREADS, MemoryUse, available_memory, default_threads
 from llamavision._core.sampling import softmax_weights, top_tokens
-from llamavision._core.tower import Tower
+from llamavision._core.tower import MllamaPicture, MllamaTower, SiglipTower
 from llamavision._core.vocab import Vocab, encode_text
 from llamavision._core.weights import (
     TENSOR_TYPES,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,17 +61,18 @@ class TokenLimits(NamedTuple):
 class TileInput:
     """A tile's resized pixels. Any thread may normalise them; if two do at once, one has worked in vain."""
 
-    def __init__(self, make_chunk: Callable[[], Chunk], key: bytes | None = None) -> None:
+    def __init__(self, normalize: Callable[[], Any], key: bytes | None = None) -> None:
+        """`normalize` gives what the tile's encoder takes. For libmtmd, that is a Chunk."""
         self.key = key  # a hash of the tile's pixels, set if we cut its picture into several tiles
-        self._make_chunk = make_chunk
-        self._chunk: Chunk | None = None
+        self._normalize = normalize
+        self._normalized: Any = None
 
-    def normalize(self) -> Chunk:
-        chunk = self._chunk = self._chunk or self._make_chunk()
-        return chunk
+    def normalize(self) -> Any:
+        normalized = self._normalized = self._normalized or self._normalize()
+        return normalized
 
     def drop_normalized(self) -> None:
-        self._chunk = None
+        self._normalized = None
 
 
 class MtmdEncoder(Handle):
@@ -129,12 +130,6 @@ class MtmdEncoder(Handle):
                 raise failure(
                     "The vision encoder failed", "Lower detail, or load with a smaller context_size."
                 )
-        for embeddings in results[:n_encoded]:
-            if not np.isfinite(embeddings).all():
-                raise ModelError(
-                    "The vision encoder gave numbers that are not finite; its file may be damaged."
-                )
-            embeddings.flags.writeable = False
         return results[:n_encoded]
 
     def _tokenize(

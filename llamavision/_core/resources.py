@@ -14,6 +14,7 @@ from llamavision._core.backends.devices import describe_device, shares_host_memo
 
 MAX_THREADS = 512  # ggml's own limit
 _FEW_CPUS = 4
+FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)

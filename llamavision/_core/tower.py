@@ -1,18 +1,17 @@
-"""A transformer encoder that we run on ggml ourselves. Its graph is in native/towers."""
+"""The transformer encoders that we run on ggml ourselves. Their graphs are in native/towers."""
 
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from llamavision._core.context import Floats
 from llamavision._core.logs import failure, forward_logs, native_call
-from llamavision._core.native import Handle, ffi, lib
+from llamavision._core.native import Handle, Pointer, ffi, lib
 from llamavision._core.placement import AbortedError, Placement
 from llamavision._core.weights import TENSOR_TYPES
 
 _TYPE_IDS = {name: kind for kind, (name, *_) in TENSOR_TYPES.items()}
-_REMEDY = 'Use a smaller embedder, or device="cpu".'
 
 
 class TensorLayout(Protocol):
@@ -25,6 +24,10 @@ class TensorLayout(Protocol):
 
 class Tower(Handle):
     """The weights are copied to the device, so the tower does not depend on its file once it is made."""
+
+    # What errors call the tower, and what they advise when memory runs out.
+    _title: str
+    _remedy: str
 
     def __init__(
         self,
@@ -47,22 +50,52 @@ class Tower(Handle):
         settings = n_layers, n_heads, epsilon, not placement.exact
         with native_call():
             if not (tower := lib.lv_tower_new(listed, len(listed), place, settings)):
-                raise failure("Could not load the embedder", _REMEDY)
+                raise failure(f"Could not load the {self._title}", self._remedy)
             super().__init__(tower, lib.lv_tower_free, *cpu.pointers())
             for name in weights:
                 data = read(name)
                 if not lib.lv_tower_set_weight(tower, name.encode(), data, len(data)):
-                    raise failure("Could not load the embedder", _REMEDY)
+                    raise failure(f"Could not load the {self._title}", self._remedy)
 
-    def run_siglip(self, inputs: Floats, width: int) -> Floats:
-        """`inputs` is shaped inputs x positions x values. The result has a row of `width` for each input."""
-        embeddings = np.empty((len(inputs), width), np.float32)
-        source, target = (ffi.from_buffer("float[]", one) for one in (inputs, embeddings))
+    def _run(self, function: Callable[..., bool], *inputs: object, shape: tuple[int, int]) -> Floats:
+        embeddings = np.empty(shape, np.float32)
         with native_call():
-            is_done = lib.lv_tower_run_siglip(self.pointer, source, *inputs.shape, target, embeddings.size)
+            is_done = function(self.pointer, *inputs, _pointer(embeddings), embeddings.size)
             if self._abort_flag.requested:
                 forward_logs(expected=True)
                 raise AbortedError
             if not is_done:
-                raise failure("The embedder failed", _REMEDY)
+                raise failure(f"The {self._title} failed", self._remedy)
         return embeddings
+
+
+class SiglipTower(Tower):
+    _title, _remedy = "embedder", 'Use a smaller embedder, or device="cpu".'
+
+    def run(self, inputs: Floats, width: int) -> Floats:
+        """`inputs` is shaped inputs x positions x values. The result has a row of `width` for each input."""
+        return self._run(lib.lv_tower_run_siglip, _pointer(inputs), *inputs.shape, shape=(len(inputs), width))
+
+
+class MllamaPicture(NamedTuple):
+    """native/towers/towers.h explains these fields."""
+
+    patches: Floats
+    positions: Floats
+    tile_vectors: Floats
+    n_picture_rows: int
+    n_empty_rows: int
+    n_padding_rows: int
+    n_empty_copies: int
+
+
+class MllamaTower(Tower):
+    _title, _remedy = "vision encoder", 'Free some memory, or use vision_device="cpu".'
+
+    def run(self, picture: MllamaPicture, width: int) -> Floats:
+        fields = [_pointer(field) if isinstance(field, np.ndarray) else field for field in picture]
+        return self._run(lib.lv_tower_run_mllama, fields, shape=(picture.n_picture_rows, width))
+
+
+def _pointer(values: Floats) -> Pointer:
+    return ffi.from_buffer("float[]", values)

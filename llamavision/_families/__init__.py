@@ -2,14 +2,14 @@
 
 import re
 
-from llamavision._families import gemma, internvl, lfm2, llava, minicpm, qwen, smolvlm
+from llamavision._families import gemma, internvl, lfm2, llava, minicpm, mllama, qwen, smolvlm
 from llamavision._families.family import Family
 from llamavision._families.projector import check_projector
 from llamavision._gguf.checks import check_gguf_pair
 from llamavision._gguf.header import GgufHeader
 from llamavision._gguf.model_files import ModelFiles
 
-_MODULES = (gemma, internvl, lfm2, llava, minicpm, qwen, smolvlm)
+_MODULES = (gemma, internvl, lfm2, llava, minicpm, mllama, qwen, smolvlm)
 FAMILIES = [family for module in _MODULES for family in module.FAMILIES]
 # These take the general path, with one restriction each.
 FAMILIES += [
@@ -24,7 +24,9 @@ POINTING_MODELS = (
 
 def find_family(model: GgufHeader, mmproj: GgufHeader) -> Family:
     """A projector that has no record takes the general path."""
-    kind = mmproj.metadata.get("clip.projector_type") or mmproj.metadata.get("clip.vision.projector_type", "")
+    kind = mmproj.metadata.get("clip.projector_type") or mmproj.metadata.get(
+        "clip.vision.projector_type", mmproj.architecture
+    )
     tokens = model.metadata.get("tokenizer.ggml.tokens", ())
     matches = (one for one in FAMILIES if one.projector_type == kind and one.matches(mmproj.metadata))
     return next(

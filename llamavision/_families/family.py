@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from llamavision._constraints.tool_format import ToolFormat
-from llamavision._families.processors import Detail, ImageProcessor
+from llamavision._families.processors import Detail, ImageProcessor, MtmdProcessor
 from llamavision._families.projector import ProjectorSpec
 from llamavision._gguf.header import GgufHeader
 from llamavision._media.images import Pixels
@@ -89,7 +89,7 @@ def json_boxes(prompt: str, key: str, edges: str, scale: int | None) -> LocateTa
 class Family:
     """The defaults are the general path, which leaves everything to libmtmd."""
 
-    # The projector's `clip.projector_type`, by which a model's family is found.
+    # The projector's `clip.projector_type`, or else its architecture, by which a model's family is found.
     projector_type: str
     # Tells apart families that share a projector type, by the projector's metadata. The first match counts.
     matches: Callable[[Mapping[str, Any]], bool] = lambda metadata: True
@@ -98,7 +98,7 @@ class Family:
     # Why the family is refused, if it is.
     unsupported: str | None = None
 
-    image_processor: type[ImageProcessor] = ImageProcessor
+    image_processor: type[ImageProcessor] = MtmdProcessor
     # The most image tokens at detail "low" and "auto". A cap below the model's minimum means that minimum.
     low_tokens: int = 256
     auto_tokens: int | None = 1024

@@ -15,14 +15,14 @@ from llamavision._constraints.tool_format import (
     ToolFormat,
 )
 from llamavision._families.family import Family, json_boxes
-from llamavision._families.processors import Detail, DynamicProcessor, ImageProcessor
+from llamavision._families.processors import Detail, DynamicProcessor, MtmdProcessor
 from llamavision._families.projector import POSITIONS, SEPARATE_QKV, ProjectorSpec, norm
 from llamavision._gguf.checks import check_rotary_size
 from llamavision._gguf.header import GgufHeader
 from llamavision._media.pixels import Size
 
 
-class SquareProcessor(ImageProcessor):
+class SquareProcessor(MtmdProcessor):
     """Stretches a picture to a square, as Gemma 3's own processor does. libmtmd would pad it."""
 
     resample = Image.Resampling.BILINEAR

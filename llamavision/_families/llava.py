@@ -1,16 +1,24 @@
 """LLaVA-1.5 and 1.6, and MobileVLM 1 and 2, which all have a CLIP encoder."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from PIL import Image
 
-from llamavision._core import Floats, Geometry, Integers, MtmdEncoder, Vocab
+from llamavision._core import Floats, Geometry, Integers
 from llamavision._families.family import Family
-from llamavision._families.processors import Detail, Layout, MergeStep, TiledProcessor, scaled, within_limits
+from llamavision._families.processors import (
+    Detail,
+    Layout,
+    MergeStep,
+    Setup,
+    TiledProcessor,
+    scaled,
+    within_limits,
+)
 from llamavision._families.projector import POSITIONS, ProjectorSpec, Shapes, Sizes, linear, norm
 from llamavision._gguf.header import GgufHeader
 from llamavision._media.pixels import Size
@@ -41,10 +49,9 @@ class PaddingProcessor(TiledProcessor):
 class AnyResolutionProcessor(TiledProcessor):
     """LLaVA-1.6: an overview, and then a grid of tiles, joined into rows of tokens without their padding."""
 
-    def __init__(
-        self, encoder: MtmdEncoder, vocab: Vocab, mmproj: GgufHeader, caps: Mapping[str, int | None]
-    ) -> None:
-        super().__init__(encoder, vocab, mmproj, caps)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        mmproj = setup.mmproj
         sides = self.metadata[GRIDS]
         self._canvases: list[Size] = list(zip(sides[1::2], sides[::2], strict=True))
         self._side_tokens = math.isqrt(self.tile_geometry.n_tokens)

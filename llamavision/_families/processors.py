@@ -7,12 +7,24 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from PIL import Image
 
-from llamavision._core import Chunk, Floats, Geometry, MtmdEncoder, TileInput, TokenLimits, Vocab
+from llamavision._core import (
+    FLOAT_BYTES,
+    Chunk,
+    Floats,
+    Geometry,
+    MemoryUse,
+    MtmdEncoder,
+    Placement,
+    TileInput,
+    TokenLimits,
+    Vocab,
+    Weights,
+)
 from llamavision._gguf.header import GgufHeader
 from llamavision._media.images import Pixels
 from llamavision._media.pixels import Size
@@ -38,52 +50,66 @@ class MergeStep:
     merge: Callable[[Sequence[Floats]], Floats]
 
 
-class ImageProcessor:
-    """Leaves the tiling to libmtmd, and meets a cap on tokens by shrinking the picture first.
+@dataclass(frozen=True)
+class Setup:
+    """What a processor is made from. It must not keep the header, as a Prompt outlives its model."""
 
-    A family overrides whatever libmtmd does differently from the model's own processor.
-    """
+    mmproj: GgufHeader
+    weights: Weights
+    vocab: Vocab
+    placement: Placement
+    caps: Mapping[str, int | None]  # the most image tokens at detail "low" and "auto"
+
+
+class VisionEncoder(Protocol):
+    width: int
+
+    def can_batch(self) -> bool:
+        """Whether one pass can take several tiles."""
+
+    def encode(self, tiles: Sequence[Any], /) -> list[Floats]:
+        """Encodes one or more leading tiles, each of which is the result of `TileInput.normalize`."""
+
+    def close(self) -> None: ...
+
+
+class ImageProcessor(ABC):
+    """Makes a picture into an encoder's inputs, and into its place in a prompt."""
 
     resample = Image.Resampling.BICUBIC
+    encoder: VisionEncoder
 
-    def __init__(
-        self, encoder: MtmdEncoder, vocab: Vocab, mmproj: GgufHeader, caps: Mapping[str, int | None]
-    ) -> None:
-        self.encoder = encoder
-        self.vocab = vocab
-        # The header itself is not kept, as a Prompt keeps this object after its model is closed.
-        self.metadata = {key: value for key, value in mmproj.metadata.items() if key.startswith("clip.")}
-        self.tile_side: int = mmproj.metadata["clip.vision.image_size"]
-        self._caps = caps
-
-    @staticmethod
-    def mtmd_limits(metadata: Mapping[str, Any]) -> TokenLimits:
-        return TokenLimits()
+    def __init__(self, setup: Setup) -> None:
+        """A subclass loads the encoder."""
+        self.vocab = setup.vocab
+        self._caps = setup.caps
 
     @classmethod
-    def patches_per_pass(cls, metadata: Mapping[str, Any], max_tokens: int | None) -> int:
-        """The most patches in one encoder pass, given `max_tokens`. It needs no loaded encoder."""
-        side = metadata.get("clip.vision.image_size", 0) // (metadata.get("clip.vision.patch_size") or 1)
-        return int(side**2)
+    @abstractmethod
+    def estimate_memory(cls, mmproj: GgufHeader, max_tokens: int | None) -> tuple[MemoryUse, MemoryUse]:
+        """What encoding a picture takes on the encoder's device, and on the host besides."""
 
+    @abstractmethod
     def target_size(self, size: Size, detail: Detail) -> Size:
         """The size to process a picture at. Its layout depends on nothing else."""
-        longest = max(within_limits(size))
 
-        def tokens_at(side: int) -> int:
-            return count_image_tokens(self.layout(scaled(size, side)))
+    @abstractmethod
+    def layout(self, size: Size) -> Layout: ...
 
-        cap = self.token_cap(detail)
-        if cap is None or tokens_at(longest) <= cap:
-            return scaled(size, longest)
-        sides = range(min(_MIN_SIDE, longest), longest + 1)
-        minimum = tokens_at(sides[0])
-        check_token_cap(detail, minimum)
-        return scaled(size, sides[bisect_right(sides, max(cap, minimum), key=tokens_at) - 1])
+    @abstractmethod
+    def preprocess(self, pixels: Pixels, size: Size) -> list[TileInput]: ...
 
-    def frame_size(self, size: Size, detail: Detail) -> Size:
-        """`target_size` for a video's frames, where the encoder takes them in pairs."""
-        return self.target_size(size, detail)
+    def input_size(self, size: Size) -> Size:
+        """The size of the picture that is cut into tiles."""
+        return size
+
+    def resize(self, pixels: Pixels, size: Size) -> Image.Image:
+        """Resizes as `preprocess` does, so a caller may do it early to save memory."""
+        return Image.fromarray(pixels).resize(self.input_size(size), self.resample)
+
+    def merge_step(self, size: Size) -> MergeStep | None:
+        """None if each encoder pass is a tile of the layout."""
+        return None
 
     def token_cap(self, detail: Detail) -> int | None:
         return detail if isinstance(detail, int) else self._caps.get(detail)
@@ -98,26 +124,70 @@ class ImageProcessor:
         check_token_cap(detail, n_tokens)
         return size
 
+
+class MtmdProcessor(ImageProcessor):
+    """Leaves the tiling to libmtmd, and meets a cap on tokens by shrinking the picture first.
+
+    A family overrides whatever libmtmd does differently from the model's own processor.
+    """
+
+    encoder: MtmdEncoder
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        mmproj = setup.mmproj
+        self.metadata = {key: value for key, value in mmproj.metadata.items() if key.startswith("clip.")}
+        self.encoder = MtmdEncoder(
+            mmproj.path, setup.weights, setup.placement, self.mtmd_limits(self.metadata)
+        )
+        self.tile_side: int = mmproj.metadata["clip.vision.image_size"]
+
+    @staticmethod
+    def mtmd_limits(metadata: Mapping[str, Any]) -> TokenLimits:
+        return TokenLimits()
+
+    @classmethod
+    def estimate_memory(cls, mmproj: GgufHeader, max_tokens: int | None) -> tuple[MemoryUse, MemoryUse]:
+        """Our own estimate, as libmtmd's allocates the weights and assumes the largest possible picture."""
+
+        def size(key: str) -> int:
+            return int(mmproj.metadata.get(f"clip.vision.{key}", 0))
+
+        n_patches = cls.patches_per_pass(mmproj.metadata, max_tokens)
+        floats_per_patch = 4 * size("embedding_length") + 2 * size("feed_forward_length")
+        # Window attention is a mask over every pair of patches, made in 32 bits and copied to 16.
+        mask = 6 * n_patches**2 if size("n_wa_pattern") else 0
+        weights = sum(tensor.n_bytes for tensor in mmproj.tensors.values())
+        return MemoryUse(weights, compute=n_patches * floats_per_patch * FLOAT_BYTES + mask), MemoryUse()
+
+    @classmethod
+    def patches_per_pass(cls, metadata: Mapping[str, Any], max_tokens: int | None) -> int:
+        """The most patches in one encoder pass, given `max_tokens`."""
+        side = metadata.get("clip.vision.image_size", 0) // (metadata.get("clip.vision.patch_size") or 1)
+        return int(side**2)
+
+    def target_size(self, size: Size, detail: Detail) -> Size:
+        longest = max(within_limits(size))
+
+        def tokens_at(side: int) -> int:
+            return count_image_tokens(self.layout(scaled(size, side)))
+
+        cap = self.token_cap(detail)
+        if cap is None or tokens_at(longest) <= cap:
+            return scaled(size, longest)
+        sides = range(min(_MIN_SIDE, longest), longest + 1)
+        minimum = tokens_at(sides[0])
+        check_token_cap(detail, minimum)
+        return scaled(size, sides[bisect_right(sides, max(cap, minimum), key=tokens_at) - 1])
+
     def layout(self, size: Size) -> Layout:
         return layout_of(self.encoder.layout(*self.input_size(size)))
-
-    def merge_step(self, size: Size) -> MergeStep | None:
-        """None if each encoder pass is a tile of the layout."""
-        return None
-
-    def resize(self, pixels: Pixels, size: Size) -> Image.Image:
-        """Resizes as `preprocess` does, so a caller may do it early to save memory."""
-        return Image.fromarray(pixels).resize(self.input_size(size), self.resample)
 
     def preprocess(self, pixels: Pixels, size: Size) -> list[TileInput]:
         return inputs_of(self.encoder.tokenize(np.asarray(self.resize(pixels, size))[None]))
 
-    def input_size(self, size: Size) -> Size:
-        """The size of the picture that is cut into tiles."""
-        return size
 
-
-class TiledProcessor(ImageProcessor, ABC):
+class TiledProcessor(MtmdProcessor, ABC):
     """For encoders of one fixed size, where we cut the tiles and libmtmd only encodes them."""
 
     @abstractmethod
@@ -150,7 +220,7 @@ class TiledProcessor(ImageProcessor, ABC):
         return _last_chunk(self.encoder.tokenize(np.asarray(tile)[None]))
 
 
-class DynamicProcessor(ImageProcessor, ABC):
+class DynamicProcessor(MtmdProcessor, ABC):
     """For encoders that take a whole picture in one pass, and make a token of each square of it.
 
     It resizes a picture once, to whole squares, which libmtmd then leaves as they are.
@@ -189,8 +259,13 @@ class DynamicProcessor(ImageProcessor, ABC):
         grid = self.grid(within_limits(size), max_tokens, is_frame)
         return self.pixel_size((min(max(grid[0], 1), max_tokens), min(max(grid[1], 1), max_tokens)))
 
-    def frame_size(self, size: Size, detail: Detail) -> Size:
-        return self.target_size(size, detail, is_frame=True)
+    def frame_pair_layout(self, size: Size) -> Layout:
+        """For encoders that merge two frames of a video."""
+        return layout_of(self.encoder.layout(*size, n_frames=2, video=True))
+
+    def preprocess_frame_pair(self, frames: Sequence[Pixels], size: Size) -> list[TileInput]:
+        resized = [Image.fromarray(frame).resize(size, self.resample) for frame in frames]
+        return inputs_of(self.encoder.tokenize(np.array(resized), video=True))
 
     def pixel_size(self, grid: Size) -> Size:
         return grid[0] * self.token_side, grid[1] * self.token_side

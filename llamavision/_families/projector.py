@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from llamavision._gguf.header import GgufHeader
-from llamavision.errors import ModelError
+from llamavision._gguf.header import GgufHeader, another_models
 
 # Tensor names and their shapes, in ggml's order. A dimension is a product of numbers and named sizes. A size
 # that the metadata does not state is taken from the first tensor that has it. "?" marks an optional tensor.
@@ -69,10 +68,7 @@ def check_projector(mmproj: GgufHeader, spec: ProjectorSpec, model: GgufHeader) 
         reason = "the model has no positions for images (M-RoPE)"
     else:
         return
-    raise ModelError(
-        f"{mmproj.path} is another model's projector: {reason}. "
-        f"Pass the one made for {model.path.name} as mmproj=, or False for none."
-    )
+    raise another_models(mmproj, model, reason)
 
 
 def _check_tensors(mmproj: GgufHeader, spec: ProjectorSpec) -> Sizes:

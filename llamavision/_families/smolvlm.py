@@ -9,7 +9,7 @@ from PIL import Image
 
 from llamavision._core import TokenLimits
 from llamavision._families.family import Family, PageTask, QuestionStyle, VideoParts, minutes_and_seconds
-from llamavision._families.processors import MAX_SIDE, Detail, Layout, TiledProcessor
+from llamavision._families.processors import MAX_SIDE, Detail, Layout, Setup, TiledProcessor
 from llamavision._families.projector import POSITIONS, ProjectorSpec
 from llamavision._gguf.checks import check_equal_head_sizes
 from llamavision._media.pixels import Size
@@ -35,8 +35,8 @@ class GridProcessor(TiledProcessor):
 
     resample = Image.Resampling.LANCZOS
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
         self._longest: int = self.metadata.get("clip.vision.preproc_image_size") or 4 * self.tile_side
         if not self.tile_side <= self._longest <= MAX_SIDE:
             raise ModelError(f"The projector's {self.tile_side} px tiles cannot fill {self._longest} px.")

@@ -8,12 +8,10 @@ import math
 import re
 from pathlib import Path
 
-from llamavision._gguf import embedder
+from llamavision._gguf import embedder, mllama
 from llamavision._gguf.header import GgufHeader, TensorInfo, read_header
 from llamavision._gguf.model_files import shard_paths
 from llamavision.errors import ModelError
-
-_LLAMA_VISION = re.compile(r"^mllama$|llama[-_ ]?3[._]2[-_ ]((11|90)b[-_ ])?vision", re.IGNORECASE)
 
 # The allowed range of each of a language model's keys. In a file, the architecture's name comes first.
 _RANGES = {
@@ -30,9 +28,12 @@ _ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
 
 _VECTOR = re.compile(
     r"(blk\.\d+\.)?((attn|attn_[qk]|ffn|output|post_attention|post_ffw|ssm|token_embd)_norm\.weight"
-    r"|attn_[qkv]\.bias|ssm_a|ssm_dt\.bias|(ssm_conv1d|shortconv\.conv|rope_freqs)\.weight)"
+    r"|attn_[qkv]\.bias|ssm_a|ssm_dt\.bias|(ssm_conv1d|shortconv\.conv|rope_freqs)\.weight"
+    r"|cross_attn_([qk]_norm\.weight|(attn|mlp)_gate))"
 )
-_MATRIX = re.compile(r"(blk\.\d+\.)?(token_embd|output|attn_([qkv]|qkv|output)|ffn_(up|down|gate))\.weight")
+_MATRIX = re.compile(
+    r"(blk\.\d+\.)?(token_embd|output|attn_([qkv]|qkv|output)|cross_attn_._proj|ffn_(up|down|gate))\.weight"
+)
 
 # The type that llama.cpp requires, by a key's name without "clip." and its modality.
 _KEYS_BY_TYPE = {
@@ -61,7 +62,7 @@ _MODALITY = re.compile(r"^clip\.(vision\.|audio\.|gen\.audio\.)?")
 def check_gguf_pair(model_path: Path, mmproj_path: Path | None) -> tuple[GgufHeader, GgufHeader | None]:
     """Returns the headers of the model (of its first shard) and of the projector."""
     model = _read(model_path)
-    mmproj = None if mmproj_path is None else _read(mmproj_path)
+    mmproj = None if mmproj_path is None else model if mmproj_path == model_path else _read(mmproj_path)
     if model.architecture == embedder.ARCHITECTURE:
         raise ModelError(
             f"{model.path} is an embedder, which writes no text. Use load_embedder, or `llamavision search`."
@@ -73,9 +74,13 @@ def check_gguf_pair(model_path: Path, mmproj_path: Path | None) -> tuple[GgufHea
             )
         raise ModelError(f"{model.path} is a projector. Load its language model, and pass this as mmproj=.")
     _check_model(model)
-    if mmproj is not None:
-        if not mmproj.is_projector:
-            raise ModelError(f"{mmproj.path} is not a projector. Its name usually holds 'mmproj'.")
+    if mmproj is None:
+        return model, None
+    if not (mmproj.is_projector or mllama.has_encoder(mmproj)):
+        raise ModelError(f"{mmproj.path} is not a projector. Its name usually holds 'mmproj'.")
+    if mllama.ARCHITECTURE in (model.architecture, mmproj.architecture):
+        mllama.check_pair(model, mmproj)
+    else:
         _check_numbers(mmproj, "clip.")
         _check_projector_metadata(mmproj)
     return model, mmproj
@@ -90,15 +95,6 @@ def all_tensors(header: GgufHeader) -> dict[str, TensorInfo]:
 def is_all_f32(header: GgufHeader) -> bool:
     # Converters store a convolution's kernel as F16 whatever they are asked for.
     return all(tensor.type == "F32" for tensor in all_tensors(header).values() if len(tensor.shape) == 2)
-
-
-def refuse_llama_vision(name: str) -> None:
-    """`name` is an architecture, or the name of a repository."""
-    if _LLAMA_VISION.search(name):
-        raise ModelError(
-            "llama.cpp cannot run Llama 3.2 Vision (mllama). "
-            "Try 'qwen2.5-vl-7b', 'gemma-3-4b' or 'minicpm-v-2.6' instead."
-        )
 
 
 def check_rotary_size(model: GgufHeader) -> None:
@@ -133,9 +129,7 @@ def _read(path: Path) -> GgufHeader:
         raise ModelError(
             f"A shard is missing from {path.parent}: {', '.join(missing[:5])}. Download it there."
         )
-    header = read_header(path)
-    refuse_llama_vision(header.architecture)
-    return header
+    return read_header(path)
 
 
 def _check_model(model: GgufHeader) -> None:

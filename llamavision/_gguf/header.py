@@ -4,11 +4,14 @@ import hashlib
 import math
 import mmap
 import struct
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llamavision._core import TENSOR_TYPES
+import numpy as np
+
+from llamavision._core import TENSOR_TYPES, Floats
 from llamavision.errors import ModelError
 
 # GGUF value type -> (name, struct code)
@@ -37,6 +40,13 @@ class TensorInfo:
         """Whether llama.cpp can multiply by it."""
         return self.type not in ("I8", "I16", "I32", "I64", "F64")
 
+    def floats(self, data: bytes | memoryview) -> Floats:
+        """The values in `data`, which is some whole rows of this tensor. The result is flat."""
+        import gguf  # slow to import
+
+        values: Floats = gguf.dequantize(np.frombuffer(data, np.uint8), gguf.GGMLQuantizationType[self.type])
+        return values
+
 
 @dataclass(frozen=True)
 class GgufHeader:
@@ -53,7 +63,9 @@ class GgufHeader:
 
     @property
     def is_projector(self) -> bool:
-        return self.architecture == "clip"
+        # Llama 3.2 Vision's projector states the same architecture as its language model.
+        is_mllamas = self.architecture == "mllama" and "mllama.block_count" not in self.metadata
+        return self.architecture == "clip" or (is_mllamas and "v.patch_embd.weight" in self.tensors)
 
     def hyperparameter(self, key: str, default: float = 0) -> float:
         """One of a language model's numbers; `default` if it is absent, mistyped, or listed by layer."""
@@ -66,9 +78,12 @@ class GgufHeader:
             raise damaged(self.path, otherwise)
 
     def read_tensor(self, name: str) -> bytes:
+        return self.read_bytes(self.tensors[name])
+
+    def read_bytes(self, tensor: TensorInfo) -> bytes:
         with self.path.open("rb") as file:
-            file.seek(self.tensors[name].offset)
-            return file.read(self.tensors[name].n_bytes)
+            file.seek(tensor.offset)
+            return file.read(tensor.n_bytes)
 
     def fingerprint(self) -> str:
         """A hash of the header and of a piece of every tensor: fine-tunes differ only in their weights."""
@@ -100,8 +115,29 @@ def read_header(path: Path | str) -> GgufHeader:
         raise damaged(path, str(error)) from None
 
 
+def read_architecture(path: Path) -> str | None:
+    """Reads only the first key, where converters put the architecture. A bad file gives None."""
+    with (
+        suppress(OSError, ValueError, OverflowError, struct.error),
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        cursor = _Cursor(data)
+        cursor.position += struct.calcsize("<IQQ")  # the version, and the numbers of tensors and keys
+        if cursor.strings(1) == ["general.architecture"]:
+            return str(cursor.value()[0])
+    return None
+
+
 def damaged(path: Path, reason: str) -> ModelError:
     return ModelError(f"{path} is damaged: {reason}. Delete it, then download or convert it again.")
+
+
+def another_models(mmproj: GgufHeader, model: GgufHeader, reason: str) -> ModelError:
+    return ModelError(
+        f"{mmproj.path} is another model's projector: {reason}. "
+        f"Pass the one made for {model.path.name} as mmproj=, or False for none."
+    )
 
 
 def lfs_pointer(path: Path) -> ModelError:

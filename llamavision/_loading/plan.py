@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llamavision import _core
-from llamavision._core import MemoryUse
+from llamavision._core import FLOAT_BYTES, MemoryUse
 from llamavision._families import find_family
 from llamavision._families.family import Family
 from llamavision._gguf.checks import all_tensors, is_all_f32
@@ -15,7 +15,6 @@ from llamavision.errors import DeviceError, ModelError
 Precision = Literal["auto", "16-bit", "int8"]
 
 _DEFAULT_CONTEXT = 8192
-_FLOAT = 4
 _LOOKUP_TABLE = "per_layer_token_embd.weight"
 # The memory that a token's text and merge rule take, in llama.cpp's tables and in ours.
 _VOCABULARY_BYTES_PER_TOKEN = 400
@@ -40,7 +39,7 @@ def context_settings(
     number = model.hyperparameter
     size = size or int(min(number("context_length", _DEFAULT_CONTEXT), _DEFAULT_CONTEXT))
     state_floats = number("ssm.state_size") * number("ssm.inner_size") * number("block_count")
-    return _core.ContextSettings(size, max_sequences, max(0, int(state_floats)) * _FLOAT, speculate)
+    return _core.ContextSettings(size, max_sequences, max(0, int(state_floats)) * FLOAT_BYTES, speculate)
 
 
 @dataclass(frozen=True)
@@ -59,15 +58,17 @@ class LoadPlan:
         context = _core.Context(
             _core.Weights([model.path], self.placement, self.gpu_layers, outline), self.settings
         )
-        uses, logits = context.memory_use(), context.n_sequences * n_tokens * _FLOAT
+        uses, logits = context.memory_use(), context.n_sequences * n_tokens * FLOAT_BYTES
         uses["cpu"] += MemoryUse(compute=logits + n_tokens * _VOCABULARY_BYTES_PER_TOKEN)
         # Gemma's per-layer table is read a row at a time. It stays on disk, except beside an integrated GPU.
         table = all_tensors(model).get(_LOOKUP_TABLE)
         if table and not _core.shares_host_memory(self.placement.device):
             uses["cpu"] += MemoryUse(weights=-table.n_bytes)
         if self.projector:
-            held = uses.get(self.vision_device, MemoryUse())
-            uses[self.vision_device] = held + _encoder_memory(model, self.projector)
+            family = find_family(model, self.projector)
+            on_device, on_host = family.image_processor.estimate_memory(self.projector, family.auto_tokens)
+            uses[self.vision_device] = uses.get(self.vision_device, MemoryUse()) + on_device
+            uses["cpu"] += on_host
         return uses
 
     def check_memory(self) -> None:
@@ -98,21 +99,6 @@ class LoadPlan:
             f"{', '.join([*remedies, 'a smaller model or type'])}. "
             "LLAMAVISION_SKIP_MEMORY_CHECK=1 loads it anyway."
         )
-
-
-def _encoder_memory(model: GgufHeader, projector: GgufHeader) -> MemoryUse:
-    """Our own estimate, as libmtmd's allocates the weights and assumes the largest possible picture."""
-
-    def size(key: str) -> int:
-        return int(projector.metadata.get(f"clip.vision.{key}", 0))
-
-    family = find_family(model, projector)
-    n_patches = family.image_processor.patches_per_pass(projector.metadata, family.auto_tokens)
-    floats_per_patch = 4 * size("embedding_length") + 2 * size("feed_forward_length")
-    # Window attention is a mask over every pair of patches, made in 32 bits and copied to 16.
-    mask = 6 * n_patches**2 if size("n_wa_pattern") else 0
-    weights = sum(tensor.n_bytes for tensor in projector.tensors.values())
-    return MemoryUse(weights, compute=n_patches * floats_per_patch * _FLOAT + mask)
 
 
 def _gib(n_bytes: int) -> str:

@@ -90,6 +90,10 @@ class ChatTemplate:
         # the list of parts as it is.
         self.placeholder = self._probe_placeholder()
         self._turn_order = TurnOrder.probe(self._shows, empty_answer=bool(self._probe(self._exchange(""))))
+        # Llama 3.2 Vision's first template refuses a system message in a prompt that has a picture.
+        shown = self._probe([self._turn("system", _FIRST), self._listed_turn("user", [None, "a"])])
+        takes_system = self._turn_order.system and (_FIRST in shown or not self.placeholder)
+        self._turn_order_with_pictures = replace(self._turn_order, system=takes_system)
         turns = self._probe(self._exchange("a"))
         # A config file is valid Jinja too, and would put its quotes and escapes in every prompt.
         if '"chat_template"' in turns:
@@ -126,8 +130,8 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The prompt, with IMAGE_MARKER for each picture."""
-        messages = self._turn_order.arrange(messages)
         n_pictures = sum(len(message.pictures) for message in messages)
+        messages = (self._turn_order_with_pictures if n_pictures else self._turn_order).arrange(messages)
         # Some templates drop image parts from some roles. Then try again with the markers inside the text.
         for typed in [True, False] if self.placeholder else [False]:
             turns = [self._as_turn(message, typed, variables) for message in messages]

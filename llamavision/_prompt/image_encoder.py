@@ -1,4 +1,4 @@
-"""Turns pictures into delimiter tokens and tiles, and tiles into embeddings, through libmtmd."""
+"""Turns pictures into delimiter tokens and tiles, and tiles into embeddings."""
 
 import hashlib
 import math
@@ -7,21 +7,24 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from llamavision._core import (
     Floats,
     Geometry,
-    MtmdEncoder,
     OutOfMemoryError,
     Placement,
-    TileInput,
     Vocab,
     Weights,
 )
 from llamavision._engine.content import Item, Tile
 from llamavision._families.family import Family
-from llamavision._families.processors import Detail, Layout, count_image_tokens, inputs_of, layout_of
+from llamavision._families.processors import (
+    Detail,
+    DynamicProcessor,
+    Layout,
+    Setup,
+    count_image_tokens,
+)
 from llamavision._gguf.header import GgufHeader
 from llamavision._media.documents.document import Page
 from llamavision._media.images import ImageSource, Pixels, read_image
@@ -48,15 +51,16 @@ class ImageEncoder:
     def __init__(
         self, mmproj: GgufHeader, family: Family, weights: Weights, vocab: Vocab, placement: Placement
     ) -> None:
-        path, metadata = mmproj.path, mmproj.metadata
+        path = mmproj.path
         self.family = family
         if family.unsupported:
             raise ModelError(f"The projector {path} is not supported: {family.unsupported}.")
         self._fingerprint = mmproj.fingerprint()
-        self._mtmd = MtmdEncoder(path, weights, placement, family.image_processor.mtmd_limits(metadata))
         try:
             caps = {"low": family.low_tokens, "auto": family.auto_tokens}
-            self._processor = processor = family.image_processor(self._mtmd, vocab, mmproj, caps)
+            self._processor = processor = family.image_processor(
+                Setup(mmproj, weights, vocab, placement, caps)
+            )
             sizes = [processor.target_size(size, "high") for size in _PROBE_SIZES]
             probes = [item for size in sizes for item in processor.layout(size)]
         except ImageError as error:
@@ -68,7 +72,7 @@ class ImageEncoder:
         # Rounded up, as a shape that was not probed may come closer to the model's cap.
         self.max_non_causal_tokens = math.ceil(_largest_non_causal_tile(probes) / 128) * 128
         # One tile keeps a CPU busy, and more would only make other requests wait longer.
-        self.pass_tokens = _PASS_TOKENS if not placement.on_cpu and self._mtmd.can_batch() else 0
+        self.pass_tokens = _PASS_TOKENS if not placement.on_cpu and processor.encoder.can_batch() else 0
 
     def delimit(self, marker: str, index: int) -> str:
         """The text that the model's own processor puts around a prompt's image number `index`."""
@@ -112,15 +116,11 @@ class ImageEncoder:
         return _with_tiles(layout, digest, preprocess=preprocess, cacheable=cacheable)
 
     def tokenize_frame_pair(self, frames: Sequence[Pixels], detail: Detail) -> list[Item]:
-        size = self._processor.frame_size((frames[0].shape[1], frames[0].shape[0]), detail)
-
-        @cache
-        def preprocess() -> list[TileInput]:
-            resized = [Image.fromarray(frame).resize(size, Image.Resampling.BICUBIC) for frame in frames]
-            return inputs_of(self._mtmd.tokenize(np.array(resized), video=True))
-
-        layout = layout_of(self._mtmd.layout(*size, n_frames=2, video=True))
-        return _with_tiles(layout, _digest(frames, size), preprocess=preprocess)
+        processor = self._processor
+        assert isinstance(processor, DynamicProcessor)
+        size = processor.target_size((frames[0].shape[1], frames[0].shape[0]), detail, is_frame=True)
+        preprocess = cache(partial(processor.preprocess_frame_pair, frames, size))
+        return _with_tiles(processor.frame_pair_layout(size), _digest(frames, size), preprocess=preprocess)
 
     def tokenize_encoded(self, image: EncodedImage) -> list[Item]:
         size, _, projector, version = image._origin
@@ -128,7 +128,7 @@ class ImageEncoder:
             raise ImageError("This EncodedImage was made by another projector. Encode the image again.")
         layout = stored_layout(self._processor, size, image.n_tokens, version)
         fits = _largest_non_causal_tile(layout) <= self.max_non_causal_tokens
-        if not fits or image.embeddings.shape != (count_image_tokens(layout), self._mtmd.width):
+        if not fits or image.embeddings.shape != (count_image_tokens(layout), self._processor.encoder.width):
             raise ImageError("This EncodedImage does not have the shape that the model gives its size.")
         ends = np.cumsum([item.n_tokens for item in layout if isinstance(item, Geometry)])
         return _with_tiles(layout, image._digest, embeddings=np.split(image.embeddings, ends[:-1]))
@@ -136,14 +136,19 @@ class ImageEncoder:
     def encode(self, tiles: Sequence[Tile]) -> list[Floats]:
         inputs = [tile.input for tile in tiles if tile.input]
         try:
-            results = self._mtmd.encode([one.normalize() for one in inputs])
+            results = self._processor.encoder.encode([one.normalize() for one in inputs])
         except OutOfMemoryError:
             if len(tiles) == 1:
                 raise
             self.pass_tokens = 0
             return self.encode(tiles[:1])
-        for one in inputs[: len(results)]:
+        for one, embeddings in zip(inputs, results, strict=False):
             one.drop_normalized()
+            if not np.isfinite(embeddings).all():
+                raise ModelError(
+                    "The vision encoder gave numbers that are not finite; its file may be damaged."
+                )
+            embeddings.flags.writeable = False
         return results
 
     def to_encoded_image(self, tiles: Sequence[Floats], size: Size) -> EncodedImage:
@@ -152,7 +157,7 @@ class ImageEncoder:
         return EncodedImage(np.concatenate(tiles), Origin(size, n_passes, self._fingerprint))
 
     def close(self) -> None:
-        self._mtmd.close()
+        self._processor.encoder.close()
 
 
 def _digest(frames: Sequence[Pixels], size: Size) -> bytes:

@@ -57,7 +57,7 @@ class Siglip:
             "image": _core.Placement(device, cpu, exact, int8),
             "text": _core.Placement(device, cpu, exact),
         }
-        self.towers: dict[TowerName, _core.Tower] = {}
+        self.towers: dict[TowerName, _core.SiglipTower] = {}
         self._tokenizer: Any = None
         self._process, self._is_closed = os.getpid(), False
         self._turn = threading.RLock()  # the garbage collector may call `close` on the thread that holds it
@@ -147,15 +147,15 @@ class Siglip:
             self._cpu.abort_flag.requested = False
             check_cancelled()
             with suppress(_core.AbortedError):
-                embeddings = self.towers[name].run_siglip(inputs, self.width)
+                embeddings = self.towers[name].run(inputs, self.width)
         lengths: Floats = np.linalg.norm(embeddings, axis=1, keepdims=True)
         if not (np.isfinite(lengths) & (lengths > 0)).all():
             raise damaged(self._file.header.path, "its embeddings are zero or not finite")
         return embeddings / lengths
 
-    def _load(self, name: TowerName) -> _core.Tower:
+    def _load(self, name: TowerName) -> _core.SiglipTower:
         weights, tower = self._file.tower(name), getattr(self.settings, name)
-        return _core.Tower(
+        return _core.SiglipTower(
             weights,
             lambda part: self._read(weights[part].offset, weights[part].n_bytes),
             self._placements[name],

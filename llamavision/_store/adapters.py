@@ -147,13 +147,9 @@ def _parts_of(name: str) -> list[str]:
 
 
 def _read_deltas(adapter: GgufHeader) -> dict[str, tuple[Floats, Floats]]:
-    import gguf
-
     def read(name: str) -> Floats:
         tensor = adapter.tensors[name]
-        rows = np.frombuffer(adapter.read_tensor(name), np.uint8).reshape(tensor.shape[1], -1)
-        values: Floats = gguf.dequantize(rows, gguf.GGMLQuantizationType[tensor.type])
-        return values
+        return tensor.floats(adapter.read_bytes(tensor)).reshape(tensor.shape[1], -1)
 
     alpha = adapter.metadata.get("adapter.lora.alpha")
     pairs = {name: (read(f"{name}.lora_a"), read(f"{name}.lora_b")) for name in _weight_names(adapter)}

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal
 
+from llamavision._gguf.mllama import is_single_file
 from llamavision._gguf.model_files import ModelFiles, shard_names, shard_paths
 from llamavision._store.convert.checkpoint import Checkpoint
 from llamavision._store.convert.conversion import (
@@ -78,7 +79,7 @@ def convert(
 
     The type is Q8_0, unless `quant` or a tag such as `":F16"` on `source` names another. If both are given,
     they must agree. The projector is F16, unless the type is BF16 or F32. Architectures other than SmolVLM,
-    SmolLM, granite-docling and SigLIP need the `convert` extra.
+    SmolLM, granite-docling, Llama 3.2 Vision and SigLIP need the `convert` extra.
 
     SigLIP becomes a single file, in F16 by default. Pass it to `load_embedder`.
 
@@ -171,8 +172,13 @@ def _files_from(source: Source, tag: str | None, projector: _Projector, quant: s
 
 
 def _fetch_pair(source: Source, model: str, projector: _Projector) -> ModelFiles:
-    mmproj = _fetch_projector(source, model, projector)
-    files = ModelFiles(source.fetch(shard_names(model)) / model, mmproj)
+    def holds_projector() -> bool:
+        return projector is None and source.has(model) and is_single_file(source.fetch([model]) / model)
+
+    # The projector comes first, so that a wrong name is refused before the model's long download.
+    mmproj = None if holds_projector() else _fetch_projector(source, model, projector)
+    path = source.fetch(shard_names(model)) / model
+    files = ModelFiles(path, mmproj := path if holds_projector() else mmproj)
     if mmproj is None and projector is None:
         warn_of_unused_projectors(source, model)
     return files

@@ -13,14 +13,21 @@ constexpr int64_t min_float_matmul_rows = 12, min_int8_rows = 128;
 
 constexpr float gelu_slope = 1.5957691216f;  // 2 * sqrt(2 / pi)
 constexpr Activation gelu = {gelu_slope, gelu_slope * 0.044715f}, quick_gelu = {1.702f};
+// This is fitted to the GELU that is defined by erf, and stays within 4e-5 of it.
+constexpr Activation exact_gelu = {1.5950687f, 0.07396966f, -0.00069751f};
 
 Activation activation_of(const ggml_tensor * node) {
     if (node->op == GGML_OP_GLU) {
         const ggml_glu_op op = ggml_get_glu_op(node);
         return op == GGML_GLU_OP_GEGLU ? gelu : op == GGML_GLU_OP_GEGLU_QUICK ? quick_gelu : op == GGML_GLU_OP_SWIGLU ? silu : Activation{};
     }
-    const ggml_unary_op op = ggml_get_unary_op(node);
-    return op == GGML_UNARY_OP_GELU ? gelu : op == GGML_UNARY_OP_GELU_QUICK ? quick_gelu : op == GGML_UNARY_OP_SILU ? silu : Activation{};
+    switch (ggml_get_unary_op(node)) {
+        case GGML_UNARY_OP_GELU: return gelu;
+        case GGML_UNARY_OP_GELU_ERF: return exact_gelu;
+        case GGML_UNARY_OP_GELU_QUICK: return quick_gelu;
+        case GGML_UNARY_OP_SILU: return silu;
+        default: return {};
+    }
 }
 
 bool overlap(const ggml_tensor * a, const ggml_tensor * b) {

@@ -8,10 +8,11 @@
 
 namespace lv {
 
-// GELU, quick GELU and SiLU are all x * sigmoid(linear * x + cubic * x^3). Zeros mean no activation.
+// Each kind of GELU, and SiLU, is x * sigmoid(linear * x + cubic * x^3 + quintic * x^5). Zeros mean no activation.
 struct Activation {
     float linear = 0;
     float cubic = 0;
+    float quintic = 0;
 };
 
 constexpr Activation silu = {1};

@@ -15,7 +15,8 @@ struct Layers {
     int64_t n_inputs;
 
     ggml_tensor * linear(const std::string & name, ggml_tensor * x) const {
-        return ggml_add(context, multiply(tower.weight(name + ".weight"), x), tower.weight(name + ".bias"));
+        x = multiply(tower.weight(name + ".weight"), x);
+        return tower.has(name + ".bias") ? ggml_add(context, x, tower.weight(name + ".bias")) : x;
     }
 
     ggml_tensor * norm(const std::string & name, ggml_tensor * x) const {
@@ -23,10 +24,9 @@ struct Layers {
         return ggml_add(context, x, tower.weight(name + ".bias"));
     }
 
-    // Each input's rows of `queries` attend to that input's rows of `x`.
-    ggml_tensor * attention(const std::string & block, ggml_tensor * queries, ggml_tensor * x) const {
-        ggml_tensor *q = heads(linear(block + ".attn_q", queries)), *k = heads(linear(block + ".attn_k", x)),
-                    *v = heads(linear(block + ".attn_v", x));
+    // Attention without its projections. Each input's rows of `queries` attend to that input's rows of `keys`.
+    ggml_tensor * mix(ggml_tensor * queries, ggml_tensor * keys, ggml_tensor * values) const {
+        ggml_tensor *q = heads(queries), *k = heads(keys), *v = heads(values);
         const float scale = 1 / std::sqrt(float(q->ne[0]));
         ggml_tensor * mixed = ggml_flash_attn_ext(context, q, ggml_cast(context, k, GGML_TYPE_F16),
                                                   ggml_cast(context, v, GGML_TYPE_F16), nullptr, scale, 0, 0);
@@ -36,18 +36,12 @@ struct Layers {
             mixed = multiply(ggml_cont(context, ggml_transpose(context, v)), shares);
             mixed = ggml_cont(context, ggml_permute(context, mixed, 0, 2, 1, 3));
         }
-        return linear(block + ".attn_out", ggml_reshape_2d(context, mixed, x->ne[0], queries->ne[1]));
+        return ggml_reshape_2d(context, mixed, queries->ne[0], queries->ne[1]);
     }
 
-    // The second half of a block: a norm and a feed-forward network, around which `x` is added back.
-    ggml_tensor * feed_forward(const std::string & block, ggml_tensor * x) const {
-        ggml_tensor * hidden = ggml_gelu(context, linear(block + ".ffn_up", norm(block + ".ffn_norm", x)));
-        return ggml_add(context, linear(block + ".ffn_down", hidden), x);
-    }
-
-    ggml_tensor * block(const std::string & name, ggml_tensor * x) const {
-        ggml_tensor * normed = norm(name + ".attn_norm", x);
-        return feed_forward(name, ggml_add(context, attention(name, normed, normed), x));
+    // A block's second norm, and its feed-forward network.
+    ggml_tensor * mlp(const std::string & block, ggml_tensor * x, decltype(ggml_gelu) activation) const {
+        return linear(block + ".ffn_down", activation(context, linear(block + ".ffn_up", norm(block + ".ffn_norm", x))));
     }
 
   private:

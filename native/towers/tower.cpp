@@ -50,11 +50,13 @@ ggml_tensor * lv_tower::weight(const std::string & name) const {
 
 bool lv_tower::supports(const ggml_tensor * node) const { return ggml_backend_supports_op(backends[0].get(), node); }
 
-void lv_tower::run(const Build & build, const float * values, int64_t row_length, int64_t n_rows, float * results, size_t n_floats) {
+void lv_tower::run(const Build & build, const std::vector<Input> & inputs, float * results, size_t n_floats) {
     const ggml_context_ptr context = new_context(max_nodes * ggml_tensor_overhead() + ggml_graph_overhead_custom(max_nodes, false));
-    ggml_tensor * input = ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, row_length, n_rows);
-    ggml_set_input(input);
-    ggml_tensor * output = build(context.get(), input);
+    std::vector<ggml_tensor *> tensors;
+    for (const Input & input : inputs) {
+        ggml_set_input(tensors.emplace_back(ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, input.row_length, input.n_rows)));
+    }
+    ggml_tensor * output = build(context.get(), tensors);
     ggml_set_output(output);
     if (ggml_nbytes(output) != n_floats * sizeof(float)) throw std::invalid_argument("the output has another size");
     ggml_cgraph * graph = ggml_new_graph_custom(context.get(), max_nodes, false);
@@ -62,7 +64,7 @@ void lv_tower::run(const Build & build, const float * values, int64_t row_length
 
     ggml_backend_sched_reset(scheduler.get());
     if (!ggml_backend_sched_alloc_graph(scheduler.get(), graph)) throw std::bad_alloc();
-    ggml_backend_tensor_set(input, values, 0, ggml_nbytes(input));
+    for (size_t i = 0; i < inputs.size(); i++) ggml_backend_tensor_set(tensors[i], inputs[i].values, 0, ggml_nbytes(tensors[i]));
     const ggml_status status = ggml_backend_sched_graph_compute(scheduler.get(), graph);
     if (status == GGML_STATUS_ALLOC_FAILED) throw std::bad_alloc();
     if (status != GGML_STATUS_SUCCESS) throw std::runtime_error(ggml_status_to_string(status));

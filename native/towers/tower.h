@@ -9,8 +9,12 @@
 #include "towers.h"
 
 struct lv_tower {
-    // Builds the graph that leads from the input, and returns its output.
-    using Build = std::function<ggml_tensor *(ggml_context *, ggml_tensor * input)>;
+    struct Input {
+        const float * values;
+        int64_t row_length, n_rows;
+    };
+    // Builds the graph that leads from the inputs, and returns its output.
+    using Build = std::function<ggml_tensor *(ggml_context *, const std::vector<ggml_tensor *> & inputs)>;
 
     lv_tower(const lv_weight * weights, int32_t n_weights, lv_tower_placement placement, lv_tower_settings settings);
 
@@ -18,7 +22,7 @@ struct lv_tower {
     ggml_tensor * weight(const std::string & name) const;
     // Whether the tower's own device can compute this node. The CPU computes those that it cannot.
     bool supports(const ggml_tensor * node) const;
-    void run(const Build & build, const float * input, int64_t row_length, int64_t n_rows, float * output, size_t n_floats);
+    void run(const Build & build, const std::vector<Input> & inputs, float * output, size_t n_floats);
 
     const lv_tower_settings settings;
 

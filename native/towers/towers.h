@@ -41,6 +41,18 @@ void lv_tower_free(lv_tower * tower);
 bool lv_tower_run_siglip(lv_tower * tower, const float * inputs, int32_t n_inputs, int32_t n_positions, int32_t row_length,
                          float * embeddings, size_t n_floats);
 
+// One picture for Llama 3.2 Vision's encoder. Each input has the rows of the picture's tiles, and then those of its empty tiles.
+typedef struct {
+    const float * patches;       // a patch's pixels, or zeros for a tile's class token
+    const float * positions;     // what is added to the patches' embeddings
+    const float * tile_vectors;  // what is added before the global layers; this one ends with the padding's rows
+    int32_t n_picture_rows, n_empty_rows, n_padding_rows;
+    int32_t n_empty_copies;  // how many times the empty rows count, if they stand for several tiles that are alike
+} lv_mllama_picture;
+
+// Each of the picture's own rows gives one row of `embeddings`.
+bool lv_tower_run_mllama(lv_tower * tower, lv_mllama_picture picture, float * embeddings, size_t n_floats);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif

@@ -33,7 +33,7 @@ ggml_tensor * matmul(Case & c, ggml_type type, int64_t depth, int min_rows) {
         out = project();
         // The stock activations round to F16.
         switch (c.quirk == extreme_rows ? -1 : c.between(0, 5)) {
-            case 0: out = c.counted(ggml_gelu(c.ctx, out)); break;
+            case 0: out = c.counted((columns % 2 ? ggml_gelu : ggml_gelu_erf)(c.ctx, out)); break;
             case 1: out = c.counted(ggml_gelu_quick(c.ctx, out)); break;
             case 2: out = c.counted(ggml_silu(c.ctx, out)); break;
             case 3:

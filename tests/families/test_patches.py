@@ -73,5 +73,5 @@ def test_projectors_use_the_exact_gelu(tmp_path, family, first, second):
 
 
 def test_one_tile_of_smolvlm_is_one_chunk(tiny):
-    items = tiny._pipeline.builder.encoder._mtmd.tokenize(noise(0, 32, 32)[None])
+    items = tiny._pipeline.builder.encoder._processor.encoder.tokenize(noise(0, 32, 32)[None])
     assert sum(not isinstance(item, int) for item in items) == 1

@@ -7,7 +7,7 @@ widely, so a greedy reply never ends by itself (except in "minicpm", whose outpu
 from functools import partial
 from pathlib import Path
 
-from tests.tiny import language, templates, vision, vocabulary
+from tests.tiny import language, mllama, templates, vision, vocabulary
 from tests.tiny.files import Gguf
 
 # A family: its language model, vocabulary, chat template and projector.
@@ -55,6 +55,8 @@ FAMILIES = {
     # Qwen3.5: recurrent layers between the attention layers, and M-RoPE.
     "hybrid": (language.qwen35, vocabulary.qwen, templates.QWEN_VL, partial(vision.qwen3, deepstack=False)),
     "experts": (language.qwen35_experts, vocabulary.qwen, templates.QWEN_VL, None),
+    # Llama 3.2 Vision, with tiles of 56 px: some layers attend to the picture, and the others to the text.
+    "mllama": (mllama.add_language, vocabulary.mllama, templates.MLLAMA, mllama.add_vision),
     # Projectors that take the general path. LFM2 has hybrid memory too.
     "lfm2-vl": (language.lfm2, vocabulary.lfm2, templates.LFM2, vision.lfm2),
     "internvl": (language.qwen2, vocabulary.internvl, templates.CHATML, vision.internvl),

@@ -42,6 +42,14 @@ LLAMA3 = _chat(
     "<|start_header_id|>assistant<|end_header_id|>\\n\\n",
     start=_BOS,
 )
+# As Llama 3.2 Vision's first template, this refuses a system message if there is a picture.
+MLLAMA = _chat(
+    "{% if messages[0].role == 'system' and m.content is not string %}"
+    "{{ raise_exception('No system message') }}{% endif %}"
+    "<|start_header_id|>{{ m.role }}<|end_header_id|>{{ '\\n\\n' }}" + _content("<|image|>") + "<|eot_id|>",
+    "<|start_header_id|>assistant<|end_header_id|>\\n\\n",
+    start=_BOS,
+)
 
 SMOLVLM = _chat(
     "{{ m.role | capitalize }}:{{ '' if m.content is not string and m.content[0].type == 'image' else ' ' }}"

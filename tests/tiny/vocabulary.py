@@ -6,6 +6,8 @@ _WORDS = ("\n\n", " the", " is", " a", " in", "What", "Yes", " Yes", "yes", " ye
 _GRID = [(row, column) for row in range(1, 7) for column in range(1, 7)]
 _CHATML = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _SLICES = ["<image>", "</image>", "<slice>", "</slice>", "<image_id>", "</image_id>"]
+_LLAMA_3 = ["<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
+MLLAMA_TAGS = [*_LLAMA_3, "<|image|>"]
 
 
 def _steps(spell):
@@ -84,8 +86,11 @@ def minicpm_qwen(model):
 
 
 def minicpm_llama3(model):
-    tags = ["<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
-    _byte_pairs(model, "llama-bpe", tags + _SLICES[:4], *tags[:2], add_bos=True)
+    _byte_pairs(model, "llama-bpe", _LLAMA_3 + _SLICES[:4], *_LLAMA_3[:2], add_bos=True)
+
+
+def mllama(model):
+    _byte_pairs(model, "llama-bpe", MLLAMA_TAGS, "<|begin_of_text|>", "<|eot_id|>", add_bos=True)
 
 
 def lfm2(model):

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamavision._files import read_text
-from llamavision._gguf.checks import refuse_llama_vision
 from llamavision._gguf.header import LFS_POINTER, damaged, lfs_pointer
 from llamavision._store.hub.sources import Source
 from llamavision._threads import cached_property
@@ -60,7 +59,6 @@ class Checkpoint:
         config = self.read("config.json")
         if config is None:
             raise ModelError(f"{self.source.label} is not a checkpoint: it has no config.json.")
-        refuse_llama_vision(str(config.get("model_type")))
         return config
 
     @property
@@ -124,10 +122,14 @@ class Checkpoint:
                 shutil.copyfile(folder / name, scratch / name)
         return scratch
 
-    def is_smol(self) -> bool:
-        """Whether our own converter knows it: a plain Llama with a known tokenizer, alone or in SmolVLM."""
+    @property
+    def is_mllama(self) -> bool:
+        return self.config.get("model_type") == "mllama"
+
+    def converts_without_torch(self) -> bool:
+        """Whether it is Llama 3.2 Vision, or a plain Llama with a known tokenizer, alone or in SmolVLM."""
         if self.config.get("model_type") not in ("idefics3", "smolvlm", "llama"):
-            return False
+            return self.is_mllama
         try:
             text = self.config.get("text_config", self.config)
             rope = text.get("rope_scaling") or text.get("rope_parameters") or {}

@@ -61,15 +61,15 @@ def convert_in_cache(checkpoint: Checkpoint, quant: str | None, *, with_projecto
         return ModelFiles(convert_embedder_in_cache(checkpoint, quant))
     quant = quant or DEFAULT_QUANT
     mmproj = folder / f"mmproj-{checkpoint.name}-{_float_quant(quant)}.gguf"
-    if not model.exists() and not checkpoint.is_smol():
+    if not model.exists() and not checkpoint.converts_without_torch():
         raise ModelError(
             f"{label} is a checkpoint that must be converted first. Use a GGUF copy of the model, or "
             f"`llamavision convert {label} FOLDER`, which needs torch. {extra_advice('convert')}"
         )
-    _make_once(model, partial(_write_smol, checkpoint, quant))
+    _make_once(model, partial(_write_without_torch, checkpoint, quant))
     if not with_projector or not (mmproj.exists() or checkpoint.has_vision):
         return ModelFiles(model)
-    _make_once(mmproj, partial(_write_smol, checkpoint, _float_quant(quant), projector=True))
+    _make_once(mmproj, partial(_write_without_torch, checkpoint, _float_quant(quant), projector=True))
     return ModelFiles(model, mmproj)
 
 
@@ -100,9 +100,11 @@ def convert_to_folder(
         if is_embedder:
             _write_embedder(checkpoint, quant, new.model)
             return new.move_into_place()
-        if checkpoint.is_smol():
-            write_model: Callable[[str, Path], None] = partial(_write_smol, checkpoint)
-            write_projector: Callable[[str, Path], None] = partial(_write_smol, checkpoint, projector=True)
+        if checkpoint.converts_without_torch():
+            write_model: Callable[[str, Path], None] = partial(_write_without_torch, checkpoint)
+            write_projector: Callable[[str, Path], None] = partial(
+                _write_without_torch, checkpoint, projector=True
+            )
             has_projector = checkpoint.has_vision
         else:
             from llamavision._store.convert.llama_cpp_scripts import stage
@@ -127,10 +129,12 @@ def quantize_to_folder(files: ModelFiles, folder: Path, quant: str, *, overwrite
     with new_files(target, overwrite) as new:
         if any(one.holds_weights and one.type not in FLOAT_TYPES for one in all_tensors(model).values()):
             logger.warning("%s is already quantised. Starting from F16 would lose less.", model.path.name)
-        if mmproj:
+        if mmproj and mmproj is not model:
             new.add_projector(mmproj.path.name, partial(shutil.copyfile, mmproj.path))
         write_quantized(model.path, new.model, quant)
-        return new.move_into_place()
+        written = new.move_into_place()
+    # A file that holds its own vision encoder keeps it.
+    return ModelFiles(written.model, written.model) if mmproj is model else written
 
 
 def _float_quant(quant: str) -> str:
@@ -172,7 +176,10 @@ def _write_embedder(checkpoint: Checkpoint, quant: str, target: Path) -> None:
     siglip.write(checkpoint, quant, target)
 
 
-def _write_smol(checkpoint: Checkpoint, quant: str, target: Path, *, projector: bool = False) -> None:
-    from llamavision._store.convert import smol  # gguf is slow to import
+def _write_without_torch(
+    checkpoint: Checkpoint, quant: str, target: Path, *, projector: bool = False
+) -> None:
+    from llamavision._store.convert import mllama, smol  # gguf is slow to import
 
-    _write_as(partial(smol.write, checkpoint, projector=projector), quant, target)
+    write = mllama.write if checkpoint.is_mllama else smol.write
+    _write_as(partial(write, checkpoint, projector=projector), quant, target)

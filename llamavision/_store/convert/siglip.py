@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 
 from llamavision._gguf import embedder
 from llamavision._gguf.embedder import Settings
 from llamavision._store.convert.checkpoint import Checkpoint, Weight, read_image_settings, read_weights
-from llamavision._store.convert.tensors import Tensor, converting, write_tensors
+from llamavision._store.convert.tensors import Tensor, converting, renamed, write_tensors
 from llamavision.errors import ModelError
 
 _ACTIVATION = "gelu_pytorch_tanh"
@@ -59,7 +60,7 @@ def write(checkpoint: Checkpoint, quant: str, target: Path) -> None:
         settings = msgspec.convert(described, Settings)
         writer.add_string(embedder.SETTINGS_KEY, msgspec.json.encode(settings).decode())
         tensors = {name: Tensor(one, _type_of(name, one, quant)) for name, one in weights.items()}
-        write_tensors(writer, {**tensors, embedder.TOKENIZER: tokenizer}, target.name)
+        write_tensors(writer, {**tensors, embedder.TOKENIZER: np.frombuffer(tokenizer, np.int8)}, target.name)
     embedder.read_embedder(target)
 
 
@@ -87,8 +88,7 @@ def _rename(original: dict[str, Weight]) -> dict[str, Weight]:
     """Also splits the pooling head's joined projections, and flattens each tensor to a matrix or a vector."""
     weights: dict[str, Weight] = {}
     for name, weight in original.items():
-        for pattern, replacement in _RENAMINGS.items():
-            name = re.sub(pattern, replacement, name)
+        name = renamed(name, _RENAMINGS)
         if joined := re.fullmatch(r"(.+)\.attention\.in_proj_(weight|bias)", name):
             parts = zip("qkv", weight.split(weight.shape[0] // 3), strict=True)
             weights |= {f"{joined[1]}.attn_{letter}.{joined[2]}": part for letter, part in parts}

@@ -1,15 +1,14 @@
 """Converts SmolVLM, SmolLM and granite-docling with numpy alone, as llama.cpp's converter would."""
 
 import math
-from functools import partial
 from pathlib import Path
 
 import gguf
 
+from llamavision._store.convert import llama
 from llamavision._store.convert.checkpoint import (
     Checkpoint,
     Weight,
-    pair_rotary_rows,
     pre_tokenizer_name,
     read_image_settings,
     read_json,
@@ -27,11 +26,6 @@ def write(checkpoint: Checkpoint, quant: str, target: Path, *, projector: bool =
         write_tensors(writer, describe(writer, folder, quant), target.name)
 
 
-def _tensor(name: str, weight: Weight, quant: str, rotary_heads: int = 0) -> Tensor:
-    change = partial(pair_rotary_rows, heads=rotary_heads) if rotary_heads else None
-    return Tensor(weight, "F32" if len(weight.shape) == 1 or name in _ALWAYS_F32 else quant, change)
-
-
 def _renamed_weights(folder: Path, *, vision: bool) -> dict[str, Weight]:
     weights, renamed = read_weights(folder), {}
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.MMPROJ if vision else gguf.MODEL_ARCH.LLAMA, len(weights))
@@ -43,55 +37,12 @@ def _renamed_weights(folder: Path, *, vision: bool) -> dict[str, Weight]:
 
 
 def _describe_model(writer: gguf.GGUFWriter, folder: Path, quant: str) -> dict[str, Tensor]:
-    # A config omits values that equal transformers' defaults, so sizes are read from the weights.
-    config = read_json(folder / "config.json")
-    config = config.get("text_config", config)
+    config, tokenizer = read_json(folder / "config.json"), read_json(folder / "tokenizer.json")
     weights = _renamed_weights(folder, vision=False)
-    vocab_size, width = weights["token_embd.weight"].shape
-    heads = config.get("num_attention_heads", 32)
-    kv_heads = config.get("num_key_value_heads") or heads
-    head_size = weights["blk.0.attn_q.weight"].shape[0] // heads
-
-    writer.add_type("model")
-    writer.add_block_count(sum(name.endswith(".attn_q.weight") for name in weights))
-    writer.add_context_length(config.get("max_position_embeddings", 2048))
-    writer.add_embedding_length(width)
-    writer.add_feed_forward_length(weights["blk.0.ffn_up.weight"].shape[0])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
-    writer.add_key_length(head_size)
-    writer.add_value_length(head_size)
-    writer.add_rope_dimension_count(head_size)
-    writer.add_rope_freq_base((config.get("rope_parameters") or config).get("rope_theta", 10_000.0))
-    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
-    writer.add_vocab_size(vocab_size)
-    _describe_vocabulary(writer, folder, vocab_size)
-
-    rotary = {"attn_q": heads, "attn_k": kv_heads}
-    return {
-        name: _tensor(name, weight, quant, rotary.get(name.split(".")[-2], 0))
-        for name, weight in weights.items()
-    }
-
-
-def _describe_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
-    tokenizer = read_json(folder / "tokenizer.json")
-    tokens = [f"[PAD{index}]" for index in range(size)]
-    kinds = [gguf.TokenType.UNUSED] * size
-    for text, index in tokenizer["model"]["vocab"].items():
-        tokens[index], kinds[index] = text, gguf.TokenType.NORMAL
-    for added in tokenizer["added_tokens"]:
-        tokens[added["id"]] = added["content"]
-        kinds[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
-
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(str(pre_tokenizer_name(tokenizer)))
-    writer.add_token_list(tokens)
-    writer.add_token_types(kinds)
-    writer.add_add_space_prefix(False)
-    special = gguf.SpecialVocab(folder, load_merges=True)
-    special.add_special_token.setdefault("bos", False)
-    special.add_to_gguf(writer, quiet=True)
+    tensors = llama.describe_model(writer, config.get("text_config", config), weights, quant)
+    vocab_size = weights["token_embd.weight"].shape[0]
+    llama.describe_vocabulary(writer, folder, tokenizer, vocab_size, str(pre_tokenizer_name(tokenizer)))
+    return tensors
 
 
 def _describe_projector(writer: gguf.GGUFWriter, folder: Path, quant: str) -> dict[str, Tensor]:
@@ -122,4 +73,7 @@ def _describe_projector(writer: gguf.GGUFWriter, folder: Path, quant: str) -> di
     }
     for key, size in sizes.items():
         writer.add_uint32(f"clip.vision.{key}", size)
-    return {name: _tensor(name, weight, quant) for name, weight in weights.items()}
+    return {
+        name: Tensor(weight, "F32" if len(weight.shape) == 1 or name in _ALWAYS_F32 else quant)
+        for name, weight in weights.items()
+    }

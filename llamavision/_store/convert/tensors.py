@@ -1,6 +1,7 @@
 """Writes a checkpoint's weights into a GGUF file, with numpy alone."""
 
 import math
+import re
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -54,25 +55,35 @@ def converting(
             raise ModelError(f"The checkpoint in {folder} is incomplete or malformed: {error!r}.") from error
 
 
-def write_tensors(writer: gguf.GGUFWriter, tensors: Mapping[str, Tensor | bytes], file_name: str) -> None:
-    """Declares every tensor, then converts them one by one, so that only one is in memory."""
+def renamed(name: str, renamings: Mapping[str, str]) -> str:
+    """Applies each pattern and its replacement in turn."""
+    for pattern, replacement in renamings.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def write_tensors(
+    writer: gguf.GGUFWriter, tensors: Mapping[str, Tensor | NDArray[Any]], file_name: str
+) -> None:
+    """Declares every tensor, then converts them one by one, so that only one is in memory.
+
+    An array is written as it is.
+    """
     for name, tensor in tensors.items():
-        if isinstance(tensor, bytes):
-            writer.add_tensor_info(name, [len(tensor)], np.dtype(np.int8), len(tensor))
-        else:
+        if isinstance(tensor, Tensor):
             n_bytes = math.prod(gguf.quant_shape_to_byte_shape(tensor.weight.shape, tensor.stored_type))
             writer.add_tensor_info(
                 name, tensor.weight.shape, np.dtype(np.float32), n_bytes, tensor.stored_type
             )
+        else:
+            writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    sizes = [len(one) if isinstance(one, bytes) else one.weight.n_bytes for one in tensors.values()]
+    sizes = [one.weight.n_bytes if isinstance(one, Tensor) else one.nbytes for one in tensors.values()]
     done, total = 0, sum(sizes)
     report("convert", file_name, done, total)
     for tensor, size in zip(tensors.values(), sizes, strict=True):
-        writer.write_tensor_data(
-            np.frombuffer(tensor, np.int8) if isinstance(tensor, bytes) else tensor.convert()
-        )
+        writer.write_tensor_data(tensor.convert() if isinstance(tensor, Tensor) else tensor)
         done += size
         report("convert", file_name, done, total)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+from llamavision._gguf import mllama
 from llamavision._gguf.header import read_header
 from llamavision._store.hub.file_names import (
     FLOAT_TYPES,
@@ -68,9 +69,10 @@ def _for_this_cpu(source: Source, matches: Sequence[str]) -> str:
 def _lacks_vision(path: Path) -> bool:
     """Only the header shows that a projector such as Ultravox's is for audio alone."""
     try:
-        return not read_header(path).metadata.get("clip.has_vision_encoder")
+        header = read_header(path)
     except ModelError:
         return False  # Loading it will say what is wrong.
+    return not (header.metadata.get("clip.has_vision_encoder") or mllama.has_encoder(header))
 
 
 def _matching_projectors(where: str, names: Sequence[str], model: str, *, is_repo: bool) -> list[str]:

@@ -13,7 +13,6 @@ from typing import TypeAlias, TypeVar
 from urllib.parse import quote
 
 from llamavision._files import atomically
-from llamavision._gguf.checks import refuse_llama_vision
 from llamavision._store.hub.cached_file import (
     RATE_LIMITED,
     CachedFile,
@@ -217,7 +216,6 @@ class Address:
                     raise ModelError(f"{path} has one type. `llamavision quantize` makes a {path_tag} copy.")
                 return cls(path, path_tag or None)
 
-        refuse_llama_vision(name)
         name, _, alias_tag = ALIASES.get(name.lower(), name).partition(":")
         match = _REPO.fullmatch(name) if isinstance(source, str) else None
         if match is None or name.lower().endswith(".gguf"):

@@ -300,4 +300,4 @@ def _capabilities(model: lv.Model) -> list[str]:
 
 def _size_on_disk(files: lv.ModelFiles) -> int:
     """Skips missing files, as a model keeps running after its files are deleted."""
-    return sum(path.stat().st_size for path in (*files.shards, files.mmproj) if path and path.exists())
+    return sum(path.stat().st_size for path in {*files.shards, files.mmproj} if path and path.exists())

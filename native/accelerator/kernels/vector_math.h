@@ -44,7 +44,10 @@ LV_INLINE Vec exp2(Vec x, float factor = 1) {
 }
 
 LV_INLINE Vec activate(Vec x, Activation activation) {
-    const Vec slope = madd(x * x, broadcast(-log2_e * activation.cubic), broadcast(-log2_e * activation.linear));
+    // The sigmoid is flat beyond 7, where a negative quintic term would bend it back.
+    const Vec square = min(broadcast(49), x * x);
+    const Vec curve = madd(square, broadcast(-log2_e * activation.quintic), broadcast(-log2_e * activation.cubic));
+    const Vec slope = madd(square, curve, broadcast(-log2_e * activation.linear));
     return x * reciprocal(1.0f + exp2(min(broadcast(60), x * slope)));
 }
 
