@@ -1,9 +1,16 @@
-"""Our kernels against the stock ones at Qwen's and Gemma's widths, on 10 GB of random weights."""
+"""Our kernels against the stock ones at the larger families' widths, on 14 GB of random weights."""
 
 from functools import partial
 
+import llamavision as lv
 from benchmarks.support.against_stock import compare, encoder_peaks, language_peak, start_table
-from benchmarks.support.full_width import ENCODERS, encoder_files, hybrid_files, language_files
+from benchmarks.support.full_width import (
+    ENCODERS,
+    encoder_files,
+    hybrid_files,
+    language_files,
+    llama_vision_files,
+)
 from benchmarks.support.harness import load_uncached, seconds
 from llamavision._cli.commands.bench import generation_rate, prefill_rate
 from llamavision._gguf.header import read_header
@@ -101,4 +108,18 @@ def hybrids(run):
             compare(f"{name}, {work}, tokens/s", run.interleave(rates, rounds), are_rates=True)
 
 
-PARTS = [encoders, language, hybrids]
+def llama_vision(run):
+    files = llama_vision_files(run)
+    models = {"stock": load_uncached(files, accelerate=False)}
+    models |= {precision: load_uncached(files, precision=precision) for precision in ("16-bit", "int8")}
+    start_table()
+    for work, detail in {"four tiles": "auto", "one tile": "low"}.items():
+        encode = partial(lv.Model.encode_image, image=noise(0, 1920, 1080), detail=detail)
+        samples = run.interleave(
+            {side: partial(seconds, partial(encode, one)) for side, one in models.items()}, 3, warm_up=0
+        )
+        compare(f"Llama 3.2 Vision's encoder, {work}, seconds", samples)
+        run.expect(samples["stock"].median >= 2 * samples["16-bit"].median, f"{work}: twice as fast as stock")
+
+
+PARTS = [encoders, language, hybrids, llama_vision]

@@ -1,6 +1,6 @@
 """The memory that `load` estimates against what it takes, and whether memory grows over a long run.
 
-`estimate` writes 2 GB of random weights. The other parts use tiny models.
+`estimate` writes 6 GB of random weights. The other parts use tiny models.
 """
 
 import json
@@ -14,7 +14,7 @@ from PIL import Image
 from reportlab.lib.utils import ImageReader
 
 import llamavision as lv
-from benchmarks.support.full_width import PAIRS, pair_files
+from benchmarks.support.full_width import PAIRS, llama_vision_files, pair_files
 from benchmarks.support.harness import in_new_process, row, seconds_and_mib, table
 from llamavision import _core
 from llamavision._families import check_files
@@ -29,24 +29,24 @@ MODEL = "smolvlm-500m"
 CONTEXT_SIZE = 4096
 
 
-def estimated_mib(files):
+def estimated_mib(files, context_size):
     model, projector = check_files(files)
     placement = place_model(model, "cpu", _core.CpuRuntime(1, accelerate=True))
-    settings = context_settings(model, CONTEXT_SIZE, None, speculate=True)
+    settings = context_settings(model, context_size, None, speculate=True)
     plan = LoadPlan(model, projector, placement, "cpu", None, settings)
     return plan.estimate_memory()["cpu"].total / 2**20
 
 
-def measured_mib(files):
+def measured_mib(files, context_size):
     """The peak for loading the model, answering about one 1080p picture, and filling the context."""
     picture = noise(0, 1920, 1080)
     lv.devices()  # loads the libraries, which the estimate leaves out
 
     def answer():
-        model = lv.load(files, device="cpu", context_size=CONTEXT_SIZE)
+        model = lv.load(files, device="cpu", context_size=context_size)
         model.generate("What?", picture, max_tokens=8)
         with model.sequence() as sequence:
-            model.decode_batch({sequence: [0] * CONTEXT_SIZE})
+            model.decode_batch({sequence: [0] * context_size})
 
     return seconds_and_mib(answer)[1]
 
@@ -54,10 +54,14 @@ def measured_mib(files):
 def estimate(run):
     models = {run.model: lv.download(run.model)}
     models |= {name: pair_files(run, name) for name in run.size(PAIRS, quick=[])}
+    cases = {name: (files, CONTEXT_SIZE) for name, files in models.items()}
+    # One of its pictures takes 6,404 tokens.
+    cases["Llama 3.2 Vision, Q4_K_M"] = llama_vision_files(run), 2 * CONTEXT_SIZE
     table("Model", "Estimated, MiB", "Measured", "Ratio")
-    for name, files in models.items():
-        estimated, measured = estimated_mib(files), in_new_process(measured_mib, files)
+    for name, case in cases.items():
+        estimated, measured = estimated_mib(*case), in_new_process(measured_mib, *case)
         row(name, f"{estimated:,.0f}", f"{measured:,.0f}", f"{estimated / measured:.2f}")
+        run.expect(abs(estimated / measured - 1) <= 0.15, f"{name}: the estimate is within 15%")
 
 
 def camera():

@@ -9,7 +9,7 @@ import numpy as np
 
 import llamavision as lv
 from benchmarks.support.harness import Run
-from tests.tiny import build_family, vocabulary, write_family
+from tests.tiny import build_family, mllama, templates, vocabulary, write_family
 from tests.tiny.files import Gguf
 
 # The tiny family to widen; its encoder's width, feed-forward width and layers; other metadata.
@@ -138,6 +138,27 @@ def _build_hybrid(family: str) -> Gguf:
             layers = [layer for layer in range(n_layers) if (layer % 4 == 3) == (index == "1")]
             model.tensors |= {f"blk.{layer}.{rest}": wide for layer in layers}
     return model
+
+
+def llama_vision_files(run: Run) -> lv.ModelFiles:
+    """The 11B in Q4_K_M, with five of its 40 language layers, and ten of its encoder's 40."""
+    if run.quick:
+        return lv.ModelFiles(*write_family("mllama", run.folder, dtype="F16"))
+    source, mmproj = run.folder / "language-mllama-F16.gguf", run.folder / "mmproj-mllama.gguf"
+    if not mmproj.exists():
+        model, projector = Gguf(0), Gguf(1)
+        vocabulary.mllama(model)
+        n_added = 128256 // 4 - len(model.metadata["tokenizer.ggml.tokens"])
+        vocabulary.add_tokens(model, 1, [f"t{number}" for number in range(n_added)])
+        model.metadata["tokenizer.chat_template"] = templates.MLLAMA
+        text = {"hidden_size": 4096, "intermediate_size": 14336, "cross_attention_layers": [3]}
+        mllama.add_language(model, mllama.TEXT | text | {"num_attention_heads": 32, "num_key_value_heads": 8})
+        model.write(source, "F16")
+        vision = {"hidden_size": 1280, "intermediate_size": 5120, "attention_heads": 16, "image_size": 560}
+        vision |= {"num_hidden_layers": 8, "intermediate_layers_indices": [1, 2, 3, 5, 7]}
+        mllama.add_vision(projector, 4096, mllama.VISION | vision)
+        projector.write(mmproj, "F16")
+    return lv.ModelFiles(_quantised(source, run.folder / "mllama-Q4_K_M", "Q4_K_M").model, mmproj)
 
 
 def _quantised(source: Path, folder: Path, quant: str) -> lv.ModelFiles:

@@ -189,8 +189,9 @@ class Context(Handle):
         fields = [_fields(segment) for segment in segments]
         with native_call():
             code = lib.lv_decode(self.pointer, self._batch.pointer, fields, len(segments), causal)
-            if code == _ABORTED:
+            if code in (_ABORTED, _INVALID):
                 forward_logs(expected=True)
+            if code == _ABORTED:
                 raise AbortedError
             if code == _INVALID:
                 raise InvalidBatchError(f"The language model failed with code {code}: {last_error()}")

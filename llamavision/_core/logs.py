@@ -23,7 +23,7 @@ class OutOfMemoryError(DeviceError, ModelError):
 def forward_logs(*, expected: bool = False) -> None:
     """Passes llama.cpp's queued log lines to `logging`.
 
-    llama.cpp logs an abort as an error, so with `expected` every line is logged at debug level.
+    llama.cpp logs errors for some things that we handle. With `expected`, every line is at debug level.
     """
     level = ffi.new("enum ggml_log_level *")
     while line := lib.lv_take_log(level):

@@ -246,7 +246,7 @@ class Scheduler:
             self.tokens_decoded += batch.n_tokens
             self._draft_planner.record(decode_steps, seconds)
         if isinstance(failure, InvalidBatchError) and batch.mixed:
-            logger.warning("llama.cpp refused text and image tokens in one batch, so they now go apart.")
+            logger.debug("This model takes no text and image tokens in one batch, so they now go apart.")
             self._allow_mixed, failure = False, None
         for job in members:
             job.decode_seconds += seconds

@@ -38,7 +38,9 @@ def logits(model):
         rows = [model.decode_batch({first: prompt, second: range(100, 130)})]
         with first.fork() as third:
             rows.append(model.decode_batch({first: [101], second: [102], third: [103]}))
-        return np.concatenate([*rows, model.decode_batch({first: [104]})])
+        rows.append(model.decode_batch({first: [104]}))
+    # Llama 3.2 Vision never writes its image token.
+    return np.nan_to_num(np.concatenate(rows), neginf=0)
 
 
 def assert_agrees_with_stock(load_tiny, family, dtype, threads):

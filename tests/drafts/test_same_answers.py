@@ -99,7 +99,7 @@ def test_good_bad_and_random_predictions_give_the_same_answer(load_tiny, family,
     assert_idle(model)
 
 
-@pytest.mark.parametrize("family", ["smolvlm-fast", "qwen2-vl", "hybrid", long("sliding")])
+@pytest.mark.parametrize("family", ["smolvlm-fast", "qwen2-vl", "hybrid", "mllama", long("sliding")])
 @pytest.mark.parametrize("context_size", [400, long(4096)])
 def test_answers_that_share_batches_are_the_same(load_tiny, family, context_size):
     chance, plain = random.Random(family), load_tiny(family, speculate=False, context_size=context_size)

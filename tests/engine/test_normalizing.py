@@ -5,18 +5,20 @@ import threading
 import pytest
 
 from llamavision._core import MtmdEncoder
+from llamavision._families.mllama_encoder import MllamaEncoder
 from tests.pictures import noise
 
 
-@pytest.mark.parametrize("family", ["smolvlm-fast", "internvl", "llava-1.6", "qwen2-vl"])
+@pytest.mark.parametrize("family", ["smolvlm-fast", "internvl", "llava-1.6", "qwen2-vl", "mllama"])
 def test_the_scheduler_normalises_nothing(load_tiny, monkeypatch, family):
-    model, threads, tokenize = load_tiny(family), [], MtmdEncoder.tokenize
+    target = (MllamaEncoder, "normalize") if family == "mllama" else (MtmdEncoder, "tokenize")
+    model, threads, normalize = load_tiny(family), [], getattr(*target)
 
     def recording(*arguments):
         threads.append(threading.current_thread().name)
-        return tokenize(*arguments)
+        return normalize(*arguments)
 
-    monkeypatch.setattr(MtmdEncoder, "tokenize", recording)
+    monkeypatch.setattr(*target, recording)
     model.generate("What?", [noise(0, 640, 480), noise(1)], max_tokens=1, detail="high")
     model.encode_image(noise(2, 480, 640), detail="high")
     assert len(threads) == model.stats.tiles_encoded >= 3
@@ -30,11 +32,11 @@ def test_a_job_holds_only_its_next_tiles_normalised(tiny, monkeypatch):
 
     def counting(tiles):
         inputs[:] = inputs or [tile.input for tile in tiny._engine._scheduler._jobs[0].operation.tiles]
-        held.append(sum(one._chunk is not None for one in inputs))
+        held.append(sum(one._normalized is not None for one in inputs))
         return encode(tiles)
 
     monkeypatch.setattr(encoder, "encode", counting)
     tiny.generate(prompt, max_tokens=1)
     assert len(held) == 17
     assert set(held) <= {1, 2}
-    assert not any(one._chunk for one in inputs)
+    assert not any(one._normalized for one in inputs)

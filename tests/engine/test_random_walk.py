@@ -144,7 +144,7 @@ def test_random_use_matches_fresh_computation(walk):
 
 
 @pytest.mark.parametrize("seed", seeds(quick=1, slow=1, first=9))
-@pytest.mark.parametrize("family", ["smolvlm-fast", "hybrid"])
+@pytest.mark.parametrize("family", ["smolvlm-fast", "hybrid", "mllama"])
 def test_stopped_computations_leave_no_wrong_state(walk):
     with interrupting(walk.model):
         walk.run(120)

@@ -15,8 +15,9 @@ from tests.devices import logit_tolerance
 # Cached, forked and co-batched logits must be this close to fresh ones, with F32 weights.
 TOLERANCE = logit_tolerance(1e-3)
 
-# One family for each kind of memory: plain, M-RoPE, sliding window with two-way images, and two recurrent.
-MEMORY_KINDS = ["smolvlm-fast", "qwen2-vl", "sliding", "hybrid", "lfm2-vl"]
+# One family for each kind of memory: plain, M-RoPE, sliding window with two-way images, two recurrent,
+# and cross-attention.
+MEMORY_KINDS = ["smolvlm-fast", "qwen2-vl", "sliding", "hybrid", "lfm2-vl", "mllama"]
 
 # Tiny models never end an answer, so this many tokens keep one running for seconds.
 ENDLESS = 7000

@@ -55,12 +55,14 @@ def test_each_answer_is_what_its_question_gets_alone(load_tiny, family, limits):
 @pytest.mark.parametrize("family", MEMORY_KINDS)
 def test_the_picture_is_computed_once_even_with_no_caches(load_tiny, monkeypatch, family):
     model = load_tiny(family, cache_bytes=0, reuse_prefix=False, max_pending=1)
+    # The first picture shows whether the model takes text and a picture in one batch.
+    model.generate("Hi", noise(1), max_tokens=1)
     added, add_tile = [], Batch._add_tile
     monkeypatch.setattr(Batch, "_add_tile", lambda *given: added.append(given[2]) or add_tile(*given))
     Image.fromarray(noise(0)).save(file := io.BytesIO(), "PNG")
     in_rounds = {"anyOf": [{"properties": {"is": {"const": tag}, **SCORED}} for tag in "ab"]}
     model.extract(file, schema={"properties": SCHEMA["properties"] | {"later": in_rounds}}, max_tokens=60)
-    assert model.stats.tiles_encoded == len(added) == 1
+    assert (model.stats.tiles_encoded, len(added)) == (2, 1)
 
 
 def test_yes_or_no_questions_take_one_pass_between_them(smolvlm, monkeypatch):

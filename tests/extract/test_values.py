@@ -258,7 +258,7 @@ PART = {"type": "object", "properties": {"n": DIGIT}, "required": ["n"], "additi
 TREE = PART | {"properties": {"n": DIGIT, "next": {"anyOf": [{"$ref": "#/$defs/tree"}, {"type": "null"}]}}}
 
 
-@pytest.mark.parametrize("family", ["smolvlm-fast", "hybrid", "llava-1.5"])
+@pytest.mark.parametrize("family", ["smolvlm-fast", "hybrid", "llava-1.5", "mllama"])
 @pytest.mark.parametrize("seed", range(2))
 def test_whatever_a_random_model_writes_fits_the_schema_or_is_unread(load_tiny, family, seed):
     schema = {"properties": FIELDS, "required": list(FIELDS), "$defs": {"a/part": PART, "tree": TREE}}

@@ -15,7 +15,7 @@ def count_headers():
     return sum(type(one) in (GgufHeader, TensorInfo) for one in gc.get_objects())
 
 
-@pytest.mark.parametrize("family", ["smolvlm-fast", "llava-1.6", "qwen2-vl"])
+@pytest.mark.parametrize("family", ["smolvlm-fast", "llava-1.6", "qwen2-vl", "mllama"])
 def test_it_keeps_no_header_and_no_table_of_tokens(load_tiny, family):
     before, model = count_headers(), load_tiny(family)
     prompt = model.prepare("Hi", noise(0), detail="low")

@@ -1,4 +1,4 @@
-"""M-RoPE, non-causal images, sliding windows and recurrent state, under shared batches and prefixes."""
+"""M-RoPE, non-causal images, sliding windows, recurrent state and cross-attention, under sharing."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from tests.devices import ON_CPU
 from tests.families.reference import TOLERANCE, last_logits
 from tests.pictures import noise
 
-FAMILIES = ["qwen2-vl", "qwen3-vl", "gemma3", "gemma4", "hybrid", "lfm2-vl"]
+FAMILIES = ["qwen2-vl", "qwen3-vl", "gemma3", "gemma4", "hybrid", "lfm2-vl", "mllama"]
 RECURRENT = ("hybrid", "lfm2-vl")
 
 

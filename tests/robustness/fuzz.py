@@ -26,7 +26,7 @@ from tests.robustness.calls import CONTEXT_SIZE, Caller
 from tests.robustness.damage import damaged_files
 from tests.tiny import write_family
 
-_FAMILIES = ["smolvlm-fast", "qwen2-vl", "hybrid", "gemma4", "mobilevlm"]
+_FAMILIES = ["smolvlm-fast", "qwen2-vl", "hybrid", "gemma4", "mobilevlm", "mllama"]
 _CALLS_PER_MODEL = 100
 _HANG_SECONDS = 120
 

@@ -105,7 +105,9 @@ def test_a_vocabulary_that_cannot_spell_the_text(tmp_path):
         assert answer(loaded)
 
 
-@pytest.mark.parametrize("family", ["smolvlm-fast", "qwen2-vl", "minicpm-v-2.5", "gemma4", "mobilevlm"])
+@pytest.mark.parametrize(
+    "family", ["smolvlm-fast", "qwen2-vl", "minicpm-v-2.5", "gemma4", "mobilevlm", "mllama"]
+)
 @pytest.mark.parametrize("unit", [" ", "a", "7", "\n", "é", "\0"])
 def test_long_runs_do_not_overflow_the_tokenizers_stack(load_tiny, family, unit):
     model = load_tiny(family, mmproj=False)
@@ -308,7 +310,6 @@ def test_another_models_projector(tiny_files, family, other):
         ("clip.vision.attention.head_count", 5, "wrong shape"),
         ("clip.vision.image_max_pixels", 1, "min_pixels"),
         ("qwen2vl.rope.scaling.type", "dynamic", "rope="),
-        ("general.architecture", "mllama", "Llama 3.2 Vision.*instead"),
     ],
 )
 def test_bad_settings_in_a_file(tmp_path, key, value, message):
@@ -338,10 +339,6 @@ def test_llama_cpps_own_assertions_name_the_file_and_the_setting(tmp_path, famil
     refuse(
         write_pair(tmp_path, model, projector), f"{'mmproj' if in_projector else 'model'}.gguf: .*{setting}"
     )
-
-
-def test_llama_vision_is_refused_by_name():
-    refuse("meta-llama/Llama-3.2-11B-Vision-Instruct", "Llama 3.2 Vision.*instead")
 
 
 @pytest.mark.parametrize(

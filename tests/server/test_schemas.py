@@ -31,8 +31,9 @@ def fields(**properties):
 DATED = fields(day={"type": "string", "format": "date"}, note={"type": "string"})
 
 
-def test_a_model_that_follows_schemas_is_shown_it_and_the_count_of_tokens_says_so(serve, load_tiny):
-    server, schema = serve(model := load_tiny("qwen2-vl")), Sighting.model_json_schema()
+@pytest.mark.parametrize("family", ["qwen2-vl", "mllama"])
+def test_a_model_that_follows_schemas_is_shown_it_and_the_count_of_tokens_says_so(serve, load_tiny, family):
+    server, schema = serve(model := load_tiny(family)), Sighting.model_json_schema()
     shown = f"What is this?\n\nAnswer with JSON that fits this schema:\n{json.dumps(schema, separators=',:')}"
     expected = model.prepare(about(picture(0), text=shown)).n_tokens
     assert server.http.post(COUNT, json=request(schema)).json()["input_tokens"] == expected

@@ -152,7 +152,6 @@ def test_a_text_model_is_not_its_vision_sibling(tmp_path):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("general.architecture", "mllama", "Llama 3.2 Vision.*qwen2.5-vl-7b"),
         ("llama.rope.scaling.type", "dynamic", "'dynamic'.*rope="),
         ("llama.attention.head_count_kv", 0, "heads"),
         ("llama.attention.head_count_kv", 7, "heads"),

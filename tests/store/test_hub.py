@@ -136,20 +136,10 @@ def test_a_converted_checkpoint_outlives_its_weights(hub, tmp_path):
     assert not hub.requests
 
 
-@pytest.mark.parametrize(
-    ("model_type", "message"),
-    [("qwen2_vl", "llamavision convert"), ("mllama", "Llama 3.2 Vision.*gemma-3-4b")],
-)
-def test_other_checkpoints_are_refused_before_their_weights_come(hub, model_type, message):
-    config = f'{{"model_type": "{model_type}"}}'.encode()
-    hub.publish("owner/other", {"config.json": config, "model.safetensors": b"weights"})
-    with pytest.raises(ModelError, match=message):
+def test_other_checkpoints_are_refused_before_their_weights_come(hub):
+    hub.publish(
+        "owner/other", {"config.json": b'{"model_type": "qwen2_vl"}', "model.safetensors": b"weights"}
+    )
+    with pytest.raises(ModelError, match="llamavision convert"):
         download("owner/other")
     assert hub.downloads == ["config.json"]
-
-
-@pytest.mark.parametrize("name", ["meta-llama/Llama-3.2-11B-Vision-Instruct", "llama3.2-vision:11b"])
-def test_llama_vision_is_refused_by_name(hub, name):
-    with pytest.raises(ModelError, match=r"Llama 3\.2 Vision"):
-        download(name)
-    assert not hub.requests

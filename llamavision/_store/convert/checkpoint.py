@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -180,6 +181,14 @@ class Weight:
     def pieces(self) -> list["Weight"]:
         """Splits the weight into small runs of rows, as a whole table of tokens can take a gigabyte."""
         return self.split(max(1, _PIECE_VALUES // math.prod(self.shape[1:])))
+
+
+def rotary_heads(name: str, config: Mapping[str, Any]) -> int:
+    """How many heads a Llama's matrix of queries or keys has, by its GGUF name. Any other tensor has 0."""
+    heads: int = config.get("num_attention_heads", 32)
+    if not (part := re.search(r"attn_([qk])(_proj)?\.weight", name)):
+        return 0
+    return heads if part[1] == "q" else config.get("num_key_value_heads") or heads
 
 
 def pair_rotary_rows(rows: NDArray[np.float32], heads: int) -> NDArray[np.float32]:

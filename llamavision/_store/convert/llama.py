@@ -1,6 +1,5 @@
 """Describes a Llama language model and its byte-pair vocabulary, as llama.cpp's converter would."""
 
-import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -8,10 +7,8 @@ from typing import Any
 
 import gguf
 
-from llamavision._store.convert.checkpoint import Weight, pair_rotary_rows
+from llamavision._store.convert.checkpoint import Weight, pair_rotary_rows, rotary_heads
 from llamavision._store.convert.tensors import Tensor
-
-_ROTATED = re.compile(r"attn_([qk])(_proj)?\.weight")
 
 
 def describe_model(
@@ -19,8 +16,7 @@ def describe_model(
 ) -> dict[str, Tensor]:
     """`config` is the language model's own, and `weights` has the names of a GGUF file."""
     # A config omits values that equal transformers' defaults, so sizes are read from the weights.
-    heads = config.get("num_attention_heads", 32)
-    kv_heads = config.get("num_key_value_heads") or heads
+    heads, kv_heads = (rotary_heads(f"attn_{part}.weight", config) for part in "qk")
     head_size = (
         next(one for name, one in weights.items() if name.endswith(".attn_q.weight")).shape[0] // heads
     )
@@ -39,10 +35,7 @@ def describe_model(
     writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
 
     def tensor(name: str, weight: Weight) -> Tensor:
-        rotated = _ROTATED.search(name)
-        change = (
-            partial(pair_rotary_rows, heads=heads if rotated[1] == "q" else kv_heads) if rotated else None
-        )
+        change = partial(pair_rotary_rows, heads=count) if (count := rotary_heads(name, config)) else None
         return Tensor(weight, "F32" if len(weight.shape) == 1 else quant, change)
 
     return {name: tensor(name, weight) for name, weight in weights.items()}

@@ -13,7 +13,7 @@ import numpy as np
 
 from llamavision._core import Floats
 from llamavision._store.adapters import PEFT_CONFIG, Deltas, write_adapter
-from llamavision._store.convert.checkpoint import Checkpoint, pair_rotary_rows, read_safetensors
+from llamavision._store.convert.checkpoint import Checkpoint, pair_rotary_rows, read_safetensors, rotary_heads
 from llamavision._store.hub.sources import Address
 from llamavision._store.progress import report
 from llamavision.errors import ModelError
@@ -25,6 +25,7 @@ _ARCHITECTURES = {
     "llava_next": "llama", "mobilevlm": "llama", "idefics3": "llama", "smolvlm": "llama", "qwen2": "qwen2",
     "qwen2_vl": "qwen2vl", "qwen2_5_vl": "qwen2vl", "qwen3": "qwen3", "qwen3_vl": "qwen3vl",
     "qwen3_5": "qwen35", "gemma3": "gemma3", "gemma4": "gemma4", "lfm2": "lfm2",
+    "mllama": "mllama", "mllama_text_model": "mllama",
 }  # fmt: skip
 # The modules of a language model's layer, and their names in a GGUF file.
 _MODULES = {
@@ -36,6 +37,7 @@ _MODULES = {
     "linear_attn.in_proj_qkv": "attn_qkv", "linear_attn.in_proj_z": "attn_gate",
     "linear_attn.in_proj_b": "ssm_beta", "linear_attn.in_proj_a": "ssm_alpha",
     "linear_attn.out_proj": "ssm_out",
+    **{f"cross_attn.{part}_proj": f"cross_attn_{part}_proj" for part in "qkvo"},
 }  # fmt: skip
 # Vision towers keep their layers under "encoder" or "transformer", or call them blocks.
 _LANGUAGE_MODULE = re.compile(r".*model\.layers\.(\d+)\.(.+)")
@@ -135,9 +137,7 @@ def _reordered(
     name: str, a: Floats, b: Floats, architecture: str, config: Mapping[str, Any]
 ) -> tuple[Floats, Floats]:
     """Reorders B's rows and A's columns, as llama.cpp's converter reorders those of the base weight."""
-    if architecture == "llama" and name in ("attn_q", "attn_k"):
-        heads = config.get("num_attention_heads", 32)
-        heads = heads if name == "attn_q" else config.get("num_key_value_heads") or heads
+    if architecture in ("llama", "mllama") and (heads := rotary_heads(f"{name}.weight", config)):
         return a, pair_rotary_rows(b, heads)
     if architecture != "qwen35":
         return a, b
