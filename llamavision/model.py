@@ -258,7 +258,7 @@ class Model(_Iterating, Closing):
 
     @property
     def page_format(self) -> PageFormat:
-        """What the model writes for `parse`: "doctags", which has blocks and their boxes, or "markdown"."""
+        """What the model writes for `parse`. Every format but "markdown" has blocks and their boxes."""
         return self._pipeline.builder.family.page_task.format
 
     @property

@@ -2,14 +2,25 @@
 
 import re
 
-from llamavision._families import gemma, internvl, lfm2, llava, minicpm, mllama, qwen, smolvlm
+from llamavision._families import (
+    deepseek_ocr,
+    gemma,
+    internvl,
+    lfm,
+    llava,
+    minicpm,
+    mllama,
+    pixtral,
+    qwen,
+    smolvlm,
+)
 from llamavision._families.family import Family
 from llamavision._families.projector import check_projector
 from llamavision._gguf.checks import check_gguf_pair
 from llamavision._gguf.header import GgufHeader
 from llamavision._gguf.model_files import ModelFiles
 
-_MODULES = (gemma, internvl, lfm2, llava, minicpm, mllama, qwen, smolvlm)
+_MODULES = (deepseek_ocr, gemma, internvl, lfm, llava, minicpm, mllama, pixtral, qwen, smolvlm)
 FAMILIES = [family for module in _MODULES for family in module.FAMILIES]
 # These take the general path, with one restriction each.
 FAMILIES += [

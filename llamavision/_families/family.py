@@ -37,7 +37,7 @@ class QuestionStyle:
     names_options: bool = True
 
 
-PageFormat: TypeAlias = Literal["markdown", "doctags"]
+PageFormat: TypeAlias = Literal["markdown", "doctags", "grounded"]
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class PageTask:
         "Convert this page to Markdown. Keep all of its text, in reading order, with its headings, lists, "
         "tables, code and formulas. Write only the Markdown."
     )
+    # A special token that goes before the prompt.
+    prompt_token: str = ""
     # Asks for a table alone, in DocTags.
     table_prompt: str = "Convert this table to OTSL."
     detail: Detail = "high"

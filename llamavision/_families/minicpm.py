@@ -1,19 +1,89 @@
-"""MiniCPM-V."""
+"""MiniCPM-V and MiniCPM-OCR."""
 
 from dataclasses import replace
 
-from llamavision._families.family import Family
+import numpy as np
+
+from llamavision._core import Geometry
+from llamavision._families.family import Family, PageTask
+from llamavision._families.processors import Layout, MergeStep, MtmdProcessor, Setup
 from llamavision._families.projector import POSITIONS, ProjectorSpec, Sizes, linear, norm
-from llamavision._gguf.checks import check_equal_head_sizes
+from llamavision._gguf.checks import check_equal_head_sizes, token_embedding
 from llamavision._gguf.header import GgufHeader
+from llamavision._media.pixels import Size
+
+_NUMBER = "<image_id>{index}</image_id>"
+
+
+class UnnumberedProcessor(MtmdProcessor):
+    """libmtmd sees each picture alone, so it numbers them all 0. This leaves that number out."""
+
+    def layout(self, size: Size) -> Layout:
+        return super().layout(size)[len(self.vocab.tokenize(_NUMBER.format(index=0), special=True)) :]
+
+
+class CanvasProcessor(UnnumberedProcessor):
+    """Version 4.7 places a picture's slices, and the tokens around them, on one canvas.
+
+    libmtmd gives those tokens the positions of text. Only an embedding can have others, so the token that
+    opens the picture becomes its first row.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._opening = token_embedding(setup.model, setup.vocab.tokenize("<image>", special=True)[0])
+
+    def layout(self, size: Size) -> Layout:
+        return [_on_canvas(self._pass(size))]
+
+    def merge_step(self, size: Size) -> MergeStep:
+        return MergeStep([self._pass(size)], lambda passes: np.vstack([self._opening, *passes]))
+
+    def _pass(self, size: Size) -> Geometry:
+        return next(item for item in super().layout(size) if isinstance(item, Geometry))
+
+
+def _on_canvas(geometry: Geometry) -> Geometry:
+    """A token's four positions are its place in the cache, its row, its column and its time."""
+    # libmtmd counts from the token after the opening one, and gives every patch the opening one's time.
+    cells, is_patch = geometry.offsets[:, 1:3] + 1, geometry.offsets[:, 3] == -1
+    corner = cells[is_patch].max(axis=0) + 1
+    overview_end, *separators = np.flatnonzero(~is_patch)
+    cells[overview_end] = corner
+    for index in separators:
+        if is_patch[index - 1]:  # the end of a slice
+            cells[index] = cells[index - 1]
+        elif is_patch[index + 1]:  # the start of a slice
+            cells[index] = cells[index + 1]
+        else:  # the end of a row of slices
+            cells[index] = cells[index - 1, 0], corner[1]
+    cells = np.vstack([(-1, -1), cells])
+
+    # Within one place, llama.cpp orders tokens by row and column. So a token that goes back needs the next
+    # place, and one that stays in its cell takes the next while there are any to spare.
+    moves = np.diff(cells[:, 0] * (corner[1] + 1) + cells[:, 1])
+    n_positions = int(max(corner.max(), np.sum(moves < 0))) + 1
+    stays = (moves == 0) & (np.cumsum(moves == 0) < n_positions - np.sum(moves < 0))
+    places = np.cumsum([0, *(moves < 0) | stays])
+    offsets = np.column_stack([places, cells, np.zeros_like(places)]).astype(np.int32)
+    return Geometry(len(offsets), n_positions, True, offsets, np.ones_like(offsets))
+
+
+def _check_slices(mmproj: GgufHeader, sizes: Sizes) -> None:
+    mmproj.require(sizes["positions"] >= 70 * 70, "it has too few position embeddings for its image size")
+    mmproj.require(sizes["image"] >= sizes["patch"], "its image size is below its patch size")
+
+
+def _check_merger(mmproj: GgufHeader, sizes: Sizes) -> None:
+    _check_slices(mmproj, sizes)
+    mmproj.require(sizes["merge"] in (2, 4), "its scale factor is neither 2 nor 4")
 
 
 def _check_resampler(mmproj: GgufHeader, sizes: Sizes) -> None:
     default_queries = 64 if mmproj.metadata.get("clip.minicpmv_version", 2) > 2 else 96
     queries = mmproj.metadata.get("clip.minicpmv_query_num") or default_queries
     mmproj.require(sizes["queries"] == queries, f"resampler.query has the wrong shape for {queries} queries")
-    mmproj.require(sizes["positions"] >= 70 * 70, "it has too few position embeddings for its image size")
-    mmproj.require(sizes["image"] >= sizes["patch"], "its image size is below its patch size")
+    _check_slices(mmproj, sizes)
     mmproj.require(sizes["output"] % 128 == 0, "its resampler's width is not a multiple of 128")
 
 
@@ -40,10 +110,31 @@ _VERSION_2_5 = Family(
 _VERSIONS_2_6_TO_4_5 = replace(
     _VERSION_2_5,
     matches=lambda metadata: metadata.get("clip.minicpmv_version", 2) > 2,
-    before_image="<image_id>{index}</image_id>",
+    before_image=_NUMBER,
 )
-_LATER_VERSIONS = [
-    Family(kind, low_tokens=1, auto_tokens=None, numbers_images=True)
-    for kind in ("minicpmv4_6", "minicpmv4_7", "minicpm_ocr_1_0")
-]
-FAMILIES = [_VERSIONS_2_6_TO_4_5, _VERSION_2_5, *_LATER_VERSIONS]
+
+# Only an encoder with a scale factor of 4 has the merger that is between its layers.
+_MERGERS = (
+    {POSITIONS: "width positions", "v.tok_embd_sep?": "output 4"}
+    | norm("v.vit_merger.ln1", "width")
+    | linear(" ".join(f"v.vit_merger.attn_{part}" for part in ("q", "k", "v", "out")), "width", "width", "?")
+    | norm("v.vit_merger.ds_ln mm.input_norm", "4*width")
+    | linear("v.vit_merger.ds_ffn_up", "4*width", "merged", "?")
+    | linear("v.vit_merger.ds_ffn_down", "merged", "width", "?")
+    | linear("mm.up", "4*width", "middle")
+    | linear("mm.down", "middle", "output")
+)
+_VERSION_4_6 = Family(
+    "minicpmv4_6",
+    image_processor=UnnumberedProcessor,
+    low_tokens=1,
+    auto_tokens=None,
+    before_image=_NUMBER,
+    part_separator="\n",
+    projector=ProjectorSpec(
+        _MERGERS, forbidden=("v.class_embd",), merge=4, check=_check_merger, required_token="<image>"
+    ),
+)
+_VERSION_4_7 = replace(_VERSION_4_6, projector_type="minicpmv4_7", image_processor=CanvasProcessor)
+_OCR = replace(_VERSION_4_6, projector_type="minicpm_ocr_1_0", page_task=PageTask("Text Recognition:"))
+FAMILIES = [_VERSIONS_2_6_TO_4_5, _VERSION_2_5, _VERSION_4_6, _VERSION_4_7, _OCR]

@@ -52,8 +52,9 @@ class MergeStep:
 
 @dataclass(frozen=True)
 class Setup:
-    """What a processor is made from. It must not keep the header, as a Prompt outlives its model."""
+    """What a processor is made from. It must not keep a header, as a Prompt outlives its model."""
 
+    model: GgufHeader
     mmproj: GgufHeader
     weights: Weights
     vocab: Vocab

@@ -4,7 +4,7 @@ llama.cpp does not check shapes. A wrong one crashes it, or fails only when the 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -26,13 +26,17 @@ def norm(names: str, size: str) -> Shapes:
     return {f"{name}.{part}?": size for name in names.split() for part in ("weight", "bias")}
 
 
+def required(shapes: Shapes) -> Shapes:
+    return {name.removesuffix("?"): shape for name, shape in shapes.items()}
+
+
 POSITIONS = "v.position_embd.weight"
 SEPARATE_QKV = linear("attn_q", "width", "heads*head") | linear("attn_k attn_v", "width", "kv_heads*head")
-_STEM = {"v.patch_embd.weight": "patch patch 3 width", "v.patch_embd.bias?": "width"}
-_STEM |= {"v.class_embd?": "width"} | norm("v.pre_ln v.post_ln", "width")
+_PATCHES = {"v.patch_embd.weight": "patch patch 3 width", "v.patch_embd.bias?": "width"}
+_AROUND_LAYERS = {"v.class_embd?": "width"} | norm("v.pre_ln v.post_ln", "width")
+_ATTENTION_OUTPUT = linear("attn_out", "heads*head", "width")
 _REST_OF_LAYER = (
-    linear("attn_out", "heads*head", "width")
-    | linear("ffn_up", "width", "hidden")
+    linear("ffn_up", "width", "hidden")
     | linear("ffn_gate", "width", "hidden", "?")
     | linear("ffn_down", "hidden", "width")
     | norm("ln1 ln2 attn_post_norm ffn_post_norm", "width")
@@ -44,6 +48,10 @@ class ProjectorSpec:
     # The projector's tensors beyond a plain vision transformer's. "{}" stands for each layer's number.
     tensors: Shapes
     attention: Shapes = field(default_factory=lambda: SEPARATE_QKV)
+    # What some layers have in place of attention, if any do.
+    convolution: Shapes = field(default_factory=dict)
+    # The names and shapes of the tensors that turn pixels into the first layer's input.
+    stem: Callable[[GgufHeader], Iterable[tuple[str, str]]] = lambda mmproj: _PATCHES.items()
     forbidden: tuple[str, ...] = ()
     # The matrices that must be F32, as every vector must.
     f32_tensors: tuple[str, ...] = ()
@@ -81,7 +89,7 @@ def _check_tensors(mmproj: GgufHeader, spec: ProjectorSpec) -> Sizes:
         name = name.removesuffix("?")
         require(_fits(tensor.shape, shape, sizes), f"tensor {name} has the wrong shape, {tensor.shape}")
         needs_f32 = " " not in shape or name in spec.f32_tensors
-        is_convolution = shape.startswith(("patch patch", "3 3"))
+        is_convolution = shape.startswith(("patch patch", "16 16", "3 3"))
         allowed = ("F32",) if needs_f32 else ("F32", "F16", "BF16") if is_convolution else (tensor.type,)
         require(tensor.holds_weights and tensor.type in allowed, f"tensor {name} cannot be {tensor.type}")
     for name in spec.forbidden:
@@ -117,14 +125,17 @@ def _stated_sizes(mmproj: GgufHeader, spec: ProjectorSpec) -> Sizes:
 
 
 def _expected_shapes(mmproj: GgufHeader, spec: ProjectorSpec, sizes: Sizes) -> Iterator[tuple[str, str]]:
-    for name, shape in (_STEM | spec.tensors).items():
+    yield from spec.stem(mmproj)
+    for name, shape in (_AROUND_LAYERS | spec.tensors).items():
         yield from ((name.format(layer), shape) for layer in range(sizes["layers"] if "{}" in name else 1))
     for layer in range(sizes["layers"]):
         # Older converters swapped the names of the two feed-forward matrices. llama.cpp swaps them back.
         down = mmproj.tensors.get(f"v.blk.{layer}.ffn_down.weight")
         is_swapped = down and down.shape[0] == sizes["width"]
         swaps = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"} if is_swapped else {}
-        for name, shape in (spec.attention | _REST_OF_LAYER).items():
+        attends = not spec.convolution or f"v.blk.{layer}.attn_out.weight" in mmproj.tensors
+        mixing = spec.attention | _ATTENTION_OUTPUT if attends else spec.convolution
+        for name, shape in (mixing | _REST_OF_LAYER).items():
             part, _, suffix = name.partition(".")
             yield f"v.blk.{layer}.{swaps.get(part, part)}.{suffix}", shape
 

@@ -65,6 +65,9 @@ def _frame_pairs(clip: Clip, label: str = "") -> VideoParts:
         yield clip.frames[first], clip.frames[second]
 
 
+timed_frame_pairs = partial(_frame_pairs, label="<{:.1f} seconds>")
+
+
 def _check_window_attention(mmproj: GgufHeader, sizes: Sizes) -> None:
     if pattern := mmproj.metadata.get("clip.vision.n_wa_pattern"):
         mmproj.require(pattern > 1, "none of its layers attends in windows")
@@ -95,7 +98,7 @@ _DEEPSTACK = (
 )
 
 # Qwen3.5's format. A string argument has no quotes, and any other argument is JSON.
-_XML_CALLS = ToolFormat(
+XML_CALLS = ToolFormat(
     before_name="<tool_call>\n<function=",
     after_name=">\n",
     after_call="</function>\n</tool_call>",
@@ -144,8 +147,8 @@ _QWEN2_VL = Family(
 _QWEN3_VL = Family(
     "qwen3vl_merger",
     image_processor=Qwen3Processor,
-    video_format=partial(_frame_pairs, label="<{:.1f} seconds>"),
-    tool_formats=(JSON_CALLS, _XML_CALLS),
+    video_format=timed_frame_pairs,
+    tool_formats=(JSON_CALLS, XML_CALLS),
     locate_task=_QWEN3_BOXES,
     projector=ProjectorSpec(
         _MERGER | {POSITIONS: "width positions", "v.patch_embd.bias": "width"} | _DEEPSTACK,

@@ -6,8 +6,10 @@ accidents, and are no sandbox for a file that was crafted to do harm.
 
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 
+from llamavision._core import Floats
 from llamavision._gguf import embedder, mllama
 from llamavision._gguf.header import GgufHeader, TensorInfo, read_header
 from llamavision._gguf.model_files import shard_paths
@@ -88,8 +90,16 @@ def check_gguf_pair(model_path: Path, mmproj_path: Path | None) -> tuple[GgufHea
 
 def all_tensors(header: GgufHeader) -> dict[str, TensorInfo]:
     """The tensors of every shard. The first, whose header this is, may hold only metadata."""
-    shards = [header, *map(read_header, shard_paths(header.path)[1:])]
-    return {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
+    return {name: tensor for shard in _shards(header) for name, tensor in shard.tensors.items()}
+
+
+def token_embedding(model: GgufHeader, token: int) -> Floats:
+    shard = next(one for one in _shards(model) if "token_embd.weight" in one.tensors)
+    table = shard.tensors["token_embd.weight"]
+    row_bytes = table.n_bytes // table.shape[1]
+    return table.floats(
+        shard.read_bytes(replace(table, offset=table.offset + token * row_bytes, n_bytes=row_bytes))
+    )
 
 
 def is_all_f32(header: GgufHeader) -> bool:

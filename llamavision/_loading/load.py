@@ -98,7 +98,7 @@ def load(
     if projector:
         family = find_family(header, projector)
         placement = place_encoder(projector, family, image_device, cpu, precision)
-        encoder = ImageEncoder(projector, family, weights, vocab, placement)
+        encoder = ImageEncoder(header, projector, family, weights, vocab, placement)
     builder = PromptBuilder(vocab, encoder, chat_template or header.metadata.get("tokenizer.chat_template"))
 
     scaling = {} if rope is None else _core.parse_rope(rope, header.metadata, settings.size)

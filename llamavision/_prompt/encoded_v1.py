@@ -1,13 +1,23 @@
-"""Version 1 of saved encodings, in which most families' pictures have libmtmd's layout.
+"""Older saved encodings, whose pictures have libmtmd's layout where new ones have ours.
 
 Version 1 has the same fields as version 2. A file cannot be upgraded, as its embeddings fit only that layout.
 """
 
 import math
 
+from llamavision._core import Geometry
 from llamavision._families.internvl import AspectGridProcessor
+from llamavision._families.lfm import Lfm3Processor
 from llamavision._families.llava import AnyResolutionProcessor
-from llamavision._families.processors import DynamicProcessor, ImageProcessor, Layout, layout_of
+from llamavision._families.minicpm import CanvasProcessor, UnnumberedProcessor
+from llamavision._families.pixtral import LongestSideProcessor
+from llamavision._families.processors import (
+    DynamicProcessor,
+    ImageProcessor,
+    Layout,
+    count_image_tokens,
+    layout_of,
+)
 from llamavision._media.pixels import Size
 
 VERSION = 1
@@ -20,6 +30,12 @@ def hashed_fields(size: Size, n_tiles: int, projector: str, version: int) -> tup
 
 def stored_layout(processor: ImageProcessor, size: Size, n_tokens: int, version: int) -> Layout:
     """The layout that an encoding of this version was made with."""
+    # For these families, a file of either version may be from libmtmd's layout. Its length tells.
+    if isinstance(processor, LongestSideProcessor | Lfm3Processor):
+        plain = Geometry.sequential(n_tokens)
+        return [plain if isinstance(item, Geometry) else item for item in processor.layout(size)]
+    if isinstance(processor, CanvasProcessor) and n_tokens < count_image_tokens(processor.layout(size)):
+        return UnnumberedProcessor.layout(processor, size)
     if version == VERSION and isinstance(processor, AspectGridProcessor | AnyResolutionProcessor):
         return layout_of(processor.encoder.layout(*size))
     if version == VERSION and isinstance(processor, DynamicProcessor):

@@ -49,7 +49,13 @@ class ImageEncoder:
     """Implements the engine's `Encoder`."""
 
     def __init__(
-        self, mmproj: GgufHeader, family: Family, weights: Weights, vocab: Vocab, placement: Placement
+        self,
+        model: GgufHeader,
+        mmproj: GgufHeader,
+        family: Family,
+        weights: Weights,
+        vocab: Vocab,
+        placement: Placement,
     ) -> None:
         path = mmproj.path
         self.family = family
@@ -59,7 +65,7 @@ class ImageEncoder:
         try:
             caps = {"low": family.low_tokens, "auto": family.auto_tokens}
             self._processor = processor = family.image_processor(
-                Setup(mmproj, weights, vocab, placement, caps)
+                Setup(model, mmproj, weights, vocab, placement, caps)
             )
             sizes = [processor.target_size(size, "high") for size in _PROBE_SIZES]
             probes = [item for size in sizes for item in processor.layout(size)]

@@ -28,7 +28,7 @@ class Text:
 
 @dataclass(frozen=True)
 class SpecialToken:
-    """A special token that the model wrote in an earlier turn. A caller's input never becomes one."""
+    """A special token that the model wrote, or that a task needs. A caller's input never becomes one."""
 
     text: str
 

@@ -38,6 +38,9 @@ class ToolTemplate:
         rendered = self._probe(_PROBE_CALL)
         known = TOOL_FORMATS if _PROBE_TOOL["name"] in rendered and _PROBE_RESULT in rendered else ()
         written = [form for form in known if _write(form, [_PROBE_CALL]) in rendered]
+        # Some formats differ only in what goes between two calls.
+        twice = self._probe(_PROBE_CALL, _PROBE_CALL) if len(written) > 1 else ""
+        written.sort(key=lambda form: _write(form, [_PROBE_CALL] * 2) not in twice)
         listed = [form for form in known if form.tool_list_heading and form.tool_list_heading in rendered]
         self.format = [*written, *listed, JSON_CALLS][0]
         self._is_native = bool(written or listed)
@@ -95,11 +98,11 @@ class ToolTemplate:
             return [Message.of("system", [Text(text)]), *messages]
         return [messages[0].with_parts([*messages[0].parts, Text(f"\n\n{text}")]), *messages[1:]]
 
-    def _probe(self, call: ToolCall) -> str:
+    def _probe(self, *calls: ToolCall) -> str:
         messages = [
             Message("user", (Text("a"),)),
-            Message("assistant", tool_calls=(call,)),
-            Message("tool", (Text(_PROBE_RESULT),), answers=call),
+            Message("assistant", tool_calls=calls),
+            *(Message("tool", (Text(_PROBE_RESULT),), answers=call) for call in calls),
         ]
         try:
             return self._template.render(messages, _variables([_PROBE_TOOL]))

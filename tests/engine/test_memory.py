@@ -1,5 +1,6 @@
 """What is reserved at the start, what is added later, and the estimate that comes before both."""
 
+import json
 import logging
 import re
 import sys
@@ -9,6 +10,8 @@ import psutil
 import pytest
 
 import llamavision as lv
+from llamavision import _core
+from llamavision._cli import main
 from llamavision._core import OutOfMemoryError
 from llamavision._core.resources import host_memory
 from llamavision._store.hub.sources import ALIASES, MEMORY_GIB
@@ -215,3 +218,12 @@ def test_the_hosts_memory_is_within_the_containers_limit(tmp_path, files, mebiby
 
 def test_every_alias_has_a_size():
     assert list(MEMORY_GIB) == list(ALIASES)
+
+
+@pytest.mark.parametrize(
+    ("gib", "best"), [(0.5, None), (0.7, "smolvlm-256m"), (2, "qwen3.5-0.8b"), (64, "qwen3.5-4b")]
+)
+def test_doctor_names_the_best_alias_that_fits(monkeypatch, capsys, gib, best):
+    monkeypatch.setattr(_core, "available_memory", lambda device: gib * 1024 * MIB)
+    assert main(["doctor", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["best_alias"]["cpu"] == best

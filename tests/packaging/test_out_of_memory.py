@@ -85,8 +85,10 @@ def test_a_small_gpu_is_told_what_to_lower(install, library, tiny_files):
     assert "0.25 GiB for the context" in refusal
     assert "fewer gpu_layers" in refusal
     assert load(context_size=1 << 10) == "cuda:0\n"
-    assert install.doctor()["aliases_that_fit"]["cuda:0"] == []
+    report = install.doctor()
+    assert (report["aliases_that_fit"]["cuda:0"], report["best_alias"]["cuda:0"]) == ([], None)
     install.environment["STAND_IN_MEMORY"] = str(3 << 30)
     fitting, _, too_large = install.output("-m", "llamavision", "doctor").partition("too large now")
     assert "smolvlm-500m" in fitting
+    assert "best that fits  qwen3.5-2b" in fitting
     assert "gemma-3-4b (4.7 GiB)" in too_large

@@ -7,7 +7,8 @@ import llamavision as lv
 
 # llama.cpp reads these with operations that take no quantised type.
 _KEPT_WHOLE = ("position_embd", "pos_embed", "query", "ssm_conv1d", "shortconv.conv", "mm.input_projection")
-_KEPT_WHOLE += ("ffn_gate_inp",)  # the router of experts, which converters leave in F32
+# Converters leave these in F32: the router of experts, and DeepSeek-OCR's separator and offsets.
+_KEPT_WHOLE += ("ffn_gate_inp", "view_seperator", "attn.pos_")
 
 
 class Gguf:

@@ -65,6 +65,13 @@ QWEN_VL = _chat(
     "<|im_start|>assistant\\n",
     start=_DEFAULT_SYSTEM,
 )
+# As LightOnOCR and the later MiniCPM-V models, which write nothing around an image.
+BARE_IMAGES = _chat(
+    "<|im_start|>{{ m.role + '\\n' }}" + _content("<|image_pad|>") + "<|im_end|>{{ '\\n' }}",
+    "<|im_start|>assistant\\n",
+)
+# As DeepSeek-OCR, which has no turns.
+NO_TURNS = "{% for m in messages %}{{ m.content }}{% endfor %}"
 LFM2 = _chat(
     "<|im_start|>{{ m.role + '\\n' }}" + _content("<image>") + "<|im_end|>{{ '\\n' }}",
     "<|im_start|>assistant\\n",

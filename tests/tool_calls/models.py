@@ -31,6 +31,7 @@ KINDS = {
     "gemma-4": Kind("gemma4", "google-gemma-4-31B-it", _GEMMA_TAGS, spellings="tfN"),
     "lfm2": Kind("lfm2-vl", "LFM2-8B-A1B", _LFM_TAGS, TokenType.CONTROL, 'TFN"'),
     "lfm2.5": Kind("lfm2-vl", "LFM2.5-VL", _LFM_TAGS, TokenType.CONTROL, 'TFN"'),
+    "lfm3": Kind("lfm2-vl", "LFM3", _QWEN_TAGS),
     "general": Kind("qwen2-vl", None, []),
 }
 

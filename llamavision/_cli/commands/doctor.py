@@ -9,7 +9,7 @@ from llamavision import _core
 from llamavision._cli import output
 from llamavision._cli.device_check import MAX_ERROR, check_devices
 from llamavision._core.backends.devices import installed_backends, unused_gpu_advice
-from llamavision._store.hub.sources import MEMORY_GIB
+from llamavision._store.hub.sources import MEMORY_GIB, RECOMMENDED
 from llamavision._store.paths import cache_folder
 
 _GIB = 2**30
@@ -44,6 +44,7 @@ def run_doctor(arguments: Namespace) -> int:
             for one in backends
         ]
         listed = {"backends": loaded, "devices": list(map(asdict, devices)), "aliases_that_fit": fitting}
+        listed["best_alias"] = {device: _best(aliases or []) for device, aliases in fitting.items()}
         checks = list(check_devices()) if arguments.check else []
         output.print_json(report | listed | ({"checks": list(map(asdict, checks))} if checks else {}))
         return int(not all(check.passed for check in checks))
@@ -67,10 +68,16 @@ def _aliases_that_fit(device: str) -> list[str] | None:
     )
 
 
+def _best(fitting: list[str]) -> str | None:
+    return next((name for name in RECOMMENDED if name in fitting), None)
+
+
 def _show_device(device: lv.Device, fitting: list[str] | None) -> None:
     _show("device", f"{device.name}: {device.description}, {device.total_memory / _GIB:.1f} GiB")
     if fitting is None:
         return
+    if best := _best(fitting):
+        _show("  best that fits", best)
     too_large = [f"{name} ({gib} GiB)" for name, gib in MEMORY_GIB.items() if name not in fitting]
     _show("  models that fit", (", ".join(fitting) or "none") if too_large else "every alias")
     if too_large:

@@ -59,7 +59,7 @@ def run_parse(arguments: Namespace) -> None:
         if output and pages.is_ordinary(output):
             stack.enter_context(locked(output))
         model = stack.enter_context(flags.load_model(arguments, progress=not arguments.quiet))
-        if folders and model.page_format != "doctags":
+        if folders and model.page_format == "markdown":
             raise lv.PromptError(f"This model gives no boxes to draw or cut out. Use -m {_DEFAULT_MODEL}.")
         saved = None
         if output and pages.is_ordinary(output):

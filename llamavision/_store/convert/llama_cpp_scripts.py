@@ -39,13 +39,13 @@ _EXTRA = ("torch", "transformers")
 # rule that matches is used. See scripts/split_weights.py.
 _Rules = Sequence[tuple[str, str, str]]
 _TOWER_RULES: _Rules = [(r"^vision_model\.", "vision_model.", "tower")]
+_TEXT_RULES: _Rules = [(r"^model\.language_model\.", "model.", "text"), (r"^(language_model\.)?", "", "text")]
 _LLAVA_RULES: _Rules = [
     (r"^(model\.)?(vision_tower\.)+(vision_model\.)?", "vision_model.", "tower"),
     (r"^(model\.)?multi_modal_projector\.", "multi_modal_projector.", "llava.projector"),
     (r"^model\.mm_projector\.", "model.mm_projector.", "llava.projector"),
     (r"^(model\.)?image_newline", "image_newline", "llava.projector"),
-    (r"^model\.language_model\.", "model.", "text"),
-    (r"^(language_model\.)?", "", "text"),
+    *_TEXT_RULES,
 ]
 _MINICPM_RULES: _Rules = [
     (r"^vpm\.", "", "minicpmv.clip"),
@@ -57,15 +57,22 @@ _SIGLIP_RULES: _Rules = [
     (r"^(model\.)?vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", "vision"),
     (r"^(model\.)?multi_modal_projector\.", "multi_modal_projector.", "vision"),
 ]
+_PIXTRAL_RULES: _Rules = [
+    (r"^(model\.)?vision_(tower|encoder)\.", "vision_tower.", "vision"),
+    (r"^(model\.)?(multi_modal_projector|vision_projection)\.", "multi_modal_projector.", "vision"),
+]
+# These are found by the checkpoint's model_type, or else by its tower's.
 _VISION_RULES: dict[str, _Rules] = {
+    # The projector copies one token's embedding. The script overlooks the table under its usual name.
+    "pixtral": [*_PIXTRAL_RULES, (r".*embed_tokens\.", "embed_tokens.", "vision")],
     "gemma3": _SIGLIP_RULES,
     "lfm2_vl": _SIGLIP_RULES,
     "internvl": [(r"^(model\.)?(?=vision_tower|multi_modal_projector)", "model.", "vision")],
 }
 # transformers does not save Qwen3.5's layer for multi-token prediction, which nothing here would run.
-_MODEL_OPTIONS = {"qwen3_5": ["--no-mtp"], "qwen3_5_moe": ["--no-mtp"]}
+_MODEL_OPTIONS = {name: ["--no-mtp"] for name in ("qwen3_5", "qwen3_5_moe", "minicpmv4_6", "minicpmv4_7")}
 
-_ARCHITECTURES = {"llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM", "qwen2": "Qwen2ForCausalLM"}
+_ARCHITECTURES = {name.lower(): f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
 # Maps a LLaVA checkpoint's model_type to that of its language model, for when it has no text_config.
 _LLAVAS = {
     "llava": "llama", "llava_llama": "llama", "llava_mistral": "mistral", "llava_next": "llama",
@@ -74,6 +81,8 @@ _LLAVAS = {
 _LLAVA_PROJECTORS = {"mlp2x_gelu": "mlp", "ldpnet": "ldp", "ldpnetv2": "ldpv2"}
 # MiniCPM-V's version, llama.cpp's number for it, and its language model.
 _MINICPMS = {"2.5": (2, "llama"), "2.6": (3, "qwen2")}
+# The main script knows only this spelling of the name.
+_LIGHTONOCR = "LightOnOCRForConditionalGeneration"
 # The legacy script needs these keys, and transformers omits those that have their default values.
 _CLIP_DEFAULTS = {
     "hidden_size": 768, "intermediate_size": 3072, "projection_dim": 512, "num_hidden_layers": 12,
@@ -133,7 +142,9 @@ def stage(checkpoint: Checkpoint, scratch: Path) -> Staged:
             return _stage_llava(checkpoint, scratch)
         if config.get("model_type") == "minicpmv":
             return _stage_minicpm(checkpoint, scratch)
-        if rules := _VISION_RULES.get(config.get("model_type", "")):
+        if config.get("architectures") in ([_LIGHTONOCR], ["LightOnOcrForConditionalGeneration"]):
+            return _stage_lightonocr(checkpoint, scratch)
+        if rules := _VISION_RULES.get(config.get("model_type", "")) or _VISION_RULES.get(tower_type):
             _split(checkpoint, rules, scratch)
             _copy_settings(checkpoint, config, scratch / "vision")
             return Staged(
@@ -205,6 +216,13 @@ def _stage_minicpm(checkpoint: Checkpoint, scratch: Path) -> Staged:
     command += ["--model-dir", scratch, "--minicpmv_version", str(number), *_normalization(checkpoint)]
     command += ["--minicpmv-projector", scratch / "minicpmv.projector"]
     return Staged(checkpoint, scratch / "text", command)
+
+
+def _stage_lightonocr(checkpoint: Checkpoint, scratch: Path) -> Staged:
+    _split(checkpoint, [*_PIXTRAL_RULES, *_TEXT_RULES], scratch)
+    _describe_text(checkpoint, checkpoint.config["text_config"], "qwen3", scratch / "text")
+    _copy_settings(checkpoint, checkpoint.config | {"architectures": [_LIGHTONOCR]}, scratch / "vision")
+    return Staged(checkpoint, scratch / "text", vision_folder=scratch / "vision")
 
 
 def _supported(what: str, name: str, table: dict[str, Any]) -> str:

@@ -36,18 +36,32 @@ _MODELS = {
     "smolvlm-256m": ("HuggingFaceTB/SmolVLM-256M-Instruct", 0.6),
     "smolvlm-500m": ("HuggingFaceTB/SmolVLM-500M-Instruct", 1.1),
     "smolvlm2-256m": ("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", 0.6),
+    "smolvlm2-500m": ("HuggingFaceTB/SmolVLM2-500M-Video-Instruct", 1.1),
     "smolvlm2-2.2b": ("ggml-org/SmolVLM2-2.2B-Instruct-GGUF:Q4_K_M", 3.5),
     "granite-docling": ("ibm-granite/granite-docling-258M", 0.7),
+    "lightonocr-1b": ("ggml-org/LightOnOCR-1B-1025-GGUF:Q8_0", 2.9),
+    "deepseek-ocr": ("ggml-org/DeepSeek-OCR-GGUF:Q8_0", 5.5),
     "qwen2-vl-2b": ("ggml-org/Qwen2-VL-2B-Instruct-GGUF:Q4_K_M", 2.8),
     "qwen2.5-vl-3b": ("ggml-org/Qwen2.5-VL-3B-Instruct-GGUF:Q4_K_M", 3.8),
     "qwen2.5-vl-7b": ("ggml-org/Qwen2.5-VL-7B-Instruct-GGUF:Q4_K_M", 6.6),
     "qwen3-vl-2b": ("ggml-org/Qwen3-VL-2B-Instruct-GGUF:Q8_0", 3.7),
+    "qwen3.5-0.8b": ("bartowski/Qwen_Qwen3.5-0.8B-GGUF:Q4_K_M", 1.3),
+    "qwen3.5-2b": ("bartowski/Qwen_Qwen3.5-2B-GGUF:Q4_K_M", 2.5),
+    "qwen3.5-4b": ("bartowski/Qwen_Qwen3.5-4B-GGUF:Q4_K_M", 4.3),
+    "internvl3-1b": ("ggml-org/InternVL3-1B-Instruct-GGUF:Q8_0", 1.5),
+    "internvl3-2b": ("ggml-org/InternVL3-2B-Instruct-GGUF:Q4_K_M", 2.1),
+    "lfm2-vl-450m": ("ggml-org/LFM2-VL-450M-GGUF:Q8_0", 0.8),
+    "lfm2.5-vl-3b": ("unsloth/LFM2.5-VL-3B-GGUF:Q4_K_M", 2.8),
     "gemma-3-4b": ("ggml-org/gemma-3-4b-it-GGUF:Q4_K_M", 4.7),
     "gemma-4-e2b": ("ggml-org/gemma-4-E2B-it-GGUF:Q8_0", 6.1),
     "llava-1.5-7b": ("second-state/Llava-v1.5-7B-GGUF:Q4_K_M", 6.6),
     "llava-1.6-7b": ("cjpais/llava-1.6-mistral-7b-gguf:Q4_K_M", 5.9),
     "minicpm-v-2.6": ("openbmb/MiniCPM-V-2_6-gguf:Q4_K_M", 6.1),
+    "pixtral-12b": ("ggml-org/pixtral-12b-GGUF:Q4_K_M", 9.5),
+    "llama-3.2-vision-11b": ("leafspark/Llama-3.2-11B-Vision-Instruct-GGUF:Q4_K_M", 9.3),
 }
+# The general models that `doctor` recommends, best first, by their makers' published results.
+RECOMMENDED = ("qwen3.5-4b", "qwen3.5-2b", "qwen3.5-0.8b", "smolvlm-500m", "smolvlm-256m")
 ALIASES = {alias: source for alias, (source, _) in _MODELS.items()}
 MEMORY_GIB = {alias: gib for alias, (_, gib) in _MODELS.items()}
 

@@ -34,7 +34,7 @@ class ReadPage(Task[ParsedPage]):
     def parse(cls, page_task: PageTask, settings: Mapping[str, Any]) -> Self:
         params = GenerationParams.parse(settings, detail=page_task.detail)
         params = replace(
-            params.uncached(), stops_loops=True, skip_special_tokens=page_task.format != "doctags"
+            params.uncached(), stops_loops=True, skip_special_tokens=page_task.format == "markdown"
         )
         try:
             from llamavision._tasks.parse.reading import read_page

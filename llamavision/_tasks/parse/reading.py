@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,12 +14,14 @@ from llamavision._generation.options import GenerationParams
 from llamavision._generation.reply import Reply
 from llamavision._media.documents.document import KeptPage, Page
 from llamavision._media.images import Pixels
+from llamavision._prompt.messages import SpecialToken
 from llamavision._tasks.ask import Ask, is_cut, why_cut
-from llamavision._tasks.boxes import Block
+from llamavision._tasks.boxes import Block, Box
 from llamavision._tasks.parse.checking import check, check_text
 from llamavision._tasks.parse.doctags import read_doctags
 from llamavision._tasks.parse.evidence import Evidence
 from llamavision._tasks.parse.framing import Frame, FramedPage, turned_back
+from llamavision._tasks.parse.grounded import read_grounded
 from llamavision._tasks.parse.ink import MIN_SIDE
 from llamavision._tasks.parse.layout import Part
 from llamavision._tasks.parse.markdown import to_markdown, unfenced
@@ -66,7 +68,9 @@ class _Reading:
             return self._read_in_full(self._first_reading(page, evidence, first), evidence, others)
         level = self._turned(page, evidence, evidence.possible_turns()[0])
         view = View(Frame.of(page, self._task, level.turns), self._task.prompt)
-        return self._context.then(self._ask(page, view, self._params), partial(self._from_markdown, level))
+        return self._context.then(
+            self._ask(page, view, self._params), partial(self._from_markdown, level, view.frame)
+        )
 
     def _draw(self, page: Page) -> Pixels:
         frame, encoder = Frame.of(page, self._task, 0), self._pipeline.builder.encoder
@@ -129,6 +133,11 @@ class _Reading:
 
     def _ask(self, page: Page, view: View, params: GenerationParams) -> Steps[Reply]:
         request = (ask := Ask(params)).read(self._pipeline, view.prompt, FramedPage(page, view.frame))
+        if self._task.prompt_token:
+            assert not callable(request)
+            *earlier, asked = request
+            picture, prompt = asked.parts
+            request = [*earlier, asked.with_parts([picture, SpecialToken(self._task.prompt_token), prompt])]
         return ask.plan(self._pipeline, request, self._context)
 
     def _then(self, plan: Callable[..., Steps[Result]], *arguments: Any) -> Steps[Result]:
@@ -154,10 +163,20 @@ class _Reading:
             page.number, markdown, blocks, page.size, reply, error, warnings, 90 * evidence.turns, page
         )
 
-    def _from_markdown(self, evidence: Evidence, reply: Reply) -> ParsedPage:
-        markdown = unfenced(
-            without_repeats(reply.text) if reply.finish_reason == "repetition" else reply.text
+    def _from_markdown(self, evidence: Evidence, frame: Frame, reply: Reply) -> ParsedPage:
+        answer = without_repeats(reply.text) if reply.finish_reason == "repetition" else reply.text
+        markdown, blocks = (
+            _grounded(answer, frame) if self._task.format == "grounded" else (unfenced(answer), ())
         )
         error, page = why_cut(reply, self._params.max_tokens), self._page
         warnings = (*evidence.warnings, *(() if error else check_text(markdown, evidence).warnings()))
-        return ParsedPage(page.number, markdown, (), page.size, reply, error, warnings, 90 * evidence.turns)
+        return ParsedPage(
+            page.number, markdown, blocks, page.size, reply, error, warnings, 90 * evidence.turns, page
+        )
+
+
+def _grounded(answer: str, frame: Frame) -> tuple[str, tuple[Block, ...]]:
+    read = list(read_grounded(answer))
+    placed = ((frame.on_page(Box(one.label, *rect)), one.text) for one in read for rect in one.boxes)
+    blocks = tuple(Block(**asdict(box), text=text) for box, text in placed)
+    return "\n\n".join(filter(None, (one.markdown for one in read))), blocks

@@ -32,7 +32,16 @@ TEMPLATES = {
     "gemma-4": real_template("google-gemma-4-31B-it"),
     "gemma-4-e2b": real_template("google-gemma-4-31B-it"),
     "lfm2-vl": real_template("LFM2.5-VL"),
+    "lfm3-vl": real_template("LFM3"),
     "internvl": templates.CHATML,
+    "minicpm-v-4.6": templates.BARE_IMAGES,
+    "minicpm-v-4.7": templates.BARE_IMAGES,
+    "minicpm-ocr": templates.BARE_IMAGES,
+    "pixtral": real_template("mistralai-Ministral-3-14B-Reasoning-2512"),
+    "mistral-3": real_template("mistralai-Ministral-3-14B-Reasoning-2512"),
+    "lightonocr": templates.BARE_IMAGES,
+    "deepseek-ocr": templates.NO_TURNS,
+    "deepseek-ocr-2": templates.NO_TURNS,
 }
 
 

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import llamavision as lv
-from tests.reference.families import as_published, cases, expected, with_transformers
+from tests.reference.families import as_published, cases, deepseek_ocr, expected, with_transformers
 from tests.reference.families.recipes import find_recipe, seeded
 
 
@@ -38,7 +38,7 @@ def make(family, root):
         load_reference = as_published.CHECKPOINTS[family](folder)
         reference = load_reference(weights := seed_weights(root))
     else:
-        processor = with_transformers.CHECKPOINTS[family](folder)
+        processor = (with_transformers.CHECKPOINTS | deepseek_ocr.CHECKPOINTS)[family](folder)
         weights = seed_weights(root)
         reference = with_transformers.reference(folder, processor, cases.TEMPLATES[family])
     results = {
@@ -46,6 +46,8 @@ def make(family, root):
         for name in cases.PROMPTS
     }
 
+    if (published := folder / deepseek_ocr.PUBLISHED_CONFIG).exists():
+        published.replace(folder / "config.json")
     files = lv.convert(folder, root / "converted", quant="F32", trust_remote_code=True, progress=False)
     shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
     expected.save(family, [find_recipe(path, shapes) for path in (files.model, files.mmproj)], results)

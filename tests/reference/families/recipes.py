@@ -33,6 +33,10 @@ _TRANSFORMS = {
     "channels first": lambda weights: weights.reshape(len(weights), -1, 3).swapaxes(1, 2),
     **{f"third {i}": lambda weights, i=i: np.split(weights, 3)[i] for i in range(3)},
     **{f"frame {i}": lambda weights, i=i: weights[:, :, i] for i in range(2)},
+    **{
+        f"flat frame {i}": lambda weights, i=i: weights.reshape(len(weights), 3, 2, -1)[:, :, i]
+        for i in range(2)
+    },
 }
 # libmtmd requires this large table, and computes it again.
 _UNUSED = "resampler.pos_embed_k"
@@ -89,7 +93,11 @@ def find_recipe(path, shapes):
 
 
 def _piece(weights, transform, source, shape=None):
-    return np.ravel(source if transform == "constant" else _TRANSFORMS[transform](weights(source, shape)))
+    if transform == "constant":
+        return np.ravel(source)
+    # A number stands for that row of a table.
+    whole = weights(source, shape)
+    return whole[transform] if isinstance(transform, int) else np.ravel(_TRANSFORMS[transform](whole))
 
 
 def _candidates(shapes):
@@ -100,6 +108,10 @@ def _candidates(shapes):
                 yield (transform, name, shape), np.ravel(function(weights))
             except (IndexError, TypeError, ValueError):
                 continue  # it does not apply to this shape
+    # Some projectors hold copies of a few tokens' embeddings.
+    for name, shape in shapes.items():
+        if "embed_tokens" in name:
+            yield from (((index, name, shape), row) for index, row in enumerate(seeded(name, shape)))
 
 
 def _find_pieces(name, values, candidates):

@@ -45,12 +45,12 @@ def sentencepiece_tokenizer(folder, tags=(), *, space_prefix=True, **names):
     return transformers.TokenizersBackend(tokenizer_object=backend, extra_special_tokens=names, **ends)
 
 
-def byte_pair_tokenizer(folder, tags):
-    byte_pair_vocabulary(folder, tags)
+def byte_pair_tokenizer(folder, tags=(), **names):
+    byte_pair_vocabulary(folder, [*tags, *names.values()])
     # With no auto_map, Qwen3.5 would get its own way of splitting text, and the converter would not know it.
     path = folder / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": {"AutoTokenizer": [None, "a.B"]}}))
-    return transformers.TokenizersBackend.from_pretrained(folder)
+    return transformers.TokenizersBackend.from_pretrained(folder, extra_special_tokens=names)
 
 
 def llava(folder, *, any_resolution):
@@ -94,15 +94,65 @@ def qwen(folder, name, *, value_heads=2):
         rope |= {"mrope_interleaved": True, "mrope_section": [6, 5, 5]}
         vision |= {"depth": 2, "deepstack_visual_indexes": [0] if name == "Qwen3VL" else []}
     if name == "Qwen3_5":
-        rope |= {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
-        text |= {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2}
-        text |= {f"linear_{part}_head_dim": HEAD for part in ("key", "value")}
-        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": value_heads}
+        text = _qwen35_text(tokenizer, value_heads)
     _save(folder, name, text, vision, **ids)
     images = transformers.Qwen2VLImageProcessorPil(**settings)
     images.save_pretrained(folder)
     kind = "Qwen3VL" if name == "Qwen3_5" else name
     return getattr(transformers, f"{kind}Processor")(images, tokenizer, transformers.Qwen2VLVideoProcessor())
+
+
+def _qwen35_text(tokenizer, value_heads=2):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    rope |= {"mrope_interleaved": True, "mrope_section": [3, 3, 2]}
+    text = _TEXT | {"vocab_size": len(tokenizer), "rope_parameters": rope}
+    text |= {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2}
+    text |= {f"linear_{part}_head_dim": HEAD for part in ("key", "value")}
+    return text | {"linear_num_key_heads": 2, "linear_num_value_heads": value_heads}
+
+
+def minicpm(folder, name):
+    tags = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
+    for part in ("image", "slice", "image_id"):
+        tags |= {f"{part}_start_token": f"<{part}>", f"{part}_end_token": f"</{part}>"}
+    tokenizer = byte_pair_tokenizer(folder, ["<think>", "</think>"], **tags)
+    ids = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("image", "video")}
+    if name == "MiniCPMV4_7":
+        marks = "image_start", "image_end", "slice_start", "slice_end"
+        ids |= {f"{mark}_id": getattr(tokenizer, f"{mark}_token_id") for mark in marks}
+        ids["newline_id"] = tokenizer.encode("\n")[0]
+    vision = VISION | {"image_size": 980, "patch_size": 14}
+    _save(folder, name, _qwen35_text(tokenizer), vision, insert_layer_id=1, tie_word_embeddings=False, **ids)
+    kind = "MiniCPMV4_6" if name == "MiniCPMV4_7" else name
+    images, videos = (getattr(transformers, f"{kind}{media}Processor")() for media in ("Image", "Video"))
+    images.save_pretrained(folder)
+    return getattr(transformers, f"{name}Processor")(images, videos, tokenizer)
+
+
+def pixtral(folder, name):
+    """Pixtral 12B is a "Llava". Mistral's later models, and LightOnOCR, merge 2 x 2 patches."""
+    side, patch, merge = (1024, 16, 1) if name == "Llava" else (1540, 14, 2)
+    vision = VISION | {"model_type": "pixtral", "hidden_size": 2 * HEAD, "hidden_act": "silu"}
+    vision |= {"image_size": side, "patch_size": patch}
+    tags = {"image_token": "[IMG]", "image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"}
+    if name == "LightOnOcr":
+        tags = dict(zip(tags, ("<|image_pad|>", "<|vision_pad|>", "<|vision_end|>"), strict=True))
+    turns = ["[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[THINK]", "[/THINK]"]
+    tokenizer = byte_pair_tokenizer(folder, turns, **tags)
+    text = _TEXT | {
+        "model_type": "qwen3" if name == "LightOnOcr" else "mistral",
+        "vocab_size": len(tokenizer),
+    }
+    settings = {"image_token_id": tokenizer.image_token_id, "tie_word_embeddings": False}
+    if name == "Llava":
+        settings |= {"vision_feature_layer": -1, "vision_feature_select_strategy": "full"}
+    else:
+        settings["spatial_merge_size"] = merge
+    _save(folder, name, text | {"sliding_window": None}, vision, **settings)
+    images = transformers.PixtralImageProcessorPil(size={"longest_edge": side}, patch_size=patch * merge)
+    images.save_pretrained(folder)
+    processor = transformers.LightOnOcrProcessor if name == "LightOnOcr" else transformers.PixtralProcessor
+    return processor(images, tokenizer, patch_size=patch, spatial_merge_size=merge)
 
 
 def gemma_3(folder):
@@ -170,6 +220,22 @@ def lfm2_vl(folder):
     return transformers.Lfm2VlProcessor(images, tokenizer)
 
 
+def lfm3_vl(folder):
+    tags = {f"{part}_token": f"<|{part}|>" for part in ("image", "video", "vision_start", "vision_end")}
+    tokenizer = byte_pair_tokenizer(folder, ["<think>", "</think>"], **tags)
+    text = _TEXT | {"vocab_size": len(tokenizer), "pad_token_id": None, "tie_word_embeddings": True}
+    text |= {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "sliding_attention"]}
+    vision = VISION | {"hidden_size": 2 * HEAD, "num_key_value_heads": 1}
+    settings = {f"{role}_id": tokenizer.convert_tokens_to_ids(tag) for role, tag in tags.items()}
+    # The published config has these two, which transformers takes for granted and the converter reads.
+    settings |= {"downsample_factor": 2, "projector_layer_norm_eps": 1e-6}
+    _save(folder, "Lfm3Vl", text, vision, projector_hidden_size=64, **settings)
+    size = {"shortest_edge": 256**2, "longest_edge": 4096**2}
+    images = transformers.Qwen2VLImageProcessorPil(size=size, patch_size=16, resample=2, **_HALVES)
+    images.save_pretrained(folder)
+    return transformers.Lfm3VlProcessor(images, tokenizer, transformers.Qwen3VLVideoProcessor())
+
+
 def internvl(folder):
     tags = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
     tokenizer = sentencepiece_tokenizer(folder, CHATML_TAGS, video_token="<video>", **tags)
@@ -206,21 +272,31 @@ def reference(folder, processor, template):
             return_tensors="pt",
         )
         logits = model(**batch, logits_to_keep=1).logits[0, -1]
-        is_image = batch["input_ids"][0] == model.config.image_token_id
+        is_image = _image_rows(processor, batch["input_ids"][0], model.config)
         embeddings = [inputs["inputs_embeds"][0, is_image], *(inputs.get("deepstack_visual_embeds") or [])]
         return batch["input_ids"][0].masked_fill(is_image, -1), torch.cat(embeddings, 1), logits
 
     return run
 
 
+def _image_rows(processor, ids, config):
+    """Some projectors also write the rows of the tokens around an image's rows or slices."""
+    is_image = ids == config.image_token_id
+    if isinstance(processor, transformers.PixtralProcessor):
+        is_image |= ids == processor.image_break_token_id
+    if isinstance(processor, transformers.MiniCPMV4_7Processor):
+        is_image |= torch.isin(
+            ids, torch.tensor([config.image_start_id, config.image_end_id, config.slice_end_id])
+        )
+        is_image |= (ids == config.slice_start_id) | (ids.roll(-1) == config.slice_start_id)
+    return is_image
+
+
 def _text(processor, template, parts):
     content = [
         {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts
     ]
-    if isinstance(
-        processor,
-        transformers.LlavaProcessor | transformers.LlavaNextProcessor | transformers.InternVLProcessor,
-    ):
+    if type(processor).__name__.startswith(("Llava", "InternVL", "UnlimitedOcr", "DeepseekOcr2")):
         # Their published templates write a new line after each image. Most GGUF files have plainer ones.
         content = "".join(part if isinstance(part, str) else processor.image_token + "\n" for part in parts)
     if template is None:
@@ -241,5 +317,12 @@ CHECKPOINTS = {
     "gemma-4": partial(gemma_4, e2b=False),
     "gemma-4-e2b": partial(gemma_4, e2b=True),
     "lfm2-vl": lfm2_vl,
+    "lfm3-vl": lfm3_vl,
     "internvl": internvl,
+    "minicpm-v-4.6": partial(minicpm, name="MiniCPMV4_6"),
+    "minicpm-v-4.7": partial(minicpm, name="MiniCPMV4_7"),
+    "minicpm-ocr": partial(minicpm, name="MiniCPMOcr"),
+    "pixtral": partial(pixtral, name="Llava"),
+    "mistral-3": partial(pixtral, name="Mistral3"),
+    "lightonocr": partial(pixtral, name="LightOnOcr"),
 }
