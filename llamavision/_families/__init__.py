@@ -20,7 +20,8 @@ from llamavision._gguf.checks import check_gguf_pair
 from llamavision._gguf.header import GgufHeader
 from llamavision._gguf.model_files import ModelFiles
 
-_MODULES = (deepseek_ocr, gemma, internvl, lfm, llava, minicpm, mllama, pixtral, qwen, smolvlm)
+# A chat template that fits several formats of tool calls gets the first, so LFM's variant follows Qwen's.
+_MODULES = (deepseek_ocr, gemma, internvl, llava, minicpm, mllama, pixtral, qwen, lfm, smolvlm)
 FAMILIES = [family for module in _MODULES for family in module.FAMILIES]
 # These take the general path, with one restriction each.
 FAMILIES += [

@@ -64,6 +64,9 @@ _PYTHON_CALLS = ToolFormat(
     closing="]<|tool_call_end|>",
     tool_list_heading="List of tools: ",
 )
+_XML_CALLS = replace(
+    XML_CALLS, separator="\n\n", arguments=replace(XML_CALLS.arguments, constants=(JSON_CONSTANTS,))
+)
 
 FAMILIES = [
     Family(
@@ -76,7 +79,7 @@ FAMILIES = [
         "lfm3vl",
         image_processor=Lfm3Processor,
         video_format=timed_frame_pairs,
-        tool_formats=(replace(XML_CALLS, separator="\n\n"),),
+        tool_formats=(_XML_CALLS,),
         projector=_LFM3_PROJECTOR,
     ),
 ]

@@ -149,5 +149,7 @@ def test_deepseek_ocr_gives_blocks_and_markdown_with_no_labels(tmp_path, prompts
         *[("picture", "")] * 2,
     ]
     (width, height), box = page.size, page.blocks[2]
-    assert (box.left, box.top, box.right, box.bottom) == pytest.approx((width / 3, height / 3, width, height), abs=0.1)
+    assert (box.left, box.top, box.right, box.bottom) == pytest.approx(
+        (width / 3, height / 3, width, height), abs=0.1
+    )
     assert len(page.figures) == 2
