@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from llamavision._core import Geometry
+from llamavision._core import Geometry, Integers
 from llamavision._families.family import Family, PageTask
-from llamavision._families.processors import Layout, MergeStep, MtmdProcessor, Setup
+from llamavision._families.processors import AbsorbingGeometry, Layout, MergeStep, MtmdProcessor, Setup
 from llamavision._families.projector import POSITIONS, ProjectorSpec, Sizes, linear, norm
 from llamavision._gguf.checks import check_equal_head_sizes, token_embedding
 from llamavision._gguf.header import GgufHeader
@@ -26,25 +26,37 @@ class CanvasProcessor(UnnumberedProcessor):
     """Version 4.7 places a picture's slices, and the tokens around them, on one canvas.
 
     libmtmd gives those tokens the positions of text. Only an embedding can have others, so the token that
-    opens the picture becomes its first row.
+    opens the picture becomes a row of it, and so does a line break after it.
     """
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._opening = token_embedding(setup.model, setup.vocab.tokenize("<image>", special=True)[0])
+        opening, self._line_break = (
+            setup.vocab.tokenize(text, special=True)[-1] for text in ("<image>", "\n")
+        )
+        self._opening_row, self._line_break_row = (
+            token_embedding(setup.model, token) for token in (opening, self._line_break)
+        )
 
     def layout(self, size: Size) -> Layout:
-        return [_on_canvas(self._pass(size))]
+        offsets = _canvas_offsets(self._pass(size))
+        n_positions = int(offsets[-1, 0]) + 1
+
+        def geometry(rows: Integers, longer: AbsorbingGeometry | None = None) -> AbsorbingGeometry:
+            fields = len(rows), n_positions, True, rows, np.ones_like(rows)
+            return AbsorbingGeometry(*fields, self._line_break, self._line_break_row, longer)
+
+        return [geometry(offsets[:-1], geometry(offsets))]
 
     def merge_step(self, size: Size) -> MergeStep:
-        return MergeStep([self._pass(size)], lambda passes: np.vstack([self._opening, *passes]))
+        return MergeStep([self._pass(size)], lambda passes: np.vstack([self._opening_row, *passes]))
 
     def _pass(self, size: Size) -> Geometry:
         return next(item for item in super().layout(size) if isinstance(item, Geometry))
 
 
-def _on_canvas(geometry: Geometry) -> Geometry:
-    """A token's four positions are its place in the cache, its row, its column and its time."""
+def _canvas_offsets(geometry: Geometry) -> Integers:
+    """Each token's place in the cache, row, column and time, from the opening token to a final line break."""
     # libmtmd counts from the token after the opening one, and gives every patch the opening one's time.
     cells, is_patch = geometry.offsets[:, 1:3] + 1, geometry.offsets[:, 3] == -1
     corner = cells[is_patch].max(axis=0) + 1
@@ -57,7 +69,7 @@ def _on_canvas(geometry: Geometry) -> Geometry:
             cells[index] = cells[index + 1]
         else:  # the end of a row of slices
             cells[index] = cells[index - 1, 0], corner[1]
-    cells = np.vstack([(-1, -1), cells])
+    cells = np.vstack([(-1, -1), cells, (0, 0)])
 
     # Within one place, llama.cpp orders tokens by row and column. So a token that goes back needs the next
     # place, and one that stays in its cell takes the next while there are any to spare.
@@ -65,8 +77,8 @@ def _on_canvas(geometry: Geometry) -> Geometry:
     n_positions = int(max(corner.max(), np.sum(moves < 0))) + 1
     stays = (moves == 0) & (np.cumsum(moves == 0) < n_positions - np.sum(moves < 0))
     places = np.cumsum([0, *(moves < 0) | stays])
-    offsets = np.column_stack([places, cells, np.zeros_like(places)]).astype(np.int32)
-    return Geometry(len(offsets), n_positions, True, offsets, np.ones_like(offsets))
+    places[-1] = n_positions - 1
+    return np.column_stack([places, cells, np.zeros_like(places)]).astype(np.int32)
 
 
 def _check_slices(mmproj: GgufHeader, sizes: Sizes) -> None:

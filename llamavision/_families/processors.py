@@ -50,6 +50,16 @@ class MergeStep:
     merge: Callable[[Sequence[Floats]], Floats]
 
 
+@dataclass(frozen=True, eq=False)
+class AbsorbingGeometry(Geometry):
+    """If `token` directly follows this tile in a prompt, it becomes the tile's last row."""
+
+    token: int
+    embedding: Floats
+    # The tile's geometry with that row, or None if this is it.
+    longer: "AbsorbingGeometry | None"
+
+
 @dataclass(frozen=True)
 class Setup:
     """What a processor is made from. It must not keep a header, as a Prompt outlives its model."""

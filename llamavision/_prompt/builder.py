@@ -19,7 +19,7 @@ from llamavision._media.pixels import Size
 from llamavision._media.video_clip import Clip
 from llamavision._prompt.chat_template import CHAT_FORMATS, IMAGE_MARKER, ChatTemplate
 from llamavision._prompt.encoded_image import EncodedImage
-from llamavision._prompt.image_encoder import ImageEncoder
+from llamavision._prompt.image_encoder import ImageEncoder, absorbing
 from llamavision._prompt.messages import Message, Part, Picture, Text
 from llamavision._prompt.parsing import link_results
 from llamavision._prompt.prompt import Prompt, PromptOptions, count_characters, map_strings
@@ -164,7 +164,10 @@ class PromptBuilder:
         text, reasoning = self._join(messages, options) if options.raw else self._render(messages, options)
         content: list[Item] = []
         for piece, image in zip(text.split(IMAGE_MARKER), [*images, []], strict=True):
-            content += [*self._escaper.tokenize(piece), *image]
+            tokens = self._escaper.tokenize(piece)
+            if content and tokens and (longer := absorbing(content[-1], tokens[0])):
+                content[-1], tokens = longer, tokens[1:]
+            content += [*tokens, *image]
         if self._vocab.bos is not None and self._vocab.adds_bos and content[:1] != [self._vocab.bos]:
             content.insert(0, self._vocab.bos)
         if not content:

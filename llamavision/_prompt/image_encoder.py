@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from llamavision._core import (
 from llamavision._engine.content import Item, Tile
 from llamavision._families.family import Family
 from llamavision._families.processors import (
+    AbsorbingGeometry,
     Detail,
     DynamicProcessor,
     Layout,
@@ -164,6 +166,25 @@ class ImageEncoder:
 
     def close(self) -> None:
         self._processor.encoder.close()
+
+
+def absorbing(tile: Item, token: int) -> Tile | None:
+    """The tile with the token that follows it as its last row, if its model wants that."""
+    if not (
+        isinstance(tile, Tile)
+        and isinstance(shape := tile.geometry, AbsorbingGeometry)
+        and token == shape.token
+    ):
+        return None
+    if shape.longer is None:
+        return tile
+    return replace(
+        tile,
+        key=tile.key + b"+",
+        geometry=shape.longer,
+        embeddings=None if tile.embeddings is None else np.vstack([tile.embeddings, shape.embedding]),
+        merge=lambda passes: np.vstack([tile.merge(passes), shape.embedding]),
+    )
 
 
 def _digest(frames: Sequence[Pixels], size: Size) -> bytes:

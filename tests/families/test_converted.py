@@ -84,7 +84,15 @@ def test_a_number_caps_the_tokens_of_any_shape(model):
 def test_specks_hairlines_and_clips_get_an_answer(model):
     for picture in [noise(0, 1, 1), noise(0, 5000, 1), lv.Clip([noise(0), noise(1)], fps=1)]:
         assert model.generate("Hi", picture, detail="low", max_tokens=1).usage.image_tokens > 0
-    assert model.choose("Which?", noise(0), options=["cat", "dog"]).keys() == {"cat", "dog"}
+
+
+def test_extract_shares_the_prompt_that_generate_has(model):
+    schema = {"properties": {"a": {"type": "string", "description": "Describe it."}}}
+    extraction = model.extract(noise(0), schema=schema, max_tokens=6, detail="low")
+    assert (
+        extraction.text["a"]
+        == model.generate("Describe it.", noise(0), max_tokens=6, detail="low").text.strip()
+    )
 
 
 def test_a_projector_with_any_tensor_cut_short_is_refused(family, tmp_path):
@@ -103,12 +111,12 @@ def test_a_projector_with_any_tensor_cut_short_is_refused(family, tmp_path):
 def test_a_canvas_leaves_the_positions_after_it_to_the_text(tmp_path, size):
     with load("minicpm-v-4.7", write_pair(tmp_path, *converted_pair("minicpm-v-4.7"))) as model:
         (geometry,) = model._pipeline.builder.encoder._processor.layout(size)
-    places, rows, columns, _ = geometry.offsets.T
+    places, rows, columns, _ = geometry.longer.offsets.T
     assert places.max() < geometry.n_positions == max(rows.max(), columns.max()) + 1
     # This is the order by which llama.cpp hides later tokens.
     order = list(zip(places, rows, columns, strict=True))
     assert order == sorted(order)
-    assert len(order) - len(set(order)) <= 1
+    assert len(order) - len(set(order)) <= 2
 
 
 @pytest.mark.filterwarnings("ignore:Page")

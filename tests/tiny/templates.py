@@ -65,11 +65,13 @@ QWEN_VL = _chat(
     "<|im_start|>assistant\\n",
     start=_DEFAULT_SYSTEM,
 )
-# As LightOnOCR and the later MiniCPM-V models, which write nothing around an image.
+# As LightOnOCR, which writes nothing around an image.
 BARE_IMAGES = _chat(
     "<|im_start|>{{ m.role + '\\n' }}" + _content("<|image_pad|>") + "<|im_end|>{{ '\\n' }}",
     "<|im_start|>assistant\\n",
 )
+# A line break follows each image but the second, as MiniCPM-V 4.7 places a picture differently before one.
+SOME_LINE_BREAKS = BARE_IMAGES.replace("<|image_pad|>", "<|image_pad|>{{ '\\n' if loop.index != 2 }}")
 # As DeepSeek-OCR, which has no turns.
 NO_TURNS = "{% for m in messages %}{{ m.content }}{% endfor %}"
 LFM2 = _chat(

@@ -35,7 +35,7 @@ TEMPLATES = {
     "lfm3-vl": real_template("LFM3"),
     "internvl": templates.CHATML,
     "minicpm-v-4.6": templates.BARE_IMAGES,
-    "minicpm-v-4.7": templates.BARE_IMAGES,
+    "minicpm-v-4.7": templates.SOME_LINE_BREAKS,
     "minicpm-ocr": templates.BARE_IMAGES,
     "pixtral": real_template("mistralai-Ministral-3-14B-Reasoning-2512"),
     "mistral-3": real_template("mistralai-Ministral-3-14B-Reasoning-2512"),

@@ -274,6 +274,9 @@ def reference(folder, processor, template):
         logits = model(**batch, logits_to_keep=1).logits[0, -1]
         is_image = _image_rows(processor, batch["input_ids"][0], model.config)
         embeddings = [inputs["inputs_embeds"][0, is_image], *(inputs.get("deepstack_visual_embeds") or [])]
+        if isinstance(processor, transformers.MiniCPMV4_7Processor):
+            # A line break after a picture is an image token in a prompt, but is no part of its encoding.
+            is_image |= is_image.roll(1) & (batch["input_ids"][0] == model.config.newline_id)
         return batch["input_ids"][0].masked_fill(is_image, -1), torch.cat(embeddings, 1), logits
 
     return run
