@@ -57,6 +57,7 @@ def _check_sam(mmproj: GgufHeader, sizes: Sizes) -> None:
     )
 
 
+_SAM_POSITIONS = "v.sam.pos_embd.weight"
 _SEPARATOR = {"v.view_seperator": "output"}
 _VERSION_2 = Family(
     "deepseekocr2",
@@ -69,6 +70,7 @@ _VERSION_2 = Family(
         | {"v.resample_query_768.weight": "width 144", "v.resample_query_1024.weight": "width 256"}
         | required(linear("mm.model.fc", "width", "output")),
         stem=_sam_tensors,
+        f32_tensors=(_SAM_POSITIONS,),
         check=_check_sam,
     ),
 )
@@ -83,7 +85,7 @@ _VERSION_1 = replace(
         | required(linear("mm.model.fc", "2*width", "output")),
         attention={"attn_qkv.weight": "width 3*width", "attn_qkv.bias": "3*width"},
         stem=_sam_tensors,
-        f32_tensors=(POSITIONS,),
+        f32_tensors=(POSITIONS, _SAM_POSITIONS),
         check=_check_sam,
     ),
 )

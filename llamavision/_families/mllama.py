@@ -17,7 +17,7 @@ from llamavision._media.pixels import Size
 from llamavision._media.video_clip import Clip
 
 
-class CanvasProcessor(ImageProcessor):
+class TileGridProcessor(ImageProcessor):
     """Puts a picture in the corner of the grid of tiles that it fits best. All its tiles make one pass."""
 
     resample = Image.Resampling.BILINEAR
@@ -90,7 +90,7 @@ def _check_model(model: GgufHeader) -> None:
 FAMILIES = [
     Family(
         mllama.ARCHITECTURE,
-        image_processor=CanvasProcessor,
+        image_processor=TileGridProcessor,
         low_tokens=1,
         auto_tokens=None,
         video_format=_adjacent_frames,

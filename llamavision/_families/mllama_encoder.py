@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from llamavision._core import FLOAT_BYTES, Floats, MemoryUse, MllamaPicture, MllamaTower, Placement
+from llamavision._gguf.checks import is_all_f32
 from llamavision._gguf.header import TensorInfo
 from llamavision._gguf.mllama import GRID_TABLES, Settings, VisionFile
 from llamavision.errors import ModelError
@@ -97,7 +98,10 @@ def estimate_memory(file: VisionFile) -> tuple[MemoryUse, MemoryUse]:
     row_bytes = settings.max_tiles * settings.tile_tokens * FLOAT_BYTES
     inputs = 3 * settings.patch_side**2 + 2 * settings.width
     weights = sum(tensor.n_bytes for tensor in file.tensors.values()) - tables
-    on_device = MemoryUse(weights, compute=row_bytes * (inputs + 2 * settings.width + hidden + 2 * output))
+    # F32 weights run with no flash attention, so each head holds a score for every pair of rows.
+    scores = settings.n_heads * settings.max_tiles * settings.tile_tokens * is_all_f32(file.header)
+    floats_per_row = inputs + 2 * settings.width + hidden + 2 * output + scores
+    on_device = MemoryUse(weights, compute=row_bytes * floats_per_row)
     return on_device, MemoryUse(tables, compute=row_bytes * (inputs + output))
 
 

@@ -85,12 +85,16 @@ class GgufHeader:
             file.seek(tensor.offset)
             return file.read(tensor.n_bytes)
 
-    def fingerprint(self) -> str:
-        """A hash of the header and of a piece of every tensor: fine-tunes differ only in their weights."""
+    def fingerprint(self, prefixes: tuple[str, ...] = ()) -> str:
+        """A hash of the header and of a piece of every tensor: fine-tunes differ only in their weights.
+
+        With `prefixes`, it covers only the tensors whose names start with one of them.
+        """
         digest = hashlib.sha256()
+        names = sorted(name for name in self.tensors if name.startswith(prefixes)) or self.tensors
         with self.path.open("rb") as file:
-            digest.update(file.read(self.data_start))
-            for tensor in self.tensors.values():
+            digest.update(b"" if prefixes else file.read(self.data_start))
+            for tensor in map(self.tensors.__getitem__, names):
                 size = min(tensor.n_bytes, _SAMPLE_BYTES)
                 file.seek(tensor.offset + (tensor.n_bytes - size) // 2)
                 digest.update(file.read(size))

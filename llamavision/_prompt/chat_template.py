@@ -131,7 +131,8 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The prompt, with IMAGE_MARKER for each picture."""
         n_pictures = sum(len(message.pictures) for message in messages)
-        messages = (self._turn_order_with_pictures if n_pictures else self._turn_order).arrange(messages)
+        has_both = n_pictures and any(message.role == "system" for message in messages)
+        messages = (self._turn_order_with_pictures if has_both else self._turn_order).arrange(messages)
         # Some templates drop image parts from some roles. Then try again with the markers inside the text.
         for typed in [True, False] if self.placeholder else [False]:
             turns = [self._as_turn(message, typed, variables) for message in messages]

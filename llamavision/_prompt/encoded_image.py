@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from llamavision._core import Floats
 from llamavision._files import atomically
-from llamavision._prompt import encoded_v1
+from llamavision._prompt import older_encodings
 from llamavision._threads import cached_property
 from llamavision.errors import ImageError
 
@@ -87,7 +87,7 @@ class EncodedImage:
                 metadata = file.metadata() or {}
                 if metadata.get("format") != _FORMAT:
                     raise ValueError("it is another kind of file")
-                if (version := int(metadata["version"])) not in (encoded_v1.VERSION, _VERSION):
+                if (version := int(metadata["version"])) not in (older_encodings.FIRST_VERSION, _VERSION):
                     raise ValueError(f"it has format version {version}; upgrade llamavision")
                 embeddings = _checked(file.get_tensor("embeddings"))
             layout = json.loads(metadata["layout"])
@@ -102,7 +102,7 @@ class EncodedImage:
 
     @cached_property
     def _digest(self) -> bytes:
-        fields = encoded_v1.hashed_fields(*self._origin)
+        fields = older_encodings.hashed_fields(*self._origin)
         digest = hashlib.sha256(repr(fields).encode())
         digest.update(self._embeddings.data)
         return digest.digest()

@@ -28,11 +28,12 @@ from llamavision._families.processors import (
     count_image_tokens,
 )
 from llamavision._gguf.header import GgufHeader
+from llamavision._gguf.mllama import VISION_TENSORS
 from llamavision._media.documents.document import Page
 from llamavision._media.images import ImageSource, Pixels, read_image
 from llamavision._media.pixels import Size
 from llamavision._prompt.encoded_image import EncodedImage, Origin
-from llamavision._prompt.encoded_v1 import stored_layout
+from llamavision._prompt.older_encodings import stored_layout
 from llamavision.errors import ImageError, ModelError
 
 # Together, the layouts of these sizes have every delimiter token and the largest tile.
@@ -63,7 +64,8 @@ class ImageEncoder:
         self.family = family
         if family.unsupported:
             raise ModelError(f"The projector {path} is not supported: {family.unsupported}.")
-        self._fingerprint = mmproj.fingerprint()
+        # Quantising a file that holds both halves leaves its encoder, and so its encodings, as they were.
+        self._fingerprint = mmproj.fingerprint(VISION_TENSORS if path == model.path else ())
         try:
             caps = {"low": family.low_tokens, "auto": family.auto_tokens}
             self._processor = processor = family.image_processor(

@@ -178,10 +178,11 @@ def _fetch_pair(source: Source, model: str, projector: _Projector) -> ModelFiles
     # The projector comes first, so that a wrong name is refused before the model's long download.
     mmproj = None if holds_projector() else _fetch_projector(source, model, projector)
     path = source.fetch(shard_names(model)) / model
-    files = ModelFiles(path, mmproj := path if holds_projector() else mmproj)
+    if holds_projector():  # which a file that was not in the cache shows only now
+        mmproj = path
     if mmproj is None and projector is None:
         warn_of_unused_projectors(source, model)
-    return files
+    return ModelFiles(path, mmproj)
 
 
 def _fetch_projector(source: Source, model: str, projector: _Projector) -> Path | None:

@@ -33,7 +33,7 @@ struct Model : llama_model_base {
         const int64_t n_embeddings = n_rows(loader, LLM_TENSOR_TOKEN_EMBD), n_logits = n_rows(loader, LLM_TENSOR_OUTPUT);
         tok_embd = create_tensor(tn(LLM_TENSOR_TOKEN_EMBD, "weight"), {n_embd, std::max(n_embeddings, n_vocab)}, 0);
         output_norm = create_tensor(tn(LLM_TENSOR_OUTPUT_NORM, "weight"), {n_embd}, 0);
-        output = create_tensor(tn(LLM_TENSOR_OUTPUT, "weight"), {n_embd, std::min(n_logits, n_vocab)}, 0);
+        output = create_tensor(tn(LLM_TENSOR_OUTPUT, "weight"), {n_embd, std::clamp(n_logits, n_vocab - 1, n_vocab)}, 0);
 
         gates.resize(n_layer);
         for (int index = 0; index < n_layer; index++) {

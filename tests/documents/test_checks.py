@@ -9,7 +9,7 @@ from reportlab.lib.utils import ImageReader
 from reportlab.pdfbase.pdfmetrics import stringWidth
 
 import llamavision as lv
-from llamavision._tasks.parse.checking import check
+from llamavision._tasks.parse.checking import check, check_text
 from llamavision._tasks.parse.evidence import Evidence
 from llamavision._tasks.parse.layout import Part, Rect
 from llamavision._tasks.parse.markdown import to_markdown
@@ -166,6 +166,11 @@ def test_running_headers_stay_out_of_the_markdown_and_the_body_stays_in(scan):
     assert (verdict.parts[0].label, to_markdown(verdict.parts)) == ("page_header", "\n\n".join(TRUTH))
     mislabelled = [replace(part, label="page_header") for part in READ]
     assert to_markdown(check(mislabelled, scan).parts) == "\n\n".join(TRUTH)
+
+
+def test_the_tags_of_an_html_table_are_not_invented_words():
+    cells = "".join(f'<tr><td colspan="1">{word}</td></tr>' for word in " ".join(TRUTH).split())
+    assert check_text(f"<table>{cells}</table><!-- image -->", evidence_of(notices)).n_invented == 0
 
 
 def hide_by_mode(canvas, lines):

@@ -107,6 +107,14 @@ def test_a_projector_with_any_tensor_cut_short_is_refused(family, tmp_path):
         projector.tensors[name] = whole
 
 
+@pytest.mark.parametrize("name", ["deepseek-ocr", "deepseek-ocr-2"])
+def test_sams_positions_must_have_32_bits(tmp_path, name):
+    model, projector = converted_pair(name)
+    projector.tensors["v.sam.pos_embd.weight"] = projector.tensors["v.sam.pos_embd.weight"].astype(np.float16)
+    with pytest.raises(lv.ModelError, match="cannot be F16"):
+        load(name, write_pair(tmp_path, model, projector))
+
+
 @pytest.mark.parametrize("size", [(1344, 1344), (1500, 1100), (448, 4000)])
 def test_a_canvas_leaves_the_positions_after_it_to_the_text(tmp_path, size):
     with load("minicpm-v-4.7", write_pair(tmp_path, *converted_pair("minicpm-v-4.7"))) as model:
@@ -136,6 +144,8 @@ def test_deepseek_ocr_gives_blocks_and_markdown_with_no_labels(tmp_path, prompts
         "<|ref|>sub_title<|/ref|><|det|>[[0, 0, 999, 333]]<|/det|>\n",
         "## Rivers\n\n",
         "<|ref|>image<|/ref|><|det|>[[0, 333, 333, 999], [333, 333, 999, 999], [5, 5, 5, 5]]<|/det|>\n\n",
+        "<|ref|>table<|/ref|><|det|>[[1200, 1500, 9999, 9999], [1, 1, 9, 9]]<|/det|>\n<table>",
+        '<tr><td rowspan="2">A &amp; B</td><td colspan="2">C</td></tr><tr><td>1</td><td>2</td></tr></table>',
         "<|ref|>text<|/ref|><|det|>[[1, 2",
         END,
     ]
@@ -151,10 +161,12 @@ def test_deepseek_ocr_gives_blocks_and_markdown_with_no_labels(tmp_path, prompts
         assert text_of(model, prompts[0]) == "@\n<|grounding|>Convert the document to markdown."
         assert model.tokenize("<|grounding|>", special=True)[0] in prompts[0].tokens
         assert model.page_format == "grounded"
-    assert page.markdown == "## Rivers\n\n<!-- image -->\n\n<!-- image -->"
+    assert page.markdown.startswith("## Rivers\n\n<!-- image -->\n\n<!-- image -->\n\n| A &amp; B | C ")
+    assert page.markdown.endswith("| 1   | 2   |")
     assert [(one.label, one.text) for one in page.blocks] == [
         ("section_header", "## Rivers"),
         *[("picture", "")] * 2,
+        ("table", "A & B\tC\t\n\t1\t2"),
     ]
     (width, height), box = page.size, page.blocks[2]
     assert (box.left, box.top, box.right, box.bottom) == pytest.approx(

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 import llamavision as lv
 from llamavision._gguf.header import read_header
 from tests.devices import logit_tolerance
+from tests.pictures import noise
 from tests.reference.mllama import converted, parts, result_of
 from tests.tiny import build_family
 from tests.tiny.files import write_pair
@@ -99,6 +100,26 @@ def test_quantizing_leaves_the_encoder_as_it_is(checkpoint, tmp_path, exact, lay
     assert_agrees(run(files), exact, logits=0.5)
 
 
+def test_an_encoding_outlives_quantizing_a_single_file(tmp_path):
+    source = single_file(build_family("mllama")[0]).write(tmp_path / "single-F32.gguf")
+    with lv.load(source) as model, lv.load(lv.quantize(source, tmp_path / "out", quant="Q8_0")) as smaller:
+        image = model.encode_image(noise(0))
+        assert smaller.generate("Hi", image, max_tokens=1).usage.image_tokens == image.n_tokens
+
+
+def test_ollamas_two_blobs_are_quantized_into_a_folder_that_loads(tmp_path, exact):
+    model, mmproj = (one.write(tmp_path / f"sha256-{n}") for n, one in enumerate(build_family("mllama")))
+    lv.quantize(model, tmp_path / "out", mmproj=mmproj, quant="Q8_0")
+    assert_agrees(run(tmp_path / "out"), exact, logits=0.5)
+
+
+@pytest.mark.parametrize("layer", ["global_transformer.layers.1.", "model.layers.4."])
+def test_a_checkpoint_that_lacks_its_last_layer_is_refused(tmp_path, layer):
+    weights = {name: values for name, values in checkpoint_weights().items() if layer not in name}
+    with pytest.raises(lv.ModelError, match="layers where num_"):
+        lv.convert(write_checkpoint(tmp_path / "tiny", weights), tmp_path / "out")
+
+
 def test_a_peft_adapter_changes_both_kinds_of_layer(checkpoint, tmp_path):
     weights, random, matrices = checkpoint_weights(), np.random.default_rng(0), {}
     for module in (
@@ -148,6 +169,7 @@ def test_a_peft_adapter_changes_both_kinds_of_layer(checkpoint, tmp_path):
         ("blk.1.cross_attn_attn_gate", np.float16, "cross_attn_attn_gate cannot be of type F16"),
         ("blk.3.cross_attn_k_proj.weight", lambda values: values[1:], "blk.3.cross_attn_k_proj.weight"),
         ("token_embd.weight", lambda values: values[:-8], "token_embd.weight"),
+        ("output.weight", lambda values: values[:-1], "output.weight"),
         ("mllama.block_count", lambda count: 4, "self-attention layer after it"),
         ("mllama.attention.head_count_kv", lambda count: [1, 1, 2, 1, 1], "different numbers of heads"),
         ("tokenizer.ggml.tokens", lambda tokens: [*tokens[:-1], "<|other|>"], "lacks <|image|>"),

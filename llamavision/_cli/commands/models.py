@@ -114,4 +114,4 @@ def _print_files(files: lv.ModelFiles, as_json: bool) -> None:
     if as_json:
         output.print_json({"model": str(files.model), "mmproj": files.mmproj and str(files.mmproj)})
     else:
-        print(*filter(None, [files.model, files.mmproj]), sep="\n")
+        print(*dict.fromkeys(filter(None, [files.model, files.mmproj])), sep="\n")

@@ -18,7 +18,7 @@ from llamavision._store.convert.checkpoint import Checkpoint
 from llamavision._store.convert.new_files import new_files
 from llamavision._store.convert.peft import is_peft_adapter, write_peft_adapter
 from llamavision._store.convert.quantizer import write_quantized
-from llamavision._store.hub.file_names import FLOAT_TYPES, with_quant
+from llamavision._store.hub.file_names import FLOAT_TYPES, projector_name, with_quant
 from llamavision._store.paths import cache_folder
 from llamavision.errors import ModelError
 
@@ -130,7 +130,7 @@ def quantize_to_folder(files: ModelFiles, folder: Path, quant: str, *, overwrite
         if any(one.holds_weights and one.type not in FLOAT_TYPES for one in all_tensors(model).values()):
             logger.warning("%s is already quantised. Starting from F16 would lose less.", model.path.name)
         if mmproj and mmproj is not model:
-            new.add_projector(mmproj.path.name, partial(shutil.copyfile, mmproj.path))
+            new.add_projector(projector_name(mmproj.path.name), partial(shutil.copyfile, mmproj.path))
         write_quantized(model.path, new.model, quant)
         written = new.move_into_place()
     # A file that holds its own vision encoder keeps it.

@@ -88,6 +88,7 @@ def _describe_model(
     tensors: dict[str, Tensor | Floats] = {
         **llama.describe_model(writer, config | {"rope_parameters": rope}, weights, quant)
     }
+    _check_count(folder, config, "num_hidden_layers", sum(name.endswith("ffn_up.weight") for name in weights))
     layers = sorted(int(name.split(".")[1]) for name in weights if name.endswith("cross_attn_attn_gate"))
     writer.add_array(f"{mllama.ARCHITECTURE}.attention.cross_attention_layers", layers)
 
@@ -101,6 +102,11 @@ def _describe_model(
     elif kind != "default":
         raise ModelError(f"The checkpoint in {folder} has the rope type {kind!r:.40}, and not Llama 3's.")
     return tensors
+
+
+def _check_count(folder: Path, config: Mapping[str, Any], key: str, found: int) -> None:
+    if config.get(key, found) != found:
+        raise ModelError(f"The checkpoint in {folder} has {found} layers where {key} is {config[key]!r:.20}.")
 
 
 def _rope_divisors(rope: Mapping[str, Any], head_size: int) -> Floats:
@@ -132,6 +138,8 @@ def _describe_projector(
         image_mean=processor["image_mean"],
         image_std=processor["image_std"],
     )
+    _check_count(folder, config, "num_hidden_layers", settings.n_layers)
+    _check_count(folder, config, "num_global_layers", settings.n_global_layers)
     writer.add_type("mmproj")
     for key, value in msgspec.to_builtins(settings).items():
         writer.add_key_value(mllama.VISION_KEYS + key, value, gguf.GGUFValueType.get_type(value))

@@ -50,6 +50,12 @@ def role_of(name: str, model: str) -> str | None:
     return match[1] if match and words[: len(prefix)] == prefix and quant_of(name) in FLOAT_TYPES else None
 
 
+def projector_name(name: str) -> str:
+    """A name under which a projector is found beside its model. Ollama's files have only hashes for names."""
+    stem = name.removesuffix(".gguf")
+    return f"{stem}.gguf" if _PROJECTOR.search(stem) else f"mmproj-{stem}.gguf"
+
+
 def with_quant(name: str, quant: str) -> str:
     """The name for a copy of this GGUF in another type."""
     stem = _stem(name)

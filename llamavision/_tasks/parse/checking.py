@@ -37,6 +37,8 @@ _MARGIN, _WIDE_MARGIN = 0.08, 0.2
 _PRINT, _ONLY_PRINT = 0.5, 0.85
 # A picture with more ink than this is a photo, whose grain would be counted as letters.
 _MAX_DRAWING_INK = 0.1
+# Some models write tables in HTML, and a comment stands for each picture.
+_MARKUP = re.compile(r"</?(table|thead|tbody|t[rdh]|br)\b[^<>]*>|<!-- image -->")
 _WORD = re.compile(r"[^\W_]+")
 
 
@@ -56,6 +58,7 @@ def check(parts: Sequence[Part], evidence: Evidence) -> Verdict:
 
 def check_text(text: str, evidence: Evidence) -> Verdict:
     """An answer with no boxes can only be compared with the page as a whole."""
+    text = _MARKUP.sub(" ", text)
     n_layer, n_printed = count_letters(evidence.words), evidence.ink.n_printed
     if n_layer > n_printed / 2:
         read, layer = (Counter(map(key_of, _WORD.findall(one))) for one in (text, join_words(evidence.words)))

@@ -20,12 +20,12 @@ from llamavision._families.processors import (
 )
 from llamavision._media.pixels import Size
 
-VERSION = 1
+FIRST_VERSION = 1
 
 
 def hashed_fields(size: Size, n_tiles: int, projector: str, version: int) -> tuple[object, ...]:
     """What a file's checksum covers besides its embeddings. Version 1 left out its own number."""
-    return (size, n_tiles, projector) if version == VERSION else (size, n_tiles, projector, version)
+    return (size, n_tiles, projector) if version == FIRST_VERSION else (size, n_tiles, projector, version)
 
 
 def stored_layout(processor: ImageProcessor, size: Size, n_tokens: int, version: int) -> Layout:
@@ -36,9 +36,9 @@ def stored_layout(processor: ImageProcessor, size: Size, n_tokens: int, version:
         return [plain if isinstance(item, Geometry) else item for item in processor.layout(size)]
     if isinstance(processor, CanvasProcessor) and n_tokens < count_image_tokens(processor.layout(size)):
         return UnnumberedProcessor.layout(processor, size)
-    if version == VERSION and isinstance(processor, AspectGridProcessor | AnyResolutionProcessor):
+    if version == FIRST_VERSION and isinstance(processor, AspectGridProcessor | AnyResolutionProcessor):
         return layout_of(processor.encoder.layout(*size))
-    if version == VERSION and isinstance(processor, DynamicProcessor):
+    if version == FIRST_VERSION and isinstance(processor, DynamicProcessor):
         # The stored size is from before libmtmd resized the picture, so find the grid nearest to it in shape.
         grids = [(width, n_tokens // width) for width in range(1, n_tokens + 1) if not n_tokens % width]
         grid = min(grids, key=lambda grid: abs(math.log(grid[0] * size[1] / (grid[1] * size[0]))))
