@@ -25,7 +25,9 @@ def test_earlier_turns_are_not_computed_again(load_tiny, family):
     digits = {"regex": " [0-9]{6}"} if family == "smolvlm-fast" else dict(DIGITS)
     # SentencePiece has a second token for each digit, which its tokenizer never gives.
     digits["logit_bias"] = dict.fromkeys(model.tokenize("0123456789"), 100)
-    for images in ([], [noise(0, 64, 64)], [], [noise(1, 64, 64)]):
+    # Llama's template takes no system message beside a picture, so the first picture moves that message.
+    first = [noise(2, 64, 64)] if family == "mllama" else []
+    for images in (first, [noise(0, 64, 64)], [], [noise(1, 64, 64)]):
         tiles = model.stats.tiles_encoded
         reply = chat.ask("What?", images, logprobs=3, **digits)
         assert reply.usage.cached_tokens >= done

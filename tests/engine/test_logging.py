@@ -29,7 +29,8 @@ def test_falling_back_from_mixed_batches_is_logged_once(tiny, caplog, monkeypatc
         decode(segments, **options)
 
     monkeypatch.setattr(context, "decode", refusing_mixed)
+    caplog.set_level(logging.DEBUG, "llamavision")
     for prompt in (tiny.prepare("What?", noise(seed)) for seed in range(2)):
         assert_fresh(tiny, prompt, tiny.generate(prompt, max_tokens=2, logprobs=3))
-    (record,) = [record for record in caplog.records if record.levelno >= logging.WARNING]
-    assert "text and image tokens in one batch" in record.message
+    assert caplog.text.count("text and image tokens in one batch") == 1
+    assert max(record.levelno for record in caplog.records) < logging.WARNING
