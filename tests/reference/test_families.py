@@ -3,6 +3,7 @@
 import pytest
 
 from tests.cases import mostly_long
+from tests.devices import ON_CPU
 from tests.reference.families import cases
 from tests.reference.families.expected import Result, converted_pair, expected_result, load
 from tests.tiny.files import write_pair
@@ -37,3 +38,11 @@ def test_a_clip_projector_that_names_no_feature_layer(tmp_path):
     del projector.metadata["clip.vision.feature_layer"]
     with load("llava-1.5", write_pair(tmp_path, model, projector)) as loaded:
         assert_as_expected(loaded, "llava-1.5", "landscape")
+
+
+@pytest.mark.skipif(not ON_CPU, reason="a GPU's rounding is larger than the resize's")
+def test_later_minicpms_resize_as_torchvision_does(tmp_path):
+    with load("minicpm-ocr", write_pair(tmp_path, *converted_pair("minicpm-ocr"))) as model:
+        ours = Result.of(model, "minicpm-ocr", "small").sample()
+    # The stored values' 16 bits alone give 1.4e-7, and Pillow's rounding gives 7e-7.
+    assert 1 - ours.worst_cosine(expected_result("minicpm-ocr", "small")) < 4e-7
