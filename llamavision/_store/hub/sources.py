@@ -60,7 +60,7 @@ _MODELS = {
     "pixtral-12b": ("ggml-org/pixtral-12b-GGUF:Q4_K_M", 9.5),
     "llama-3.2-vision-11b": ("leafspark/Llama-3.2-11B-Vision-Instruct-GGUF:Q4_K_M", 9.3),
 }
-# The general models that `doctor` recommends, best first, by their makers' published results.
+# The general models that `doctor` recommends, best first.
 RECOMMENDED = ("qwen3.5-4b", "qwen3.5-2b", "qwen3.5-0.8b", "smolvlm-500m", "smolvlm-256m")
 ALIASES = {alias: source for alias, (source, _) in _MODELS.items()}
 MEMORY_GIB = {alias: gib for alias, (_, gib) in _MODELS.items()}
