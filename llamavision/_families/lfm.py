@@ -25,6 +25,7 @@ class Lfm3Processor(Qwen2Processor):
 
     @property
     def max_tokens(self) -> int:
+        """libmtmd gives a picture no more than 4,096 tokens, whatever the file allows."""
         return min(super().max_tokens, 4096)
 
 

@@ -25,8 +25,9 @@ class UnnumberedProcessor(MtmdProcessor):
 class CanvasProcessor(UnnumberedProcessor):
     """Version 4.7 places a picture's slices, and the tokens around them, on one canvas.
 
-    libmtmd gives those tokens the positions of text. Only an embedding can have others, so the token that
-    opens the picture becomes a row of it, and so does a line break after it.
+    libmtmd gives those tokens the positions of text. llama.cpp takes a row and a column only for an
+    embedding, and not for a token. So the token that opens the picture is passed as an embedding, and so is a
+    line break that follows the picture.
     """
 
     def __init__(self, setup: Setup) -> None:
@@ -57,7 +58,7 @@ class CanvasProcessor(UnnumberedProcessor):
 
 def _canvas_offsets(geometry: Geometry) -> Integers:
     """Each token's place in the cache, row, column and time, from the opening token to a final line break."""
-    # libmtmd counts from the token after the opening one, and gives every patch the opening one's time.
+    # libmtmd's offsets start one token later than ours. A patch has the time -1 there, and no separator has.
     cells, is_patch = geometry.offsets[:, 1:3] + 1, geometry.offsets[:, 3] == -1
     corner = cells[is_patch].max(axis=0) + 1
     overview_end, *separators = np.flatnonzero(~is_patch)
@@ -71,8 +72,9 @@ def _canvas_offsets(geometry: Geometry) -> Integers:
             cells[index] = cells[index - 1, 0], corner[1]
     cells = np.vstack([(-1, -1), cells, (0, 0)])
 
-    # Within one place, llama.cpp orders tokens by row and column. So a token that goes back needs the next
-    # place, and one that stays in its cell takes the next while there are any to spare.
+    # llama.cpp tells which of two tokens comes first by their place in the cache, and then by row and column.
+    # So a token whose cell comes before the last token's needs a new place. A token in the same cell gets
+    # a new place too, as long as there are places left before the text that follows.
     moves = np.diff(cells[:, 0] * (corner[1] + 1) + cells[:, 1])
     n_positions = int(max(corner.max(), np.sum(moves < 0))) + 1
     stays = (moves == 0) & (np.cumsum(moves == 0) < n_positions - np.sum(moves < 0))

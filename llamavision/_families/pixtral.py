@@ -18,12 +18,12 @@ class LongestSideProcessor(MtmdProcessor):
 
     @staticmethod
     def mtmd_limits(metadata: Mapping[str, Any]) -> TokenLimits:
-        """These make libmtmd leave every size that we give it."""
+        """The limits are wide enough that libmtmd never resizes a picture that we have sized."""
         return TokenLimits(minimum=1, maximum=math.ceil(_longest_side(metadata) / _token_side(metadata)) ** 2)
 
     @classmethod
     def patches_per_pass(cls, metadata: Mapping[str, Any], max_tokens: int | None) -> int:
-        most = cls.mtmd_limits(metadata).maximum or 0
+        most = cls.mtmd_limits(metadata).maximum
         return min(max_tokens or most, most) * _merge_size(metadata) ** 2
 
     def target_size(self, size: Size, detail: Detail) -> Size:

@@ -56,13 +56,13 @@ class AbsorbingGeometry(Geometry):
 
     token: int
     embedding: Floats
-    # The tile's geometry with that row, or None if this is it.
+    # The geometry that the tile has with that row. It is None once the row has been added.
     longer: "AbsorbingGeometry | None"
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What a processor is made from. It must not keep a header, as a Prompt outlives its model."""
+    """What a processor is made from. A processor must not keep a header, as a Prompt outlives its model."""
 
     model: GgufHeader
     mmproj: GgufHeader

@@ -91,10 +91,13 @@ class GgufHeader:
         With `prefixes`, it covers only the tensors whose names start with one of them.
         """
         digest = hashlib.sha256()
-        names = sorted(name for name in self.tensors if name.startswith(prefixes)) or self.tensors
         with self.path.open("rb") as file:
-            digest.update(b"" if prefixes else file.read(self.data_start))
-            for tensor in map(self.tensors.__getitem__, names):
+            if prefixes:
+                tensors = [self.tensors[name] for name in sorted(self.tensors) if name.startswith(prefixes)]
+            else:
+                tensors = list(self.tensors.values())
+                digest.update(file.read(self.data_start))
+            for tensor in tensors:
                 size = min(tensor.n_bytes, _SAMPLE_BYTES)
                 file.seek(tensor.offset + (tensor.n_bytes - size) // 2)
                 digest.update(file.read(size))

@@ -171,14 +171,14 @@ class ImageEncoder:
 
 
 def absorbing(tile: Item, token: int) -> Tile | None:
-    """The tile with the token that follows it as its last row, if its model wants that."""
+    """Returns the tile with `token` as its last row, or None if the token stays an ordinary one."""
     if not (
         isinstance(tile, Tile)
         and isinstance(shape := tile.geometry, AbsorbingGeometry)
         and token == shape.token
     ):
         return None
-    if shape.longer is None:
+    if shape.longer is None:  # `extract` builds several prompts from tiles that already have the row
         return tile
     return replace(
         tile,

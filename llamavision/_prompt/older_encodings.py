@@ -30,7 +30,7 @@ def hashed_fields(size: Size, n_tiles: int, projector: str, version: int) -> tup
 
 def stored_layout(processor: ImageProcessor, size: Size, n_tokens: int, version: int) -> Layout:
     """The layout that an encoding of this version was made with."""
-    # For these families, a file of either version may be from libmtmd's layout. Its length tells.
+    # Releases used libmtmd's layout for these three in version 2 as well, so the number of tokens decides.
     if isinstance(processor, LongestSideProcessor | Lfm3Processor):
         plain = Geometry.sequential(n_tokens)
         return [plain if isinstance(item, Geometry) else item for item in processor.layout(size)]

@@ -178,7 +178,8 @@ def _fetch_pair(source: Source, model: str, projector: _Projector) -> ModelFiles
     # The projector comes first, so that a wrong name is refused before the model's long download.
     mmproj = None if holds_projector() else _fetch_projector(source, model, projector)
     path = source.fetch(shard_names(model)) / model
-    if holds_projector():  # which a file that was not in the cache shows only now
+    # A model that has only just been downloaded could not be looked into before.
+    if holds_projector():
         mmproj = path
     if mmproj is None and projector is None:
         warn_of_unused_projectors(source, model)

@@ -1,7 +1,8 @@
 // Llama 3.2 Vision's encoder, which always takes a whole picture's worth of tiles, however many of them are empty.
 //
 // Its rows come in three runs: those of the picture's tiles, those of the empty tiles, and the zeros that pad each tile.
-// The model's mask hides the last two runs from themselves, and from nothing else. In this order it needs no mask.
+// A row of the first run attends to every row, and any other row attends only to the first run. So two calls of attention
+// do the work of the model's mask.
 
 #include "exception_guard.h"
 #include "layers.h"

@@ -183,12 +183,16 @@ class Weight:
         return self.split(max(1, _PIECE_VALUES // math.prod(self.shape[1:])))
 
 
+def head_counts(config: Mapping[str, Any]) -> tuple[int, int]:
+    """A Llama's heads of queries, and its heads of keys and values."""
+    heads: int = config.get("num_attention_heads", 32)
+    return heads, config.get("num_key_value_heads") or heads
+
+
 def rotary_heads(name: str, config: Mapping[str, Any]) -> int:
     """How many heads a Llama's matrix of queries or keys has, by its GGUF name. Any other tensor has 0."""
-    heads: int = config.get("num_attention_heads", 32)
-    if not (part := re.search(r"attn_([qk])(_proj)?\.weight", name)):
-        return 0
-    return heads if part[1] == "q" else config.get("num_key_value_heads") or heads
+    part = re.search(r"attn_([qk])(_proj)?\.weight", name)
+    return head_counts(config)["qk".index(part[1])] if part else 0
 
 
 def pair_rotary_rows(rows: NDArray[np.float32], heads: int) -> NDArray[np.float32]:

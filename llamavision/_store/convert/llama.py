@@ -7,7 +7,7 @@ from typing import Any
 
 import gguf
 
-from llamavision._store.convert.checkpoint import Weight, pair_rotary_rows, rotary_heads
+from llamavision._store.convert.checkpoint import Weight, head_counts, pair_rotary_rows, rotary_heads
 from llamavision._store.convert.tensors import Tensor
 
 
@@ -16,7 +16,7 @@ def describe_model(
 ) -> dict[str, Tensor]:
     """`config` is the language model's own, and `weights` has the names of a GGUF file."""
     # A config omits values that equal transformers' defaults, so sizes are read from the weights.
-    heads, kv_heads = (rotary_heads(f"attn_{part}.weight", config) for part in "qk")
+    heads, kv_heads = head_counts(config)
     head_size = (
         next(one for name, one in weights.items() if name.endswith(".attn_q.weight")).shape[0] // heads
     )

@@ -15,6 +15,7 @@ from llamavision._store.convert import llama
 from llamavision._store.convert.checkpoint import (
     Checkpoint,
     Weight,
+    head_counts,
     read_image_settings,
     read_json,
     read_weights,
@@ -97,7 +98,7 @@ def _describe_model(
     size = max(weights["output.weight"].shape[0], *(added["id"] + 1 for added in tokenizer["added_tokens"]))
     llama.describe_vocabulary(writer, folder, tokenizer, size, "llama-bpe", adds_bos=True)
     if (kind := rope.get("rope_type", rope.get("type", "default"))) == "llama3":
-        head_size = weights["token_embd.weight"].shape[1] // config.get("num_attention_heads", 32)
+        head_size = weights["token_embd.weight"].shape[1] // head_counts(config)[0]
         tensors["rope_freqs.weight"] = _rope_divisors(rope, head_size)
     elif kind != "default":
         raise ModelError(f"The checkpoint in {folder} has the rope type {kind!r:.40}, and not Llama 3's.")
@@ -110,7 +111,7 @@ def _check_count(folder: Path, config: Mapping[str, Any], key: str, found: int) 
 
 
 def _rope_divisors(rope: Mapping[str, Any], head_size: int) -> Floats:
-    """Llama 3 slows the rotations that turn few times in its first context, and no others."""
+    """Llama 3 stretches its context by dividing RoPE's low frequencies. The high ones stay as they are."""
     frequencies = rope["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
     turns = rope["original_max_position_embeddings"] * frequencies / math.tau
     speeds = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
@@ -144,7 +145,8 @@ def _describe_projector(
     for key, value in msgspec.to_builtins(settings).items():
         writer.add_key_value(mllama.VISION_KEYS + key, value, gguf.GGUFValueType.get_type(value))
 
-    # Gates are stored ready to multiply by. One of the checkpoint's is shared out between two tables.
+    # The file holds each gate's tanh. The checkpoint has one gate g for two tables of positions, which get
+    # g and 1 - g.
     gates = {name: np.tanh(weight.read()) for name, weight in weights.items() if name.endswith("gate")}
     gates["v.tile_position_embd.gate"] = gates["v.position_embd.gate"]
     gates["v.position_embd.gate"] = 1 - gates["v.position_embd.gate"]

@@ -21,6 +21,7 @@ from llamavision._tasks.parse.correction import (
 from llamavision._tasks.parse.evidence import Evidence
 from llamavision._tasks.parse.ink import Ink
 from llamavision._tasks.parse.layout import FURNITURE, Part, Rect, in_reading_order
+from llamavision._tasks.parse.markdown import PICTURE
 from llamavision._tasks.parse.matching import count_letters, count_read
 from llamavision._tasks.parse.tables import corrected_table, table_of
 from llamavision._tasks.parse.text_layer import Word, box_of, join_words, lines_of, paragraphs_of
@@ -38,7 +39,7 @@ _PRINT, _ONLY_PRINT = 0.5, 0.85
 # A picture with more ink than this is a photo, whose grain would be counted as letters.
 _MAX_DRAWING_INK = 0.1
 # Some models write tables in HTML, and a comment stands for each picture.
-_MARKUP = re.compile(r"</?(table|thead|tbody|t[rdh]|br)\b[^<>]*>|<!-- image -->")
+_MARKUP = re.compile(rf"</?(table|thead|tbody|t[rdh]|br)\b[^<>]*>|{PICTURE}")
 _WORD = re.compile(r"[^\W_]+")
 
 

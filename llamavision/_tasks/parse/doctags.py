@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from llamavision._tasks.parse.layout import Part, Rect
+from llamavision._tasks.parse.layout import Part, Rect, to_table
 
 _GRID = 500
 
@@ -76,8 +76,7 @@ class _Tag:
 
     def to_part(self) -> Part:
         label, _, level = _LABELS.get(self.name, self.name).partition("_level_")
-        width = max(map(len, self.rows))
-        rows = tuple((*map(str.strip, row), *[""] * (width - len(row))) for row in self.rows if row)
+        rows = to_table(self.rows)
         return Part(label, _to_rect(self.box), self.text.strip(), rows, int(level or 1), self.marker)
 
 

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from html.parser import HTMLParser
 from typing import NamedTuple
 
-from llamavision._tasks.parse.layout import Part, Rect, Table
+from llamavision._tasks.parse.layout import Part, Rect, Table, to_table
 from llamavision._tasks.parse.markdown import PICTURE, to_markdown
 
 # The coordinate of the picture's far edges.
 _SCALE = 999
 _LABEL, _BOXES, _END = "<|ref|>", "<|/ref|><|det|>", "<|/det|>"
 _BOX = re.compile(r"\[" + ",".join([r" *(\d{1,4}) *"] * 4) + r"\]")
-# The model's labels that differ from those of DocTags, which blocks have for every model.
+# Blocks have DocTags' labels, whatever the model. These are the model's labels that must be translated.
 _LABELS = {
     "image": "picture", "sub_title": "section_header", "equation": "formula", "image_caption": "caption",
     "table_caption": "caption", "image_footnote": "footnote", "table_footnote": "footnote",
@@ -61,12 +61,7 @@ class _HtmlTable(HTMLParser):
 
     @property
     def rows(self) -> Table:
-        width = max(map(len, self._rows), default=0)
-        return tuple(
-            (*(" ".join(cell.split()) for cell in row), *[""] * (width - len(row)))
-            for row in self._rows
-            if row
-        )
+        return to_table([[" ".join(cell.split()) for cell in row] for row in self._rows])
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if tag == "tr":

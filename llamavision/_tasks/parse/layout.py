@@ -20,6 +20,12 @@ Table: TypeAlias = tuple[tuple[str, ...], ...]
 FURNITURE = ("page_header", "page_footer")
 
 
+def to_table(rows: Sequence[Sequence[str]]) -> Table:
+    """Drops the rows that have no cells, and pads the others to one width with empty cells."""
+    width = max(map(len, rows), default=0)
+    return tuple((*map(str.strip, row), *[""] * (width - len(row))) for row in rows if row)
+
+
 class Rect(NamedTuple):
     left: float
     top: float
