@@ -42,7 +42,8 @@ from llamavision._requests.conversation import Conversation, Overflow
 from llamavision._requests.each import BatchRequest, Results
 from llamavision._requests.sequence import Items, Sequence
 from llamavision._requests.stream import Stream, StreamEvents
-from llamavision._requests.watch import Observation, Watch
+from llamavision._requests.watch import Watch
+from llamavision._requests.watch_events import Observation, WatchEvent
 from llamavision._search.embedder import AsyncEmbedder, Embedder, load_embedder
 from llamavision._search.index import Index
 from llamavision._search.ranking import Hit
@@ -152,6 +153,7 @@ __all__ = [
     "Tools",
     "Usage",
     "Watch",
+    "WatchEvent",
     "WatchSource",
     "cached_models",
     "check_options",

@@ -28,7 +28,7 @@ from llamavision._requests.each import CONCURRENCY, BatchRequest, Results, read_
 from llamavision._requests.handle import Closing, Handle, awaiting, in_thread, is_in_event_loop, start
 from llamavision._requests.sequence import Items, Sequence, decode_batch, decode_batch_async, list_tokens
 from llamavision._requests.stream import Stream
-from llamavision._requests.watch import Watch, observe
+from llamavision._requests.watch import Watch, WatchSettings, observe
 from llamavision._tasks.ask import Ask
 from llamavision._tasks.boxes import Box, Region
 from llamavision._tasks.choose import Choose, Score
@@ -165,6 +165,8 @@ class _Iterating:
         every: float | None = None,
         reuse: bool = True,
         region: Region | None = None,
+        ignore: Region | Iterable[Region] | None = None,
+        wait_for_camera: bool = False,
         options: Iterable[str] | None = None,
         extract: Schema[T] | None = None,
         locale: str | None = None,
@@ -175,15 +177,17 @@ class _Iterating:
         live: drop frames to stay current. This is the default for a camera or a stream, but not an iterable.
         channels: the order of the colours in an iterable's arrays; "bgr" for OpenCV's.
         every: the seconds between frames. The default is 1, or 0 on a live source.
-        reuse: while the scene is unchanged, give the last answer again without running the model.
+        reuse: while the scene is unchanged, give the last answer again, for up to a minute.
         region: look only at this part of each frame: a Box, or `(left, top, right, bottom)` in pixels.
+        ignore: boxes of the frame, given as for `region`, in which a change does not make the model run.
+        wait_for_camera: if the camera cannot be opened at first, keep trying, and do not raise.
         options: score these answers, as `choose` does. The other settings are those of `generate`.
         extract, locale: in place of a prompt, ask for this schema's fields, as `extract` does.
         """
         settings["detail"] = "low" if settings.get("detail") is None else settings["detail"]
         task = task_for(settings, options, extract, locale)
-        begin = partial(observe, self._pipeline, task, source, prompt, live, channels, every, reuse, region)
-        return Watch(self._checked(begin))
+        how = WatchSettings(live, channels, every, reuse, region, ignore, wait_for_camera)
+        return Watch(self._checked(partial(observe, self._pipeline, task, source, prompt, how)), task)
 
     def parse(
         self,

@@ -6,11 +6,14 @@ import sys
 from pathlib import Path
 from typing import TypeAlias
 
+from llamavision._addresses import without_secrets
 from llamavision._media.gstreamer import GstPipeline, PipelineReader, csi_camera, gst_pipeline
+from llamavision._media.http_cameras import PictureReader, open_http
 from llamavision._media.video_reader import VideoInput, VideoReader, import_av
 from llamavision.errors import ImageError
 
 LiveInput: TypeAlias = VideoInput | GstPipeline
+LiveReader: TypeAlias = VideoReader | PictureReader
 
 _READ_TIMEOUT = 10.0
 _PIPELINES = {"csi": csi_camera, "gst": gst_pipeline}
@@ -38,20 +41,19 @@ def live_input(source: object) -> LiveInput | None:
     return None
 
 
-def open_live(video: LiveInput) -> VideoReader:
-    return PipelineReader(video) if isinstance(video, GstPipeline) else VideoReader(video)
+def open_live(video: LiveInput) -> LiveReader:
+    if isinstance(video, GstPipeline):
+        return PipelineReader(video)
+    return open_http(video) if str(video.target).startswith(("http://", "https://")) else VideoReader(video)
 
 
 def _stream(scheme: str, rest: str) -> VideoInput:
     if scheme not in _SCHEMES:
         known = ", ".join([*_SCHEMES, *_PIPELINES])
         raise ImageError(f"Cannot watch a {scheme}:// address. Use a path, or one of {known}.")
-    # Messages show only the host, as cameras also take passwords in the path and the query. An @ after the
-    # first /, ? or # may end a password, so then even the host is hidden.
-    authority, *later = re.split(r"[/?#]", rest, maxsplit=1)
-    host = "..." if "@" in "".join(later) else authority.rpartition("@")[2]
-    name = f"the stream {scheme}://{host}"
-    return VideoInput(f"{scheme}://{rest}", name, _STREAM_REMEDY, _STREAM_OPTIONS, timeout=_READ_TIMEOUT)
+    url = f"{scheme}://{rest}"
+    name = f"the stream {without_secrets(url)}"
+    return VideoInput(url, name, _STREAM_REMEDY, _STREAM_OPTIONS, timeout=_READ_TIMEOUT)
 
 
 def _camera(index: int) -> VideoInput:

@@ -1,6 +1,5 @@
 """The HTTP client. It is built on urllib, which tolerates the malformed headers that cameras send."""
 
-import base64
 import io
 import ipaddress
 import re
@@ -12,9 +11,12 @@ from typing import Any
 from urllib import error, request
 from urllib.parse import quote, unquote_to_bytes
 
+from llamavision._media.http_login import authorization
 from llamavision.errors import FetchError
 
 _MAX_REDIRECTS = 10
+# Some servers hide a private file behind 403 or 404, and never ask for its password.
+_NEEDS_LOGIN = (401, 403, 404)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _HEADERS = {"User-Agent": "llamavision", "Accept": "image/*,*/*;q=0.5"}
 
@@ -54,16 +56,12 @@ class HttpClient(request.HTTPHandler, request.HTTPSHandler, request.HTTPRedirect
             raise ValueError("it is not an http(s) URL")
         scheme, credentials, host, rest = parts.groups()
         asked = request.Request(scheme + host + quote(rest, safe="%/:=&?~#+!$,;'@()*[]"), headers=_HEADERS)
-        if credentials:
-            token = base64.b64encode(unquote_to_bytes(credentials)).decode()
-            asked.add_unredirected_header("Authorization", f"Basic {token}")
-        # A proxy would look the host up itself, where its address could not be checked.
-        opener = request.build_opener(self, request.ProxyHandler({} if self._only_public else None))
         try:
-            response = opener.open(self._checked(asked, "it names"), timeout=timeout)
+            response = self._open(asked, timeout)
         except error.HTTPError as refusal:
-            refusal.close()
-            raise
+            if not (credentials and (again := _with_login(scheme + host, credentials, refusal))):
+                raise
+            response = self._open(again, timeout)
         with response, io.BytesIO() as data:
             while data.tell() + (response.length or 0) <= max_bytes:
                 if not data.write(response.read1(1 << 16)):
@@ -94,6 +92,15 @@ class HttpClient(request.HTTPHandler, request.HTTPSHandler, request.HTTPRedirect
 
         return super().do_open(Connection, req, **options)
 
+    def _open(self, asked: request.Request, timeout: float) -> Any:
+        # A proxy would look the host up itself, where its address could not be checked.
+        opener = request.build_opener(self, request.ProxyHandler({} if self._only_public else None))
+        try:
+            return opener.open(self._checked(asked, "it names"), timeout=timeout)
+        except error.HTTPError as refusal:
+            refusal.close()
+            raise
+
     def _checked(self, asked: request.Request, lead: str) -> request.Request:
         if (port := _DEFAULT_PORTS.get(asked.type)) is None:
             raise ValueError(f"{lead} something other than http(s)")
@@ -106,6 +113,25 @@ class HttpClient(request.HTTPHandler, request.HTTPSHandler, request.HTTPRedirect
             if self._hosts.isdisjoint(spellings):
                 raise FetchError(f"{lead} a host that is not allowed", "host")
         return asked
+
+
+def _with_login(origin: str, credentials: str, refusal: error.HTTPError) -> request.Request | None:
+    """The refused request with a login, or None if none would help.
+
+    A password is sent only after a refusal, so that a camera that takes Digest never gets it as plain text.
+    It is never sent to another host that a redirect led to.
+    """
+    asked = request.Request(refusal.url, headers=_HEADERS)
+    own = request.Request(origin)
+    if refusal.code not in _NEEDS_LOGIN or asked.host.lower() != own.host.lower():
+        return None
+    if asked.type not in (own.type, "https"):
+        return None
+    challenges = refusal.headers.get_all("WWW-Authenticate", [])
+    if not (header := authorization(challenges, unquote_to_bytes(credentials), asked.selector or "/")):
+        return None
+    asked.add_unredirected_header("Authorization", header)
+    return asked
 
 
 def _connect_if_public(target: tuple[str, int], *options: Any) -> socket.socket:

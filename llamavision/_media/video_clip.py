@@ -3,11 +3,12 @@
 import io
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
+from statistics import median
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
@@ -22,6 +23,8 @@ from llamavision.errors import ImageError, PixelLimitError
 MAX_FRAMES = 999
 # No model looks at a video more closely, and a few dozen 4K frames would fill a gigabyte.
 _MAX_SIDE = 2048
+# Seconds since 1970 stay under this, and milliseconds since then do not.
+_MAX_TIME = 10**11
 
 
 class Clip:
@@ -31,6 +34,7 @@ class Clip:
     max_frames: how many frames to keep, evenly spaced from the first to the last.
     start, end: take the frames from this part, in seconds. `times` still count from the video's start.
     fps, channels: for a list of frames, their rate (1 by default) and the order of an array's colours.
+    times: in place of `fps`, each frame's own time in seconds. The video starts at the first of them.
     max_pixels: refuse the video if one frame, or all the kept frames together, have more pixels than this.
     """
 
@@ -42,6 +46,7 @@ class Clip:
         start: float = 0,
         end: float | None = None,
         fps: float | None = None,
+        times: Sequence[float] | None = None,
         channels: Channels = "rgb",
         max_pixels: int | None = None,
     ) -> None:
@@ -53,12 +58,13 @@ class Clip:
             raise ImageError(f"start and end are seconds, in that order, not {start:g} and {end:g}.")
         pick = _Picker(max_frames, start, end)
         if isinstance(source, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "read"):
-            if fps is not None:
-                raise ImageError("fps is for a list of frames; a video knows its own. Use max_frames.")
+            if fps is not None or times is not None:
+                name = "times" if fps is None else "fps"
+                raise ImageError(f"{name} is for a list of frames; a video knows its own. Use max_frames.")
             with _opened(source) as video:  # type: ignore[arg-type]
                 kept, self._duration = _sample_video(replace(video, max_pixels=max_pixels), pick)
         else:
-            kept, self._duration = _sample_list(source, pick, 1 if fps is None else fps, channels, max_pixels)
+            kept, self._duration = _sample_list(source, pick, fps, times, channels, max_pixels)
         self._times = tuple(time for time, _ in kept)
         self._frames = tuple(pixels for _, pixels in kept)
 
@@ -127,20 +133,38 @@ def _sample_video(video: VideoInput, pick: _Picker) -> _Sample:
 
 
 def _sample_list(
-    source: object, pick: _Picker, fps: float, channels: Channels, max_pixels: int | None
+    source: object, pick: _Picker, fps: object, times: object, channels: Channels, max_pixels: int | None
 ) -> _Sample:
-    fps = check_number("fps", fps, float, 0.001, 1_000_000, ImageError)
     images = list_frames(source)
     if not isinstance(images, list | tuple | np.ndarray):
         raise ImageError(f"A Clip's frames come in a list, not a {type(source).__name__}, which may not end.")
     if not len(images):
         raise ImageError("A Clip needs at least one frame.")
+    shown, duration = _list_times(len(images), fps, times)
     readers = {
-        n / fps: partial(read_image, image, channels=channels, max_pixels=max_pixels)
-        for n, image in enumerate(images)
+        time: partial(read_image, image, channels=channels, max_pixels=max_pixels)
+        for time, image in zip(shown, images, strict=True)
     }
-    times = pick(list(readers))
-    return _load_frames((Frame(time, readers[time]) for time in times), max_pixels), len(images) / fps
+    return _load_frames((Frame(time, readers[time]) for time in pick(shown)), max_pixels), duration
+
+
+def _list_times(n_frames: int, fps: object, times: object) -> tuple[list[float], float]:
+    """The time of each frame of a list, counted from the first, and the duration of them all."""
+    if times is None:
+        rate = check_number("fps", 1 if fps is None else fps, float, 0.001, 1_000_000, ImageError)
+        return [n / rate for n in range(n_frames)], n_frames / rate
+    if fps is not None:
+        raise ImageError("Give only one of fps and times.")
+    given = times.tolist() if isinstance(times, np.ndarray) else times
+    if not isinstance(given, list | tuple | range) or len(given) != n_frames:
+        raise ImageError(f"times is a list of {n_frames} numbers of seconds, one for each frame.")
+    for time in given:
+        check_number("Each of times", time, float, 0, _MAX_TIME, ImageError)
+    shown = [float(time) - float(given[0]) for time in given]
+    gaps = [later - earlier for earlier, later in pairwise(shown)]
+    if min(gaps, default=1) <= 0:
+        raise ImageError("Each of times must be later than the one before it.")
+    return shown, round(shown[-1] + median(gaps or [1]), 6)
 
 
 def _evenly_spaced(times: list[float], count: int) -> list[float]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from time import perf_counter, sleep
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ from llamavision._cancellation import check_cancelled
 from llamavision._extras import extra_advice
 from llamavision._media.images import Pixels
 from llamavision._media.pixels import check_size
+from llamavision._media.timeline import Timeline, has_strays
 from llamavision._media.tone_mapping import hdr_format, tone_map
 from llamavision.errors import ImageError, MissingResourceError
 
@@ -30,11 +31,14 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("llamavision")
 
+_Packet = TypeVar("_Packet")
+
 # Frame times are rounded to the container's clock, which may tick only every millisecond.
 TIME_SLACK = 1e-3
 
 _CAUGHT_UP_WAIT, _MAX_LAG = 0.02, 0.5  # seconds
-_DEFAULT_FPS = 25
+DEFAULT_FPS = 25
+_MICROSECONDS = 1_000_000
 _UNSTATED_MATRIX, _BT2020_MATRIX = 2, 9  # as H.273 numbers them
 
 
@@ -59,6 +63,38 @@ class VideoInput:
     driver: str | None = None  # FFmpeg's input format, for a camera
     timeout: float | None = None  # seconds of silence that mean a live source is lost
     max_pixels: int | None = None  # in one frame
+
+    def open(self) -> av.container.InputContainer:
+        import_av()
+        import av
+
+        with self.translating_errors("open"):
+            if not isinstance(self.target, str) and self.target.seekable():
+                self.target.seek(0)
+            return av.open(
+                self.target,
+                "r",
+                self.driver,
+                container_options=self.options,
+                metadata_errors="replace",
+                timeout=self.timeout,
+            )
+
+    @contextmanager
+    def translating_errors(self, verb: str) -> Iterator[None]:
+        import av
+
+        try:
+            yield
+        except av.ProtocolNotFoundError:
+            raise ImageError(
+                f"Cannot {verb} {self.name}: this PyAV was built without that protocol. "
+                "GStreamer may have it: watch 'gst://uridecodebin uri=ADDRESS'."
+            ) from None
+        except (av.FFmpegError, OSError) as error:
+            # PyAV's own message quotes the whole URL.
+            reason = "it does not answer" if isinstance(error, av.ExitError) else error.strerror
+            raise ImageError(f"Cannot {verb} {self.name}: {reason}. {self.remedy}") from None
 
 
 @dataclass(frozen=True)
@@ -95,21 +131,7 @@ class VideoReader:
     """An open video, which can be read once from start to end."""
 
     def __init__(self, video: VideoInput) -> None:
-        import_av()
-        import av
-
-        self._video = video
-        with self._translate_errors("open"):
-            if not isinstance(video.target, str) and video.target.seekable():
-                video.target.seek(0)
-            self._container = av.open(
-                video.target,
-                "r",
-                video.driver,
-                container_options=video.options,
-                metadata_errors="replace",
-                timeout=video.timeout,
-            )
+        self._video, self._container = video, video.open()
         stream = self._container.streams.best("video")
         # FFmpeg would play a text file as a terminal's screen.
         if stream is None or stream.codec_context is None or self._container.format.name == "tty":
@@ -118,10 +140,10 @@ class VideoReader:
         self._stream = cast("av.VideoStream", stream)
         # Frame threading is faster, but adds latency, so live sources use slice threading.
         self._stream.thread_type = "SLICE" if video.timeout else "AUTO"
-        self.frame_duration = float(1 / (self._stream.guessed_rate or _DEFAULT_FPS))
+        self.frame_duration = float(1 / (self._stream.guessed_rate or DEFAULT_FPS))
         self.has_duration = bool(self._container.duration) and not video.driver
         own_duration = self._stream.duration and self._stream.duration * (self._stream.time_base or 0)
-        self.stated_seconds = float(own_duration or (self._container.duration or 0) / av.time_base)
+        self.stated_seconds = float(own_duration or (self._container.duration or 0) / _MICROSECONDS)
         self.is_damaged = False  # set once a packet has been skipped
         # AVI has no timestamps, and those that FFmpeg makes up are in the order of decoding.
         self._has_pts = self._container.format.name != "avi" or not self._stream.codec_context.has_b_frames
@@ -130,9 +152,9 @@ class VideoReader:
         self._container.close()
 
     def index(self) -> FrameIndex | None:
-        """Lists the frames without decoding them. None if timestamps are missing, or restart part way."""
+        """Lists the frames without decoding them. None if timestamps are missing, stray or restart."""
         times, keyframes = [], []
-        with self._translate_errors("read"):
+        with self._video.translating_errors("read"):
             for packet in self._packets():
                 if not packet.size:
                     continue
@@ -141,20 +163,23 @@ class VideoReader:
                 shown = float(packet.pts * packet.time_base)
                 times += [] if packet.is_discard else [shown]
                 keyframes += [shown] if packet.is_keyframe else []
-        if not times or len(set(times)) < len(times) or keyframes != sorted(keyframes):
+        if not times or len(set(times)) < len(times) or keyframes != sorted(keyframes) or has_strays(times):
             return None
         return FrameIndex(sorted(times), keyframes)
 
     def frames(self, *, drop_backlog: bool = False) -> Iterator[Frame]:
         """The frames in order. Their times start at 0 and always rise, even if the timestamps do not."""
-        now, last, highest = -self.frame_duration, math.nan, -math.inf
-        for frame, read in self._decode(_drop_backlog(self._packets()) if drop_backlog else self._packets()):
-            stamp = frame.time if self._has_pts and frame.time is not None else math.nan
-            # After damage, a stray old frame may come late. The gap that it leaves has been counted already.
-            since = highest if last < highest < stamp else last
-            now += stamp - since if stamp > since else self.frame_duration
-            last, highest = stamp, max(highest, stamp)
-            yield Frame(now, read)
+        packets = without_backlog(self._packets(), _is_keyframe) if drop_backlog else self._packets()
+        stamped = (
+            (frame.time if self._has_pts and frame.time is not None else math.nan, read)
+            for frame, read in self._decode(packets)
+        )
+        # Telling a stray timestamp takes the frames after it, which a live source cannot wait for.
+        timeline = Timeline(self.frame_duration, looks_ahead=not drop_backlog)
+        for time, read in timeline.place(stamped):
+            if timeline.has_strays:
+                self.stated_seconds = 0  # the container may have counted them
+            yield Frame(time, read)
 
     def frames_at(self, wanted: list[float], index: FrameIndex) -> Iterator[Frame]:
         """The frames at some of the index's times. A GOP that holds none of them is not decoded."""
@@ -196,7 +221,7 @@ class VideoReader:
 
         transform = None
         aspect = float(self._stream.sample_aspect_ratio or 1)
-        with self._translate_errors("read"):
+        with self._video.translating_errors("read"):
             for packet in packets:
                 check_cancelled()
                 # A stream may change its size, so this is checked for every packet. The size is the header's
@@ -219,7 +244,7 @@ class VideoReader:
     def _upright(self, frame: av.VideoFrame, aspect: float, transform: tuple[int, ...]) -> Pixels:
         width = round(frame.width * aspect)
         check_size(width, frame.height, self._video.max_pixels)
-        with self._translate_errors("read"):
+        with self._video.translating_errors("read"):
             pixels = _to_srgb(frame, width)
         a, b, c, d = transform
         if b and c and not (a and d):
@@ -229,24 +254,8 @@ class VideoReader:
     def _no_frames(self) -> ImageError:
         return ImageError(f"Cannot find any frames in {self._video.name}. {self._video.remedy}")
 
-    @contextmanager
-    def _translate_errors(self, verb: str) -> Iterator[None]:
-        import av
 
-        try:
-            yield
-        except av.ProtocolNotFoundError:
-            raise ImageError(
-                f"Cannot {verb} {self._video.name}: this PyAV was built without that protocol. "
-                "GStreamer may have it: watch 'gst://uridecodebin uri=ADDRESS'."
-            ) from None
-        except (av.FFmpegError, OSError) as error:
-            # PyAV's own message quotes the whole URL.
-            reason = "it does not answer" if isinstance(error, av.ExitError) else error.strerror
-            raise ImageError(f"Cannot {verb} {self._video.name}: {reason}. {self._video.remedy}") from None
-
-
-def _drop_backlog(packets: Iterator[av.Packet[Any]]) -> Iterator[av.Packet[Any]]:
+def without_backlog(packets: Iterator[_Packet], is_keyframe: Callable[[_Packet], bool]) -> Iterator[_Packet]:
     """Skips ahead to a keyframe if reads stop blocking, which means that decoding has fallen behind."""
     waited, skipping = 0.0, False
     asked = caught_up = perf_counter()
@@ -255,10 +264,14 @@ def _drop_backlog(packets: Iterator[av.Packet[Any]]) -> Iterator[av.Packet[Any]]
         waited += now - asked
         if waited > _CAUGHT_UP_WAIT:
             waited, caught_up = 0, now
-        skipping = now - caught_up > _MAX_LAG or (skipping and not packet.is_keyframe)
+        skipping = now - caught_up > _MAX_LAG or (skipping and not is_keyframe(packet))
         if not skipping:
             yield packet
         asked = perf_counter()
+
+
+def _is_keyframe(packet: av.Packet[Any]) -> bool:
+    return packet.is_keyframe
 
 
 def _copied(packet: av.Packet[Any]) -> av.Packet[Any]:

@@ -2,54 +2,74 @@
 
 import math
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from typing import Any, Generic
+from dataclasses import dataclass, replace
+from typing import Any
 
 from llamavision._cancellation import check_cancelled
 from llamavision._checks import check_number
 from llamavision._engine.job import Job
-from llamavision._generation.reply import Reply, T
-from llamavision._media.frame_sources import (
-    FrameSelector,
-    Scene,
-    WatchSource,
-    check_watch_source,
-    frames_to_watch,
-)
-from llamavision._media.images import Channels, Pixels, check_channels
+from llamavision._generation.reply import T
+from llamavision._media.capture import Link
+from llamavision._media.frame_sources import FrameSelector, WatchSource, check_watch_source, frames_to_watch
+from llamavision._media.images import Channels, check_channels
+from llamavision._media.pixels import Size
+from llamavision._media.scene_changes import ChangeDetector
 from llamavision._prompt.parsing import PromptLike, parse_messages
 from llamavision._requests.each import Results
 from llamavision._requests.handle import start
+from llamavision._requests.watch_events import EventTracker, LinkChange, Observation, Sighting, WatchEvent
 from llamavision._tasks.boxes import Crop, Region
-from llamavision._tasks.extract.findings import Extraction
 from llamavision._tasks.task import BatchTask, Pipeline
 from llamavision.errors import PromptError
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Observation(Generic[T]):
-    """The model's answer about one frame. It prints as the reply's text, the likeliest option, or JSON.
-
-    To ask more about `frame` without encoding it again, pass the watch's `detail`, which is "low" by default.
-    """
-
-    frame: Pixels = field(repr=False)  # what the model was shown: upright RGB, and the caller's to keep
-    whole_frame: Pixels = field(repr=False)  # the frame before region= cropped it
-    time: float  # seconds since the source's first frame
-    reply: Reply[T] | None = None  # None with options= or extract=
-    scores: dict[str, float] | None = None  # None without options=
-    extraction: Extraction[T] | None = None  # None without extract=
-    reused: bool  # the scene had not changed, so this is the last answer again
-    latency: float  # seconds from the frame's arrival to its answer
-
-    def __str__(self) -> str:
-        return next(iter(self.scores)) if self.scores else str(self.extraction or self.reply).strip()
-
-
 class Watch(Results[Observation[T]]):
     """Gives an Observation for frame after frame. Closing or dropping it releases the source."""
+
+    def __init__(self, begin: Callable[[Job[Any]], Generator[Any, None, None]], task: BatchTask[Any]) -> None:
+        """Use `Model.watch`."""
+        super().__init__(begin)
+        self._task = task
+
+    def __next__(self) -> Observation[T]:
+        while not isinstance(seen := super().__next__(), Observation):
+            pass
+        return seen
+
+    def events(self) -> Results[WatchEvent]:
+        """In place of the observations, give a WatchEvent when a state begins, and again when it ends.
+
+        A state is an option, a boolean field, a choice's value as "field=value", or "offline".
+        Open events end when the source does, or when this watch is closed. Closing the events closes it too.
+        """
+        tracker = EventTracker(self._task)
+
+        def events() -> Generator[WatchEvent, None, None]:
+            with closing(self):
+                yield from tracker.events(self._sightings())
+
+        results = Results(lambda _: events())
+        results._group.on_done(self._group.cancel)
+        return results
+
+    def _sightings(self) -> Iterable[Sighting]:
+        """The observations, and the outages between them."""
+        return iter(super().__next__, None)
+
+
+@dataclass(frozen=True)
+class WatchSettings:
+    """The arguments of `Model.watch` that are about frames, as the caller gave them."""
+
+    live: bool | None
+    channels: Channels
+    every: float | None
+    reuse: bool
+    region: Region | None
+    ignore: Region | Iterable[Region] | None
+    wait_for_camera: bool
 
 
 def observe(
@@ -57,25 +77,22 @@ def observe(
     task: BatchTask[Any],
     source: WatchSource,
     prompt: PromptLike | None,
-    live: bool | None,
-    channels: Channels,
-    every: float | None,
-    reuse: bool,
-    region: Region | None,
+    settings: WatchSettings,
     group: Job[Any],
-) -> Generator[Observation, None, None]:
+) -> Generator[Sighting, None, None]:
     """Checks its arguments now. The source is opened when the first observation is asked for."""
     pipeline.engine.check_usable()
-    _ = pipeline.builder.encoder  # raises for a text-only model
+    encoder = pipeline.builder.encoder  # raises for a text-only model
     if (prompt is not None) != task.takes_prompt:
         raise PromptError("watch takes either a prompt, or a schema as extract=.")
     if prompt is not None:
         parse_messages(prompt, (), task.params.prompt)
-    if live not in (None, True, False):
-        raise PromptError(f"live is True, False or None, not {live!r:.60}.")
-    check_channels(channels)
-    every = None if every is None else check_number("every", every, float, 0, math.inf)
-    crop = None if region is None else Crop.parse(region)
+    if settings.live not in (None, True, False):
+        raise PromptError(f"live is True, False or None, not {settings.live!r:.60}.")
+    check_channels(settings.channels)
+    every = None if settings.every is None else check_number("every", settings.every, float, 0, math.inf)
+    crop = None if settings.region is None else Crop.parse(settings.region)
+    ignored = [] if settings.ignore is None else Crop.parse_all(settings.ignore, "ignore")
     check_watch_source(source)
     task = replace(task, params=task.params.uncached()).for_model(pipeline)
 
@@ -83,27 +100,35 @@ def observe(
         pipeline.engine.check_usable()
         check_cancelled()
 
-    frames = frames_to_watch(source, channels, FrameSelector(live, every, check_open))
+    def size_seen(size: Size) -> Size:
+        return encoder.input_size(size, task.params.prompt.detail)
 
-    def observations(task: BatchTask[Any]) -> Generator[Observation, None, None]:
-        answered: Scene | None = None
-        with closing(frames):
-            for frame in frames:
+    selector = FrameSelector(settings.live, every, check_open)
+    feed = frames_to_watch(source, settings.channels, selector, wait_for_camera=settings.wait_for_camera)
+    detector = ChangeDetector(size_seen, [box.within(crop) if crop else box for box in ignored])
+
+    def sightings(task: BatchTask[Any]) -> Generator[Sighting, None, None]:
+        with closing(feed):
+            for frame in feed:
                 check_open()
+                timestamp = time.time() - (time.perf_counter() - frame.arrived)
+                if isinstance(frame, Link):
+                    yield LinkChange(frame.is_up, round(frame.time, 6), timestamp)
+                    continue
                 whole = frame.read()
                 pixels = crop.cut(whole) if crop else whole
-                scene = Scene(pixels) if reuse else None
-                if not (reused := bool(scene and answered and scene.resembles(answered))):
+                if not (reused := bool(settings.reuse) and not detector.needs_answer(pixels, frame.time)):
                     request = task.read(pipeline, prompt, pixels)
                     answer = start(pipeline, task, request, blocking=True, group=group).result()
-                    task, answered = task.following(answer), scene
+                    task = task.following(answer)
                 yield Observation(
                     frame=pixels,
                     whole_frame=whole,
                     time=round(frame.time, 6),
+                    timestamp=timestamp,
                     reused=reused,
                     latency=time.perf_counter() - frame.arrived,
                     **{task.result_name: task.copy_of(answer)},
                 )
 
-    return observations(task)
+    return sightings(task)

@@ -1,13 +1,17 @@
 """Lists a file's shots, which are what gets embedded: its picture, its pages, or its video's moments."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from PIL import Image
+
 from llamavision._media.documents.document import Document
-from llamavision._media.frame_sources import FrameSelector, Scene
+from llamavision._media.frame_sources import FrameSelector
 from llamavision._media.images import ImageSource, Pixels, read_reduced
 from llamavision._media.video_clip import Clip
 from llamavision._media.video_reader import VideoReader, video_file
@@ -22,6 +26,12 @@ _SECONDS_BETWEEN_MOMENTS = 1
 _N_REMEMBERED_SCENES = 64
 # A whole video's frames may end a little before its stated length, as when its sound goes on.
 _MIN_SHARE_READ, _SLACK_SECONDS = 0.9, 5
+
+# To tell scenes apart, a frame is averaged into about this many cells. Noise cancels out within a cell, while
+# an object that covers 1% of the frame still fills several cells.
+_CELLS = 1200
+_SMALLEST_CELL = 8  # pixels a side
+_THRESHOLD = 10  # two scenes differ if any colour of any cell differs by more levels of 255 than this
 
 
 class Shot(NamedTuple):
@@ -65,13 +75,26 @@ def is_sheet(path: str | Path) -> bool:
         return False
 
 
+class _Scene:
+    """A frame's thumbnail, which is small enough to compare with dozens of earlier ones."""
+
+    def __init__(self, pixels: Pixels) -> None:
+        height, width, _ = self._shape = pixels.shape
+        cell = max(_SMALLEST_CELL, math.sqrt(width * height / _CELLS))
+        grid = max(1, int(width / cell)), max(1, int(height / cell))
+        self._cells = np.asarray(Image.fromarray(pixels).resize(grid, Image.Resampling.BOX), np.int16)
+
+    def resembles(self, other: "_Scene") -> bool:
+        return self._shape == other._shape and bool(np.abs(self._cells - other._cells).max() <= _THRESHOLD)
+
+
 def _moments(path: str, shrink: Callable[[Pixels], Pixels], check_open: Callable[[], None]) -> Iterator[Shot]:
     """Leaves out a frame that shows an earlier scene again, such as the empty road between two cars."""
-    earlier = deque[Scene](maxlen=_N_REMEMBERED_SCENES)
+    earlier = deque[_Scene](maxlen=_N_REMEMBERED_SCENES)
     selector, last_time = FrameSelector(False, _SECONDS_BETWEEN_MOMENTS, check_open), 0.0
     with video_file(path) as video, closing(VideoReader(video)) as reader:
         for frame in selector.sample(frame for frame in reader.frames()):
-            scene, last_time = Scene(pixels := shrink(frame.read())), frame.time
+            scene, last_time = _Scene(pixels := shrink(frame.read())), frame.time
             if not any(map(scene.resembles, earlier)):
                 earlier.appendleft(scene)
                 yield Shot(pixels, time=round(frame.time, 3))

@@ -1,4 +1,4 @@
-"""Rectangles in a picture: those that a model finds, and the one that a watch looks at."""
+"""Rectangles in a picture: those that a model finds, and those that a watch looks at or ignores."""
 
 import math
 import warnings
@@ -46,22 +46,35 @@ class Crop(NamedTuple):
     bottom: int
 
     @classmethod
-    def parse(cls, region: Any) -> "Crop":
+    def parse(cls, region: Any, name: str = "region") -> "Crop":
         """Checks a caller's region, and rounds its edges outwards to whole pixels."""
         edges = [region.left, region.top, region.right, region.bottom] if isinstance(region, Box) else region
         edges = edges.tolist() if isinstance(edges, np.ndarray) else edges
         if not isinstance(edges, list | tuple) or len(edges) != 4 or not all(map(_is_coordinate, edges)):
             raise PromptError(
-                f"region is (left, top, right, bottom) in pixels from 0 up, not {region!r:.80}."
+                f"{name} is (left, top, right, bottom) in pixels from 0 up, not {region!r:.80}."
             )
         left, top, right, bottom = edges
         if max(edges) <= 1:
-            raise PromptError(f"region is in pixels, not in fractions of the frame: {region!r:.80}.")
+            raise PromptError(f"{name} is in pixels, not in fractions of the frame: {region!r:.80}.")
         if left >= right or top >= bottom:
             raise PromptError(
-                f"region is (left, top, right, bottom), not a corner and a size: {region!r:.80}."
+                f"{name} is (left, top, right, bottom), not a corner and a size: {region!r:.80}."
             )
         return cls(math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom))
+
+    @classmethod
+    def parse_all(cls, regions: Any, name: str) -> list["Crop"]:
+        """Takes a list of regions, or a single one."""
+        listed = list(regions) if np.iterable(regions) and not isinstance(regions, str) else [regions]
+        if len(listed) > 1 and isinstance(listed[0], Real):
+            listed = [listed]
+        return [cls.parse(region, f"Each box of {name}") for region in listed]
+
+    def within(self, outer: "Crop") -> "Crop":
+        """The same rectangle, measured from the corner of `outer`."""
+        left, top = outer.left, outer.top
+        return Crop(self.left - left, self.top - top, self.right - left, self.bottom - top)
 
     def cut(self, frame: Pixels) -> Pixels:
         height, width, _ = frame.shape

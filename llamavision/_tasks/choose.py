@@ -17,7 +17,7 @@ from llamavision._generation.options import GenerationParams
 from llamavision._generation.scoring import EmptyReasoning, Logprobs, Variants
 from llamavision._prompt.builder import check_text_length
 from llamavision._prompt.prompt import Prompt
-from llamavision._tasks.task import BatchTask, Pipeline, Request, Task
+from llamavision._tasks.task import BatchTask, Pipeline, Request, States, Task
 from llamavision.errors import PromptError
 
 
@@ -44,6 +44,9 @@ class Choose(BatchTask[dict[str, float]]):
 
     def chances(self, result: dict[str, float]) -> Iterator[tuple[tuple[str, ...], float]]:
         return (((option,), score) for option, score in result.items())
+
+    def states(self) -> Sequence[States[dict[str, float]]]:
+        return [States(self.options, dict.__getitem__)]
 
     def to_json(self, result: dict[str, float]) -> dict[str, Any]:
         return {"scores": result}

@@ -87,6 +87,14 @@ class Task(ABC, Generic[Result]):
         """Does all the slow work that needs no model, and returns the steps for the scheduler."""
 
 
+@dataclass(frozen=True)
+class States(Generic[Result]):
+    """States that exclude each other, such as the values of one field."""
+
+    names: Sequence[str]
+    chance: Callable[[Result, str], float]  # that the named state holds, given a result
+
+
 class BatchTask(Task[Result]):
     """A task that `generate_each`, `watch`, Ray and the commands can run on many requests."""
 
@@ -112,6 +120,10 @@ class BatchTask(Task[Result]):
     def chances(self, result: Result) -> Iterator[tuple[tuple[str, ...], float]]:
         """Yields the words of each finding, and the model's confidence in it, for printing."""
         return iter(())
+
+    def states(self) -> Sequence[States[Result]]:
+        """What a watch's events can report."""
+        return ()
 
     @abstractmethod
     def to_json(self, result: Result) -> dict[str, Any]: ...

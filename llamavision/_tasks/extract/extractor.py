@@ -1,7 +1,7 @@
 """The task that fills a schema's fields from pictures."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -22,8 +22,9 @@ from llamavision._tasks.extract.interview import Interview
 from llamavision._tasks.extract.printed.text import find_locale
 from llamavision._tasks.extract.reading import Reader
 from llamavision._tasks.extract.shapes import Shape
+from llamavision._tasks.extract.states import list_states
 from llamavision._tasks.extract.wording import Wording
-from llamavision._tasks.task import BatchTask, Pipeline, Request
+from llamavision._tasks.task import BatchTask, Pipeline, Request, States
 from llamavision.errors import ImageError, PromptError
 
 
@@ -73,6 +74,9 @@ class Extract(BatchTask[Extraction]):
                     yield (name, shown), confidence[name]
 
         return walk(result.data, "")
+
+    def states(self) -> Sequence[States[Extraction]]:
+        return list_states(Form(self.schema).root)
 
     def to_json(self, result: Extraction) -> dict[str, Any]:
         fields = {"parsed": result.data, "confidence": result.confidence, "said": result.text}
