@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f docker/cpu.Dockerfile -t llamavision .
 FROM python:3.13-trixie AS build
-ARG EXTRAS=server,documents,video,heic
+ARG EXTRAS=server,documents,video,notify,heic
 COPY . /src
 RUN python -m venv /opt/venv \
     && LLAMAVISION_PORTABLE=ON /opt/venv/bin/pip install --no-cache-dir "/src[${EXTRAS}]"

@@ -3,7 +3,7 @@ FROM nvidia/cuda:12.8.1-devel-ubuntu24.04 AS build
 RUN apt-get update \
     && apt-get install -y --no-install-recommends python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
-ARG EXTRAS=server,documents,video,heic
+ARG EXTRAS=server,documents,video,notify,heic
 # No GPU is visible while an image is built. Naming only yours is several times faster.
 ARG CUDAARCHS="75-real;80-real;86-real;89-real;90;120a-real"
 COPY . /src

@@ -8,7 +8,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 # The image may lack the file that names the release.
 ENV LLAMAVISION_JETPACK=6 PATH=/opt/venv/bin:$PATH
-ARG EXTRAS=server,video
+ARG EXTRAS=server,video,notify
 COPY . /src
 RUN python3 -m venv /opt/venv \
     && LLAMAVISION_BACKEND=cuda pip install --no-cache-dir "/src[${EXTRAS}]" \

@@ -10,16 +10,15 @@ import llamavision as lv
 
 source, question = sys.argv[1:]
 camera = int(source) if source.isdecimal() else source
-alerting = False
 
 with lv.load() as model:
-    for seen in model.watch(camera, f"{question} Answer yes or no.", options=["yes", "no"]):
-        assert seen.scores is not None  # it is None only without options=
-        chance = seen.scores["yes"]
-        # Two thresholds, so that a score that hovers around one does not raise an alert on every frame.
-        if not alerting and chance > 0.7:
-            print(f"{seen.time:.1f} s: ALERT ({chance:.0%})", flush=True)
-            alerting = True
-        elif alerting and chance < 0.3:
-            print(f"{seen.time:.1f} s: clear", flush=True)
-            alerting = False
+    for event in model.watch(camera, f"{question} Answer yes or no.", options=["yes", "no"]).events():
+        match event.name, event.end:
+            case "yes", None:
+                print(f"{event.start:.1f} s: ALERT ({event.confidence:.0%})", flush=True)
+            case "yes", end:
+                print(f"{end:.1f} s: clear", flush=True)
+            case "offline", None:
+                print(f"{event.start:.1f} s: the camera is lost", flush=True)
+            case "offline", end:
+                print(f"{end:.1f} s: the camera is back", flush=True)

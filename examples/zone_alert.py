@@ -22,19 +22,16 @@ class Doorstep:
 
 
 source, zone = sys.argv[1], [int(edge) for edge in sys.argv[2:]]
-occupied = False
+camera = int(source) if source.isdecimal() else source
 
 with lv.load() as model:
-    for seen in model.watch(int(source) if source.isdecimal() else source, extract=Doorstep, region=zone):
-        assert seen.extraction is not None  # it is None only without extract=
-        doorstep, confidence = seen.extraction.value, seen.extraction.confidence
-        # An unsure answer changes nothing, so the alert does not flicker.
-        if doorstep.person == occupied or confidence["person"] < 0.7:
-            continue
-        occupied = doorstep.person
-        if occupied:
-            Image.fromarray(seen.whole_frame).save(name := f"{datetime.now():%Y%m%d-%H%M%S}.jpg")
-            what = model.generate("What is the person doing?", seen.frame, detail="low", max_tokens=30)
+    for event in model.watch(camera, extract=Doorstep, region=zone).events():
+        if event.end is not None:
+            print(f"{event.name} ended after {event.end - event.start:.0f} s", flush=True)
+        elif event.name == "person" and event.frame is not None and event.whole_frame is not None:
+            name = f"{datetime.fromtimestamp(event.timestamp):%Y%m%d-%H%M%S}.jpg"
+            Image.fromarray(event.whole_frame).save(name)
+            what = model.generate("What is the person doing?", event.frame, detail="low", max_tokens=30)
             print(f"ALERT {name}: {what.text}", flush=True)
         else:
-            print("Gone, and left a parcel" if doorstep.parcel else "Gone", flush=True)
+            print(f"ALERT: {event.name}", flush=True)  # a parcel has come, or the camera is offline

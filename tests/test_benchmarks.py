@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.__main__ import BENCHMARKS, HERE
 from benchmarks.support.harness import Run
+from tests.cli.receivers import MOSQUITTO
 
 TABLE_WITH_A_FIGURE = re.compile(r"^(?:\|---)+\|\n\|.*\| \d", re.MULTILINE)
 
@@ -22,6 +23,8 @@ def run(*words):
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_a_quick_run_prints_a_table_for_each_part(name, monkeypatch):
+    if name == "cameras" and not MOSQUITTO:
+        pytest.skip("Mosquitto is not installed")
     for rival in "LLAMA_SERVER", "PEER_PYTHON":
         monkeypatch.delenv(rival, raising=False)
     result = run(name, "--quick")

@@ -62,6 +62,6 @@ def test_zone_alert(run, tmp_path, capsys, monkeypatch):
     (saved,) = tmp_path.glob("*.jpg")
     assert [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()] == [
         f"ALERT {saved.name}",
-        "Gone",
+        "person ended after 2 s",
     ]
     assert lv.read_image(saved).shape == (300, 900, 3)

@@ -34,12 +34,11 @@ class FrameSelector:
     check_open: Callable[[], None]  # raises once the model is closed
 
     def latest(self, capture: Capture) -> Feed:
-        """Yields the newest frame, once in `every` seconds, and each change of the link at once."""
+        """Yields the newest frame once in `every` seconds. An outage and the frame after it do not wait."""
         due = 0.0
         with closing(CaptureThread(capture)) as thread:
             while item := thread.take(due, self.check_open):
-                if isinstance(item, Frame):
-                    due = item.arrived + (self.every or 0)
+                due = item.arrived + (self.every or 0) if isinstance(item, Frame) else 0
                 yield item
 
     def sample(self, frames: Frames) -> Frames:

@@ -5,6 +5,7 @@ and small boards break them: they leave out boundaries, misspell them, or state 
 found by their own markers instead.
 """
 
+import errno
 import logging
 import re
 from collections.abc import Iterator
@@ -68,7 +69,13 @@ class _Body:
         if len(self.data) > MAX_DOWNLOAD_BYTES:
             raise ImageError(f"A picture from {self._video.name} has over {MAX_DOWNLOAD_BYTES:,} bytes.")
         with self._video.translating_errors("read"):
-            packet = next(self._packets, None)
+            try:
+                packet = next(self._packets, None)
+            except OSError as error:
+                # FFmpeg gives this error at the end of any body whose length was not stated.
+                if error.errno != errno.EIO:
+                    raise
+                return False
         self.data += bytes(packet) if packet is not None and packet.size else b""
         return packet is not None
 

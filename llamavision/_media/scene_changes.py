@@ -22,6 +22,8 @@ from llamavision._media.video_reader import TIME_SLACK
 _Levels: TypeAlias = NDArray[np.float32]
 
 _MAX_ANSWER_AGE = 60.0  # seconds
+# Frames are not shrunk below this, as a smaller one has too few squares to tell noise from change.
+_MIN_SIDE = 128
 
 
 class _Scale(NamedTuple):
@@ -30,7 +32,7 @@ class _Scale(NamedTuple):
     side: int  # in pixels
     is_colour: bool
     min_change: float  # in levels
-    max_noise: float  # in levels; any more than this is a change of the whole scene
+    max_noise: float  # in levels, if the frame was not shrunk; any more is a change of the whole scene
 
     def average(self, picture: Image.Image) -> _Levels:
         """Squares of brightness overlap, so that no stroke falls between two of them."""
@@ -79,7 +81,7 @@ class _View:
 
     def __init__(self, frame: Image.Image, time: float, seen: Size, ignored: list[Sequence[int]]) -> None:
         self.frame_size = frame.size
-        self._size = width, height = min(frame.width, seen[0]), min(frame.height, seen[1])
+        self._size = width, height = _compared_size(frame.size, seen)
         self._answered = self._looked_at = _Scene(frame, self._size)
         self._answered_time = time
         self._clocks = ClockFinder(time, self._answered.brightness)
@@ -117,13 +119,20 @@ class _Scene:
     def __init__(self, frame: Image.Image, size: Size) -> None:
         picture = frame.resize(size, Image.Resampling.BOX)
         self.brightness: Pixels = np.asarray(picture.convert("L"))
+        self._noise_left = math.sqrt(math.prod(size) / math.prod(frame.size))  # shrinking averages it away
         self._levels = {scale: scale.average(picture) for scale in _SCALES}
 
     def changes_since(self, old: "_Scene", counted: Mapping[_Scale, Mask]) -> Iterator[Mask]:
         """Yields the squares that have changed at each scale, starting with the finest."""
         exposure = _exposure(*(scene._levels[_AREAS][counted[_AREAS]] for scene in (old, self)))
         for scale in _SCALES:
-            yield _changed(old._levels[scale], self._levels[scale], counted[scale], scale, exposure)
+            shrunk = scale._replace(max_noise=scale.max_noise * self._noise_left)
+            yield _changed(old._levels[scale], self._levels[scale], counted[scale], shrunk, exposure)
+
+
+def _compared_size(frame: Size, seen: Size) -> Size:
+    width, height = (min(own, max(side, _MIN_SIDE)) for own, side in zip(frame, seen, strict=True))
+    return width, height
 
 
 def _squares_outside(mask: Mask) -> dict[_Scale, Mask]:

@@ -19,7 +19,7 @@ OFFLINE = "offline"
 _SURE = 0.7
 # It ends once the answers against it add up to this chance that it is over. More is asked of an end, because
 # a small model misses a thing that is there far more often than it sees one that is not.
-_SURELY_OVER = 0.9
+_SURELY_OVER = 0.85
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

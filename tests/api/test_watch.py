@@ -11,8 +11,8 @@ from PIL import Image
 
 import llamavision as lv
 from tests.engine.tools import assert_fresh
-from tests.media.videos import counting_video, distinct, number_of, numbered, with_noise, write_video
-from tests.pictures import CAT, COFFEE, noise, plain
+from tests.media.videos import counting_video, distinct, number_of, numbered, write_video
+from tests.pictures import CAT, COFFEE, noise
 
 BRIEF = {"max_tokens": 3}
 
@@ -146,6 +146,18 @@ def test_frames_with_no_clock_count_as_a_second_apart(tiny):
     assert [(each.time, number_of(each.frame)) for each in seen] == [(0, 0), (3, 3), (6, 6)]
 
 
+@pytest.mark.parametrize("live", [True, False])
+def test_a_frames_timestamp_is_when_it_arrived(tiny, live):
+    times = []
+
+    def camera():
+        times.append(time.time())
+        yield noise(0)
+
+    (seen,) = tiny.watch(camera(), "?", live=live, **BRIEF)
+    assert times[0] - 0.01 <= seen.timestamp <= time.time() - seen.latency + 0.01
+
+
 class Stepped:
     """A camera that takes frames when told to, all into one buffer."""
 
@@ -255,54 +267,6 @@ def test_closing_the_model_ends_a_watch_of_a_still_scene(tiny):
         next(watching)
 
 
-def asked(model, frames, **options):
-    return [not seen.reused for seen in model.watch(frames, "?", live=False, **BRIEF | options)]
-
-
-@pytest.mark.parametrize(("step", "sigma"), [(1, 3), (1, 15), (3, 10)])
-def test_noise_is_no_change(tiny, step, sigma):
-    scene = lv.read_image(COFFEE)[::step, ::step]
-    fresh = sum(asked(tiny, (with_noise(scene, seed, sigma) for seed in range(30))))
-    assert 1 <= fresh <= 3
-    assert tiny.stats.tiles_encoded == fresh
-
-
-def test_compression_is_no_change(tiny, tmp_path):
-    scene = lv.read_image(COFFEE)[::2, ::2]
-    video = write_video(tmp_path / "still.mp4", [with_noise(scene, seed) for seed in range(40)])
-    assert sum(asked(tiny, video, every=0)) <= 4
-
-
-@pytest.mark.parametrize("step", [1, 3])
-@pytest.mark.parametrize("shape", [(0.1, 0.1), (0.5, 0.02)])
-def test_an_object_of_one_percent_is_noticed(tiny, step, shape):
-    scene = lv.read_image(COFFEE)[::step, ::step]
-    height, width = (int(side * share) for side, share in zip(scene.shape, shape, strict=False))
-    for seed in range(4):
-        top, left = np.random.default_rng(seed).integers(0, [len(scene) - height, scene.shape[1] - width])
-        entered = scene.copy()
-        entered[top : top + height, left : left + width] = (60, 90, 130)
-        frames = [with_noise(frame, n, 4) for n, frame in enumerate([scene, scene, entered, entered])]
-        assert asked(tiny, frames) == [True, False, True, False]
-
-
-def test_slow_drift_adds_up(tiny):
-    fresh = asked(tiny, [plain((level, 100, 100)) for level in range(100, 130)])
-    assert np.flatnonzero(fresh).tolist() == [0, 11, 22]
-
-
-def test_a_new_size_is_a_change_and_reuse_can_be_turned_off(tiny):
-    assert asked(tiny, [plain("red", (64, 64)), plain("red", (65, 64)), plain("red", (1, 1))]) == [True] * 3
-    assert asked(tiny, [plain("red")] * 3, reuse=False) == [True] * 3
-
-
-def test_a_reused_answer_is_the_last_one_with_the_new_frame(tiny):
-    frames = [np.asarray(plain((level, 0, 0))) for level in (0, 200, 201)]
-    first, second, third = tiny.watch(frames, "?", **BRIEF)
-    assert third.reply is second.reply is not first.reply
-    assert (third.frame == frames[2]).all()
-
-
 @pytest.mark.parametrize(
     ("source", "options", "error", "words"),
     [
@@ -323,6 +287,9 @@ def test_a_reused_answer_is_the_last_one_with_the_new_frame(tiny):
         ([], {"region": (-1, 0, 5, float("nan"))}, lv.PromptError, "from 0 up"),
         ([], {"region": (0.1, 0.1, 0.5, 1)}, lv.PromptError, "not in fractions"),
         ([], {"region": (300, 200, 100, 100)}, lv.PromptError, "not a corner and a size"),
+        ([], {"ignore": [(1, 2, 3)]}, lv.PromptError, "Each box of ignore is .left, top"),
+        ([], {"ignore": "1234"}, lv.PromptError, "Each box of ignore is .left, top"),
+        ([], {"ignore": 5}, lv.PromptError, "Each box of ignore is .left, top"),
         ([], {"extract": {"properties": {"a": {}}}}, lv.PromptError, "either a prompt, or a schema"),
         ([], {"options": ["a", "b"], "schema": {}}, lv.PromptError, "schema cannot go"),
     ],

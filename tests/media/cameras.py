@@ -19,9 +19,13 @@ _RATE = 50
 
 
 class Camera:
-    """Shows the number `showing`. With a `password` it lets in only the user "admin"."""
+    """Shows the number `showing`, or a new one in each frame if that is None.
+
+    With a `password` it lets in only the user "admin".
+    """
 
     def __init__(self, password=None):
+        self._numbers = count()
         self.showing, self.viewers, self.visits, self.port = 0, 0, 0, 0
         self.frozen = False
         self._login = password and base64.b64encode(f"admin:{password}".encode()).decode()
@@ -42,6 +46,9 @@ class Camera:
 
     def url(self, login="", path="/live"):
         return f"{self.scheme}://{login}127.0.0.1:{self.port}{path}"
+
+    def frame(self):
+        return numbered(next(self._numbers) % 256 if self.showing is None else self.showing)
 
     def _accept(self):
         with self._listener:
@@ -83,10 +90,38 @@ class HttpCamera(Camera):
 
     def _pictures(self):
         while True:
-            file = io.BytesIO()
-            Image.fromarray(numbered(self.showing)).save(file, "JPEG")
-            head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {file.tell()}\r\n\r\n"
-            yield head.encode() + file.getvalue() + b"\r\n"
+            yield part(encoded(self.frame()))
+
+
+class SnapshotCamera(Camera):
+    """One picture for each request."""
+
+    scheme, format = "http", "JPEG"
+
+    def _greet(self, requests, send):
+        if refusal := self._refusal(next(requests, "")):
+            send(f"HTTP/1.0 {refusal}\r\nContent-Length: 0\r\n\r\n".encode())
+        else:
+            data = encoded(self.frame(), self.format)
+            send(b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data))
+        return False
+
+
+class RawCamera(Camera):
+    """Sends the pieces of `answer(request)`, exactly as they are."""
+
+    scheme = "http"
+
+    def __init__(self, answer):
+        super().__init__()
+        self._answer = answer
+
+    def _greet(self, requests, send):
+        for piece in self._answer(next(requests, "")):
+            send(piece)
+            if self._off.wait(0.002):
+                break
+        return False
 
 
 class RtspCamera(Camera):
@@ -113,7 +148,7 @@ class RtspCamera(Camera):
         encoder.pix_fmt, encoder.time_base = "yuv420p", Fraction(1, _RATE)
         encoder.options = {"tune": "zerolatency", "g": "10"}
         for index in count():
-            frame = av.VideoFrame.from_ndarray(numbered(self.showing))
+            frame = av.VideoFrame.from_ndarray(self.frame())
             frame.pts = index
             units = re.split(b"\0?\0\0\1", b"".join(map(bytes, encoder.encode(frame))))[1:]
             data = b""
@@ -122,6 +157,15 @@ class RtspCamera(Camera):
                 rtp = struct.pack(">BBHII", 0x80, kind, next(sequence), index * 90000 // _RATE, 1) + unit
                 data += struct.pack(">cBH", b"$", 0, len(rtp)) + rtp
             yield data
+
+
+def encoded(frame, kind="JPEG", **options):
+    Image.fromarray(frame).save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def part(jpeg):
+    return b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%s\r\n" % (len(jpeg), jpeg)
 
 
 def _request(lines):

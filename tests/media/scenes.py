@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from tests.media.cameras import encoded
 from tests.media.videos import with_noise
 
 
@@ -27,8 +28,7 @@ def exposed(scene, seed, gain=1.0, noise=3.0):
 
 
 def compressed(frame, quality):
-    Image.fromarray(frame).save(file := io.BytesIO(), "JPEG", quality=quality)
-    return np.asarray(Image.open(file))
+    return np.asarray(Image.open(io.BytesIO(encoded(frame, quality=quality))))
 
 
 def time_of_day(second):
@@ -57,11 +57,11 @@ class Display:
     quality: int
 
     @classmethod
-    def random(cls, rng, photos, fonts=(None,)):
-        """Its print is from 1.5% to 8% of the frame's height, and from faint to black on white."""
+    def random(cls, rng, photos, fonts=(None,), smallest=0.015):
+        """Its print is from `smallest` to 8% of the frame's height, and from faint to black on white."""
         width, height = [(640, 360), (1280, 720), (1920, 1080)][rng.integers(3)]
         scene = resized(photos[rng.integers(len(photos))], (width, height)).copy()
-        size = round(height * np.exp(rng.uniform(np.log(0.015), np.log(0.08))))
+        size = round(height * np.exp(rng.uniform(np.log(smallest), np.log(0.08))))
         left, top = (int(rng.integers(size, end)) for end in (width - 7 * size, height - 2 * size))
         panel = rng.integers(20, 236) + rng.integers(-20, 21, 3)
         contrast = np.exp(rng.uniform(np.log(30), np.log(255))) * (1 if panel.mean() < 128 else -1)

@@ -221,3 +221,35 @@ def test_start_and_end_choose_a_part_and_keep_the_videos_clock(tmp_path, name):
 def test_a_bad_start_or_end_is_refused(part, words):
     with pytest.raises(lv.ImageError, match=words):
         lv.Clip([noise(0)], **part)
+
+
+@pytest.mark.parametrize("first", [0, 100, 1_800_000_000])
+@pytest.mark.parametrize("hold", [list, np.array])
+def test_frames_may_have_their_own_times(first, hold):
+    frames, times = list(map(numbered, range(5))), hold([first + one for one in (0, 0.5, 1, 6, 12)])
+    clip = lv.Clip(frames, times=times)
+    assert (numbers(clip), clip.times, clip.duration) == ([0, 1, 2, 3, 4], (0, 0.5, 1, 6, 12), 14.75)
+    assert numbers(lv.Clip(frames, times=times, max_frames=3)) == [0, 3, 4]
+    assert numbers(lv.Clip(frames, times=times, start=1, end=7)) == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "words"),
+    [
+        ({"times": [0]}, "a list of 2 numbers"),
+        ({"times": "01"}, "a list of 2 numbers"),
+        ({"times": [1, 1]}, "later than the one before"),
+        ({"times": [0, float("nan")]}, "Each of times is a number"),
+        ({"times": [0, float("inf")]}, "Each of times is a number"),
+        ({"times": [0, "1"]}, "Each of times is a number"),
+        ({"times": [0, 1], "fps": 2}, "only one of fps and times"),
+    ],
+)
+def test_bad_times_are_refused(keywords, words):
+    with pytest.raises(lv.ImageError, match=words):
+        lv.Clip([noise(0)] * 2, **keywords)
+
+
+def test_a_video_takes_no_times():
+    with pytest.raises(lv.ImageError, match="times is for a list of frames"):
+        lv.Clip(b"video", times=[0])

@@ -16,7 +16,8 @@ from itertools import islice
 import pytest
 
 import llamavision as lv
-from llamavision._media.cameras import live_input
+from llamavision._media.cameras import live_input, open_live
+from llamavision._media.http_cameras import PictureReader
 from llamavision._media.video_reader import VideoInput, VideoReader
 from tests.engine.tools import wait_until
 from tests.media.cameras import HttpCamera, RtspCamera
@@ -71,7 +72,8 @@ def test_leaving_the_loop_hangs_up(tiny, kind):
 
 @each_protocol
 def test_no_backlog_forms_behind_a_slow_reader(tiny, kind, monkeypatch):
-    captured, frames = [], VideoReader.frames
+    reader = PictureReader if kind is HttpCamera else VideoReader
+    captured, frames = [], reader.frames
 
     def recorded(*arguments, **options):
         for frame in frames(*arguments, **options):
@@ -79,7 +81,7 @@ def test_no_backlog_forms_behind_a_slow_reader(tiny, kind, monkeypatch):
             yield frame
             captured.append(number)
 
-    monkeypatch.setattr(VideoReader, "frames", recorded)
+    monkeypatch.setattr(reader, "frames", recorded)
     with kind() as camera, closing(tiny.watch(camera.url(), "?", max_tokens=1)) as watching:
         next(watching)
         enough = len(captured) + 15
@@ -89,8 +91,9 @@ def test_no_backlog_forms_behind_a_slow_reader(tiny, kind, monkeypatch):
         assert number_of(next(watching).frame) == 77
 
 
-def test_no_backlog_forms_behind_a_slow_decoder():
-    with RtspCamera() as camera, closing(VideoReader(live_input(camera.url()))) as footage:
+@each_protocol
+def test_no_backlog_forms_behind_a_slow_decoder(kind):
+    with kind() as camera, closing(open_live(live_input(camera.url()))) as footage:
         frames = footage.frames(drop_backlog=True)
         for _ in islice(frames, 12):
             time.sleep(0.2)  # ten frames' time, so that a hundred would pile up
