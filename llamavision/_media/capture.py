@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -119,45 +119,64 @@ def in_real_time(frames: Frames, stop: threading.Event) -> Feed:
 def reconnecting(
     video: LiveInput, reader: LiveReader | None, every: float | None, stop: threading.Event
 ) -> Feed:
-    """A camera's frames, without end. A sound connection that drops and reopens at once is no outage."""
-    pause = _SNAPSHOT_SECONDS if every is None else every
-    delay, is_up, last = 0.0, True, time.perf_counter()
-    while True:
-        first = None
+    """A camera's frames, without end. A snapshot is fetched again every `every` seconds."""
+    reception = _Reception(video.name)
+    # A reader that is open already is played even after a stop, since that is what closes it.
+    while reader or not stop.wait(reception.expected - time.perf_counter()):
+        opened = time.perf_counter()
         try:
-            with closing(_connection(video, reader, pause, stop)) as frames:
+            with closing(play(reader := reader or open_live(video), drop_backlog=True)) as frames:
                 for frame in frames:
-                    if not is_up:
-                        logger.warning("Frames are coming from %s again.", video.name)
-                        yield Link(True, frame.arrived)
-                    is_up, first, last = True, first or frame.arrived, frame.arrived
-                    yield frame
-            if stop.is_set() or (isinstance(video, GstPipeline) and video.may_end):
+                    yield from reception.receive(frame)
+            if isinstance(video, GstPipeline) and video.may_end:
                 return
-            reason = f"There are no more frames in {video.name}."
+            if isinstance(reader, PictureReader) and reader.was_snapshot:
+                reception.expected = opened + (_SNAPSHOT_SECONDS if every is None else every)
+            else:
+                yield from reception.fail(f"There are no more frames in {video.name}.")
         except ImageError as error:
-            reason = str(error)
-        reader, was_sound = None, first is not None and last - first > _SOUND_SECONDS
-        if was_sound and time.perf_counter() - last < pause + _STALLED_SECONDS:
-            logger.info("%s Opening it again.", reason)
-            delay = 0
-            continue
-        # Some servers hang up after every few frames, so only a sound connection resets the delay.
-        delay = _FIRST_RETRY if was_sound else min(max(2 * delay, _FIRST_RETRY), _MAX_RETRY)
-        logger.log(logging.WARNING if is_up else logging.INFO, "%s Trying again in %g s.", reason, delay)
-        if is_up:
-            yield Link(is_up := False, last)
-        if stop.wait(delay):
-            return
-
-
-def _connection(video: LiveInput, reader: LiveReader | None, pause: float, stop: threading.Event) -> Frames:
-    """The frames until the camera hangs up. A snapshot is fetched again every `pause` seconds."""
-    while True:
-        due = time.perf_counter() + pause
-        yield from play(reader := reader or open_live(video), drop_backlog=True)
-        if not (isinstance(reader, PictureReader) and reader.was_snapshot):
-            return
-        if stop.wait(due - time.perf_counter()):
-            return
+            yield from reception.fail(str(error))
         reader = None
+
+
+class _Reception:
+    """Decides which failures of a camera are outages. A sound connection that reopens at once has none."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._is_up, self._is_reopening = True, False
+        self._delay = 0.0
+        self._first: float | None = None  # when the first frame came since the last failure
+        self._last = time.perf_counter()
+        self.expected = self._last  # from when the next frame is waited for
+
+    def receive(self, frame: Frame) -> Iterator[Frame | Link]:
+        if self._is_reopening and self._has_stalled():
+            self._is_up = False
+            yield Link(False, self._last)
+        if not self._is_up:
+            logger.warning("Frames are coming from %s again.", self._name)
+            yield Link(True, frame.arrived)
+        self._is_up, self._is_reopening = True, False
+        self._first = self._first or frame.arrived
+        self._last = self.expected = frame.arrived
+        yield frame
+
+    def fail(self, reason: str) -> Iterator[Link]:
+        was_sound = self._first is not None and self._last - self._first > _SOUND_SECONDS
+        self._first, self._is_reopening = None, was_sound and not self._has_stalled()
+        # Some servers hang up after every few frames, so only a sound connection resets the delay.
+        self._delay = 0 if was_sound else self._delay
+        if self._is_reopening:
+            logger.info("%s Opening it again.", reason)
+            return
+        self._delay = min(max(2 * self._delay, _FIRST_RETRY), _MAX_RETRY)
+        self.expected = time.perf_counter() + self._delay
+        level = logging.WARNING if self._is_up else logging.INFO
+        logger.log(level, "%s Trying again in %g s.", reason, self._delay)
+        if self._is_up:
+            self._is_up = False
+            yield Link(False, self._last)
+
+    def _has_stalled(self) -> bool:
+        return time.perf_counter() - self.expected > _STALLED_SECONDS

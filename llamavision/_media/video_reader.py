@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import math
 import os
@@ -38,6 +39,7 @@ TIME_SLACK = 1e-3
 
 _CAUGHT_UP_WAIT, _MAX_LAG = 0.02, 0.5  # seconds
 DEFAULT_FPS = 25
+_SILENT = "it does not answer"
 _MICROSECONDS = 1_000_000
 _UNSTATED_MATRIX, _BT2020_MATRIX = 2, 9  # as H.273 numbers them
 
@@ -93,7 +95,7 @@ class VideoInput:
             ) from None
         except (av.FFmpegError, OSError) as error:
             # PyAV's own message quotes the whole URL.
-            reason = "it does not answer" if isinstance(error, av.ExitError) else error.strerror
+            reason = _SILENT if isinstance(error, av.ExitError) else error.strerror
             raise ImageError(f"Cannot {verb} {self.name}: {reason}. {self.remedy}") from None
 
 
@@ -205,13 +207,22 @@ class VideoReader:
     def _packets(self) -> Iterator[av.Packet[Any]]:
         while True:
             try:
-                packets = self._container.demux(self._stream)
+                packets = self._in_time(self._container.demux(self._stream))
                 yield from map(_copied, packets) if self._video.driver else packets
                 return
             except BlockingIOError:  # some drivers do not wait for the next frame
                 sleep(0.005)
             except IndexError:  # PyAV raises this at the end if damage looked like a new stream
                 return
+
+    def _in_time(self, packets: Iterator[av.Packet[Any]]) -> Iterator[av.Packet[Any]]:
+        """At a timeout FFmpeg first gives the frame that it was holding back, and raises only at the next."""
+        asked = perf_counter()
+        for packet in packets:
+            if perf_counter() - asked >= (self._video.timeout or math.inf):
+                raise TimeoutError(errno.ETIMEDOUT, _SILENT)
+            yield packet
+            asked = perf_counter()
 
     def _decode(
         self, packets: Iterator[av.Packet[Any]]

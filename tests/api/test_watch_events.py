@@ -1,14 +1,19 @@
 """The events that a watch's answers and outages add up to."""
 
 import asyncio
+import threading
 import time
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Literal
 
 import numpy as np
 import pytest
 
 import llamavision as lv
+from llamavision._media.cameras import live_input
+from llamavision._media.video_reader import VideoReader
 from llamavision._requests.watch_events import EventTracker, LinkChange
 from llamavision._tasks.keywords import task_for
 from tests.api.test_watch import endless
@@ -263,20 +268,32 @@ def test_a_silent_camera_is_offline_without_waiting_for_the_next_frame(tiny, kin
         assert next_edges(events, 2) == [("offline", False), ("here", True)]
 
 
-def test_a_camera_that_hangs_up_and_answers_at_once_has_no_outage(tiny, monkeypatch):
+def test_the_frame_that_a_decoder_held_back_does_not_hide_a_silence():
+    with RtspCamera() as camera, closing(VideoReader(replace(live_input(camera.url()), timeout=1))) as reader:
+        next(frames := reader.frames(drop_backlog=True))
+        camera.frozen = True
+        threading.Timer(1.6, setattr, [camera, "frozen", False]).start()
+        with pytest.raises(lv.ImageError, match="does not answer"):
+            list(islice(frames, 100))
+
+
+@pytest.mark.parametrize(("pause", "names"), [(0, set()), (0.6, {"offline"})])
+def test_a_camera_that_hangs_up_has_an_outage_only_if_it_is_slow_to_answer_again(
+    tiny, monkeypatch, pause, names
+):
     monkeypatch.setattr("llamavision._media.capture._SOUND_SECONDS", 0)
-    monkeypatch.setattr("llamavision._media.capture._STALLED_SECONDS", 60)
+    monkeypatch.setattr("llamavision._media.capture._STALLED_SECONDS", 0.5 if pause else 60)
 
     class Restless(HttpCamera):
         def _pictures(self):
+            time.sleep(pause)
             yield from [next(super()._pictures())] * 3
 
     with Restless() as camera:
         watch = tiny.watch(camera.url(), "?", **ALWAYS)
         next(events := watch.events())
-        wait_until(lambda: camera.visits > 3)
-        watch.close()
-        assert [event.name for event in events] == ["here"]
+        threading.Thread(target=lambda: (wait_until(lambda: camera.visits > 2), watch.close())).start()
+        assert {event.name for event in events} - {"here"} == names
 
 
 def test_a_camera_can_be_waited_for(tiny):

@@ -236,16 +236,19 @@ class Caller:
 
     def call_clip(self):
         frames = [self.image() for _ in range(self.random.randint(0, 3))]
-        clip = lv.Clip(
-            frames, max_frames=self.either(1, 3), fps=self.either(None, 2), end=self.either(None, 1)
+        timing = self.random.choice(
+            [{"fps": self.either(None, 2)}, {"times": self.either([0, self.either(5)])}]
         )
+        clip = lv.Clip(frames, max_frames=self.either(1, 3), end=self.either(None, 1), **timing)
         self.model.generate(self.text(), clip, **self.options())
 
     def call_watch(self):
         frames = [self.image() for _ in range(self.random.randint(0, 2))]
         settings = self.random.choice([self.options(), {"options": self.either(["yes", "no"])}])
         settings["region"] = self.either(None, (0, 0, 2, self.either(1)))
-        list(self.model.watch(frames, self.text(), every=self.either(None, 0), **settings))
+        settings["ignore"] = self.either(None, [(0, 0, 2, self.either(1))])
+        watch = self.model.watch(frames, self.text(), every=self.either(None, 0), **settings)
+        list(watch.events() if "options" in settings else watch)
 
     def call_encode_image(self):
         self.encoded = self.model.encode_image(self.image(), detail=self.either("low", "auto", 100))
