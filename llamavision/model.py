@@ -176,7 +176,7 @@ class _Iterating:
 
         live: drop frames to stay current. This is the default for a camera or a stream, but not an iterable.
         channels: the order of the colours in an iterable's arrays; "bgr" for OpenCV's.
-        every: the seconds between frames. The default is 1, or 0 on a live source.
+        every: the seconds between frames. The default is 1, or 0 on a live source that is not a snapshot URL.
         reuse: while the scene is unchanged, give the last answer again, for up to a minute.
         region: look only at this part of each frame: a Box, or `(left, top, right, bottom)` in pixels.
         ignore: boxes of the frame, given as for `region`, in which a change does not make the model run.

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import threading
 import time
 from collections import deque
@@ -9,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl
 
 from llamavision._addresses import without_secrets
 from llamavision._extras import extra_advice
@@ -29,6 +30,10 @@ _MAX_WAITING, _MAX_AGE = 1000, 3600.0  # events, and seconds
 _FIRST_RETRY, _MAX_RETRY = 0.25, 10.0
 # A receiver may refuse a picture for its size, so later attempts go without it.
 _ATTEMPTS_WITH_PICTURE = 4
+# Apprise gives an HTTP status only in its message. After these, sending the same again is of no use.
+_REFUSED = re.compile(r"error=(3\d\d|400|409|413|415|422)\b")
+# A slow receiver may have taken an event already, so giving up on it early would send the event twice.
+_ANSWER_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,11 @@ class Receiver:
                 start_thread("llamavision-notify", self._deliver_all)
             if len(self._waiting) >= _MAX_WAITING:
                 del self._waiting[1]
-                self._warn_of_dropping()
+                if not self._is_dropping:
+                    logger.warning(
+                        "%s has fallen too far behind, so its oldest events are dropped.", self.name
+                    )
+                self._is_dropping = True
             self._waiting.append(_Notice(fields, sentence, picture))
             self._n_given += 1
             self._changed.notify_all()
@@ -83,15 +92,18 @@ class Receiver:
     def _deliver_all(self) -> None:
         n_attempts = 0
         while notice := self._next(n_attempts):
-            problem = self._attempt(notice, with_picture=n_attempts < _ATTEMPTS_WITH_PICTURE)
+            picture = notice.picture if n_attempts < _ATTEMPTS_WITH_PICTURE else None
+            problem = self._attempt(notice, picture)
+            if picture and problem and _REFUSED.search(problem):
+                problem = self._attempt(notice, None)
+            is_final = not problem or _REFUSED.search(problem) or time.monotonic() - notice.made > _MAX_AGE
             with self._changed:
                 self._n_delivered += not problem
-                is_done = not problem or time.monotonic() - notice.made > _MAX_AGE
-                if is_done and self._waiting:
+                if is_final and self._waiting:
                     self._waiting.popleft()
-                self._report(problem, was_dropped=is_done and bool(problem))
+                self._report(problem, is_final=bool(is_final))
                 self._changed.notify_all()
-            n_attempts = 0 if is_done else n_attempts + 1
+            n_attempts = 0 if is_final else n_attempts + 1
 
     def _next(self, n_attempts: int) -> _Notice | None:
         """The notice to deliver, after a pause if it has failed. None when all is finished."""
@@ -104,14 +116,14 @@ class Receiver:
             self._changed.wait_for(lambda: self._waiting or self._is_closing)
             return self._waiting[0] if self._waiting else None
 
-    def _attempt(self, notice: _Notice, *, with_picture: bool) -> str | None:
+    def _attempt(self, notice: _Notice, picture: Path | None) -> str | None:
         """Returns the reason if it fails."""
         service, body = self._service, notice.sentence
         if isinstance(service, NotifyMQTT):
             body = json.dumps(notice.fields)
         elif isinstance(service, NotifyJSON):
             service.payload_extras.update(event=notice.fields)
-        picture = notice.picture if with_picture and service.attachment_support else None
+        picture = picture if service.attachment_support else None
         result = apprise.Apprise(service).notify(
             body, body_format=apprise.NotifyFormat.TEXT, attach=picture and str(picture.absolute())
         )
@@ -121,41 +133,41 @@ class Receiver:
         self._service = _service(self._url)
         return next((entry.message for entry in result.logs()), "It was refused.")
 
-    def _report(self, problem: str | None, *, was_dropped: bool) -> None:
-        if problem and not self._is_down:
+    def _report(self, problem: str | None, *, is_final: bool) -> None:
+        if problem and is_final:
+            logger.warning("%s has missed an event. %s", self.name, problem)
+        elif problem and not self._is_down:
             logger.warning("Cannot notify %s, and will keep trying. %s", self.name, problem)
         elif self._is_down and not problem:
             n_missed = self._n_given - self._n_delivered - len(self._waiting)
             logger.warning("%s takes events again, and has missed %d.", self.name, n_missed)
         self._is_down = bool(problem)
-        if was_dropped:
-            self._warn_of_dropping()
         self._is_dropping &= bool(self._waiting)
-
-    def _warn_of_dropping(self) -> None:
-        if not self._is_dropping:
-            logger.warning("%s has fallen too far behind, so its oldest events are dropped.", self.name)
-        self._is_dropping = True
 
 
 def _service(url: str) -> apprise.NotifyBase:
     """An http(s) URL is a webhook, unless Apprise knows it as the address of a service such as Slack."""
     service = apprise.Apprise.instantiate(url)
-    if service is None and url.lower().startswith(("http://", "https://")):
-        address, _, query = url.partition("#")[0].partition("?")
-        service = apprise.Apprise.instantiate("json" + address[len("http") :])
-        if isinstance(service, NotifyJSON):
-            service.params.update(parse_qsl(query, keep_blank_values=True))
+    if service is None and (webhook := re.match(r"http(s?://[^/?#]+)([^#]*)", url, re.IGNORECASE)):
+        # Apprise would take the query for its own settings.
+        service = apprise.Apprise.instantiate(f"json{webhook[1]}")
+        if service is not None:
+            service.fullpath = webhook[2]
     if service is None:
         raise PromptError(
             "A --notify URL was not understood. Use a webhook's http(s) address, mqtt://HOST/TOPIC, or one "
             "of Apprise's URLs, such as ntfy://TOPIC."
         )
+    settings = dict(parse_qsl(url.partition("?")[2]))
     if isinstance(service, NotifyMQTT):
         if not service.topics:
             raise PromptError("An MQTT URL for --notify needs a topic, as in mqtt://HOST/TOPIC.")
         # Without an acknowledgement, what is sent to a broker that has just stopped is lost unnoticed.
-        if "qos" not in dict(parse_qsl(urlsplit(url).query)):
+        if "qos" not in settings:
             service.qos = 1
         service.request_rate_per_sec = 0
+    elif "rto" not in settings:
+        service.socket_read_timeout = _ANSWER_SECONDS
+    if isinstance(service, NotifyJSON):
+        service.redirects = False  # a redirect would turn the POST into a GET, with no event in it
     return service

@@ -26,15 +26,15 @@ _STREAM_REMEDY = "Check the address and the password, and that the stream is run
 _CAMERA_REMEDY = "Check that it is plugged in and not in use, and that this user may use it."
 
 
-def live_input(source: object) -> LiveInput | None:
+def live_input(source: object, *, may_be_unplugged: bool = False) -> LiveInput | None:
     """The camera or stream that `source` names, or None if it names neither. Nothing is opened."""
     if isinstance(source, int) and not isinstance(source, bool):
-        return _camera(source)
+        return _camera(source, may_be_unplugged)
     if not isinstance(source, str | os.PathLike):
         return None
     text = os.fsdecode(source).strip()
     if re.match(r"/dev/(video\d|v4l/)", text) or _is_device(text):
-        return _linux_camera(text)
+        return _linux_camera(text, may_be_unplugged)
     if match := re.match(r"([A-Za-z][\w+]+)://(.*)", text, re.DOTALL):
         scheme, rest = match[1].lower(), match[2]
         return _PIPELINES[scheme](rest) if scheme in _PIPELINES else _stream(scheme, rest)
@@ -56,7 +56,7 @@ def _stream(scheme: str, rest: str) -> VideoInput:
     return VideoInput(url, name, _STREAM_REMEDY, _STREAM_OPTIONS, timeout=_READ_TIMEOUT)
 
 
-def _camera(index: int) -> VideoInput:
+def _camera(index: int, may_be_unplugged: bool) -> VideoInput:
     if index < 0:
         raise ImageError(f"Cameras are numbered from 0, so there is no camera {index}.")
     if sys.platform == "darwin":
@@ -70,11 +70,11 @@ def _camera(index: int) -> VideoInput:
         if index >= len(cameras):
             raise ImageError(f"There is no camera {index}: {len(cameras)} found. {_CAMERA_REMEDY}")
         return _device(f"video={cameras[index].name}", f"camera {index}", "dshow")
-    return _linux_camera(f"/dev/video{index}")
+    return _linux_camera(f"/dev/video{index}", may_be_unplugged)
 
 
-def _linux_camera(path: str) -> VideoInput:
-    if not _is_device(path):
+def _linux_camera(path: str, may_be_unplugged: bool) -> VideoInput:
+    if not (may_be_unplugged or _is_device(path)):
         found = ", ".join(sorted(map(str, Path("/dev").glob("video*")))) or "none"
         raise ImageError(
             f"There is no camera at {path} (found: {found}). Plug it in; in a container, also pass --device."

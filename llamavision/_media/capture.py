@@ -23,8 +23,8 @@ logger = logging.getLogger("llamavision")
 # How long closing waits for the capture thread. If the source hangs, that thread closes it later.
 _RELEASE_SECONDS = 2.0
 _FIRST_RETRY, _MAX_RETRY = 0.25, 2.0
-# A connection that gave frames for this long was sound. One that then had none for this long was stalled.
-_SOUND_SECONDS, _STALLED_SECONDS = 1.0, 2.0
+# A failure is an outage if the camera keeps us waiting for longer than this, before it or after it.
+_STALLED_SECONDS = 2.0
 _SNAPSHOT_SECONDS = 1.0
 _MAX_PENDING = 1000
 
@@ -36,6 +36,11 @@ class Link:
     is_up: bool
     arrived: float
     time: float = 0  # as a Frame's
+
+
+def timestamp_of(arrived: float) -> float:
+    """The time by the clock at which a frame arrived."""
+    return time.time() - (time.perf_counter() - arrived)
 
 
 Frames: TypeAlias = Generator[Frame, None, None]
@@ -56,7 +61,7 @@ class CaptureThread:
         self._thread = start_thread("llamavision-capture", partial(self._capture, capture(self._stop)))
 
     def take(self, due: float, check_open: Callable[[], None]) -> Frame | Link | None:
-        """Waits until the time `due` for a frame, unless it is the last before an outage or the end."""
+        """Gives a frame no sooner than the time `due`, unless an outage or the end has followed it."""
         with self._changed:
             while not (self._has_ended or any(isinstance(one, Link) for one in self._pending)):
                 left = due - time.perf_counter()
@@ -95,8 +100,8 @@ class CaptureThread:
 
     def _put(self, item: Frame | Link) -> None:
         with self._changed:
-            if isinstance(item, Frame) and (old := [one for one in self._pending if isinstance(one, Frame)]):
-                self._pending.remove(*old)
+            if isinstance(item, Frame):
+                self._pending = deque((one for one in self._pending if isinstance(one, Link)), _MAX_PENDING)
             self._pending.append(item)
             self._changed.notify()
 
@@ -106,7 +111,7 @@ def play(reader: LiveReader, *, drop_backlog: bool = False) -> Frames:
         yield from reader.frames(drop_backlog=drop_backlog)
 
 
-def in_real_time(frames: Frames, stop: threading.Event) -> Feed:
+def in_real_time(frames: Frames, stop: threading.Event) -> Frames:
     started = None
     with closing(frames):
         for frame in frames:
@@ -119,64 +124,69 @@ def in_real_time(frames: Frames, stop: threading.Event) -> Feed:
 def reconnecting(
     video: LiveInput, reader: LiveReader | None, every: float | None, stop: threading.Event
 ) -> Feed:
-    """A camera's frames, without end. A snapshot is fetched again every `every` seconds."""
-    reception = _Reception(video.name)
+    """A camera's frames, without end. A snapshot is fetched again every `every` seconds.
+
+    `reader` is None if the source could not be opened yet. It may then still turn out to be a recording.
+    """
+    reception, may_be_recording = _Reception(video.name), reader is None
     # A reader that is open already is played even after a stop, since that is what closes it.
     while reader or not stop.wait(reception.expected - time.perf_counter()):
         opened = time.perf_counter()
         try:
-            with closing(play(reader := reader or open_live(video), drop_backlog=True)) as frames:
+            reader = reader or open_live(video)
+            is_recording, may_be_recording = may_be_recording and reader.has_duration, False
+            frames = play(reader, drop_backlog=not is_recording)
+            with closing(in_real_time(frames, stop) if is_recording else frames) as frames:
                 for frame in frames:
                     yield from reception.receive(frame)
-            if isinstance(video, GstPipeline) and video.may_end:
+            if is_recording or (isinstance(video, GstPipeline) and video.may_end):
                 return
             if isinstance(reader, PictureReader) and reader.was_snapshot:
                 reception.expected = opened + (_SNAPSHOT_SECONDS if every is None else every)
             else:
-                yield from reception.fail(f"There are no more frames in {video.name}.")
+                yield from reception.fail(f"There are no more frames in {video.name}.", opened)
         except ImageError as error:
-            yield from reception.fail(str(error))
+            yield from reception.fail(str(error), opened)
         reader = None
 
 
 class _Reception:
-    """Decides which failures of a camera are outages. A sound connection that reopens at once has none."""
+    """Decides which failures are outages. A camera that hangs up and answers again at once has none."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._is_up, self._is_reopening = True, False
-        self._delay = 0.0
-        self._first: float | None = None  # when the first frame came since the last failure
-        self._last = time.perf_counter()
-        self.expected = self._last  # from when the next frame is waited for
+        self._is_up, self._has_warned = True, False
+        self._n_failures = 0  # since the last frame
+        self._reason = ""  # of the last failure, which needs no second warning
+        self._last_frame: float | None = None  # when it arrived
+        self.expected = time.perf_counter()  # from when the next frame is waited for
 
     def receive(self, frame: Frame) -> Iterator[Frame | Link]:
-        if self._is_reopening and self._has_stalled():
-            self._is_up = False
-            yield Link(False, self._last)
-        if not self._is_up:
+        if self._n_failures and self._has_stalled():
+            yield from self._lose()
+        if self._has_warned or not self._is_up:
             logger.warning("Frames are coming from %s again.", self._name)
+        if not self._is_up:
+            self._reason = ""
             yield Link(True, frame.arrived)
-        self._is_up, self._is_reopening = True, False
-        self._first = self._first or frame.arrived
-        self._last = self.expected = frame.arrived
+        self._is_up, self._has_warned, self._n_failures = True, False, 0
+        self._last_frame = self.expected = frame.arrived
         yield frame
 
-    def fail(self, reason: str) -> Iterator[Link]:
-        was_sound = self._first is not None and self._last - self._first > _SOUND_SECONDS
-        self._first, self._is_reopening = None, was_sound and not self._has_stalled()
-        # Some servers hang up after every few frames, so only a sound connection resets the delay.
-        self._delay = 0 if was_sound else self._delay
-        if self._is_reopening:
-            logger.info("%s Opening it again.", reason)
-            return
-        self._delay = min(max(2 * self._delay, _FIRST_RETRY), _MAX_RETRY)
-        self.expected = time.perf_counter() + self._delay
-        level = logging.WARNING if self._is_up else logging.INFO
-        logger.log(level, "%s Trying again in %g s.", reason, self._delay)
+    def fail(self, reason: str, opened: float) -> Iterator[Link]:
+        if self._n_failures or self._last_frame is None or self._has_stalled():
+            yield from self._lose()
+        # The delay counts from the last opening, so a connection that has lasted is opened again at once.
+        delay = min(_FIRST_RETRY * 2 ** min(self._n_failures, 10), _MAX_RETRY)
+        self.expected = max(opened + delay, time.perf_counter())
+        self._has_warned |= (is_news := reason != self._reason)
+        logger.log(logging.WARNING if is_news else logging.INFO, "%s Trying again in %g s.", reason, delay)
+        self._n_failures, self._reason = self._n_failures + 1, reason
+
+    def _lose(self) -> Iterator[Link]:
         if self._is_up:
             self._is_up = False
-            yield Link(False, self._last)
+            yield Link(False, self._last_frame or self.expected)
 
     def _has_stalled(self) -> bool:
         return time.perf_counter() - self.expected > _STALLED_SECONDS

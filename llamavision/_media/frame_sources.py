@@ -52,9 +52,12 @@ class FrameSelector:
                     yield frame
 
 
-def check_watch_source(source: WatchSource) -> None:
-    """Raises ImageError for a missing camera or file, or a bad address. It opens no camera or stream."""
-    if live_input(source):
+def check_watch_source(source: WatchSource, *, wait_for_camera: bool = False) -> None:
+    """Raises ImageError for a missing camera or file, or a bad address. It opens no camera or stream.
+
+    With `wait_for_camera`, a camera need not be plugged in yet.
+    """
+    if live_input(source, may_be_unplugged=wait_for_camera):
         import_av()
     elif isinstance(source, str | os.PathLike):
         import_av()
@@ -68,7 +71,7 @@ def check_watch_source(source: WatchSource) -> None:
 def frames_to_watch(
     source: WatchSource, channels: Channels, selector: FrameSelector, *, wait_for_camera: bool
 ) -> Feed:
-    if video := live_input(source):
+    if video := live_input(source, may_be_unplugged=wait_for_camera):
         return _from_live_input(video, selector, wait_for_camera)
     if isinstance(source, str | os.PathLike):
         return _from_file(source, selector)

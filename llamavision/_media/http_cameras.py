@@ -32,6 +32,8 @@ _JPEG_START = b"\xff\xd8\xff"
 _START_OF_IMAGE, _END_OF_IMAGE = 0xD8, 0xD9
 # Within a scan's data, 0xFF is followed only by zero or by a restart marker.
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")
+# A JPEG with this segment is followed by extras of its own, such as a preview, which are not frames.
+_MULTI_PICTURE = re.compile(rb"\xff\xe2..MPF\0", re.DOTALL)
 
 
 def open_http(video: VideoInput) -> "PictureReader | VideoReader":
@@ -149,7 +151,9 @@ class PictureReader:
                 if not self._receive():
                     return
             del data[:start]
-            yield self._body.take(self._jpeg_length())
+            yield (jpeg := self._body.take(self._jpeg_length()))
+            if self._body.is_file and _MULTI_PICTURE.search(jpeg):
+                return
 
     def _jpeg_length(self) -> int:
         """Waits for the whole of the JPEG that the data starts with. One that is cut short ends at the next.

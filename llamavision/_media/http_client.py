@@ -118,8 +118,8 @@ class HttpClient(request.HTTPHandler, request.HTTPSHandler, request.HTTPRedirect
 def _with_login(origin: str, credentials: str, refusal: error.HTTPError) -> request.Request | None:
     """The refused request with a login, or None if none would help.
 
-    A password is sent only after a refusal, so that a camera that takes Digest never gets it as plain text.
-    It is never sent to another host that a redirect led to.
+    The login waits for a refusal, since a camera that asks for Digest should not get the password as plain
+    text. It is never sent to another host that a redirect led to.
     """
     asked = request.Request(refusal.url, headers=_HEADERS)
     own = request.Request(origin)

@@ -48,7 +48,7 @@ _SPOTS = _Scale(4, is_colour=True, min_change=24, max_noise=16)
 _AREAS = _Scale(16, is_colour=True, min_change=10, max_noise=4)
 _SCALES = _STROKES, _FAINT_STROKES, _SPOTS, _AREAS
 # Compression disturbs the brightness at an edge by up to this share of the edge's contrast.
-_EDGE_SHARE = 0.1
+_CONTRAST_SHARE = 0.1
 # A change is this many times the noise. That is about seven standard deviations, which chance never reaches.
 _NOISE_MARGIN = 3.5
 _N_NOISE_SAMPLES = 10_000
@@ -57,6 +57,13 @@ _N_NOISE_SAMPLES = 10_000
 _MAX_GAIN, _MAX_OFFSET = 1.25, 25
 # A square that is darker or brighter than these does not follow the exposure.
 _BLACK, _WHITE = 16, 240
+_LIGHT_SIDE = 32
+
+
+class _Frame(NamedTuple):
+    picture: Image.Image
+    light: _Levels  # a thumbnail of the camera's whole view
+    time: float
 
 
 class ChangeDetector:
@@ -67,42 +74,45 @@ class ChangeDetector:
         self._size_seen, self._ignored = size_seen, list(ignored)
         self._view: _View | None = None
 
-    def needs_answer(self, pixels: Pixels, time: float) -> bool:
-        """If it returns True, later frames are compared with this one."""
-        frame = Image.fromarray(pixels)
-        if self._view and self._view.frame_size == frame.size:
-            return self._view.needs_answer(frame, time)
-        self._view = _View(frame, time, self._size_seen(frame.size), self._ignored)
+    def needs_answer(self, pixels: Pixels, time: float, whole: Pixels | None = None) -> bool:
+        """If it returns True, later frames are compared with this one.
+
+        `whole` is the frame that `pixels` were cut from. It tells a change of exposure from a lamp that
+        fills the cut.
+        """
+        frame = _Frame(Image.fromarray(pixels), _light(pixels if whole is None else whole), time)
+        if self._view and self._view.frame_size == frame.picture.size:
+            return self._view.needs_answer(frame)
+        self._view = _View(frame, self._size_seen(frame.picture.size), self._ignored)
         return True
 
 
 class _View:
     """What is known of a camera's view, for as long as its frames keep their size."""
 
-    def __init__(self, frame: Image.Image, time: float, seen: Size, ignored: list[Sequence[int]]) -> None:
-        self.frame_size = frame.size
-        self._size = width, height = _compared_size(frame.size, seen)
+    def __init__(self, frame: _Frame, seen: Size, ignored: list[Sequence[int]]) -> None:
+        self.frame_size = frame.picture.size
+        self._size = width, height = _compared_size(self.frame_size, seen)
         self._answered = self._looked_at = _Scene(frame, self._size)
-        self._answered_time = time
-        self._clocks = ClockFinder(time, self._answered.brightness)
+        self._clocks = ClockFinder(frame.time, self._answered.brightness)
         self._ignored = np.zeros((height, width), bool)
+        across, down = width / frame.picture.width, height / frame.picture.height
         for left, top, right, bottom in ignored:
-            rows, columns = _span(top, bottom, height / frame.height), _span(left, right, width / frame.width)
-            self._ignored[rows, columns] = True
+            self._ignored[_span(top, bottom, down), _span(left, right, across)] = True
         self._counted = self._counted_without_clocks = _squares_outside(self._ignored)
 
-    def needs_answer(self, frame: Image.Image, time: float) -> bool:
+    def needs_answer(self, frame: _Frame) -> bool:
         scene = _Scene(frame, self._size)
-        if self._clocks.is_due(time):
+        if self._clocks.is_due(scene.time):
             strokes = next(scene.changes_since(self._looked_at, self._counted))
-            self._clocks.look(time, scene.brightness, strokes)
+            self._clocks.look(scene.time, scene.brightness, strokes)
             self._looked_at = scene
             self._counted_without_clocks = _squares_outside(self._ignored | self._clocks.mask)
-        is_fresh = time - self._answered_time + TIME_SLACK < _MAX_ANSWER_AGE
+        is_fresh = scene.time - self._answered.time + TIME_SLACK < _MAX_ANSWER_AGE
         changes = scene.changes_since(self._answered, self._counted_without_clocks)
         if is_fresh and not any(changed.any() for changed in changes):
             return False
-        self._answered, self._answered_time = scene, time
+        self._answered = scene
         return True
 
 
@@ -116,15 +126,17 @@ class _Exposure(NamedTuple):
 class _Scene:
     """A frame at the size at which it is compared."""
 
-    def __init__(self, frame: Image.Image, size: Size) -> None:
-        picture = frame.resize(size, Image.Resampling.BOX)
+    def __init__(self, frame: _Frame, size: Size) -> None:
+        picture = frame.picture.resize(size, Image.Resampling.BOX)
+        self.time, self._light = frame.time, frame.light
         self.brightness: Pixels = np.asarray(picture.convert("L"))
-        self._noise_left = math.sqrt(math.prod(size) / math.prod(frame.size))  # shrinking averages it away
+        # Shrinking averages part of the noise away.
+        self._noise_left = math.sqrt(math.prod(size) / math.prod(frame.picture.size))
         self._levels = {scale: scale.average(picture) for scale in _SCALES}
 
     def changes_since(self, old: "_Scene", counted: Mapping[_Scale, Mask]) -> Iterator[Mask]:
         """Yields the squares that have changed at each scale, starting with the finest."""
-        exposure = _exposure(*(scene._levels[_AREAS][counted[_AREAS]] for scene in (old, self)))
+        exposure = _exposure(old._light, self._light)
         for scale in _SCALES:
             shrunk = scale._replace(max_noise=scale.max_noise * self._noise_left)
             yield _changed(old._levels[scale], self._levels[scale], counted[scale], shrunk, exposure)
@@ -137,6 +149,12 @@ def _compared_size(frame: Size, seen: Size) -> Size:
 
 def _squares_outside(mask: Mask) -> dict[_Scale, Mask]:
     return {scale: scale.average(Image.fromarray(mask)) == 0 for scale in _SCALES}
+
+
+def _light(pixels: Pixels) -> _Levels:
+    step = max(1, min(pixels.shape[:2]) // (8 * _LIGHT_SIDE))  # a sample of the pixels is enough
+    thumbnail = Image.fromarray(pixels[::step, ::step]).resize((_LIGHT_SIDE,) * 2, Image.Resampling.BOX)
+    return np.asarray(thumbnail, np.float32)
 
 
 def _exposure(before: _Levels, after: _Levels) -> _Exposure:
@@ -161,7 +179,7 @@ def _changed(before: _Levels, after: _Levels, counted: Mask, scale: _Scale, expo
         unexplained > max(scale.min_change, _NOISE_MARGIN * min(noise, scale.max_noise))
     )
     if not scale.is_colour and changed.any():
-        changed &= unexplained > scale.min_change + _EDGE_SHARE * _contrast(before)
+        changed &= unexplained > scale.min_change + _CONTRAST_SHARE * _contrast(before)
         # A stroke changes neighbouring squares, so a lone one is a speck.
         changed &= _sliding(np.pad(changed, 1).astype(np.float32), 3, np.add) > 1
     return changed

@@ -13,9 +13,10 @@ Item = TypeVar("Item")
 # A gap is a leap if it is over a second, and this many times the usual one. It may be a pause in a recording,
 # or the work of a stray timestamp.
 _LEAP_SECONDS, _LEAP_RATIO = 1.0, 20
-# A leap is a stray if one of this many later frames leaps back, or if it is longer than any likely pause.
+# A leap is a stray if one of this many later frames leaps back.
 _N_AHEAD = 8
-_MAX_PAUSE_SECONDS = 3600
+# A leap of over 20 minutes is a stray too, if it leads to the last frame or dwarfs all the video before it.
+_LONG_SECONDS, _DWARFING_RATIO = 1200, 3000
 
 
 class Timeline:
@@ -38,18 +39,25 @@ class Timeline:
                 later = [one for one, _ in ahead]
                 if any(since < one < stamp - gap / 2 for one in later):
                     stamp, gap, self.has_strays = since + self._frame_duration, self._frame_duration, True
-                elif gap > _MAX_PAUSE_SECONDS and _is_leap(gap, _usual_gap([stamp, *later]) or usual):
+                elif self._n_ahead and _is_too_long(gap, now, usual, [stamp, *later]):
                     gap, self.has_strays = self._frame_duration, True
             now, last, highest, usual = now + gap, stamp, max(highest, stamp), gap
             yield now, item
 
 
-def has_strays(stamps: Sequence[float]) -> bool:
+def may_have_strays(stamps: Sequence[float]) -> bool:
     """Whether `Timeline` may leave out some of these timestamps, which are in the order of decoding."""
     ordered = sorted(stamps)
     leap_back = float((np.maximum.accumulate(stamps) - stamps).max())
     longest = float(np.diff(ordered).max(initial=0))
-    return _is_leap(leap_back, _usual_gap(ordered)) or longest > _MAX_PAUSE_SECONDS
+    return _is_leap(leap_back, _usual_gap(ordered)) or longest > _LONG_SECONDS
+
+
+def _is_too_long(gap: float, seconds_before: float, usual: float, later: Sequence[float]) -> bool:
+    """`later` are the timestamps from the leap on. In a time lapse, they are as far apart as the leap."""
+    if gap <= _LONG_SECONDS or not _is_leap(gap, _usual_gap(later) or usual):
+        return False
+    return len(later) == 1 or gap > _DWARFING_RATIO * seconds_before
 
 
 def _is_leap(gap: float, usual: float) -> bool:

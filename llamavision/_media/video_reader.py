@@ -23,7 +23,7 @@ from llamavision._cancellation import check_cancelled
 from llamavision._extras import extra_advice
 from llamavision._media.images import Pixels
 from llamavision._media.pixels import check_size
-from llamavision._media.timeline import Timeline, has_strays
+from llamavision._media.timeline import Timeline, may_have_strays
 from llamavision._media.tone_mapping import hdr_format, tone_map
 from llamavision.errors import ImageError, MissingResourceError
 
@@ -165,7 +165,12 @@ class VideoReader:
                 shown = float(packet.pts * packet.time_base)
                 times += [] if packet.is_discard else [shown]
                 keyframes += [shown] if packet.is_keyframe else []
-        if not times or len(set(times)) < len(times) or keyframes != sorted(keyframes) or has_strays(times):
+        if (
+            not times
+            or len(set(times)) < len(times)
+            or keyframes != sorted(keyframes)
+            or may_have_strays(times)
+        ):
             return None
         return FrameIndex(sorted(times), keyframes)
 

@@ -11,7 +11,7 @@ from llamavision._cancellation import check_cancelled
 from llamavision._checks import check_number
 from llamavision._engine.job import Job
 from llamavision._generation.reply import T
-from llamavision._media.capture import Link
+from llamavision._media.capture import Link, timestamp_of
 from llamavision._media.frame_sources import FrameSelector, WatchSource, check_watch_source, frames_to_watch
 from llamavision._media.images import Channels, check_channels
 from llamavision._media.pixels import Size
@@ -19,7 +19,7 @@ from llamavision._media.scene_changes import ChangeDetector
 from llamavision._prompt.parsing import PromptLike, parse_messages
 from llamavision._requests.each import Results
 from llamavision._requests.handle import start
-from llamavision._requests.watch_events import EventTracker, LinkChange, Observation, Sighting, WatchEvent
+from llamavision._requests.watch_events import EventTracker, Observation, Sighting, WatchEvent
 from llamavision._tasks.boxes import Crop, Region
 from llamavision._tasks.task import BatchTask, Pipeline
 from llamavision.errors import PromptError
@@ -44,19 +44,26 @@ class Watch(Results[Observation[T]]):
         A state is an option, a boolean field, a choice's value as "field=value", or "offline".
         Open events end when the source does, or when this watch is closed. Closing the events closes it too.
         """
-        tracker = EventTracker(self._task)
-
-        def events() -> Generator[WatchEvent, None, None]:
-            with closing(self):
-                yield from tracker.events(self._sightings())
-
-        results = Results(lambda _: events())
-        results._group.on_done(self._group.cancel)
-        return results
+        return _Events(self, EventTracker(self._task))
 
     def _sightings(self) -> Iterable[Sighting]:
         """The observations, and the outages between them."""
         return iter(super().__next__, None)
+
+
+class _Events(Results[WatchEvent]):
+    def __init__(self, watch: Watch[Any], tracker: EventTracker) -> None:
+        def events(_: Job[Any]) -> Generator[WatchEvent, None, None]:
+            with watch:
+                yield from tracker.events(watch._sightings())
+
+        super().__init__(events)
+        self._watch = watch
+
+    def close(self) -> None:
+        self._group.cancel()
+        self._watch.close()
+        super().close()
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,7 @@ def observe(
     every = None if settings.every is None else check_number("every", settings.every, float, 0, math.inf)
     crop = None if settings.region is None else Crop.parse(settings.region)
     ignored = [] if settings.ignore is None else Crop.parse_all(settings.ignore, "ignore")
-    check_watch_source(source)
+    check_watch_source(source, wait_for_camera=settings.wait_for_camera)
     task = replace(task, params=task.params.uncached()).for_model(pipeline)
 
     def check_open() -> None:
@@ -111,13 +118,13 @@ def observe(
         with closing(feed):
             for frame in feed:
                 check_open()
-                timestamp = time.time() - (time.perf_counter() - frame.arrived)
                 if isinstance(frame, Link):
-                    yield LinkChange(frame.is_up, round(frame.time, 6), timestamp)
+                    yield frame
                     continue
                 whole = frame.read()
                 pixels = crop.cut(whole) if crop else whole
-                if not (reused := bool(settings.reuse) and not detector.needs_answer(pixels, frame.time)):
+                reused = bool(settings.reuse) and not detector.needs_answer(pixels, frame.time, whole)
+                if not reused:
                     request = task.read(pipeline, prompt, pixels)
                     answer = start(pipeline, task, request, blocking=True, group=group).result()
                     task = task.following(answer)
@@ -125,7 +132,7 @@ def observe(
                     frame=pixels,
                     whole_frame=whole,
                     time=round(frame.time, 6),
-                    timestamp=timestamp,
+                    timestamp=timestamp_of(frame.arrived),
                     reused=reused,
                     latency=time.perf_counter() - frame.arrived,
                     **{task.result_name: task.copy_of(answer)},

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeAlias
 
 from llamavision._generation.reply import Reply, T
+from llamavision._media.capture import Link, timestamp_of
 from llamavision._media.images import Pixels
 from llamavision._tasks.extract.findings import Extraction
 from llamavision._tasks.task import BatchTask, States
@@ -57,16 +58,7 @@ class WatchEvent:
     timestamp: float = field(kw_only=True)  # when the state began or ended, as `time.time()` gives it
 
 
-@dataclass(frozen=True)
-class LinkChange:
-    """The camera was lost, or is back."""
-
-    is_up: bool
-    time: float
-    timestamp: float
-
-
-Sighting: TypeAlias = Observation[Any] | LinkChange
+Sighting: TypeAlias = Observation[Any] | Link
 
 
 class EventTracker:
@@ -83,7 +75,7 @@ class EventTracker:
         """Open events end with the sightings, even if those end in an error."""
         try:
             for one in sightings:
-                events = self._follow_link(one) if isinstance(one, LinkChange) else self._follow(one)
+                events = self._follow_link(one) if isinstance(one, Link) else self._follow(one)
                 yield from map(_with_own_frames, events)
         except Exception:
             yield from map(_with_own_frames, self._finish())
@@ -95,13 +87,14 @@ class EventTracker:
         events = [event for watched in self._watched for event in watched.update(seen, result)]
         return sorted(events, key=lambda event: event.end is None)
 
-    def _follow_link(self, link: LinkChange) -> Iterator[WatchEvent]:
-        yield from self._end_all(link.time, link.timestamp)
+    def _follow_link(self, link: Link) -> Iterator[WatchEvent]:
+        start, timestamp = round(link.time, 6), timestamp_of(link.arrived)
+        yield from self._end_all(start, timestamp)
         if not link.is_up:
             seen = self._last_seen
             frame, whole = (seen.frame, seen.whole_frame) if seen else (None, None)
             self._outage = WatchEvent(
-                OFFLINE, link.time, None, 1.0, frame, whole_frame=whole, timestamp=link.timestamp
+                OFFLINE, start, None, 1.0, frame, whole_frame=whole, timestamp=timestamp
             )
             yield self._outage
 

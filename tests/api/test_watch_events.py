@@ -1,6 +1,8 @@
 """The events that a watch's answers and outages add up to."""
 
 import asyncio
+import logging
+import sys
 import threading
 import time
 from contextlib import closing
@@ -13,13 +15,14 @@ import pytest
 
 import llamavision as lv
 from llamavision._media.cameras import live_input
+from llamavision._media.capture import Link
 from llamavision._media.video_reader import VideoReader
-from llamavision._requests.watch_events import EventTracker, LinkChange
+from llamavision._requests.watch_events import EventTracker
 from llamavision._tasks.keywords import task_for
 from tests.api.test_watch import endless
 from tests.engine.tools import wait_until
-from tests.media.cameras import HttpCamera, RtspCamera, SnapshotCamera
-from tests.media.videos import distinct, number_of, numbered
+from tests.media.cameras import HttpCamera, RawCamera, RtspCamera, SnapshotCamera
+from tests.media.videos import counting_video, distinct, number_of, numbered
 from tests.pictures import CAT, COFFEE
 
 PERSON = {"properties": {"person": {"type": "boolean"}}}
@@ -159,14 +162,17 @@ def test_a_doubtful_no_is_never_taken_for_a_yes():
 
 
 def test_no_state_is_claimed_during_an_outage():
-    sightings = [person(0, 0.9), LinkChange(False, 3, 1003), LinkChange(True, 15, 1015), person(15, 0.9)]
+    now = time.perf_counter()
+    sightings = [person(0, 0.9), Link(False, now - 12, 3), Link(True, now, 15), person(15, 0.9)]
     events = tracked(sightings)
     assert spans(events) == [("person", 0, 3), ("offline", 3, 15), ("person", 15, 15)]
-    assert [event.timestamp for event in events[1:4]] == [1003, 1003, 1015]
+    assert [events[3].timestamp - event.timestamp for event in events[1:3]] == pytest.approx(
+        [12, 12], abs=0.5
+    )
 
 
 def test_an_outage_that_is_open_at_the_end_has_lasted_until_then():
-    _, ended = tracked([LinkChange(False, 3, time.time() - 100)])
+    _, ended = tracked([Link(False, time.perf_counter() - 101, 3)])
     assert (ended.frame, ended.end >= 103) == (None, True)
 
 
@@ -228,6 +234,10 @@ def test_leaving_or_cancelling_the_loop_releases_the_source(tiny):
         break
     assert left == ["released"]
 
+    next(watch := tiny.watch(endless(unread := []), "?", live=True, **ALWAYS))
+    watch.events().close()
+    assert unread == ["released"]
+
     async def main(released):
         events = tiny.watch(endless(released), "?", live=True, **ALWAYS).events()
         await anext(events)
@@ -244,11 +254,12 @@ def next_edges(events, count):
 
 @pytest.mark.parametrize("kind", [HttpCamera, RtspCamera, SnapshotCamera])
 def test_an_outage_is_one_event_even_if_it_is_read_late(tiny, kind, caplog):
+    caplog.set_level(logging.INFO, "llamavision")
     camera = kind()
     with tiny.watch(camera.__enter__().url(), "?", every=0.05, **ALWAYS).events() as events:
         assert next_edges(events, 1) == [("here", True)]
         camera.__exit__()
-        wait_until(lambda: "Trying again" in caplog.text)
+        wait_until(lambda: "Trying again in 0.5 s" in caplog.text)
         with camera:
             wait_until(lambda: "are coming from" in caplog.text)
             gone, lost, back, again = (next(events) for _ in range(4))
@@ -281,7 +292,6 @@ def test_the_frame_that_a_decoder_held_back_does_not_hide_a_silence():
 def test_a_camera_that_hangs_up_has_an_outage_only_if_it_is_slow_to_answer_again(
     tiny, monkeypatch, pause, names
 ):
-    monkeypatch.setattr("llamavision._media.capture._SOUND_SECONDS", 0)
     monkeypatch.setattr("llamavision._media.capture._STALLED_SECONDS", 0.5 if pause else 60)
 
     class Restless(HttpCamera):
@@ -305,3 +315,21 @@ def test_a_camera_can_be_waited_for(tiny):
         assert edges([next(events)]) == [("offline", 0, None)]
         with camera:
             assert next_edges(events, 2) == [("offline", False), ("here", True)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="this is Linux's device")
+def test_an_unplugged_camera_can_be_waited_for(tiny):
+    with tiny.watch(9999, "?", wait_for_camera=True, **ALWAYS).events() as events:
+        assert next_edges(events, 1) == [("offline", True)]
+
+
+def test_a_recording_that_was_waited_for_plays_once(tiny, tmp_path):
+    video = counting_video(tmp_path / "a.mkv", 5).read_bytes()
+
+    def answer(_):
+        found = b"200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(video), video)
+        return [b"HTTP/1.0 " + (found if server.visits > 2 else b"503 Busy\r\n\r\n")]
+
+    with RawCamera(answer) as server:
+        events = tiny.watch(server.url(), "?", wait_for_camera=True, **ALWAYS).events()
+        assert [event.name for event in islice(events, 9)] == ["offline", "offline", "here", "here"]

@@ -181,3 +181,10 @@ def test_what_goes_on_in_a_large_ignored_box_hides_nothing_else():
     for seed, frame in enumerate(frames):
         frame[:, :250] = with_noise(frame[:, :250], seed, 80)
     assert noticed(frames, ignored=[(0, 0, 250, 180)]) == [True, False, True]
+
+
+def test_a_lamp_that_fills_the_region_is_not_taken_for_exposure(tiny):
+    frames = np.full((3, 200, 200, 3), 150, np.uint8)
+    frames[1] = 170
+    frames[2, :60, :60] = 175
+    assert asked(tiny, frames, region=(0, 0, 60, 60)) == [True, False, True]

@@ -46,7 +46,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.bodies.append(body)
         with suppress(OSError):
             self.send_response(status)
+            self.send_header("Location", "/moved")
             self.end_headers()
+
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
 
     def log_message(self, *arguments):
         pass

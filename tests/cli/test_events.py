@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,7 @@ def test_ignore_is_passed_on(run, video):
         (["What?", "--events"], "Events need options"),
         (["rtsp://admin:hunter2@127.0.0.1/live", "--option", "yes"], "Give either a question"),
         (["What?", "--extract", '{"properties": {"a": {"type": "boolean"}}}'], "Give either a question"),
+        ([f"gate={__file__}", "--option", "yes"], "Give either a question"),
         (["missing.mp4", *ALWAYS], "missing.mp4"),
         ([*ALWAYS, "--notify", "nosuch://hunter2"], "--notify URL was not understood"),
         ([*ALWAYS, "--notify", "mqtt://me:hunter2@127.0.0.1"], "needs a topic"),
@@ -168,7 +170,7 @@ def test_a_snapshot_that_cannot_be_saved_loses_no_event(tmp_path, capsys, caplog
 
 @pytest.mark.parametrize("wants_snapshots", [False, True])
 def test_a_webhook_gets_each_event_at_its_exact_address(run, video, tmp_path, wants_snapshots):
-    path = "/api/web%20hook/a-b/?token=a%26b&method=get"
+    path = "/api/web%20hook/a,b;c=1/?token=a%26b&method=get&method=put"
     with Webhook() as webhook:
         snapshots = ["--snapshots", tmp_path / "seen"] * wants_snapshots
         _, lines, _ = run(f"door={video}", *ALWAYS, "--notify", webhook.url + path, *snapshots)
@@ -212,23 +214,33 @@ def test_a_receiver_that_is_down_delays_the_end_only_briefly(run, video, monkeyp
     assert "missed 2 of 2 events" in caplog.text
 
 
-def test_an_event_is_tried_again_and_at_last_without_its_picture(run, video, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize("status", [413, 500])
+def test_an_event_is_tried_again_without_its_picture(run, video, tmp_path, monkeypatch, status):
     monkeypatch.setattr(notify, "_FIRST_RETRY", 0.01)
-    with Webhook(lambda body: 413 if body["attachments"] else 200) as webhook:
+    with Webhook(lambda body: status if body["attachments"] else 200) as webhook:
         _, lines, _ = run(video, *ALWAYS, "--notify", webhook.url, "--snapshots", tmp_path)
     assert webhook.events == lines
-    assert "takes events again, and has missed 0" in caplog.text
 
 
-def test_an_event_that_is_never_taken_gives_way_to_the_next(monkeypatch, caplog):
-    monkeypatch.setattr(notify, "_MAX_AGE", 0)
-    with Webhook(lambda body: 200 if body["event"]["start"] else 400) as webhook:
+@pytest.mark.parametrize(("status", "max_age"), [(400, 3600), (301, 3600), (503, 0)])
+def test_an_event_that_is_never_taken_gives_way_to_the_next(monkeypatch, caplog, status, max_age):
+    monkeypatch.setattr(notify, "_MAX_AGE", max_age)
+    with Webhook(lambda body: 200 if body["event"]["start"] else status) as webhook:
         log = EventLog(None, [webhook.url])
         log.report("door", event("person", 0))
         log.report("door", event("person", 1))
         log.close()
     assert [one["start"] for one in webhook.events] == [1]
     assert "missed 1 of 2 events" in caplog.text
+
+
+@pytest.mark.long
+def test_a_slow_webhook_gets_an_event_once():
+    with Webhook(lambda _: time.sleep(4.5) or 200) as webhook:
+        log = EventLog(None, [webhook.url])
+        log.report("door", event("person", 0))
+        log.close()
+    assert len(webhook.events) == 1
 
 
 @pytest.mark.skipif(not MOSQUITTO, reason="Mosquitto is not installed")

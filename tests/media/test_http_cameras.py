@@ -8,6 +8,7 @@ from contextlib import closing
 from itertools import chain, islice, pairwise, repeat
 
 import pytest
+from PIL import Image
 
 import llamavision as lv
 from llamavision._media.cameras import live_input, open_live
@@ -119,6 +120,11 @@ def test_a_snapshot_needs_no_stated_length(tiny, caplog):
     with RawCamera(lambda _: [OK + b"\r\n" + JPEGS[0]]) as camera:
         assert len(list(islice(tiny.watch(camera.url(), "?", every=0, max_tokens=1), 3))) == 3
     assert "Trying again" not in caplog.text
+
+
+def test_a_snapshots_own_preview_is_not_a_frame():
+    preview = Image.fromarray(numbered(9, (32, 24)))
+    assert numbers_from(whole(encoded(numbered(1), "MPO", save_all=True, append_images=[preview]))) == [1]
 
 
 def test_a_web_page_is_no_camera(tiny):

@@ -36,9 +36,19 @@ def shifted(path, shifts):
         dict.fromkeys(range(25, 60), TEN_HOURS),
         dict.fromkeys(range(1, 60), TEN_HOURS),
         {59: TEN_HOURS},
+        {59: 1800},
         {0: 30},
     ],
-    ids=["one", "near", "burst", "the rest", "all but the first", "the last", "the first"],
+    ids=[
+        "one",
+        "near",
+        "burst",
+        "the rest",
+        "all but the first",
+        "the last",
+        "the last, nearer",
+        "the first",
+    ],
 )
 def test_a_stray_timestamp_changes_no_time(tiny, tmp_path, shifts):
     path = shifted(tmp_path / "a.ts", shifts)
@@ -52,8 +62,13 @@ def test_a_stray_timestamp_changes_no_time(tiny, tmp_path, shifts):
 
 @pytest.mark.parametrize(
     "seconds",
-    [[0, 0.1, 0.2, 600, 600.1, 600.2], [0, 0.1, 0.2, 300], [0, 7200, 14_400, 21_600]],
-    ids=["a pause", "a still ending", "a time lapse"],
+    [
+        [0, 0.1, 0.2, 600, 600.1, 600.2],
+        [0, 1, 2, 3, 7200, 7201],
+        [0, 0.1, 0.2, 300],
+        [0, 7200, 14_400, 21_600],
+    ],
+    ids=["a pause", "a long pause", "a still ending", "a time lapse"],
 )
 def test_real_gaps_are_kept(tiny, tmp_path, seconds):
     path = counting_video(tmp_path / "a.mkv", len(seconds), times=[round(1000 * one) for one in seconds])

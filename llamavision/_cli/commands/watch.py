@@ -52,7 +52,7 @@ def add_watch_arguments(parser: ArgumentParser) -> None:
         "--every",
         type=float,
         metavar="SECONDS",
-        help="the time between frames (default: 1 in a file, 0 when live)",
+        help="the time between frames (default: 1 for a file or a snapshot URL, 0 for a stream)",
     )
     parser.add_argument(
         "--live",
@@ -90,11 +90,12 @@ def run_watch(arguments: Namespace) -> None:
     words, question = _split_question(arguments)
     task = flags.read_task(arguments, question)
     # Everything is checked before the model loads, so that a mistyped name fails before any download.
-    sources = _read_sources(words)
+    has_several = len(words) > 1
+    wait_for_camera = has_several if arguments.wait_for_camera is None else arguments.wait_for_camera
+    sources = _read_sources(words, wait_for_camera)
     wants_events = arguments.events or arguments.snapshots or arguments.notify
     trackers = {name: EventTracker(task) for name in sources if wants_events}
     log = EventLog(arguments.snapshots and arguments.snapshots.expanduser(), arguments.notify or ())
-    has_several = len(sources) > 1
 
     def follow(name: str, watch: lv.Watch) -> None:
         counter = _FrameCounter(f"{name}: " * has_several)
@@ -120,7 +121,7 @@ def run_watch(arguments: Namespace) -> None:
             reuse=arguments.reuse,
             region=arguments.region,
             ignore=arguments.ignore,
-            wait_for_camera=has_several if arguments.wait_for_camera is None else arguments.wait_for_camera,
+            wait_for_camera=wait_for_camera,
             options=arguments.options,
             extract=arguments.extract,
             locale=arguments.locale,
@@ -132,27 +133,31 @@ def run_watch(arguments: Namespace) -> None:
 def _split_question(arguments: Namespace) -> tuple[list[str], str | None]:
     """The last word is the question, unless it is a source. argparse gives them all as sources."""
     *others, last = arguments.source
-    is_source = re.fullmatch(r"(\S+=)?(\d+|/dev/\S+|\w+://\S+|gst://.+)", last) or os.path.isfile(last)  # noqa: PTH113 (never raises)
+    _, source = _split_name(last)
+    is_source = re.fullmatch(r"\d+|/dev/\S+|\w+://\S+|gst://.+", source) or os.path.isfile(source)  # noqa: PTH113 (never raises)
     if is_source or not others or (arguments.extract is not None and not last.endswith("?")):
         return arguments.source, None
     return others, last
 
 
-def _read_sources(words: Sequence[str]) -> dict[str, int | str]:
+def _read_sources(words: Sequence[str], wait_for_camera: bool) -> dict[str, int | str]:
     """The sources by their names, which hold no password. Two of one name are told apart by a number."""
     sources: dict[str, int | str] = {}
-    for word in words:
-        if (named := re.fullmatch(r"([\w-]+)=(.+)", word, re.DOTALL)) and not os.path.lexists(word):
-            name, word = named.groups()
-        elif pipeline := re.match(r"gst://\s*([\w-]+)", word.strip(), re.IGNORECASE):
-            name = f"gst://{pipeline[1]}"
-        else:
-            name = without_secrets(word.strip()) if "://" in word else word
+    for name, word in map(_split_name, words):
         source = int(word) if word.isdecimal() else inputs.literal(word)
-        lv.check_watch_source(source)
+        lv.check_watch_source(source, wait_for_camera=wait_for_camera)
         names = (name, *(f"{name} ({number})" for number in range(2, len(words) + 1)))
         sources[next(one for one in names if one not in sources)] = source
     return sources
+
+
+def _split_name(word: str) -> tuple[str, str]:
+    """A source's name, which is made from the source if none is given, and the source."""
+    if (named := re.fullmatch(r"([\w-]+)=(.+)", word, re.DOTALL)) and not os.path.lexists(word):
+        return named[1], named[2]
+    if pipeline := re.match(r"gst://\s*([\w-]+)", word.strip(), re.IGNORECASE):
+        return f"gst://{pipeline[1]}", word
+    return without_secrets(word.strip()) if "://" in word else word, word
 
 
 def _follow_all(watches: Mapping[str, lv.Watch], follow: Callable[[str, lv.Watch], None]) -> None:
