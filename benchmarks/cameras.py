@@ -164,6 +164,7 @@ def outages(run):
         wait_until(lambda: any(line["source"] == name for line in lines))
         for number in range(n_outages):
             time.sleep(rng.uniform(1.5, 5))
+            n_before = len(offline(name, has_ended=True))
             if number == 10 and name != "snapshot":
                 camera.frozen = True
                 time.sleep(12)
@@ -172,7 +173,9 @@ def outages(run):
                 camera.__exit__()
                 time.sleep(rng.uniform(0.1, 3))
                 camera.__enter__()
-            wait_until(lambda number=number: len(offline(name, has_ended=True)) > number, seconds=20)
+            deadline = time.monotonic() + 10
+            while len(offline(name, has_ended=True)) == n_before and time.monotonic() < deadline:
+                time.sleep(0.01)
             sizes.append(command.memory_info().rss / 1e6)
 
     with ExitStack() as stack:

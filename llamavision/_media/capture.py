@@ -146,42 +146,49 @@ def reconnecting(
             else:
                 yield from reception.fail(f"There are no more frames in {video.name}.", opened)
         except ImageError as error:
-            yield from reception.fail(str(error), opened)
+            yield from reception.fail(str(error), opened if reader else None)
         reader = None
 
 
 class _Reception:
-    """Decides which failures are outages. A camera that hangs up and answers again at once has none."""
+    """Decides which failures are outages. A camera that fails once and answers again at once has none."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._is_up, self._has_warned = True, False
-        self._n_failures = 0  # since the last frame
+        self._is_up = True
+        self._has_failed = self._has_warned = False  # since the last frame
         self._reason = ""  # of the last failure, which needs no second warning
+        self._delay = 0.0
         self._last_frame: float | None = None  # when it arrived
         self.expected = time.perf_counter()  # from when the next frame is waited for
 
     def receive(self, frame: Frame) -> Iterator[Frame | Link]:
-        if self._n_failures and self._has_stalled():
+        if self._has_failed and self._has_stalled():
             yield from self._lose()
         if self._has_warned or not self._is_up:
             logger.warning("Frames are coming from %s again.", self._name)
         if not self._is_up:
-            self._reason = ""
+            self._is_up, self._reason, self._delay = True, "", 0
             yield Link(True, frame.arrived)
-        self._is_up, self._has_warned, self._n_failures = True, False, 0
+        self._has_failed = self._has_warned = False
         self._last_frame = self.expected = frame.arrived
         yield frame
 
-    def fail(self, reason: str, opened: float) -> Iterator[Link]:
-        if self._n_failures or self._last_frame is None or self._has_stalled():
+    def fail(self, reason: str, opened: float | None) -> Iterator[Link]:
+        """`opened` is when the failed connection was made, or None if none could be."""
+        if self._has_failed or self._last_frame is None or self._has_stalled():
             yield from self._lose()
-        # The delay counts from the last opening, so a connection that has lasted is opened again at once.
-        delay = min(_FIRST_RETRY * 2 ** min(self._n_failures, 10), _MAX_RETRY)
-        self.expected = max(opened + delay, time.perf_counter())
-        self._has_warned |= (is_news := reason != self._reason)
-        logger.log(logging.WARNING if is_news else logging.INFO, "%s Trying again in %g s.", reason, delay)
-        self._n_failures, self._reason = self._n_failures + 1, reason
+        if self._is_up:
+            # Some servers hang up after every few frames, and must not be called in a tight loop.
+            self.expected = max(time.perf_counter(), opened + _FIRST_RETRY if opened else 0)
+        else:
+            self._delay = min(max(2 * self._delay, _FIRST_RETRY), _MAX_RETRY)
+            self.expected = time.perf_counter() + self._delay
+        is_news = reason != self._reason
+        logger.log(
+            logging.WARNING if is_news else logging.INFO, "%s Trying again in %g s.", reason, self._delay
+        )
+        self._has_failed, self._has_warned, self._reason = True, self._has_warned or is_news, reason
 
     def _lose(self) -> Iterator[Link]:
         if self._is_up:
