@@ -145,14 +145,17 @@ def still(run):
 
 
 def outages(run):
-    """Each camera goes away for 0.1 to 3 s at random times. Each stream also falls silent once, for 12 s."""
+    """Each camera goes away for 0.5 to 3 s at random times. Each stream also falls silent once, for 12 s.
+
+    At high detail the model is slower than the cameras, so they compete for it.
+    """
     cameras = {
         "mjpeg": HttpCamera(),
         "mjpeg2": HttpCamera(),
         "rtsp": RtspCamera(),
         "snapshot": SnapshotCamera(),
     }
-    n_outages, model = run.size(30, quick=1), write_family("smolvlm-fast", run.scratch / "outages")[0]
+    n_outages, model = run.size(75, quick=1), write_family("smolvlm-fast", run.scratch / "outages")[0]
     lines, sizes = [], []
 
     def offline(name, *, has_ended):
@@ -171,7 +174,7 @@ def outages(run):
                 camera.frozen = False
             else:
                 camera.__exit__()
-                time.sleep(rng.uniform(0.1, 3))
+                time.sleep(rng.uniform(0.5, 3))
                 camera.__enter__()
             deadline = time.monotonic() + 10
             while len(offline(name, has_ended=True)) == n_before and time.monotonic() < deadline:
@@ -182,7 +185,7 @@ def outages(run):
         for camera in cameras.values():
             stack.enter_context(camera).showing = None
         sources = [f"{name}={camera.url()}" for name, camera in cameras.items()]
-        flags = ["--option", "here", "--every", "0", "--threads", "1", "-m", model]
+        flags = ["--option", "here", "--every", "0", "--detail", "high", "--threads", "1", "-m", model]
         command = stack.enter_context(watch_command(*sources, "Is it here?", *flags))
         reader = Thread(target=lambda: [lines.append(json.loads(line)) for line in command.stdout])
         reader.start()
@@ -203,10 +206,10 @@ def outages(run):
         row(name, n_outages, n_events, f"{frames[name]:,}", f"{share:.2f}")
         run.expect(n_events == n_outages, f"{name}: each outage is one event")
         run.expect(share >= 0.5, f"{name}: at least half of its share")
-    early, late = (np.median(quarter) for quarter in np.array_split(sizes, 4)[::3])
-    print(f"\nResident memory is {early:.1f} MB in the first quarter, and {late:.1f} MB in the last.")
+    quarters = [np.median(quarter) for quarter in np.array_split(sizes, 4)]
+    print("\nResident MB in each quarter of the run:", *(f"{size:.1f}" for size in quarters))
     run.expect(sum(frames.values()) >= 10_000, "10,000 frames")
-    run.expect(late < 1.02 * early, "memory grows by under 2%")
+    run.expect(quarters[-1] < 1.02 * quarters[0], "memory grows by under 2%")
 
 
 PARTS = [visits, digits, still, outages]
