@@ -184,10 +184,8 @@ class _Reception:
         else:
             self._delay = min(max(2 * self._delay, _FIRST_RETRY), _MAX_RETRY)
             self.expected = time.perf_counter() + self._delay
-        is_news = reason != self._reason
-        logger.log(
-            logging.WARNING if is_news else logging.INFO, "%s Trying again in %g s.", reason, self._delay
-        )
+        is_news, when = reason != self._reason, "at once" if self._is_up else f"in {self._delay:g} s"
+        logger.log(logging.WARNING if is_news else logging.INFO, "%s Trying again %s.", reason, when)
         self._has_failed, self._has_warned, self._reason = True, self._has_warned or is_news, reason
 
     def _lose(self) -> Iterator[Link]:

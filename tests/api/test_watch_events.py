@@ -65,8 +65,8 @@ def spans(events):
     ("chances", "expected"),
     [
         ([0, 0.99, 0.99, 0], [(1, 3)]),
-        ([0, 0.75, 0, 0], [(1, 2)]),
-        ([0, 0.6, 0, 0.65, 0.65, 0.65, 0], []),
+        ([0, 0.82, 0, 0], [(1, 2)]),
+        ([0, 0.6, 0, 0.75, 0.75, 0.75, 0], []),
         ([0.9, 0.4, 0.9, 0.25, 0.9, 0.01], [(0, 5)]),
         ([0.9, 0.25, 0.25, 0.25], [(0, 2)]),
         ([0.9, *[0.4] * 9], [(0, 5)]),
@@ -79,7 +79,7 @@ def test_when_a_state_begins_and_ends(chances, expected):
     assert edges(events) == [("person", start, one) for start, end in expected for one in (None, end)]
 
 
-@pytest.mark.parametrize(("chance", "end"), [(0.4, 19), (0.25, 2)])
+@pytest.mark.parametrize(("chance", "end"), [(0.4, 19), (0.18, 2)])
 def test_only_a_sure_answer_counts_again_when_it_is_reused(chance, end):
     sightings = [person(0, 0.9), *(person(second, chance, reused=second > 1) for second in range(1, 20))]
     assert spans(tracked(sightings)) == [("person", 0, end)]
@@ -95,7 +95,7 @@ def test_an_event_ends_with_its_best_frame_whatever_the_caller_did_to_the_first(
 
 
 def test_one_option_ends_when_another_begins():
-    scores = [{"open": 0.9, "shut": 0.1}, {"shut": 0.6, "open": 0.4}, {"shut": 0.72, "open": 0.28}]
+    scores = [{"open": 0.9, "shut": 0.1}, {"shut": 0.55, "open": 0.45}, {"shut": 0.81, "open": 0.19}]
     events = tracked((observed(n, scores=one) for n, one in enumerate(scores)), options=["open", "shut"])
     assert edges(events) == [("open", 0, None), ("open", 0, 2), ("shut", 2, None), ("shut", 2, 2)]
 

@@ -211,7 +211,7 @@ class Caller:
         field = self.random.choice(kinds) | {
             self.random.choice(["description", "maxLength", "items"]): self.either(3)
         }
-        schema = self.either({"properties": {self.text(): self.either(field), "a": {"type": "boolean"}}})
+        schema = self.either({"properties": {str(self.text()): self.either(field), "a": {"type": "boolean"}}})
         result = self.model.extract(self.image(), schema=schema, max_tokens=self.either(4))
         assert all(0 <= chance <= 1 for chance in result.confidence.values())
 
