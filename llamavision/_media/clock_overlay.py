@@ -18,10 +18,12 @@ Mask: TypeAlias = NDArray[np.bool_]
 _EDGE_SHARE = 1 / 6  # of the frame's height
 _SECONDS_BETWEEN_LOOKS = 0.9
 _MAX_ASPECT = 3  # a tick is at most this many times as wide as it is high
-_N_TICKS, _N_LOOKS = 9, 24  # that are remembered
+# Each edge remembers where its last 9 ticks were, and how it looked at its last 24 looks.
+_N_TICKS, _N_LOOKS = 9, 24
 
 _PERIOD, _SLACK = 10, 1.5  # seconds
-# Of the last 12 looks, this many must find the digit on time for a clock to be believed, and to stay so.
+# A digit has returned if it looks as it did a multiple of ten seconds ago. It counts as a clock's once it has
+# returned at 11 of the last 12 looks, and until it has returned at fewer than 8.
 _N_RETURNS, _RETURNS_TO_BELIEVE, _RETURNS_TO_KEEP = 12, 11, 8
 # A digit has ink in at least this share of its rows, and a colon has not.
 _DIGIT_ROWS = 0.65
@@ -87,7 +89,7 @@ class _Edge:
         return digit if self._is_periodic or _ends_a_time(strip, digit) else None
 
     def _has_returned(self, time: float, strip: Pixels, digit: _Box) -> bool:
-        """Whether the digit looks most as it did a multiple of ten seconds ago."""
+        """Whether the earlier look that best matches the digit was a multiple of ten seconds ago."""
         now = _cut(strip, digit).astype(np.float32)
         earlier = [(time - then, old) for then, old in self._looks if time - then > _SLACK]
         on_time = [abs(age - _PERIOD * round(age / _PERIOD)) <= _SLACK for age, _ in earlier]

@@ -23,7 +23,7 @@ from llamavision.errors import ImageError, PixelLimitError
 MAX_FRAMES = 999
 # No model looks at a video more closely, and a few dozen 4K frames would fill a gigabyte.
 _MAX_SIDE = 2048
-# Seconds since 1970 stay under this, and milliseconds since then do not.
+# This limit allows a time in seconds since 1970, and refuses one that is in milliseconds by mistake.
 _MAX_TIME = 10**11
 
 

@@ -16,7 +16,8 @@ from llamavision.errors import PromptError
 
 OFFLINE = "offline"
 
-# A state begins with one answer that gives it this chance. A guess about a black frame is lower.
+# A state begins with one answer that gives it this chance. A small model may give a person over 70% in a
+# frame that is all black, so a lower bar would report false events at night.
 _SURE = 0.8
 # It ends once the answers against it add up to this chance that it is over. More is asked of an end, because
 # a small model misses a thing that is there far more often than it sees one that is not.

@@ -42,7 +42,7 @@ def _walk(field: fields.Field, path: _Path) -> Iterator[tuple[_Path, Mapping[str
 
 
 def _chance(path: _Path, values: Mapping[str, Any], result: Extraction, name: str) -> float:
-    """Only the chance of the value that was found is known. That of any other is given as its upper bound."""
+    """An Extraction has only the found value's chance. Any other value gets the most that it could have."""
     found: Any = result.data
     confidence = 1.0
     for depth, key in enumerate(path, 1):
