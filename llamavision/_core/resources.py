@@ -33,11 +33,11 @@ class MemoryUse:
         return MemoryUse(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
-def available_memory(device: str) -> int | None:
+def available_memory(device: str, *, swap: bool = True) -> int | None:
     """The bytes that could be allocated now; None if the device does not say."""
     described = describe_device(device)
     if device == "cpu":
-        return host_memory() or described.total_memory
+        return host_memory(swap=swap) or described.total_memory
     if shares_host_memory(device):
         # Swap is left out, as a GPU cannot use it. The driver's figure may be the larger one, because the
         # firmware can set aside memory that the system does not see.

@@ -4,9 +4,10 @@ import difflib
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Annotated, Any, Generic, TypeAlias, get_type_hints
+from typing import Annotated, Any, Generic, TypeAlias, cast, get_type_hints
 
 import numpy as np
 from typing_extensions import Self, TypedDict, Unpack
@@ -23,6 +24,14 @@ from llamavision.errors import PromptError
 Schema: TypeAlias = type[T] | Mapping[str, Any]
 
 _MAX_PREDICTION_CHARACTERS = 1_000_000
+# The names that a GGUF file has for our options, after "general.sampling.".
+_GGUF_NAMES = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+}
 
 
 @dataclass(frozen=True)
@@ -157,6 +166,16 @@ class GenerationParams:
 def check_options(**options: Unpack[Options]) -> None:
     """Raise PromptError for an unknown or invalid option, with no model. A constraint is not compiled."""
     GenerationParams.parse(options)
+
+
+def makers_sampling(metadata: Mapping[str, Any]) -> Options:
+    """The sampling settings that a model's file recommends, without any that are not valid."""
+    found = {}
+    for name, key in _GGUF_NAMES.items():
+        with suppress(KeyError, PromptError):
+            # The file holds 32-bit floats, in which 0.6 is 0.60000002.
+            found[name] = round(_parse_value(name, metadata[f"general.sampling.{key}"]), 6)
+    return cast(Options, found)
 
 
 def _parse_value(name: str, value: Any) -> Any:

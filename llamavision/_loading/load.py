@@ -1,11 +1,14 @@
 """`load`: from a name to a running model."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from llamavision import _core
 from llamavision._engine.engine import Engine
 from llamavision._families import check_files, find_family
+from llamavision._generation.options import makers_sampling
+from llamavision._gguf.header import GgufHeader
 from llamavision._gguf.model_files import ModelFiles
 from llamavision._loading.plan import LoadPlan, Precision, context_settings, place_encoder, place_model
 from llamavision._prompt.builder import PromptBuilder
@@ -63,52 +66,106 @@ def load(
     speculate: whether to guess an answer's next tokens, and have the model check several in one pass.
     progress: True for bars on stderr, or a function that gets each `Progress`. Raising in it cancels.
     """
-    check_count("gpu_layers", gpu_layers, 0, 1 << 16)
-    check_count("context_size", context_size, 2, _MAX_CONTEXT)
-    check_count("max_sequences", max_sequences, 1, _core.MAX_SEQUENCES)
-    check_count("threads", threads, 1, _core.MAX_THREADS)
-    check_count("cache_bytes", cache_bytes, 0, 1 << 60, optional=False)
-    check_count("max_pending", max_pending, 1, 1 << 60)
-    if not isinstance(chat_template, str | None):
-        raise ModelError(f"chat_template is Jinja source or a format's name, not {chat_template!r:.60}.")
-    check_precision(precision)
-    # The devices are checked before the download, which may be long.
-    text_device = _core.choose_device(device)
-    image_device = text_device if vision_device is None else _core.choose_device(vision_device)
-    if gpu_layers and text_device == "cpu":
-        raise DeviceError(
-            f"gpu_layers={gpu_layers} needs a GPU, and this would run on the CPU. See `llamavision doctor`."
+    return ModelLoader(LoadSettings(**locals())).load()
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    """The arguments of `load`."""
+
+    source: StrPath | ModelFiles | None
+    mmproj: StrPath | Literal[False] | None
+    lora: Lora | None
+    revision: str | None
+    device: str
+    vision_device: str | None
+    gpu_layers: int | None
+    context_size: int | None
+    max_sequences: int | None
+    threads: int | None
+    chat_template: str | None
+    rope: Mapping[str, Any] | None
+    cache_bytes: int
+    reuse_prefix: bool
+    max_pending: int | None
+    accelerate: bool
+    precision: Precision
+    speculate: bool
+    progress: ProgressOption
+
+    def __post_init__(self) -> None:
+        check_count("gpu_layers", self.gpu_layers, 0, 1 << 16)
+        check_count("context_size", self.context_size, 2, _MAX_CONTEXT)
+        check_count("max_sequences", self.max_sequences, 1, _core.MAX_SEQUENCES)
+        check_count("threads", self.threads, 1, _core.MAX_THREADS)
+        check_count("cache_bytes", self.cache_bytes, 0, 1 << 60, optional=False)
+        check_count("max_pending", self.max_pending, 1, 1 << 60)
+        if not isinstance(template := self.chat_template, str | None):
+            raise ModelError(f"chat_template is Jinja source or a format's name, not {template!r:.60}.")
+        check_precision(self.precision)
+
+
+class ModelLoader:
+    """Making one chooses the devices and fetches the files. After that, loading needs no network."""
+
+    def __init__(self, settings: LoadSettings) -> None:
+        self._settings = settings
+        # The devices are checked before the download, which may be long.
+        device, vision_device = _core.choose_device(settings.device), settings.vision_device
+        self._image_device = device if vision_device is None else _core.choose_device(vision_device)
+        if settings.gpu_layers and device == "cpu":
+            raise DeviceError(
+                f"gpu_layers={settings.gpu_layers} needs a GPU, and this would run on the CPU. "
+                "See `llamavision doctor`."
+            )
+        self._text_device = "cpu" if settings.gpu_layers == 0 else device
+        self._adapters = find_adapters(settings.lora)
+        self.files = download(
+            settings.source, mmproj=settings.mmproj, revision=settings.revision, progress=settings.progress
         )
-    if gpu_layers == 0:
-        text_device = "cpu"
-    adapters = find_adapters(lora)
 
-    files = download(source, mmproj=mmproj, revision=revision, progress=progress)
-    header, projector = check_files(files)
-    cpu = _core.CpuRuntime(threads or _core.default_threads(), accelerate=accelerate)
-    text_placement = place_model(header, text_device, cpu)
-    settings = context_settings(header, context_size, max_sequences, speculate=bool(speculate))
-    LoadPlan(header, projector, text_placement, image_device, gpu_layers, settings).check_memory()
-    weights = _core.Weights(files.shards, text_placement, gpu_layers)
-    for adapter in adapters:
-        with fitted_to(header, adapter) as path:
-            weights.add_adapter(path, adapter.scale)
-    vocab = _core.Vocab(weights)
-    encoder = None
-    if projector:
-        family = find_family(header, projector)
-        placement = place_encoder(projector, family, image_device, cpu, precision)
-        encoder = ImageEncoder(header, projector, family, weights, vocab, placement)
-    builder = PromptBuilder(vocab, encoder, chat_template or header.metadata.get("tokenizer.chat_template"))
+    def plan(self) -> LoadPlan:
+        settings, (header, projector) = self._settings, check_files(self.files)
+        uses_cpu = "cpu" in (self._text_device, self._image_device) or settings.gpu_layers is not None
+        cpu = _core.CpuRuntime(settings.threads, accelerate=settings.accelerate, takes_turns=uses_cpu)
+        placement = place_model(header, self._text_device, cpu)
+        context = context_settings(
+            header, settings.context_size, settings.max_sequences, speculate=bool(settings.speculate)
+        )
+        return LoadPlan(header, projector, placement, self._image_device, settings.gpu_layers, context)
 
-    scaling = {} if rope is None else _core.parse_rope(rope, header.metadata, settings.size)
-    context = _core.Context(weights, settings, encoder.max_non_causal_tokens if encoder else 0, scaling)
-    try:
-        engine = Engine(context, encoder, vocab.end_tokens, cache_bytes, reuse_prefix, max_pending)
-    except BusyError as error:
-        raise ModelError(str(error)) from error
-    pipeline = Pipeline(engine, builder, vocab, weights.files[0], speculate=speculate)
-    return Model(pipeline, files, text_device, image_device if encoder else None)
+    def chat_template(self, header: GgufHeader) -> str | None:
+        return self._settings.chat_template or header.metadata.get("tokenizer.chat_template")
+
+    def load(self) -> Model:
+        settings, plan = self._settings, self.plan()
+        header, projector = plan.model, plan.projector
+        plan.check_memory()
+        weights = _core.Weights(self.files.shards, plan.placement, settings.gpu_layers)
+        for adapter in self._adapters:
+            with fitted_to(header, adapter) as path:
+                weights.add_adapter(path, adapter.scale)
+        vocab = _core.Vocab(weights)
+        encoder = None
+        if projector:
+            family, cpu = find_family(header, projector), plan.placement.cpu
+            placement = place_encoder(projector, family, self._image_device, cpu, settings.precision)
+            encoder = ImageEncoder(header, projector, family, weights, vocab, placement)
+        builder = PromptBuilder(vocab, encoder, self.chat_template(header))
+
+        rope = settings.rope
+        scaling = {} if rope is None else _core.parse_rope(rope, header.metadata, plan.settings.size)
+        context = _core.Context(
+            weights, plan.settings, encoder.max_non_causal_tokens if encoder else 0, scaling
+        )
+        try:
+            limits = settings.cache_bytes, settings.reuse_prefix, settings.max_pending
+            engine = Engine(context, encoder, vocab.end_tokens, *limits)
+        except BusyError as error:
+            raise ModelError(str(error)) from error
+        sampling = makers_sampling(header.metadata)
+        pipeline = Pipeline(engine, builder, vocab, weights.files[0], sampling, speculate=settings.speculate)
+        return Model(pipeline, self.files, self._text_device, self._image_device if encoder else None)
 
 
 def check_precision(precision: object) -> None:

@@ -76,6 +76,18 @@ class PromptBuilder:
     def tool_template(self) -> ToolTemplate:
         return ToolTemplate(self._chat_template(), is_brief=self.family.lists_tools_briefly)
 
+    @cached_property
+    def can_think(self) -> bool:
+        """Whether the model reasons by default, or its template has a way to make it."""
+        if self.thinks_by_default or self._template is None:
+            return self.thinks_by_default
+        asked = [Message.of("user", [Text("?")])]
+        try:
+            on, off = (render_prompt(self._template, asked, thinking, {})[0] for thinking in (True, False))
+        except PromptError:  # the template needs variables
+            return False
+        return on != off
+
     def build(self, messages: Sequence[Message], options: PromptOptions, context_size: int) -> Prompt:
         laid_out = self._lay_out(messages, options, context_size)
         pictures = self._pictures(laid_out)

@@ -14,7 +14,7 @@ from llamavision._core import MappedFile, Vocab
 from llamavision._engine.engine import Engine
 from llamavision._engine.job import Result, Steps
 from llamavision._engine.job_context import JobContext
-from llamavision._generation.options import GenerationParams
+from llamavision._generation.options import GenerationParams, Options
 from llamavision._media.documents.document import Document
 from llamavision._media.images import only_page
 from llamavision._prompt.builder import PromptBuilder
@@ -34,11 +34,12 @@ class Pipeline:
     """A loaded model's parts. They stay open while a Model, Stream, Conversation or Sequence holds this."""
 
     def __init__(
-        self, engine: Engine, builder: PromptBuilder, vocab: Vocab, file: MappedFile, *, speculate: bool
+        self, engine: Engine, builder: PromptBuilder, vocab: Vocab, file: MappedFile, makers_sampling: Options, *, speculate: bool
     ) -> None:
         self.engine = engine
         self.builder = builder
         self.vocab = vocab
+        self.makers_sampling = makers_sampling
         self.speculate = speculate
         self.constraints = ConstraintCompiler(vocab, file, looks_ahead=speculate)
         # Also runs when the pipeline is dropped, and at exit.
