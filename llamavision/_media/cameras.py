@@ -18,10 +18,8 @@ LiveReader: TypeAlias = VideoReader | PictureReader
 _READ_TIMEOUT = 10.0
 _PIPELINES = {"csi": csi_camera, "gst": gst_pipeline}
 _SCHEMES = ("rtsp", "rtsps", "http", "https", "rtmp", "rtmps", "srt", "tcp", "udp")
-_STREAM_OPTIONS = {
-    "rtsp_flags": "prefer_tcp",  # over UDP, a busy machine loses packets and gets smeared frames
-    "analyzeduration": "200000",  # microseconds; the default of five seconds would delay the first frame
-}
+_STREAM_OPTIONS = {"analyzeduration": "200000"}  # microseconds; the default would delay the first frame
+_RTSP_OPTIONS = {"rtsp_flags": "prefer_tcp"}  # over UDP, a busy machine loses packets and gets smeared frames
 _STREAM_REMEDY = "Check the address and the password, and that the stream is running."
 _CAMERA_REMEDY = "Check that it is plugged in and not in use, and that this user may use it."
 
@@ -53,7 +51,8 @@ def _stream(scheme: str, rest: str) -> VideoInput:
         raise ImageError(f"Cannot watch a {scheme}:// address. Use a path, or one of {known}.")
     url = f"{scheme}://{rest}"
     name = f"the stream {without_secrets(url)}"
-    return VideoInput(url, name, _STREAM_REMEDY, _STREAM_OPTIONS, timeout=_READ_TIMEOUT)
+    options = _STREAM_OPTIONS | (_RTSP_OPTIONS if scheme.startswith("rtsp") else {})
+    return VideoInput(url, name, _STREAM_REMEDY, options, timeout=_READ_TIMEOUT)
 
 
 def _camera(index: int, may_be_unplugged: bool) -> VideoInput:

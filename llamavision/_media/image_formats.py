@@ -1,4 +1,4 @@
-"""Recognises image files by their content and decodes them, leaving Pillow's global settings alone."""
+"""Recognises image files by their content and decodes them."""
 
 import importlib
 import io
@@ -13,15 +13,15 @@ from PIL import ExifTags, Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
 from llamavision._extras import extra_advice
-from llamavision._media import jpeg, pixels, tiff
+from llamavision._media import jpeg, pillow_limit, pixels, tiff
 from llamavision._media.image_metadata import Metadata, orientation, read_metadata
 from llamavision.errors import ImageError, MissingResourceError
 
 _HEAD_SIZE = 64
 _PIL_NAME = "the PIL image"
 
-# Each format, how its files begin, and the class that reads them. `Image.open` is not used because it applies
-# Pillow's global pixel limit, which warns about a 108-megapixel phone photo and refuses a 200-megapixel one.
+# Each format, how its files begin, and the class that reads them. `Image.open` is not used, because HEIC
+# and our TIFF reader would have to be registered for the whole program.
 _READERS = (
     ("JPEG", rb"\xff\xd8\xff", "PIL.JpegImagePlugin", "JpegImageFile"),
     ("PNG", rb"\x89PNG\r\n\x1a\n", "PIL.PngImagePlugin", "PngImageFile"),
@@ -125,9 +125,9 @@ def detach(picture: Image.Image) -> Image.Image:
 
 def _pending_file(picture: Image.Image) -> IO[bytes] | None:
     """The file that `picture` has yet to be decoded from."""
-    if not isinstance(picture, ImageFile.ImageFile) or not (picture.tile or picture.format == "HEIF"):
+    if not isinstance(picture, ImageFile.ImageFile):
         return None
-    return picture.fp
+    return picture.fp if picture.tile or picture.format in ("AVIF", "HEIF") else None
 
 
 def _is_whole_first_frame(picture: Image.Image) -> bool:
@@ -186,11 +186,8 @@ def _open(
     file.seek(0)
     picture = tiff.TiffFile(file, tiff_offset) if tiff_offset else _reader(head, name)(file)
     pixels.check_size(*picture.size, max_pixels)
-    if picture.format == "TIFF":
-        # A TIFF checks Pillow's pixel limit again when it allocates its memory, so allocate that here.
-        tags = picture.getexif()
-        stored = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
-        picture.im = Image.new(picture.mode, stored, None).im
+    if picture.format == "AVIF":
+        vars(picture)["_decoder"] = pillow_limit.AvifDecoder(vars(picture)["_decoder"])
     if picture.format == "PNG" and "transparency" in picture.info:
         _rescale_transparent_colour(picture, head)
     return picture
@@ -223,11 +220,10 @@ def _rescale_transparent_colour(picture: Image.Image, head: bytes) -> None:
 def decoding(name: str, file: IO[bytes] | None = None) -> Iterator[None]:
     """Turns the many errors that decoders raise into ImageError. `file` is examined to explain the cause."""
     try:
-        yield
+        with pillow_limit.own_limit():
+            yield
     except (ImageError, MemoryError):
         raise
-    except Image.DecompressionBombError as error:
-        raise ImageError(f"Pillow refuses {name}: {error} Shrink it, or save it as JPEG or PNG.") from error
     except Exception as error:
         if file and (kind := _unsupported_kind(file, error)):
             raise ImageError(f"Pillow cannot decode {name}, which is {kind}. {_REMEDY}") from error

@@ -42,10 +42,10 @@ class TiffFile(TiffImagePlugin.TiffImageFile):
         self._offset = offset
         super().__init__(file)
 
-    def _seek(self, frame: int) -> None:
+    def _seek(self, frame: int, *others: Any, **keywords: Any) -> None:
         if self._offset and not self._frame_pos:
             self._TiffImageFile__next = self._offset
-        super()._seek(frame)
+        super()._seek(frame, *others, **keywords)
 
     def _setup(self) -> None:
         tags = self.tag_v2

@@ -70,17 +70,15 @@ class VideoInput:
         import_av()
         import av
 
+        # Before version 19, PyAV needs this to open a video whose tags are not UTF-8.
+        lenient: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__[:2]) < 19 else {}
         with self.translating_errors("open"):
             if not isinstance(self.target, str) and self.target.seekable():
                 self.target.seek(0)
-            return av.open(
-                self.target,
-                "r",
-                self.driver,
-                container_options=self.options,
-                metadata_errors="replace",
-                timeout=self.timeout,
+            container: av.container.InputContainer = av.open(
+                self.target, "r", self.driver, container_options=self.options, timeout=self.timeout, **lenient
             )
+            return container
 
     @contextmanager
     def translating_errors(self, verb: str) -> Iterator[None]:
@@ -141,7 +139,7 @@ class VideoReader:
             raise self._no_frames()
         self._stream = cast("av.VideoStream", stream)
         # Frame threading is faster, but adds latency, so live sources use slice threading.
-        self._stream.thread_type = "SLICE" if video.timeout else "AUTO"
+        self._stream.codec_context.thread_type = "SLICE" if video.timeout else "AUTO"
         self.frame_duration = float(1 / (self._stream.guessed_rate or DEFAULT_FPS))
         self.has_duration = bool(self._container.duration) and not video.driver
         own_duration = self._stream.duration and self._stream.duration * (self._stream.time_base or 0)
@@ -235,15 +233,15 @@ class VideoReader:
         """Skips damaged packets, as players do."""
         import av
 
-        transform = None
+        transform, codec = None, self._stream.codec_context
         aspect = float(self._stream.sample_aspect_ratio or 1)
         with self._video.translating_errors("read"):
             for packet in packets:
                 check_cancelled()
                 # A stream may change its size, so this is checked for every packet. The size is the header's
                 # at first, and later that of the last decoded frame.
-                if self._video.max_pixels is not None and self._stream.width and self._stream.height:
-                    check_size(self._stream.width, self._stream.height, self._video.max_pixels)
+                if self._video.max_pixels is not None and codec.width and codec.height:
+                    check_size(codec.width, codec.height, self._video.max_pixels)
                 try:
                     frames = self._stream.decode(packet)
                 except av.InvalidDataError:
@@ -252,7 +250,7 @@ class VideoReader:
                         self.is_damaged = True
                     continue
                 for frame in frames:
-                    transform = transform or _display_matrix(frame, self._stream.codec_context.name)
+                    transform = transform or _display_matrix(frame, codec.name)
                     yield frame, partial(self._upright, frame, aspect, transform)
         if transform is None:
             raise self._no_frames()

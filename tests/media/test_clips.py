@@ -253,3 +253,8 @@ def test_bad_times_are_refused(keywords, words):
 def test_a_video_takes_no_times():
     with pytest.raises(lv.ImageError, match="times is for a list of frames"):
         lv.Clip(b"video", times=[0])
+
+
+def test_tags_that_are_not_utf_8(tmp_path):
+    video = counting_video(tmp_path / "a.mkv", 2, prepare=lambda stream: stream.metadata.update(title="Cafe"))
+    assert numbers(lv.Clip(video.read_bytes().replace(b"Cafe", b"Caf\xe9")))[0] == 0

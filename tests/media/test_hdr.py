@@ -50,13 +50,15 @@ def write_hdr(path, rgb, transfer, codec="libx264", *, stated=BT2020, full_range
     blue, red = (rgb[::2, ::2, 2] - luma[::2, ::2]) / 1.8814, (rgb[::2, ::2, 0] - luma[::2, ::2]) / 1.4746
     black, span, chroma = (0, 1023, 1023) if full_range else (64, 876, 896)
     planes = [black + span * luma, 512 + chroma * blue, 512 + chroma * red]
-    options = {"crf": "4", "threads": "1", "x265-params": "log-level=none:pools=none:bframes=0"}
+    options = {"crf": "4", "threads": "1"}
+    if codec == "libx265":
+        options["x265-params"] = "log-level=none:pools=none:bframes=0"
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, 10, options)
-        stream.height, stream.width, stream.pix_fmt = *luma.shape, "yuv420p10le"
         context = stream.codec_context
+        context.height, context.width, context.pix_fmt = *luma.shape, "yuv420p10le"
         context.colorspace, context.color_primaries, context.color_trc = stated, stated, transfer
-        frame = av.VideoFrame(stream.width, stream.height, "yuv420p10le")
+        frame = av.VideoFrame(context.width, context.height, "yuv420p10le")
         context.color_range = frame.color_range = 1 + full_range
         frame.colorspace = stated
         for plane, values in zip(frame.planes, planes, strict=True):

@@ -209,7 +209,7 @@ def test_a_phones_largest_photo_is_within_the_limit():
         read_image(png(16320, 12240, 1, 0, [])[:-20])
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "TIFF", "AVIF", "HEIC"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "TIFF", "WEBP", "AVIF", "HEIC"])
 @pytest.mark.filterwarnings("error")
 def test_pillows_own_limit_is_neither_applied_nor_changed(kind, monkeypatch):
     data = encoded(quarters(), kind)
@@ -217,4 +217,6 @@ def test_pillows_own_limit_is_neither_applied_nor_changed(kind, monkeypatch):
     monkeypatch.setattr(pixels, "_BAND_PIXELS", 200)
     assert_alike(read_image(data), quarters())
     assert Image.MAX_IMAGE_PIXELS == 500
+    with pytest.raises(Image.DecompressionBombError):
+        Image.new("L", (1, 1)).crop((0, 0, 40, 40))
     assert "HEIF" not in Image.OPEN

@@ -30,10 +30,11 @@ def write_video(path, frames, *, fps=10, codec="libx264", times=None, prepare=No
     frames = [np.asarray(frame) for frame in frames]
     with path.open("wb") as file, av.open(file, "w") as container:
         stream = container.add_stream(codec, fps, options or {"g": "12"})
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        context = stream.codec_context
+        context.height, context.width = frames[0].shape[:2]
+        context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         if times:
-            stream.codec_context.time_base = Fraction(1, 1000)
+            context.time_base = Fraction(1, 1000)
         if prepare:
             prepare(stream)
         for index, pixels in enumerate(frames):
