@@ -32,16 +32,18 @@ class _ReadFile(Action):
         arguments.files_read = [*getattr(arguments, "files_read", ()), name]
 
 
-def add_source_arguments(parser: ArgumentParser) -> None:
+def add_source_arguments(parser: ArgumentParser, action: str | type[Action] = "store") -> None:
+    """`action` is what argparse does with each -m."""
     group = parser.add_argument_group("model")
-    group.add_argument("-m", "--model", help="a hub repo (with :QUANT), an alias, a folder or a .gguf file")
+    summary = "a hub repo (with :QUANT), an alias, a folder or a .gguf file"
+    group.add_argument("-m", "--model", action=action, help=summary)
     group.add_argument("--mmproj", help="the vision projector, if it is not found beside the model")
     group.add_argument("--no-mmproj", dest="mmproj", action="store_const", const=False, help="read only text")
     group.add_argument("--revision", help="a branch, tag or commit of the hub repo")
 
 
-def add_model_arguments(parser: ArgumentParser) -> None:
-    add_source_arguments(parser)
+def add_model_arguments(parser: ArgumentParser, action: str | type[Action] = "store") -> None:
+    add_source_arguments(parser, action)
     group = parser.add_argument_group("running")
     group.add_argument(
         "--lora", action="append", type=_parse_adapter, metavar="FILE[:SCALE]", help="an adapter; repeatable"
@@ -81,9 +83,12 @@ def add_device_arguments(group: _ArgumentGroup) -> None:
     )
 
 
+def load_settings(arguments: Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in _LOAD_FLAGS}
+
+
 def load_model(arguments: Namespace, **options: Any) -> lv.Model:
-    flags = {name: getattr(arguments, name) for name in _LOAD_FLAGS}
-    return lv.load(arguments.model, **flags | options)
+    return lv.load(arguments.model, **load_settings(arguments) | options)
 
 
 def add_document_arguments(parser: ArgumentParser) -> None:

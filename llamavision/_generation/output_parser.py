@@ -7,9 +7,11 @@ import secrets
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
+from llamavision._constraints.schemas.sets import without_repeats
 from llamavision._constraints.source import CallSource
 from llamavision._constraints.tools import ToolCall
 from llamavision._core import Vocab
@@ -32,6 +34,7 @@ class CallParser:
     def __init__(self, vocab: Vocab, source: CallSource) -> None:
         self.calls: list[ToolCall] = []
         self.is_in_calls = source.preamble == "nothing"
+        self._schemas = source.schemas
         self._marker = marker_symbols(vocab, source.format.marker)
         self._is_calls_or_json = self._is_undecided = source.preamble == "json"
         self._spaces: list[Symbol] = []
@@ -71,16 +74,17 @@ class CallParser:
                 self._arguments += piece
                 events.append(ToolArgumentsEvent(self._id, self._name, piece))
             else:
-                self.calls.append(ToolCall(self._id, self._name, _load(self._arguments)))
+                load = partial(_load, self._arguments, self._schemas[self._name])
+                self.calls.append(ToolCall(self._id, self._name, load()))
                 # The event gets its own copy of the arguments, so a caller cannot change a conversation's.
-                events.append(ToolCallEvent(replace(self.calls[-1], arguments=_load(self._arguments))))
+                events.append(ToolCallEvent(replace(self.calls[-1], arguments=load())))
                 self._id, self._name, self._arguments = None, "", ""
         return events
 
 
-def _load(arguments: str) -> dict[str, Any]:
+def _load(arguments: str, schema: str) -> dict[str, Any]:
     try:
-        return dict(json.loads(arguments))
+        return dict(without_repeats(json.loads(arguments), json.loads(schema)))
     except (ValueError, RecursionError) as error:  # thousands of digits, or of brackets
         raise PromptError(f"The model's call fits its schema, but Python cannot read it: {error}") from None
 

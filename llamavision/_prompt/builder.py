@@ -57,6 +57,7 @@ class PromptBuilder:
         self.family = encoder.family if encoder else Family("")
         bos, eos = ("" if token is None else vocab.text(token) for token in (vocab.bos, vocab.eos))
         template = template or self.family.default_chat_format(bos, vocab.model.trained_context)
+        self.template_source = template or ""
         self._template = chat = ChatTemplate(template, bos, eos, vocab.special_ids) if template else None
         self._reasoning_formats = chat.reasoning_formats if chat else find_formats("", vocab.special_ids)
         markers = [marker for form in self._reasoning_formats for marker in (form.start, form.end)]

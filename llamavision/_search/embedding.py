@@ -54,6 +54,10 @@ def embed_texts(siglip: Siglip, texts: object, call: Job[Any]) -> Floats:
     return _join(chain.from_iterable(passes), siglip.width)
 
 
+def count_tokens(siglip: Siglip, texts: object, call: Job[Any]) -> list[int]:
+    return on_thread(call, partial(siglip.count_tokens, list(_each_text(texts, "texts")), call))
+
+
 def _each_text(texts: Any, name: str) -> Iterator[str]:
     for text in texts if np.iterable(texts) and not isinstance(texts, str | bytes | Mapping) else [texts]:
         if not isinstance(text, str):

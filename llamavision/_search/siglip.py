@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from PIL import Image
@@ -32,6 +32,8 @@ _INT8_WIDTHS = (768,)
 _INT8_OVERSAMPLING, _OVERSAMPLING = 1.5, 6
 # No token is this long, so a text is cut to this many characters for each position before it is tokenized.
 _MAX_TOKEN_LENGTH = 64
+# A loaded tokenizer takes about this many times its size in the file.
+_TOKENIZER_GROWTH = 16
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
@@ -47,8 +49,9 @@ class Siglip:
     ) -> None:
         self.settings = settings = file.settings
         self.name, self.width = file.header.path.name, settings.image.width
+        self.max_text_tokens = settings.text.n_positions - 1  # the end token takes the last position
         self.device, self.threads = device, cpu.threads
-        self._file, self._cpu = file, cpu
+        self.file, self._cpu = file, cpu
         self._contents = _core.MappedFile(file.header.path)
         exact = file.header.tensors["text.output.weight"].type == "F32"
         int8 = self.width in _INT8_WIDTHS if precision == "auto" else precision == "int8"
@@ -67,6 +70,16 @@ class Siglip:
     def batch_size(self, tower: TowerName) -> int:
         n_rows = _CPU_PASS_ROWS if self.device == "cpu" else _GPU_PASS_ROWS
         return max(1, n_rows // int(getattr(self.settings, tower).n_positions))
+
+    def estimate_memory(self) -> dict[str, int]:
+        """The bytes that each device holds once both towers have run."""
+        on_device = 0
+        for name in get_args(TowerName):
+            tower = getattr(self.settings, name)
+            n_floats = self.batch_size(name) * tower.n_positions * (4 * tower.width + tower.hidden_width)
+            on_device += _core.FLOAT_BYTES * n_floats + sum(w.n_bytes for w in self.file.tower(name).values())
+        uses = {"cpu": _TOKENIZER_GROWTH * self.file.header.tensors[TOKENIZER].n_bytes}
+        return uses | {self.device: uses.get(self.device, 0) + on_device}
 
     def begin(self, call: Job[Any]) -> None:
         """From now on, closing fails the call, and ending the call aborts its pass."""
@@ -104,9 +117,14 @@ class Siglip:
 
     def embed_texts(self, texts: Sequence[str], call: Job[Any]) -> Floats:
         with self._taking_turn(call):
-            tokens, places = np.unique(list(map(self._tokenize, texts)), return_inverse=True)
+            tokens, places = np.unique(list(map(self._padded, texts)), return_inverse=True)
             rows = np.stack(list(map(self._token_row, tokens.tolist())))
             return self._run("text", rows[places.reshape(len(texts), -1)])
+
+    def count_tokens(self, texts: Sequence[str], call: Job[Any]) -> list[int]:
+        """A text that is too long for the tower gets a count over its limit, but not its full count."""
+        with self._taking_turn(call):
+            return [len(self._tokenize(text)) for text in texts]
 
     def close(self) -> None:
         if os.getpid() != self._process:
@@ -150,11 +168,11 @@ class Siglip:
                 embeddings = self.towers[name].run(inputs, self.width)
         lengths: Floats = np.linalg.norm(embeddings, axis=1, keepdims=True)
         if not (np.isfinite(lengths) & (lengths > 0)).all():
-            raise damaged(self._file.header.path, "its embeddings are zero or not finite")
+            raise damaged(self.file.header.path, "its embeddings are zero or not finite")
         return embeddings / lengths
 
     def _load(self, name: TowerName) -> _core.SiglipTower:
-        weights, tower = self._file.tower(name), getattr(self.settings, name)
+        weights, tower = self.file.tower(name), getattr(self.settings, name)
         return _core.SiglipTower(
             weights,
             lambda part: self._read(weights[part].offset, weights[part].n_bytes),
@@ -165,18 +183,22 @@ class Siglip:
         )
 
     def _tokenize(self, text: str) -> list[int]:
-        """The text as the model was trained on it: in lower case, with an end token, and padded."""
-        self._tokenizer = tokenizer = self._tokenizer or self._load_tokenizer()
+        """The start of the text, as the model was trained on it: in lower case, and with single spaces."""
+        self._tokenizer = self._tokenizer or self._load_tokenizer()
         length, is_first = self.settings.text.n_positions, self.settings.generation == 1
         text = unicodedata.normalize("NFC", text).lower().translate(_NO_PUNCTUATION if is_first else {})
         text = " ".join(text.split(maxsplit=length)[:length])[: _MAX_TOKEN_LENGTH * length]
-        tokens = [*tokenizer.encode(text)[: length - 1], tokenizer.eos_id()]
-        return tokens + [tokenizer.eos_id() if is_first else tokenizer.pad_id()] * (length - len(tokens))
+        return list(self._tokenizer.encode(text))
+
+    def _padded(self, text: str) -> list[int]:
+        tokens = [*self._tokenize(text)[: self.max_text_tokens], self._tokenizer.eos_id()]
+        padding = self._tokenizer.eos_id() if self.settings.generation == 1 else self._tokenizer.pad_id()
+        return tokens + [padding] * (self.settings.text.n_positions - len(tokens))
 
     def _load_tokenizer(self) -> Any:
         import sentencepiece  # slow to import
 
-        header = self._file.header
+        header = self.file.header
         stored = header.tensors[TOKENIZER]
         data, tokenizer = self._read(stored.offset, stored.n_bytes), sentencepiece.SentencePieceProcessor()
         try:
@@ -190,7 +212,7 @@ class Siglip:
 
     def _token_row(self, token: int) -> Floats:
         """The table stays on disk, as it is twice as large as the rest of the text tower."""
-        table = self._file.header.tensors[TOKEN_TABLE]
+        table = self.file.header.tensors[TOKEN_TABLE]
         row_bytes = table.n_bytes // table.shape[-1]
         row = self._read(table.offset + token * row_bytes, row_bytes)
         return np.frombuffer(row, "<f2" if table.type == "F16" else "<f4").astype(np.float32)

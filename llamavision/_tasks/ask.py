@@ -9,6 +9,7 @@ from typing import Any
 from typing_extensions import Self
 
 from llamavision._constraints.call_grammar import Preamble
+from llamavision._constraints.schemas.sets import has_sets
 from llamavision._constraints.source import CallSource, Constraint, Either
 from llamavision._constraints.tools import chosen_tools
 from llamavision._engine.job import Steps
@@ -80,6 +81,11 @@ class Ask(BatchTask[Reply]):
             stop_words,
             drafter,
         )
+
+    @property
+    def may_repeat_items(self) -> bool:
+        """Whether its JSON Schema has a set, whose repeats are dropped only from the parsed answer."""
+        return has_sets(self.params.schema)
 
     def with_params(self, **changes: Any) -> Self:
         return replace(self, params=replace(self.params, **changes))

@@ -34,7 +34,14 @@ class Pipeline:
     """A loaded model's parts. They stay open while a Model, Stream, Conversation or Sequence holds this."""
 
     def __init__(
-        self, engine: Engine, builder: PromptBuilder, vocab: Vocab, file: MappedFile, makers_sampling: Options, *, speculate: bool
+        self,
+        engine: Engine,
+        builder: PromptBuilder,
+        vocab: Vocab,
+        file: MappedFile,
+        makers_sampling: Options,
+        *,
+        speculate: bool,
     ) -> None:
         self.engine = engine
         self.builder = builder

@@ -4,6 +4,7 @@ from llamavision._extras import extra_advice
 
 try:
     from llamavision.server.app import create_app
+    from llamavision.server.models import Models
 except ModuleNotFoundError as error:
     if (error.name or "llamavision").startswith("llamavision"):
         raise
@@ -11,4 +12,4 @@ except ModuleNotFoundError as error:
         f"The server needs {error.name}. {extra_advice('server')}", name=error.name
     ) from error
 
-__all__ = ["create_app"]
+__all__ = ["Models", "create_app"]

@@ -14,13 +14,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Scope
 
-import llamavision as lv
 from llamavision._tasks.extract.extractor import check_locale
 from llamavision.server import page
 from llamavision.server.body import Limits
-from llamavision.server.errors import APIError, check_open, json_response
+from llamavision.server.errors import APIError, json_response
 from llamavision.server.middleware import CheckHostAndOrigin, ReportErrors, RequireKey
-from llamavision.server.protocols import common, ollama, openai_chat, openai_responses
+from llamavision.server.models import Models, list_models
+from llamavision.server.protocols import common, embeddings, listings, ollama, openai_chat, openai_responses
 from llamavision.server.service import Service
 
 _NAME = r"[a-z0-9_.-]+"
@@ -33,13 +33,13 @@ _ENTRIES = {
 }
 
 # Each of these modules has a function `routes(service)`.
-_PROTOCOLS = (openai_chat, openai_responses, ollama, page)
+_PROTOCOLS = (openai_chat, openai_responses, ollama, embeddings, listings, page)
 # The start of a request's path decides the shape of its errors. Other paths get that of chat completions.
 _ERROR_BODIES = {"/api/": ollama.error_body, "/v1/responses": openai_responses.error_body}
 
 
 def create_app(
-    model: lv.Model,
+    model: Models,
     *,
     name: str | None = None,
     api_key: str | None = None,
@@ -47,36 +47,44 @@ def create_app(
     allowed_origins: Iterable[str] = (),
     image_hosts: Iterable[str] = (),
     max_body_bytes: int = 32 << 20,
-    max_images: int = 64,
+    max_images: int = 1024,
     max_pixels: int = 64_000_000,
     max_pending: int = 32,
     max_tokens: int | None = None,
+    max_memory_gib: float | None = None,
     locale: str | None = None,
 ) -> Starlette:
-    """An ASGI app that serves `model`, which stays the caller's to close. A bad argument raises ValueError.
+    """An ASGI app that serves one model or several. A bad argument raises ValueError.
 
-    name: what clients see the model called; by default, its file's name.
+    model: a model, a list of them, or a dict from name to model. A loaded Model or Embedder stays the
+        caller's to close. In its place, give a source, or a dict of `load`'s keywords. The app then fetches
+        the files now, and loads and unloads the model as requests need it.
+    name: what clients see a single model called; by default, its alias, its repo or its file's name.
     api_key: needed as a bearer token by every route but the page's files and /health.
-    allowed_hosts: the names that the server answers to, besides localhost and IP addresses; or "*".
+    allowed_hosts: the names that the server answers to, besides local names and IP addresses; or "*".
     allowed_origins: the other sites whose pages may use the server; or "*".
     image_hosts: the hosts that images may be fetched from. With none, only data URLs are taken.
     max_body_bytes, max_images, max_pixels: limits on one request, which count all its images together.
     max_pending: how many unfinished requests to accept before answering 429.
     max_tokens: the longest answer, whatever a client asks for.
+    max_memory_gib: the most memory for the models that the app loads, on each device; by default, all.
     locale: how the dates and numbers in pictures are printed, for answers that are found field by field.
     """
-    if not isinstance(model, lv.Model):
-        raise ValueError(f"create_app takes what llamavision.load returns, not {type(model).__name__}.")
+    if max_memory_gib is not None and not (type(max_memory_gib) in (int, float) and max_memory_gib > 0):
+        raise ValueError(f"max_memory_gib is a number above 0, not {max_memory_gib!r:.60}.")
     if api_key is not None and not (isinstance(api_key, str) and re.fullmatch("[!-~]+", api_key)):
         raise ValueError("An API key is one or more ASCII letters, digits and signs, with no spaces.")
     limits = Limits(max_body_bytes, max_images, max_pixels, max_pending, max_tokens)
     hosts = _check_entries("allowed_hosts", allowed_hosts)
     origins = _check_entries("allowed_origins", allowed_origins)
     image_hosts = _check_entries("image_hosts", image_hosts)
-    service = Service(model, name or model.files.model.stem, limits, image_hosts, check_locale(locale))
+    locale = check_locale(locale)
+    service = Service(list_models(model, name), limits, max_memory_gib, image_hosts, locale)
 
     async def health(request: Request) -> Response:
-        check_open(model)
+        for served in service.models:
+            if not served.load:  # any other is loaded again when it is next asked for
+                served.check_open()
         return json_response({"status": "ok"})
 
     async def show_metrics(request: Request) -> Response:

@@ -1,16 +1,18 @@
-"""Reads a request's body within the limits. A field that would change the answer is honoured or refused."""
+"""Reads a request's body within the limits. Fields that Ollama and llama-server ignore are ignored."""
 
 import json
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from functools import partial
+from itertools import islice
+from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
 import anyio
 import msgspec
 from starlette.requests import Request
 
-from llamavision.server.errors import APIError, invalid, unsupported
+from llamavision.server.errors import APIError, invalid, log_ignored, over_limit, unsupported
 
 # How long a client may take to send its body, or to accept a piece of its answer.
 CLIENT_SECONDS = 60.0
@@ -18,10 +20,15 @@ CLIENT_SECONDS = 60.0
 HEADER_SECONDS = 10.0
 
 Json: TypeAlias = dict[str, Any]
-Struct = TypeVar("Struct", bound=msgspec.Struct)
+Parsed = TypeVar("Parsed", bound="Fields")
 
 # Values have a limit of their own, as a parsed value costs far more memory and time than its bytes do.
 _MAX_VALUES = 500_000
+# One request cannot fill the log.
+_MAX_LOGGED_FIELDS = 20
+
+# The fields by which a client may set itself apart from others at its address. Every protocol takes them.
+CLIENT_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
 
 
 @dataclass(frozen=True)
@@ -38,26 +45,26 @@ class Limits:
                 raise ValueError(f"{name} is an integer from 1 up, not {value!r:.60}.")
 
 
-def raise_with(limit: str) -> str:
-    """A sentence for an error message, which names the flag that sets one of the `Limits`."""
-    return f"The server's --{limit.replace('_', '-')} sets this limit."
+class Fields(msgspec.Struct):
+    """An object in a request's body. A field that it does not declare is ignored, unless it is `refused`."""
+
+    # The fields that cannot be honoured and must not be ignored, each with the values that ask for nothing.
+    refused: ClassVar[Mapping[str, list[object]]] = {}
 
 
 async def read_body(request: Request, limit: int) -> bytearray:
-    # Requiring JSON forces a CORS preflight, which blocks other sites' form posts.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise APIError(415, "unsupported_media_type", "Send JSON, with `Content-Type: application/json`.")
-    too_large = f"The body is over the limit of {limit:,} bytes. Shrink or compress the images."
-    too_large += f" {raise_with('max_body_bytes')}"
+    """Any Content-Type will do, as other sites' pages are kept out by the Origin that browsers send."""
+    problem = f"The body is over the limit of {limit:,} bytes. Shrink or compress the images."
+    too_large = partial(over_limit, 413, "request_too_large", problem, "--max-body-bytes")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and float(declared) > limit:
-        raise APIError(413, "request_too_large", too_large)
+        raise too_large()
     body = bytearray()
     with anyio.move_on_after(CLIENT_SECONDS):
         async for piece in request.stream():
             body += piece
             if len(body) > limit:
-                raise APIError(413, "request_too_large", too_large)
+                raise too_large()
         return body
     raise APIError(408, "request_timeout", f"The body did not arrive within {CLIENT_SECONDS:g} seconds.")
 
@@ -78,31 +85,48 @@ def parse_object(body: bytes | bytearray) -> Json:
     return fields
 
 
-def read_struct(
-    fields: Json,
-    kind: type[Struct],
-    *,
-    ignored: Container[str] = (),
-    neutral: Mapping[str, list[Any]] | None = None,
-    prefix: str = "",
-) -> Struct:
-    """Converts `fields` to the struct `kind`.
-
-    A field that `kind` lacks is refused, unless it is null, is in `ignored`, or has one of its `neutral`
-    values, which ask for nothing. `prefix` is the path to `fields` in the body, for error messages.
-    """
+def read_struct(fields: Json, kind: type[Parsed], prefix: str = "") -> Parsed:
+    """Converts `fields` to the struct `kind`. `prefix` is the path to `fields` in the body, for messages."""
     fields = {name: _int_if_whole(value) for name, value in without_nulls(fields).items()}
-    for name, value in fields.items():
-        allowed = (neutral or {}).get(name, [])
-        if name not in kind.__struct_fields__ and name not in ignored and value not in allowed:
-            hint = f", or send {json.dumps(allowed[0])}" if allowed else ""
-            raise unsupported(prefix + name[:100], f"Leave it out{hint}.")
     try:
-        return msgspec.convert(fields, kind)  # it skips the fields that `kind` lacks
+        parsed = msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
         raise _validation_error(str(error), prefix) from None
     except UnicodeError:
         raise APIError(400, "invalid_json", "A name in the body holds half of a character.") from None
+    ignored = dict.fromkeys(_ignored_fields(fields, parsed, prefix))
+    for name in islice((name for name in ignored if name not in CLIENT_FIELDS), _MAX_LOGGED_FIELDS):
+        log_ignored("the field", name)
+    return parsed
+
+
+def _ignored_fields(given: Any, parsed: object, prefix: str) -> Iterator[str]:
+    """The paths of the fields that `parsed` has left out, without indexes. It raises for a refused field."""
+    if isinstance(parsed, list):
+        for index, item in enumerate(parsed):
+            if isinstance(item, Fields):
+                yield from _ignored_fields(given[index], item, f"{prefix[:-1]}[{index}].")
+    elif isinstance(parsed, Fields):
+        path = re.sub(r"\[\d+]", "[]", prefix)
+        for name, value in given.items():
+            if value is None or name == parsed.__struct_config__.tag_field:
+                continue
+            if name in parsed.__struct_fields__:
+                yield from _ignored_fields(value, getattr(parsed, name), f"{prefix}{name}.")
+            elif name not in parsed.refused:
+                yield path + name
+            elif value not in (neutral := parsed.refused[name]):
+                hint = f", or send {json.dumps(neutral[0])}" if neutral else ""
+                raise unsupported(prefix + name, f"Leave it out{hint}.")
+
+
+def tidy_messages(messages: Any) -> Any:
+    """Drops each message's null fields, and puts its role in lower case, as Ollama does."""
+    messages = without_nulls(messages)
+    for message in messages if isinstance(messages, list) else ():
+        if isinstance(message, dict) and isinstance(message.get("role"), str):
+            message["role"] = message["role"].lower()
+    return messages
 
 
 def without_nulls(value: Any) -> Any:
@@ -121,8 +145,6 @@ def _validation_error(message: str, prefix: str) -> APIError:
     """msgspec's messages read like "Expected `str`, got `int` - at `$.messages[0].name`"."""
     problem, found, place = message.rpartition(" - at `$.")
     problem, path = (problem, [place.rstrip("`")]) if found else (message, [])
-    field = re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.DOTALL)
-    if not field:
-        return invalid((prefix + ".".join(path))[:200] or "body", f"{problem:.200}.")
-    param = (prefix + ".".join([*path, field[2]]))[:200]
-    return unsupported(param) if field[1] == "contains unknown" else invalid(param, "It is required.")
+    if field := re.fullmatch(r"Object missing required field `(.*)`", problem):
+        return invalid(prefix + ".".join([*path, field[1]]), "It is required.")
+    return invalid((prefix + ".".join(path))[:200] or "body", f"{problem:.200}.")

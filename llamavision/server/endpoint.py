@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from functools import partial
 
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 import llamavision as lv
-from llamavision.server.body import Json, parse_object, read_body
+from llamavision.server.answers import Answers, Piece
+from llamavision.server.body import CLIENT_FIELDS, Json, parse_object, read_body
 from llamavision.server.errors import APIError, json_response
 from llamavision.server.middleware import STREAM_FAILURE, SUMMARY, AsgiEndpoint, cancel_on_disconnect
+from llamavision.server.models import ServedModel
 from llamavision.server.query import Query
-from llamavision.server.service import Answers, Piece, Service, Ticket
-
-# The fields by which a client may set itself apart from others at its address. Every protocol takes them.
-CLIENT_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
+from llamavision.server.service import Service, Ticket
 
 
 class Responder(ABC):
@@ -55,11 +55,14 @@ class Call:
         fields, self._fields = self._fields, {}
         return fields
 
-    async def send_json(self, value: Json) -> None:
-        await json_response(value)(self._scope, self._receive, self._send)
+    async def send(self, response: Response) -> None:
+        await response(self._scope, self._receive, self._send)
 
-    async def answer(self, query: Query, responder: Responder) -> None:
-        async with self.service.generate(self.ticket, query) as answers:
+    async def send_json(self, value: Json) -> None:
+        await self.send(json_response(value))
+
+    async def answer(self, served: ServedModel, query: Query, responder: Responder) -> None:
+        async with self.service.generate(self.ticket, served, query) as answers:
             if responder.is_streamed:
                 await self._stream(answers, responder)
             else:
@@ -100,7 +103,7 @@ def post_route(service: Service, path: str, handle: Callable[[Call], Awaitable[N
             try:
                 await cancel_on_disconnect(receive, partial(work, call))
             finally:
-                scope[SUMMARY] = _summary(ticket.usage) if ticket.usage else ""
+                scope[SUMMARY] = ticket.summary and f": {ticket.summary}"
 
     return Route(path, AsgiEndpoint(endpoint), methods=["POST"])
 
@@ -112,10 +115,3 @@ def _cache_salt(request: Request, fields: Json) -> str:
     """
     address = request.client and request.client.host, request.headers.getlist("x-forwarded-for")
     return json.dumps([*address, *map(fields.get, CLIENT_FIELDS)])
-
-
-def _summary(usage: lv.Usage) -> str:
-    return (
-        f": {usage.prompt_tokens} prompt tokens ({usage.image_tokens} image, "
-        f"{usage.cached_tokens} cached), {usage.completion_tokens} generated"
-    )

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import re
 import traceback
+from functools import lru_cache
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -12,37 +14,57 @@ import llamavision as lv
 
 log = logging.getLogger("llamavision.server")
 
+_FIELD = re.compile(r"[\w.\[\]-]{1,80}", re.ASCII)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class APIError(Exception):
-    """`code` is for programs, `param` names the field at fault, and `details` are added to the body."""
+    """`code` is for programs, `param` names the field at fault, and `details` are added to the body.
+
+    `flag` is the server's flag that would let such a request through, for the log.
+    """
 
     def __init__(
-        self, status: int, code: str, message: str, param: str | None = None, **details: int
+        self, status: int, code: str, message: str, param: str | None = None, flag: str = "", **details: int
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.param = param
+        self.flag = flag
         self.details = details
         self.headers = dict(_HEADERS.get(status, {}))
 
 
-def invalid(param: str, problem: str, code: str = "invalid_value") -> APIError:
-    return APIError(400, code, f"{param}: {problem}", param)
+def invalid(param: str, problem: str, code: str = "invalid_value", flag: str = "") -> APIError:
+    return APIError(400, code, f"{param}: {problem}", param, flag)
 
 
 def unsupported(param: str, remedy: str = "Leave it out.") -> APIError:
     return invalid(param, f"This server cannot honour it. {remedy}", "unsupported_parameter")
 
 
-def check_open(model: lv.Model) -> None:
-    """Raises a 503 if the model was closed, or was loaded before a fork. The library's message says which."""
-    try:
-        model._pipeline.engine.check_usable()
-    except lv.ModelError as error:
-        raise APIError(503, "model_closed", str(error)) from None
+def over_limit(status: int, code: str, problem: str, flag: str, param: str | None = None) -> APIError:
+    return APIError(status, code, f"{problem} The server's {flag} sets this limit.", param, flag)
+
+
+@lru_cache(maxsize=1024)
+def log_once(message: str) -> None:
+    """An app sends the same request again and again, and may hide the answer from its user."""
+    log.warning("%s", message)
+
+
+def log_ignored(what: str, name: str) -> None:
+    """The client wrote `name`, so it is logged only if it looks like a field's."""
+    log_once(f"Ignoring {what} {name}." if _FIELD.fullmatch(name) else f"Ignoring {what} with an odd name.")
+
+
+def log_refusal(error: APIError) -> None:
+    """An error's message may quote the request, so the log gets only its kind."""
+    field = re.sub(r"\[\d+]", "[]", error.param or "")
+    place = f", at {field}" if _FIELD.fullmatch(field) else ""
+    remedy = f" To allow it, see {error.flag}." if error.flag else ""
+    log_once(f"Refused a request with {error.status}, {error.code}{place}.{remedy}")
 
 
 def to_api_error(error: Exception) -> APIError:
@@ -51,7 +73,9 @@ def to_api_error(error: Exception) -> APIError:
             return error
         case lv.ContextOverflowError(needed=needed, available=available):
             code, message = "context_length_exceeded", str(error).replace("context_size", "--context-size")
-            return APIError(400, code, message, "messages", needed=needed, available=available)
+            return APIError(
+                400, code, message, "messages", "--context-size", needed=needed, available=available
+            )
         case lv.PromptError():
             return APIError(400, "invalid_value", str(error))
         case lv.ImageError():

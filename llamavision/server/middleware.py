@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import re
+import socket
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -14,10 +15,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llamavision.server import body
-from llamavision.server.errors import APIError, json_response, log, to_api_error
+from llamavision.server.errors import APIError, json_response, log, log_refusal, to_api_error
 from llamavision.server.metrics import Metrics
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::\d*)?")
+
+# No one can register a name under these, so no site can point one at this machine.
+_LOCAL_DOMAINS = (".localhost", ".local", ".internal")
 
 _DRAIN_SECONDS = 5.0
 _CLIENT_LEFT = 499  # nginx's convention
@@ -38,27 +42,26 @@ class CheckHostAndOrigin:
 
     def __init__(self, app: ASGIApp, hosts: list[str], origins: list[str]) -> None:
         self._app = app
-        self._hosts = hosts
+        own_name = socket.gethostname().lower()
+        self._hosts = ["localhost", own_name, own_name.partition(".")[0], *hosts]
         self._origins = origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             headers = Headers(scope=scope)
             host = headers.get("host", "localhost").lower()
-            if not self._allows_host(host):
+            if not self._allows_host(name := _name_in(host)):
                 message = f"This server does not answer to {host!r:.100}. Add it with --allow-host."
-                raise APIError(403, "host_not_allowed", message)
+                raise APIError(403, "host_not_allowed", message, flag=f"--allow-host {name:.100}".strip())
             if not self._allows_origin(headers, host):
                 message = "Pages from other origins may not use this server. Add yours with --allow-origin."
-                raise APIError(403, "origin_not_allowed", message)
+                raise APIError(403, "origin_not_allowed", message, flag="--allow-origin")
         await self._app(scope, receive, send)
 
-    def _allows_host(self, host: str) -> bool:
-        """Names must be listed, to stop DNS rebinding. IP addresses pass, as that attack needs a name."""
-        if not (match := _HOST.fullmatch(host)):
-            return False
-        name = match[1] or match[2]
-        return name == "localhost" or _is_address(name) or name in self._hosts or "*" in self._hosts
+    def _allows_host(self, name: str) -> bool:
+        """Public names must be listed, to stop DNS rebinding. Addresses pass, as that attack needs a name."""
+        is_listed = name in self._hosts or "*" in self._hosts
+        return bool(name) and (is_listed or name.endswith(_LOCAL_DOMAINS) or _is_address(name))
 
     def _allows_origin(self, headers: Headers, host: str) -> bool:
         origin = headers.get("origin")
@@ -79,8 +82,14 @@ class RequireKey:
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self._key):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise APIError(401, "invalid_api_key", message)
+            raise APIError(401, "invalid_api_key", message, flag="--api-key")
         await self._app(scope, receive, send)
+
+
+def _name_in(host: str) -> str:
+    """The name or address in a Host header, without its port. It is empty if the header is not valid."""
+    match = _HOST.fullmatch(host)
+    return (match[1] or match[2]) if match else ""
 
 
 def _is_address(name: str) -> bool:
@@ -123,7 +132,7 @@ class AsgiEndpoint:
 
 
 class ReportErrors:
-    """Tells the client of any error, and counts and logs each POST. The log gets nothing the client wrote."""
+    """Tells the client of any error, and counts and logs each POST, with no prompt, picture or URL."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics, error_body: ErrorBody) -> None:
         self._error_body = error_body
@@ -151,7 +160,8 @@ class ReportErrors:
         except ClientDisconnect:
             raise
         except Exception as error:
-            api_error = to_api_error(error)
+            if (api_error := to_api_error(error)).status < 500:
+                log_refusal(api_error)
             # A stream and its error's traceback refer to each other, which would keep the pictures alive.
             error.__traceback__ = None
             await exchange.drain()

@@ -2,15 +2,19 @@
 
 import threading
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import llamavision as lv
 from llamavision._cancellation import poll, stepping_aside
+from llamavision._profiles import Profile
 from llamavision.errors import PixelLimitError
-from llamavision.server.body import Limits, raise_with
-from llamavision.server.errors import APIError, invalid
+from llamavision.server.body import Limits
+from llamavision.server.errors import invalid, over_limit
 
 FETCH_SECONDS = 30.0
+
+# For a model whose file recommends no temperature. The makers of Qwen3 and of DeepSeek-R1 both advise these.
+_REASONING_SAMPLING: lv.Options = {"temperature": 0.6, "top_p": 0.95}
 
 # Decoding a video may take a minute. Its request gives up its turn to be prepared meanwhile, so that requests
 # with pictures and text do not wait. This semaphore limits how many videos are decoded at once.
@@ -41,6 +45,20 @@ class Query:
     @property
     def parts(self) -> list[Any]:
         return [part for message in self.messages for part in message["content"]]
+
+    def thinks(self, by_default: bool) -> bool:
+        return by_default if self.thinking is None else self.thinking
+
+    def options_for(self, profile: Profile) -> lv.Options:
+        """While a model reasons, its makers' sampling settings fill in those that the request leaves out.
+
+        Reasoning that always takes the likeliest token tends to loop.
+        """
+        given = cast(lv.Options, {name: value for name, value in self.options.items() if value is not None})
+        if not (profile.can_think and self.thinks(profile.thinks_by_default)):
+            return given
+        makers = profile.makers_sampling
+        return (makers if "temperature" in makers else _REASONING_SAMPLING | makers) | given
 
 
 def text_part(text: str) -> dict[str, str]:
@@ -75,6 +93,20 @@ class AttachmentReader:
         """Decoding is slow, so call this on the thread that prepares the request, not on the event loop."""
         return list(map(self._decode, self._attachments))
 
+    def check_pictures(self) -> list[lv.ImageSource]:
+        """Counts each one-page document against the limits, and leaves the decoding to the embedder.
+
+        A picture is given as its file, because the embedder decodes a large JPEG at a fraction of its size.
+        """
+        pictures: list[lv.ImageSource] = []
+        for attachment in self._attachments:
+            source, document = attachment.source, cast(lv.Document, self._decode(attachment))
+            if len(document) > 1:
+                problem = f"It has {len(document):,} pages, and a vector is for one. Send each by itself."
+                raise invalid(attachment.param, problem, "invalid_image")
+            pictures.append(document[0] if document.format == "PDF" else source)
+        return pictures
+
     def _decode(self, attachment: Attachment) -> lv.ImageLike:
         """Also clears the attachment's source, which may be large, so that its memory is freed."""
         source, attachment.source = attachment.source, b""
@@ -87,8 +119,16 @@ class AttachmentReader:
             self._pixels_left -= pixels.size // 3
             return pixels
         except lv.ImageError as error:
-            advice = f" {raise_with('max_pixels')}" if isinstance(error, PixelLimitError) else ""
-            raise invalid(attachment.param, f"{error}{advice}", "invalid_image") from None
+            if isinstance(error, PixelLimitError):
+                problem = f"{attachment.param}: {error}{self._counted_so_far()}"
+                raise over_limit(400, "invalid_image", problem, "--max-pixels", attachment.param) from None
+            raise invalid(attachment.param, str(error), "invalid_image") from None
+
+    def _counted_so_far(self) -> str:
+        limit = self._limits.max_pixels
+        if not (used := limit - self._pixels_left):
+            return ""
+        return f" The pictures before it take {used:,} of the {limit:,} pixels that a request may have."
 
     def _open_video(self, source: str | bytes, keywords: dict[str, Any]) -> lv.Clip:
         with stepping_aside():
@@ -115,7 +155,7 @@ class AttachmentReader:
         self._n_images += n_more
         if self._n_images > (limit := self._limits.max_images):
             problem = f"The request holds {self._n_images} images, pages or frames, and the limit is {limit}."
-            raise APIError(400, "too_many_images", f"{problem} {raise_with('max_images')}", "messages")
+            raise over_limit(400, "too_many_images", problem, "--max-images", "messages")
 
     async def _fetch(self, url: str, param: str) -> bytes:
         try:
@@ -125,11 +165,9 @@ class AttachmentReader:
         except lv.FetchError as error:
             if error.reason == "size":
                 problem = f"{param}: With this image the request is over the limit on its size."
-                raise APIError(
-                    413, "request_too_large", f"{problem} {raise_with('max_body_bytes')}", param
-                ) from None
+                raise over_limit(413, "request_too_large", problem, "--max-body-bytes", param) from None
             if error.reason == "host":
                 problem = f"{error} Send a data URL, or list the host with --image-host."
-                raise invalid(param, problem, "image_host_not_allowed") from None
+                raise invalid(param, problem, "image_host_not_allowed", "--image-host") from None
             problem = f'{error} Send a data URL, like "data:image/png;base64,...".'
             raise invalid(param, problem, "invalid_image") from None

@@ -1,21 +1,27 @@
-"""What every protocol needs: admission, preparing within the limits, generating, and metrics."""
+"""What every protocol needs: admission, a loaded model, and answers or vectors within the limits."""
 
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import asdict, dataclass
 from functools import cache, partial
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
+
+import anyio
 
 import llamavision as lv
-from llamavision._requests.handle import start
+from llamavision._profiles import Loaded, Profile
+from llamavision._requests.handle import in_thread, start
 from llamavision._tasks.ask import Ask
 from llamavision._tasks.encode import Prepare
 from llamavision._tasks.extract.extractor import Extract
 from llamavision._tasks.extract.pinning import Pin
-from llamavision._tasks.task import Compute
-from llamavision.server.body import Limits, raise_with
-from llamavision.server.errors import APIError, check_open, invalid
+from llamavision.server.answers import Answers, total_usage
+from llamavision.server.body import Limits
+from llamavision.server.errors import APIError, over_limit
 from llamavision.server.metrics import Metrics
+from llamavision.server.models import ServedModel
+from llamavision.server.pool import Pool
 from llamavision.server.query import Attachment, AttachmentReader, Query
 
 Result = TypeVar("Result")
@@ -24,9 +30,9 @@ Result = TypeVar("Result")
 # Prose has about 4 characters a token.
 _MAX_CHARACTERS_PER_TOKEN = 16
 _MIN_TEXT_LIMIT = 1_000_000
+# How many requests may read their files at once, of those that have no model to prepare them.
+_N_READERS = 4
 
-# A tool call is only ever sent whole. Given half of its arguments, LangChain would mend the call and run it.
-Event: TypeAlias = lv.ReasoningEvent | lv.TextEvent | lv.ToolCallEvent | lv.Reply
 _MessageReader: TypeAlias = Callable[[], list[dict[str, Any]]]
 
 
@@ -37,20 +43,27 @@ class Ticket:
     places: int = 1  # one for each answer
     body_bytes: int = 0
     cache_salt: str = ""
-    usage: lv.Usage | None = None
+    load_seconds: float = 0.0  # how long it waited for its model to be loaded
+    summary: str = ""  # for the log
 
 
 class Service:
     def __init__(
-        self, model: lv.Model, name: str, limits: Limits, image_hosts: list[str], locale: str | None
+        self,
+        models: Sequence[ServedModel],
+        limits: Limits,
+        max_memory_gib: float | None,
+        image_hosts: list[str],
+        locale: str | None,
     ) -> None:
-        self.model = model
-        self.name = name
+        self.models = models
         self.limits = limits
-        self.metrics = Metrics(model)
+        self.metrics = Metrics(models)
+        self.pool = Pool(models, max_memory_gib, self.metrics)
         self._hosts = image_hosts
         self._locale = locale
         self._tickets: set[Ticket] = set()
+        self._readers = anyio.Semaphore(_N_READERS)
         self.metrics.pending.set_function(self._n_pending)
 
     @contextmanager
@@ -59,56 +72,80 @@ class Service:
         self._tickets.add(ticket := Ticket())
         try:
             yield ticket
-        except lv.ModelError:
-            check_open(self.model)
-            raise
         finally:
             self.release(ticket)
 
     def release(self, ticket: Ticket) -> None:
         self._tickets.discard(ticket)
 
-    async def decode(
-        self, ticket: Ticket, attachments: list[Attachment], use: Callable[[list[lv.ImageLike]], Result]
-    ) -> Result:
-        """Reads the attachments, and calls `use` with them on the same thread."""
-        reader = await self._fetch(ticket, attachments)
-        return await start(
-            self.model._pipeline, Compute(lambda context: context.finish(use(reader.decode())))
-        )
+    @asynccontextmanager
+    async def use(self, ticket: Ticket, served: ServedModel) -> AsyncIterator[Loaded]:
+        started = time.perf_counter()
+        async with self.pool.use(served) as loaded:
+            ticket.load_seconds = time.perf_counter() - started
+            yield loaded
 
-    async def prepare(self, ticket: Ticket, query: Query) -> lv.Prompt:
-        build = partial(self._build, query, await self._messages(ticket, query))
-        return await start(self.model._pipeline, Prepare.parse({}), build)
+    async def read(
+        self, ticket: Ticket, attachments: list[Attachment], read: Callable[[AttachmentReader], Result]
+    ) -> Result:
+        """Fetches the attachments, and calls the slow `read` on another thread."""
+        reader = await self._fetch(ticket, attachments)
+        async with self._readers:
+            return await in_thread(lambda _: read(reader))
+
+    async def prepare(self, ticket: Ticket, served: ServedModel, query: Query) -> lv.Prompt:
+        read_messages = await self._messages(ticket, served.profile, query)
+        async with self.use(ticket, served) as model:
+            assert isinstance(model, lv.Model)
+            return await start(
+                model._pipeline, Prepare.parse({}), partial(_build, model, query, read_messages)
+            )
 
     @asynccontextmanager
-    async def generate(self, ticket: Ticket, query: Query) -> AsyncIterator["Answers"]:
+    async def generate(self, ticket: Ticket, served: ServedModel, query: Query) -> AsyncIterator[Answers]:
         """Leaving the block cancels the answers that are unfinished, and records them all in the metrics."""
         self._widen(ticket, query.n_answers)
-        read_messages, task = await self._messages(ticket, query), self._task(ticket, query)
-        if self._asks_field_by_field(query):
-            read_messages = cache(read_messages)
-            task = await self._with_fields_pinned(ticket, query, task, read_messages)
-        # The prompt is cached, so that several answers share it.
-        answers = Answers(
-            self.model, cache(partial(self._build, query, read_messages)), task, query.n_answers
+        read_messages = await self._messages(ticket, served.profile, query)
+        # The options are checked first, so that a bad request makes no model load or unload.
+        task = self._task(ticket, served.profile, query)
+        async with self.use(ticket, served) as model:
+            assert isinstance(model, lv.Model)
+            if model.page_format == "doctags":
+                # DocTags are control tokens. A preset of docling's asks to skip them, which loses the markup.
+                task = task.with_params(skip_special_tokens=False)
+            if _asks_field_by_field(model, query):
+                read_messages = cache(read_messages)
+                task = await self._with_fields_pinned(model, query, task, read_messages)
+            # The prompt is cached, so that several answers share it.
+            answers = Answers(
+                model, cache(partial(_build, model, query, read_messages)), task, query.n_answers
+            )
+            del read_messages  # only `answers` may keep the pictures
+            try:
+                yield answers
+            finally:
+                if replies := await answers.close():
+                    self._record(ticket, served, replies)
+
+    def _record(self, ticket: Ticket, served: ServedModel, replies: list[lv.Reply]) -> None:
+        usage, metrics = total_usage(replies), self.metrics
+        ticket.summary = (
+            f"{served.name}, {usage.prompt_tokens} prompt tokens ({usage.image_tokens} image, "
+            f"{usage.cached_tokens} cached), {usage.completion_tokens} generated"
         )
-        del read_messages  # only `answers` may keep the pictures
-        try:
-            yield answers
-        finally:
-            if replies := await answers.close():
-                ticket.usage = total_usage(replies)
-                self.metrics.record(ticket.usage, replies)
+        metrics.count_tokens(served, asdict(usage))
+        if all(reply.finish_reason != "cancelled" for reply in replies):
+            metrics.first_token.labels(served.name).observe(replies[0].timings.first_token)
+            metrics.request_time.labels(served.name).observe(max(reply.timings.total for reply in replies))
 
     async def _fetch(self, ticket: Ticket, attachments: list[Attachment]) -> AttachmentReader:
         reader = AttachmentReader(self.limits, self._hosts, attachments, ticket.body_bytes)
         await reader.fetch()
         return reader
 
-    async def _messages(self, ticket: Ticket, query: Query) -> _MessageReader:
+    async def _messages(self, ticket: Ticket, profile: Profile, query: Query) -> _MessageReader:
         """Fetches the attachments. The function that decodes them is called when the request has its turn."""
-        self._check_length(query)
+        _check_length(profile, query)
         reader = await self._fetch(ticket, [part for part in query.parts if isinstance(part, Attachment)])
 
         def read() -> list[dict[str, Any]]:
@@ -125,41 +162,23 @@ class Service:
 
         return read
 
-    def _build(self, query: Query, read_messages: _MessageReader) -> lv.Prompt:
-        shaping = {"thinking": self._thinks(query), "template_variables": query.template_variables}
-        task = Prepare.parse({**shaping, "tools": _tools(query), "schema": query.options.get("schema")})
-        return task.build(self.model._pipeline, task.read(self.model._pipeline, read_messages(), ()))
-
-    def _asks_field_by_field(self, query: Query) -> bool:
-        """Whether this is a request for JSON about pictures, to a model that cannot follow a schema."""
-        if query.options.get("schema") is None or self.model._pipeline.builder.family.follows_schemas:
-            return False
-        has_pictures = any(isinstance(part, Attachment) for part in query.parts)
-        return has_pictures and query.messages[-1]["role"] == "user" and not _tools(query)
-
     async def _with_fields_pinned(
-        self, ticket: Ticket, query: Query, task: Ask, read_messages: _MessageReader
+        self, model: lv.Model, query: Query, task: Ask, read_messages: _MessageReader
     ) -> Ask:
         settings = {
             "max_tokens": task.params.max_tokens,
             "template_variables": query.template_variables,
-            "cache_salt": ticket.cache_salt,
+            "cache_salt": task.params.cache_salt,
         }
         extract = Extract.parse(task.params.schema, settings, self._locale, "--locale to the server")
         try:
-            pinned = await start(self.model._pipeline, Pin(extract.params, extract, read_messages))
+            pinned = await start(model._pipeline, Pin(extract.params, extract, read_messages))
         except lv.IncompleteError as error:
             raise APIError(422, "unread_field", str(error)) from None
         return task.with_params(schema=pinned) if pinned else task
 
-    def _thinks(self, query: Query) -> bool:
-        return self.model.thinks_by_default if query.thinking is None else query.thinking
-
-    def _task(self, ticket: Ticket, query: Query) -> Ask:
-        options = query.options | {"cache_salt": ticket.cache_salt}
-        if self.model.page_format == "doctags":
-            # DocTags are control tokens. One of docling's presets asks to skip them, which loses the markup.
-            options["skip_special_tokens"] = False
+    def _task(self, ticket: Ticket, profile: Profile, query: Query) -> Ask:
+        options = query.options_for(profile) | {"cache_salt": ticket.cache_salt}
         task, cap = Ask.parse(options), self.limits.max_tokens
         # The cap is set after parsing, so that a loop is still stopped if the client named no limit.
         return task.with_params(max_tokens=min(cap, task.params.max_tokens or cap)) if cap else task
@@ -170,92 +189,41 @@ class Service:
     def _check_room(self, places: int) -> None:
         if self._n_pending() + places > self.limits.max_pending:
             problem = f"The server is at its limit of {self.limits.max_pending} requests. Try again later."
-            raise APIError(429, "server_busy", f"{problem} {raise_with('max_pending')}")
+            raise over_limit(429, "server_busy", problem, "--max-pending")
 
     def _widen(self, ticket: Ticket, places: int) -> None:
         if places > self.limits.max_pending:
-            problem = f"Each answer counts as a request, and the limit is {self.limits.max_pending}."
-            raise invalid("n", f"{problem} {raise_with('max_pending')}")
+            problem = f"n: Each answer counts as a request, and the limit is {self.limits.max_pending}."
+            raise over_limit(400, "invalid_value", problem, "--max-pending", "n")
         self._check_room(places - ticket.places)
         ticket.places = places
 
-    def _check_length(self, query: Query) -> None:
-        length = sum(len(part["text"]) for part in query.parts if not isinstance(part, Attachment))
-        length += sum(len(message.get("reasoning_content") or "") for message in query.messages)
-        limit = max(_MIN_TEXT_LIMIT, _MAX_CHARACTERS_PER_TOKEN * self.model.context_size)
-        if length > limit:
-            problem = f"The messages hold {length:,} characters, and the limit is {limit:,}."
-            raise APIError(413, "request_too_large", f"{problem} It grows with --context-size.", "messages")
+
+def _check_length(profile: Profile, query: Query) -> None:
+    length = sum(len(part["text"]) for part in query.parts if not isinstance(part, Attachment))
+    length += sum(len(message.get("reasoning_content") or "") for message in query.messages)
+    limit = max(_MIN_TEXT_LIMIT, _MAX_CHARACTERS_PER_TOKEN * profile.context_size)
+    if length > limit:
+        problem = f"The messages hold {length:,} characters, and the limit is {limit:,}."
+        raise over_limit(413, "request_too_large", problem, "--context-size", "messages")
 
 
-@dataclass(frozen=True)
-class Piece:
-    index: int  # which of the request's answers this piece belongs to
-    event: Event  # an answer's last piece is its Reply
-    logprobs: Sequence[lv.TokenLogprob]  # of the tokens since this answer's previous piece
+def _build(model: lv.Model, query: Query, read_messages: _MessageReader) -> lv.Prompt:
+    shaping = {
+        "thinking": query.thinks(model.thinks_by_default),
+        "template_variables": query.template_variables,
+    }
+    task = Prepare.parse({**shaping, "tools": _tools(query), "schema": query.options.get("schema")})
+    return task.build(model._pipeline, task.read(model._pipeline, read_messages(), ()))
 
 
-class Answers:
-    def __init__(self, model: lv.Model, build: Callable[[], lv.Prompt], task: Ask, count: int) -> None:
-        self._model = model
-        self._build = build
-        self._task = task
-        self._count = count
-        self._streams: list[lv.Stream] = []
-
-    async def pieces(self) -> AsyncIterator[Piece]:
-        """Interleaves the answers. The first answer begins alone, so that the others reuse its prompt."""
-        running = [self._pieces(0, self._start())]
-        piece = await anext(running[0])
-        running += [self._pieces(index, self._start()) for index in range(1, self._count)]
-        yield piece
-        while running:
-            if next_piece := await anext(answer := running.pop(0), None):
-                running.append(answer)
-                yield next_piece
-
-    async def replies(self) -> list[lv.Reply]:
-        if self._count == 1:  # awaiting the reply alone avoids waking the event loop for each piece
-            return [await self._start()]
-        ends = {piece.index: piece.event async for piece in self.pieces()}
-        return [cast(lv.Reply, ends[index]) for index in range(self._count)]
-
-    async def close(self) -> list[lv.Reply]:
-        """Cancels the unfinished answers. Returns the reply of each answer that did not fail."""
-        replies = []
-        for stream in self._streams:
-            stream.close()
-        for stream in self._streams:
-            with suppress(lv.Error, APIError):
-                replies.append(await stream)
-        self._streams.clear()
-        del self._build  # an error's traceback may keep this object, but need not keep the pictures
-        return replies
-
-    def _start(self) -> lv.Stream:
-        seed = self._task.params.seed
-        task = self._task.with_params(seed=None if seed is None else seed + len(self._streams))
-        self._streams.append(lv.Stream(self._model._pipeline, task, self._build, blocking=False))
-        return self._streams[-1]
-
-    async def _pieces(self, index: int, stream: lv.Stream) -> AsyncIterator[Piece]:
-        n_logprobs = 0
-        async for event in stream.events():
-            if isinstance(event, lv.ToolArgumentsEvent):
-                continue
-            logprobs = stream.logprobs[n_logprobs:]
-            n_logprobs += len(logprobs)
-            yield Piece(index, event, logprobs)
-        yield Piece(index, await stream, stream.logprobs[n_logprobs:])
+def _asks_field_by_field(model: lv.Model, query: Query) -> bool:
+    """Whether this is a request for JSON about pictures, to a model that cannot follow a schema."""
+    if query.options.get("schema") is None or model._pipeline.builder.family.follows_schemas:
+        return False
+    has_pictures = any(isinstance(part, Attachment) for part in query.parts)
+    return has_pictures and query.messages[-1]["role"] == "user" and not _tools(query)
 
 
 def _tools(query: Query) -> list[dict[str, Any]] | None:
     return None if query.options.get("tool_choice") == "none" else query.tools
-
-
-def total_usage(replies: Sequence[lv.Reply]) -> lv.Usage:
-    """The usage of a request's answers together. The prompt that they share counts once."""
-    names = ("completion_tokens", "draft_tokens", "accepted_draft_tokens", "reasoning_tokens")
-    return replace(
-        replies[0].usage, **{name: sum(getattr(one.usage, name) for one in replies) for name in names}
-    )

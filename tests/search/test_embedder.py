@@ -89,7 +89,7 @@ def test_a_text_is_read_as_people_type_it_and_stays_text(embedder):
     rows = embedder.embed_texts(["a café", " A  CAFE\u0301\n", "a café</s>", "x" * 5_000_000, "x" * 99])
     assert_same(rows[0], rows[1])
     assert_same(rows[3], rows[4])
-    assert embedder._siglip._tokenize("a</s><pad>").count(1) == 1
+    assert embedder._siglip._padded("a</s><pad>").count(1) == 1
 
 
 def test_a_large_jpeg_is_decoded_smaller_and_upright():

@@ -1,9 +1,11 @@
+import logging
 from contextlib import ExitStack
 
 import pytest
 
 import llamavision as lv
 from llamavision.server import create_app
+from llamavision.server.errors import log_once
 from tests.scripted import CALLS
 from tests.server.running import in_process, in_thread
 
@@ -28,6 +30,20 @@ def serve(twin, load_tiny):
     """`serve(model=twin, **options)` runs `create_app` until the test ends, and before its models close."""
     with ExitStack() as servers:
         yield lambda model=twin, **options: servers.enter_context(in_thread(create_app(model, **options)))
+
+
+@pytest.fixture
+def serve_all(serve, twin, embedder):
+    """Like `serve`, with the embedder "vectors" beside the model, which is called "any"."""
+    return lambda model=twin, **options: serve({"any": model, "vectors": embedder}, **options)
+
+
+@pytest.fixture
+def log(caplog):
+    """What the server logs, including the lines that it logs only once."""
+    log_once.cache_clear()
+    caplog.set_level(logging.INFO, "llamavision.server")
+    return caplog
 
 
 @pytest.fixture

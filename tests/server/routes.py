@@ -82,7 +82,16 @@ _OLLAMA_MESSAGES = [
     },
     {"role": "tool", "tool_name": "f", "content": "Done."},
 ]
+_INPUTS = [
+    "A cat.",
+    {"text": "A dog."},
+    data_url(PICTURE),
+    {"image": encoded(PICTURE)},
+    _CHAT["messages"][1]["content"][0],
+]
+_EMBED = {"model": "vectors", "input": _INPUTS, "truncate": True, "dimensions": 0}
 
+# These need a server that has the model "any" and the embedder "vectors".
 VALID = {
     CHAT: _CHAT,
     COUNT: _CHAT,
@@ -91,6 +100,10 @@ VALID = {
     "/api/chat": _OLLAMA | {"messages": _OLLAMA_MESSAGES, "tools": _CHAT["tools"]},
     "/api/generate": _OLLAMA | {"prompt": "What?", "system": "Be brief.", "images": [encoded(PICTURE)]},
     "/api/show": {"model": "any"},
+    "/api/pull": {"model": "any", "stream": False},
+    "/v1/embeddings": _EMBED | {"encoding_format": "base64"},
+    "/api/embed": _EMBED,
+    "/api/embeddings": {"model": "vectors", "prompt": data_url(PICTURE)},
     "/page/preview": {"file": data_url(PICTURE)},
 }
 # For the routes that generate. These run until they are stopped.

@@ -88,9 +88,12 @@ class Server:
         return self.http.post(CHAT, json={"messages": messages, "max_tokens": 2} | fields, headers=headers)
 
     def metric(self, name, **labels):
+        """The sum of the metric's samples that have these labels."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
-        return sum(s.value for s in samples if (s.name, s.labels) == (f"llamavision_{name}", labels))
+        return sum(
+            s.value for s in samples if s.name == f"llamavision_{name}" and labels.items() <= s.labels.items()
+        )
 
     def send_raw(self, body, *headers, length=None, route=CHAT):
         """A connection that has sent a request, whole or in part."""

@@ -19,13 +19,33 @@ def test_it_listens_on_loopback_only(server):
     assert [c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
 
 
-@pytest.mark.parametrize("host", ["localhost:8000", "LocalHost.", "127.0.0.1", "[::1]:8000", "192.0.2.7:80"])
-def test_localhost_and_addresses_are_known_hosts(server, host):
+@pytest.mark.parametrize(
+    "host",
+    [
+        "localhost:8000",
+        "LocalHost.",
+        "a.localhost",
+        "Jetson.local.",
+        "127.0.0.1",
+        "[::1]:8000",
+        "192.0.2.7:80",
+    ],
+)
+def test_local_names_and_addresses_are_known_hosts(server, host):
     assert server.ask(headers={"host": host}).status_code == 200
 
 
 @pytest.mark.parametrize(
-    "host", ["other.test", "localhost.other.test", "127.0.0.1.other.test:80", "other.test@localhost", ""]
+    "host",
+    [
+        "other.test",
+        "localhost.other.test",
+        "a.local.other.test",
+        "notlocal",
+        "127.0.0.1.other.test:80",
+        "other.test@localhost",
+        "",
+    ],
 )
 def test_a_rebound_name_gets_nothing(server, host):
     # To the browser, a rebound page and the server are of one origin.
@@ -69,15 +89,11 @@ def test_a_listed_origin_can_read_answers_and_errors(serve):
     refusal(server.ask(headers={"origin": "http://app.test", "authorization": "Bearer k"}), 403)
 
 
-@pytest.mark.parametrize(
-    "kind", ["text/plain", "application/x-www-form-urlencoded", "text/plain;application/json", ""]
-)
-def test_posts_that_a_form_could_make_are_refused(server, kind):
-    refusal(server.ask(headers={"content-type": kind}), 415)
-
-
-def test_json_may_name_its_charset(server):
-    assert server.ask(headers={"content-type": "Application/JSON; charset=utf-8"}).status_code == 200
+@pytest.mark.parametrize("kind", ["text/plain", "application/x-www-form-urlencoded", ""])
+def test_another_sites_form_is_refused_by_its_origin(server, kind):
+    assert server.ask(headers={"content-type": kind}).status_code == 200
+    for origin in ("https://other.test", "null"):
+        refusal(server.ask(headers={"content-type": kind, "origin": origin}), 403)
 
 
 def test_the_key_guards_every_route_but_the_page_and_health(serve, twin):
@@ -91,15 +107,7 @@ def test_the_key_guards_every_route_but_the_page_and_health(serve, twin):
         assert (
             server.http.request(method, path, headers={"authorization": "bearer sesame"}).status_code != 401
         )
-    assert open_routes == {
-        "/",
-        "/page.css",
-        "/page.js",
-        "/server.js",
-        "/transcript.js",
-        "/webcam.js",
-        "/health",
-    }
+    assert {path for path in open_routes if not path.endswith(".js")} == {"/", "/page.css", "/health"}
 
 
 @pytest.mark.parametrize(
@@ -112,6 +120,8 @@ def test_the_key_guards_every_route_but_the_page_and_health(serve, twin):
         {"allowed_hosts": ["vision.test:80"]},
         {"allowed_origins": ["app.test"]},
         {"max_pending": 0},
+        {"max_memory_gib": 0},
+        {"max_memory_gib": float("nan")},
     ],
     ids=str,
 )

@@ -377,8 +377,7 @@ def test_karakeep_sends_no_temperature_and_reasoning_is_sampled(serve, tmp_path,
     assert reasoning(seed=1) == own.reasoning
 
 
-@pytest.mark.parametrize("text", ["a cat", PASSAGE], ids=["note", "page"])
-def test_karakeep_embeds_a_bookmark(several, embedder, text):
-    """Its workers/embeddingsWorker.ts sends up to 3,000 characters of a page, and cannot ask to truncate."""
-    answer = post(several, "/v1/embeddings", model="vectors", input=[text], encoding_format="float").json()
-    assert np.allclose([one["embedding"] for one in answer["data"]], embedder.embed_texts([text]), atol=1e-6)
+def test_karakeep_embeds_a_note(several, embedder):
+    """The request comes from workers/embeddingsWorker.ts."""
+    answer = post(several, "/v1/embeddings", model="vectors", input=TEXTS, encoding_format="float").json()
+    assert np.allclose([one["embedding"] for one in answer["data"]], embedder.embed_texts(TEXTS), atol=1e-6)

@@ -109,11 +109,12 @@ def test_a_refused_client_has_time_to_send_the_rest_and_ask_again(twin, impatien
 
 
 def test_a_slow_reader_gets_its_whole_answer(twin, impatient):
-    name = "x" * 20_000_000  # more than the socket's buffers hold
-    with running(twin, name=name) as server, server.send_raw(BODY) as client:
+    echoed = {"note": "x" * 20_000_000}  # more than the socket's buffers hold
+    body = json.dumps({"input": "Hello", "max_output_tokens": 1, "metadata": echoed}).encode()
+    with running(twin) as server, server.send_raw(body, route="/v1/responses") as client:
         wait_until(lambda: server.metric("requests_total", status="200") == 1)
         let_the_header_time_pass(server)
-        assert answer(client)[1]["model"] == name
+        assert answer(client)[1]["metadata"] == echoed
 
 
 def limit_files(server, count):

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
+from llamavision._core.cores import CoreClaim
 from llamavision.server import body as limits
 from llamavision.server import create_app
 from tests.documents.samples import endless, helpers
@@ -25,8 +26,8 @@ def test_no_route_is_left_out_of_these_tests(twin):
 
 
 @every_route
-def test_access_rules(serve, route):
-    server = serve(api_key="sesame")
+def test_access_rules(serve_all, route):
+    server = serve_all(api_key="sesame")
 
     def post(**headers):
         return server.http.post(
@@ -37,18 +38,17 @@ def test_access_rules(serve, route):
     assert "key" in error_of(post(authorization=""), 401)
     assert "--allow-host" in error_of(post(host="other.test"), 403)
     assert "--allow-origin" in error_of(post(origin="https://other.test"), 403)
-    assert "JSON" in error_of(post(**{"content-type": "text/plain"}), 415)
 
 
 @every_route
-def test_each_limits_error_names_its_flag(serve, load_tiny, route):
+def test_each_limits_error_names_its_flag(serve_all, load_tiny, route):
     def refused(status, *model, **limit):
-        return error_of(serve(*model, **limit).http.post(route, json=VALID[route]), status)
+        return error_of(serve_all(*model, **limit).http.post(route, json=VALID[route]), status)
 
     assert "--max-body-bytes" in refused(413, max_body_bytes=10)
-    if route != "/api/show":
+    if route not in ("/api/show", "/api/pull"):
         assert "--max-pixels" in refused(400, max_pixels=63)
-    if route.startswith(RESPONSES):
+    if route.startswith(RESPONSES) or route in ("/v1/embeddings", "/api/embed"):
         assert "--max-images" in refused(400, max_images=2)
     if route in NEVER_ENDING:
         assert "--context-size" in refused(400, load_tiny(context_size=16))
@@ -106,17 +106,31 @@ def is_busy(helper):
     return False
 
 
-@pytest.mark.parametrize("route", [COUNT, f"{RESPONSES}/input_tokens", "/page/preview"])
-def test_a_client_that_leaves_cancels_the_drawing_of_its_page(serve, route):
-    server, file = serve(), encoded(endless())
+@pytest.mark.parametrize(
+    "route", [COUNT, f"{RESPONSES}/input_tokens", "/page/preview", "/v1/embeddings", "/api/embed"]
+)
+def test_a_client_that_leaves_cancels_the_drawing_of_its_page(serve_all, route):
+    server, file = serve_all(), encoded(endless())
     body = {
         COUNT: {"messages": [{"role": "user", "content": [{"type": "file", "file": {"file_data": file}}]}]},
         "/page/preview": {"file": file},
+        **{route: {"input": {"image": file}} for route in ("/v1/embeddings", "/api/embed")},
     }.get(route, {"input": [{"role": "user", "content": [{"type": "input_file", "file_data": file}]}]})
     with server.send_raw(json.dumps(body).encode(), route=route):
         wait_until(lambda: any(map(is_busy, helpers())))
     wait_until(lambda: server.metric("requests_total", status="499") == 1, seconds=20)
     assert server.metric("pending_requests") == 0
+
+
+@pytest.mark.parametrize("route", ["/v1/embeddings", "/api/embed", "/api/embeddings"])
+def test_a_client_that_leaves_gives_up_its_wait_for_the_embedder(serve_all, route):
+    server = serve_all()
+    with CoreClaim(1, lambda: False).turn():  # as when another model has every core
+        with server.send_raw(json.dumps(VALID[route]).encode(), route=route):
+            wait_until(lambda: server.metric("model_requests", model="vectors") == 1)
+        wait_until(lambda: server.metric("requests_total", status="499") == 1)
+        assert server.metric("pending_requests") == server.metric("model_requests") == 0
+    assert server.http.post(route, json=VALID[route]).status_code == 200
 
 
 @pytest.mark.parametrize("route", NEVER_ENDING)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.cases import DEPTH
 from tests.server.routes import PICTURE, VALID, error_of
-from tests.server.running import CHAT, data_url
+from tests.server.running import CHAT, data_url, in_process
 
 WORDS = [
     "type",
@@ -82,6 +82,14 @@ def bodies(draw, valid):
     return body
 
 
+@pytest.fixture(scope="module")
+def server(tiny_files, tiny_embedder_file):
+    models = ["--name", "any", "-m", str(tiny_embedder_file()), "--name", "vectors"]
+    with in_process(tiny_files(), *models, "--context-size", "4096") as running:
+        yield running
+        assert "Traceback" not in running.log.read_text()
+
+
 @pytest.mark.fuzz
 @pytest.mark.parametrize("route", VALID)
 def test_no_malformed_request_gets_a_500(server, route):
@@ -100,8 +108,8 @@ def test_no_malformed_request_gets_a_500(server, route):
         statuses.add(response.status_code)
         assert "The server failed" not in response.text
         if response.status_code != 200:
-            error_of(response, 400)
+            error_of(response, 404 if "This server has" in response.text else 400)
 
     post()
-    assert statuses == {200, 400}
+    assert statuses - {404} == {200, 400}
     assert server.http.post(route, json=VALID[route]).status_code == 200

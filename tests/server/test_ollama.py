@@ -130,7 +130,7 @@ def test_the_model_is_listed_and_described(server, twin, serve, load_tiny, calle
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"options": {"mirostat": 2}}, "options.mirostat"),
+        ({"options": {"typical_p": 0.5}}, "options.typical_p"),
         ({"options": {"temperature": -1}}, "options.temperature"),
         ({"context": [1, 2]}, "context"),
         ({"raw": True}, "raw"),

@@ -13,9 +13,9 @@ import llamavision as lv
 from llamavision.server import create_app
 from tests.documents.samples import numbered
 from tests.media.samples import quarters, saved
-from tests.pictures import CAT, COFFEE
+from tests.pictures import CAT, COFFEE, noise
 from tests.server.browser import ask, attach, chromium, figure, find_chromium
-from tests.server.running import encoded, in_process, in_thread, wait_until
+from tests.server.running import encoded, in_process, in_thread, png, wait_until
 
 pytestmark = [
     pytest.mark.browser,
@@ -66,6 +66,29 @@ def open_page(page, server, *files):
 
 def tray(page):
     return page.locator("#tray li")
+
+
+def hold(page, pattern):
+    """Keeps the page's requests to such an address waiting. The function that it returns lets them go."""
+    held = []
+    page.route(pattern, lambda route: held.append(route))
+
+    def release():
+        wait_until(lambda: page.title() and held)  # routes are handled only during a call to the page
+        held[0].continue_()
+        page.unroute(pattern)
+
+    return release
+
+
+def ask_and_see_request(page, question):
+    with page.expect_request("**/completions") as request:
+        ask(page, question)
+    return request.value.post_data_json
+
+
+def parts(message):
+    return [part.get("text", part["type"]) for part in message["content"]]
 
 
 def test_a_conversation_remembers_its_turns_and_needs_no_other_site(page, twin):
@@ -159,13 +182,11 @@ def test_a_text_file_is_named_and_the_good_picture_stays(page, server):
 def test_a_question_waits_for_its_file_and_does_not_go_without_it(page, server):
     open_page(page, server, CAT)
     expect(tray(page)).to_have_count(1)
-    held = []
-    page.route("**/preview", lambda route: held.append(route))
+    release = hold(page, "**/preview")
     page.evaluate(GIVE_FILE, ["drop", encoded(b"Buy milk.")])
     page.click("#ask")
     expect(page.locator("#webcam")).to_be_disabled()
-    wait_until(lambda: page.title() and held)  # routes are handled only during a call to the page
-    held[0].continue_()
+    release()
     expect(page.get_by_role("alert")).to_contain_text("a.png was not added")
     expect(page.locator("#ask")).to_be_enabled()
     assert page.locator("article").count() == 0
@@ -193,10 +214,8 @@ def test_nothing_is_asked_with_no_picture_or_from_the_key_field(page, serve):
     page.click("#ask")
     expect(page.get_by_role("alert")).to_have_text("Add a picture or a PDF first.")
     assert page.locator("article").count() == 0
-    assert (
-        "completion_tokens_total 0.0"
-        in server.http.get("/metrics", headers={"authorization": "Bearer sesame"}).text
-    )
+    server.http.headers["authorization"] = "Bearer sesame"
+    assert server.metric("requests_total") == 0
 
 
 def test_a_model_that_reads_only_text_needs_no_picture(page, serve, load_tiny):
@@ -264,8 +283,7 @@ def test_the_webcam_loops_and_its_last_answer_stays_beside_its_own_frame(page, s
     assert photo.locator(".answer").text_content() == photo_answer
     frame, text = live.locator("img").get_attribute("src"), live.locator(".answer").text_content()
     expected = twin.generate(live.locator(".question").text_content(), frame, max_tokens=8).text
-    assert text
-    assert expected.removeprefix(" ").startswith(text)
+    assert text == expected
 
 
 def test_markup_in_an_answer_or_a_files_name_stays_text(page, server):
@@ -278,3 +296,190 @@ def test_markup_in_an_answer_or_a_files_name_stays_text(page, server):
     turn = ask(page, markup)
     assert json.loads(turn.locator(".answer").text_content()) == turn.locator("span").text_content() == markup
     assert (page.locator("article :is(p, span) *").count(), page.evaluate("window.ran")) == (0, None)
+
+
+def test_a_choice_of_model_offers_reasoning_only_where_it_can_be_had(
+    page, serve, server, tiny_files, scripted, embedder
+):
+    page.goto(server.url)
+    expect(page.locator("#model")).to_contain_text("tokens of context")
+    expect(page.get_by_label("Model")).to_be_hidden()
+    open_page(page, serve({"vectors": embedder, "thinker": scripted(), "plain": tiny_files()}), CAT)
+    expect(page.get_by_label("Model").locator("option")).to_have_text(["thinker", "plain"])
+    page.get_by_label("Reason first").check()
+    page.fill("#length", "20")
+    expect(ask(page).locator(".answer")).to_have_text("It is<|box|> wet")
+
+    page.get_by_label("Model").select_option("plain")
+    expect(page.get_by_label("Reason first")).to_be_hidden()
+    release = hold(page, "**/completions")
+    page.fill("#question", "Why?")
+    with page.expect_request("**/completions") as request:
+        page.click("#ask")
+    assert [request.value.post_data_json[name] for name in ("model", "reasoning_effort")] == ["plain", "none"]
+    expect(page.get_by_role("status")).to_have_text("Loading the model…")
+    release()
+    expect(page.locator("dl:visible")).to_have_count(2)
+
+
+def test_a_server_with_only_an_embedder_says_so(page, serve, embedder):
+    page.goto(serve(embedder).url)
+    expect(page.get_by_role("alert")).to_contain_text("only an embedder")
+
+
+def test_a_broken_off_answer_can_be_retried_and_is_not_sent_again(page, endless):
+    page.fill("#question", "What?")
+    page.click("#ask")
+    expect(page.locator(".answer")).not_to_be_empty()
+    page.evaluate("window.stop()")  # cuts the connection
+    expect(page.get_by_role("status")).to_have_text("Broken off")
+    page.fill("#length", "8")
+    (message,) = ask_and_see_request(page, "Why?")["messages"]
+    assert parts(message) == ["image_url", "Why?"]
+    page.get_by_role("button", name="Retry").click()
+    expect(page.locator("dl:visible")).to_have_count(2)
+    expect(page.locator(".question")).to_have_text(["Why?", "What?"])
+
+
+def test_the_news_that_the_server_is_stopping_goes_when_it_is_back(page, tiny_files):
+    with in_process(tiny_files(), "--context-size", "131072") as server:
+        open_page(page, server, CAT)
+        page.fill("#length", "100000")
+        page.click("#ask")
+        expect(page.locator(".answer")).not_to_be_empty()
+        server.process.terminate()
+        expect(page.get_by_role("alert")).to_have_text("The server is stopping.")
+    with in_process(tiny_files(), "--port", str(server.port)):
+        expect(page.get_by_role("alert")).to_be_hidden()
+        page.fill("#length", "8")
+        page.get_by_role("button", name="Retry").click()
+        expect(page.locator("dl")).to_be_visible()
+        assert (page.locator("article").count(), tray(page).count()) == (1, 0)
+
+
+@pytest.mark.parametrize("typed", ["", "And th"])
+def test_stop_before_the_first_word_keeps_the_question_apart_from_the_next(page, server, typed):
+    open_page(page, server, CAT)
+    release = hold(page, "**/completions")
+    page.fill("#question", "What?")
+    page.click("#ask")
+    expect(page.get_by_role("status")).to_have_text("Looking…")
+    page.keyboard.type(typed)
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("button", name="Retry")).to_be_visible()
+    page.keyboard.type("en?")
+    assert (page.input_value("#question"), page.text_content(".question")) == (f"{typed}en?", "What?")
+    release()
+    assert list(map(parts, ask_and_see_request(page, None)["messages"])) == [["image_url", f"{typed}en?"]]
+
+
+def test_earlier_turns_are_blamed_only_when_they_are_the_cause(page, serve):
+    photo = ("photo.png", png(noise(0, 60, 40)))
+    open_page(page, serve(max_pixels=6400, max_images=8))
+    for _ in range(2):
+        attach(page, photo)
+        ask(page, "What?")
+    attach(page, ("long.pdf", numbered(9)))
+    expect(page.get_by_role("alert")).to_contain_text("long.pdf was not added. The request holds 9")
+    assert "conversation" not in page.get_by_role("alert").text_content()
+
+    attach(page, photo)
+    page.fill("#question", "And this?")
+    page.click("#ask")
+    expect(page.get_by_role("alert")).to_contain_text("The earlier turns leave no room")
+    page.get_by_role("button", name="New conversation").click()
+    expect(ask(page).locator(".asked")).to_contain_text("photo.png")
+
+    page.fill("#question", "x" * 9000)
+    page.click("#ask")
+    expect(page.get_by_role("alert")).to_contain_text("no room to answer")
+    assert "conversation" not in page.get_by_role("alert").text_content()
+
+
+def test_a_refusal_outlasts_a_good_file_and_a_reconnection(page, server):
+    open_page(page, server, ("notes.png", b"Buy milk."))
+    page.route("**/*", lambda route: route.abort())
+    page.evaluate(GIVE_FILE, ["drop", encoded(CAT.read_bytes())])
+    expect(page.get_by_role("alert")).to_contain_text("a.png was not added. The server cannot be reached")
+    expect(page.locator("#model")).to_have_text("Not connected")
+    page.unroute("**/*")
+    expect(page.locator("#model")).to_contain_text("tokens of context")
+    attach(page, COFFEE)
+    expect(tray(page)).to_have_count(1)
+    expect(page.get_by_role("alert")).to_have_text(re.compile("^notes.png was not.*a.png was not", re.DOTALL))
+    page.evaluate(GIVE_FILE, ["drop", encoded(CAT.read_bytes())])
+    expect(page.get_by_role("alert")).to_have_text("notes.png was not added. It is not a picture or a PDF.")
+
+
+def test_it_shows_that_a_file_is_being_checked_or_that_the_server_is_slow(page, server):
+    open_page(page, server)
+    for pattern, act, notice in [
+        (
+            "**/preview",
+            lambda: page.evaluate(GIVE_FILE, ["drop", encoded(CAT.read_bytes())]),
+            "Checking a.png…",
+        ),
+        ("**/models", lambda: page.click("#ask"), "Waiting for the server…"),
+    ]:
+        release = hold(page, pattern)
+        act()
+        expect(page.get_by_role("status")).to_have_text(notice)
+        release()
+        expect(page.get_by_text(notice)).to_be_hidden()
+    expect(page.locator("dl")).to_be_visible()
+
+
+def test_focus_moves_on_from_a_control_that_goes_away(page, serve):
+    open_page(page, serve(api_key="sesame"))
+    page.get_by_label("API key").fill("sesame")
+    page.keyboard.press("Enter")
+    expect(page.locator("#question")).to_be_focused()
+    attach(page, CAT, COFFEE)
+    expect(tray(page)).to_have_count(2)
+    page.get_by_role("button", name="Remove cat.png").press("Enter")
+    expect(page.get_by_role("button", name="Remove coffee.png")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Add pictures or PDFs")).to_be_focused()
+
+
+@pytest.fixture
+def phone(page, serve, scripted, twin):
+    """A small phone, with every setting on the page."""
+    page.set_viewport_size({"width": 375, "height": 553})
+    page.goto(serve({"thinker": scripted(), "plain": twin}).url)
+    page.get_by_label("Reason first").check()
+    return page
+
+
+def test_a_phones_controls_are_large_enough_for_a_finger(phone):
+    attach(phone, CAT)
+    ask(phone)
+    attach(phone, COFFEE)
+    expect(tray(phone)).to_have_count(1)
+    controls = phone.locator(":is(button, select, textarea, summary, label, #length):visible").all()
+    assert len(controls) > 12
+    assert min(min(box["width"], box["height"]) for box in (one.bounding_box() for one in controls)) >= 44
+    assert phone.evaluate("document.documentElement.scrollWidth") == 375
+
+
+def test_on_a_phone_the_webcams_answer_is_in_view(phone):
+    phone.get_by_role("button", name="Start the webcam").click()
+    expect(phone.locator(".answer")).to_have_text("It is<|box|> wet")
+    for part in (".answer", "#video", "#webcam"):
+        expect(phone.locator(part)).to_be_in_viewport(ratio=0.99)
+
+
+def test_stopping_the_webcam_in_an_answer_goes_back_to_the_last_whole_one(page, serve, load_tiny):
+    model = load_tiny(context_size=131072)
+    open_page(page, serve(model))
+    page.get_by_role("button", name="Start the webcam").click()
+    expect(page.locator("dl")).to_be_visible()
+    page.fill("#length", "100000")
+    wait_until(lambda: len(page.text_content(".answer")) > 200)
+    page.click("#stop")
+    turn = page.locator("article")
+    expect(turn.get_by_role("status")).to_have_text("Stopped")
+    whole = model.generate(
+        page.text_content(".question"), turn.locator("img").get_attribute("src"), max_tokens=8
+    )
+    assert (page.text_content(".answer"), figure(turn, "Answer tokens")) == (whole.text, 8)

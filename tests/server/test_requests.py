@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
+from tests.server.routes import RESPONSES
 from tests.server.running import CHAT, COUNT, HELLO, about, data_url, picture, png, refusal
 
 JSON = {"content-type": "application/json"}
@@ -18,12 +19,13 @@ JSON = {"content-type": "application/json"}
         ({"n": 0}, "n"),
         ({"n": 33}, "n"),
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
-        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"mirostat": 2}, "mirostat"),
+        ({"ignore_eos": True}, "ignore_eos"),
+        ({"repeat_penalty": 1.2, "repeat_last_n": 8}, "repeat_last_n"),
         ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
         ({"max_tokens": -2}, "max_tokens"),
         ({"repetition_penalty": 2, "repeat_penalty": 3}, "repetition_penalty"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"modalities": ["text", "audio"]}, "modalities"),
         ({"reasoning_effort": "utmost"}, "reasoning_effort"),
         (
             {"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "high"}},
@@ -35,9 +37,7 @@ JSON = {"content-type": "application/json"}
         ({"chat_template_kwargs": []}, "chat_template_kwargs"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [HELLO[0] | {"reasoning_content": "Hm."}]}, "messages[0].reasoning_content"),
-        ({"web_search_options": {}}, "web_search_options"),
-        ({"temprature": 1}, "temprature"),
-        ({"temperature": 3}, "temperature"),
+        ({"temperature": -1}, "temperature"),
         ({"temperature": "1"}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens"),
@@ -45,7 +45,6 @@ JSON = {"content-type": "application/json"}
         ({"logit_bias": {"cat": 1}}, "logit_bias"),
         ({"logit_bias": {"999999": 1}}, "logit_bias"),
         ({"stop": ["a"] * 65}, "stop"),
-        ({"stream_options": {"usage": True}}, "stream_options.usage"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         ({"messages": None}, "messages"),
@@ -82,7 +81,7 @@ def test_fields_that_ask_for_nothing_change_nothing(server):
         "metadata": {"a": "b"},
     }
     neutral |= {"stop": [], "logit_bias": {}, "response_format": {"type": "text"}, "model": "gpt-4o"}
-    neutral |= {"keep_alive": "5m", "cache_prompt": True}
+    neutral |= {"keep_alive": "5m", "cache_prompt": True, "mirostat": 0, "context_size": 8192}
     answers = [server.ask(**fields | {"max_tokens": 9}).json()["choices"] for fields in ({}, nulls, neutral)]
     assert answers[0] == answers[1] == answers[2]
 
@@ -106,11 +105,49 @@ def test_other_servers_fields(serve, load_tiny):
         for fields in ({}, {"repeat_penalty": 9}, {"repetition_penalty": 9})
     )
     assert plain != ours == theirs
+    assert server.ask(max_tokens=40, repeat_penalty=9, repeat_last_n=0).json()["choices"] == plain
+    assert server.ask(max_tokens=None, n_predict=3).json()["usage"]["completion_tokens"] == 3
+    for constraint in ({"grammar": 'root ::= "17"'}, {"json_schema": {"const": 17}}):
+        assert server.ask(max_tokens=9, **constraint).json()["choices"][0]["message"]["content"] == "17"
 
 
-def test_a_minute_of_frames_is_allowed_by_default(server):
-    assert server.ask(about(*[picture(0)] * 64)).status_code == 200
-    assert refusal(server.ask(about(*[picture(0)] * 65)), 400).code == "too_many_images"
+def test_the_default_limit_on_images(server):
+    assert server.http.post(COUNT, json={"messages": about(*[picture(0)] * 1024)}).status_code == 200
+    assert refusal(server.ask(about(*[picture(0)] * 1025)), 400).code == "too_many_images"
+
+
+def test_an_ignored_field_is_logged_once_and_without_its_value(serve, log):
+    server, fields = serve(), {"temprature": "zanzibar", "stream_options": {"usage": True}, "a\nb": 1}
+    for _ in range(2):
+        assert server.ask([HELLO[0] | {"mood": "zanzibar"}] * 2, **fields).status_code == 200
+        answer = server.http.post(
+            RESPONSES, json={"input": "?", "max_output_tokens": 1, "tools": [{"type": "web_search"}]}
+        )
+        assert answer.json()["tools"] == []
+    assert [line for line in log.messages if line.startswith("Ignoring")] == [
+        "Ignoring the field messages[].mood.",
+        "Ignoring the field temprature.",
+        "Ignoring the field stream_options.usage.",
+        "Ignoring the field with an odd name.",
+        "Ignoring a tool of the type web_search.",
+    ]
+    assert "zanzibar" not in log.text
+
+
+def test_each_kind_of_refusal_is_logged_once_with_its_flag(serve, log):
+    server = serve(max_images=1, max_pixels=2000, max_body_bytes=50_000)
+    for _ in range(2):
+        server.ask(headers={"host": "vision.test:8000"})
+        server.ask(headers={"origin": "https://other.test"})
+        server.ask(about(picture(0), picture(1)))
+        server.ask(about(picture(0, 64, 64)))
+        server.ask(about(f"{server.url}/zanzibar.png"))
+        server.ask(about(text="zanzibar" * 1000))
+        server.ask(about(text="zanzibar" * 9000))
+    flags = [line.partition("see ")[2] for line in log.messages if line.startswith("Refused")]
+    limits = ["--max-images.", "--max-pixels.", "--image-host.", "--context-size.", "--max-body-bytes."]
+    assert flags == ["--allow-host vision.test.", "--allow-origin.", *limits]
+    assert "zanzibar" not in log.text
 
 
 def test_a_whole_number_may_have_a_point(server):

@@ -124,8 +124,7 @@ def test_an_empty_answer_is_still_a_message(serve, scripted):
     ("fields", "param"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"background": True}, "background"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"stop": ["."]}, "stop"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
         ({"input": asking({"type": "input_image", "file_id": "a"})}, "input[0].content[0].file_id"),
         ({"input": asking({"type": "input_file", "file_url": "/etc/hostname"})}, "input[0].content[0]"),

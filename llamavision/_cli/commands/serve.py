@@ -6,33 +6,59 @@ import os
 import signal
 import socket
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from functools import partial
+from typing import Any
 
 import llamavision as lv
 from llamavision._cli import flags
-from llamavision._tasks.extract.extractor import check_locale
 
 _LISTS = {
-    "allowed_hosts": ("--allow-host", "NAME", "answer to this name too, besides localhost and addresses"),
+    "allowed_hosts": ("--allow-host", "NAME", "answer to this name too, besides local names and addresses"),
     "allowed_origins": ("--allow-origin", "ORIGIN", "let pages from this origin use the server"),
     "image_hosts": ("--image-host", "HOST[:PORT]", "fetch images from this host"),
 }
 _LIMITS = {
     "max_tokens": "the longest answer, whatever a client asks for (default: what the context holds)",
     "max_body_bytes": "the largest request, with any images that it has fetched (default: 32 MiB)",
-    "max_images": "the most images, pages and frames in one request (default: 64)",
+    "max_images": "the most images, pages and frames in one request (default: 1024)",
     "max_pixels": "the most pixels in all of one request's images (default: 64 million)",
     "max_pending": "unfinished requests; more get a 429 (default: 32)",
 }
+# These flags apply to one model. The other flags of `load` apply to all.
+_OWN_FLAGS = ("name", "mmproj", "revision", "lora", "chat_template")
+
+
+class _NextModel(Action):
+    """Each -m after the first sets the model before it aside, with the flags that are that model's own."""
+
+    def __call__(
+        self, parser: ArgumentParser, arguments: Namespace, source: Any, flag: object = None
+    ) -> None:
+        own = _own_flags(arguments)
+        if arguments.model is None:
+            arguments.has_leading_flags = any(value is not None for value in own.values())
+        elif arguments.has_leading_flags:
+            listed = ", ".join(map(flags.as_flag, _OWN_FLAGS))
+            raise ArgumentError(self, f"with several models, put each of {listed} after its model's -m")
+        else:
+            arguments.earlier_models = [*arguments.earlier_models, own | {"source": arguments.model}]
+            vars(arguments).update(dict.fromkeys(_OWN_FLAGS))
+        arguments.model = source
+
+
+def _own_flags(arguments: Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in _OWN_FLAGS}
 
 
 def add_serve_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = "Repeat -m to serve several models, each of which is loaded when it is asked for."
+    parser.set_defaults(earlier_models=[])
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", type=_read_port, default=8000, help="0 takes a free one (default: 8000)")
     parser.add_argument("--name", help="what clients see the model called")
     flags.add_locale_argument(parser)
-    flags.add_model_arguments(parser)
+    flags.add_model_arguments(parser, _NextModel)
     group = parser.add_argument_group("access")
     group.add_argument(
         "--api-key",
@@ -48,6 +74,8 @@ def add_serve_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("limits")
     for name, summary in _LIMITS.items():
         group.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=summary)
+    summary = "unload models to keep them within this, on each device (default: the free memory)"
+    group.add_argument("--max-memory-gib", type=float, metavar="N", help=summary)
 
 
 def run_serve(arguments: Namespace) -> None:
@@ -57,17 +85,20 @@ def run_serve(arguments: Namespace) -> None:
     except ModuleNotFoundError as error:
         raise lv.Error(str(error)) from error
 
-    options = {name: getattr(arguments, name) for name in [*_LISTS, *_LIMITS, "api_key", "locale"]}
+    options = {
+        name: getattr(arguments, name) for name in [*_LISTS, *_LIMITS, "max_memory_gib", "api_key", "locale"]
+    }
     options = {name: value for name, value in options.items() if value is not None}
-    check_locale(arguments.locale)  # before any download
     if arguments.host and ":" not in arguments.host:
         options["allowed_hosts"] = [*options.get("allowed_hosts", []), arguments.host]
-    # uvicorn raises SIGTERM again once it has stopped, which would kill the process before the model closes.
+    # uvicorn raises SIGTERM again once it has stopped, which would kill the process before the models close.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    # The port is opened before the model loads, so that a port in use fails before any download.
-    with _listen(arguments) as listener, flags.load_model(arguments) as model:
+    listed = [*arguments.earlier_models, _own_flags(arguments) | {"source": arguments.model}]
+    models = [flags.load_settings(arguments) | own for own in listed]
+    # The port is opened first, so that a port in use fails before any download.
+    with _listen(arguments) as listener:
         try:
-            app = create_app(model, name=arguments.name or _hub_name(arguments.model), **options)
+            app = create_app(models, **options)
         except ValueError as error:
             raise lv.Error(str(error)) from error
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
@@ -79,11 +110,6 @@ def _read_port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise ArgumentTypeError(f"a port is a number from 0 to 65535, not {text!r}")
     return int(text)
-
-
-def _hub_name(source: str | None) -> str | None:
-    """A repo or an alias makes a good name. A path would tell clients about this machine."""
-    return None if source is None or os.path.exists(os.path.expanduser(source)) else source  # noqa: PTH110, PTH111 (never raise)
 
 
 def _listen(arguments: Namespace) -> socket.socket:

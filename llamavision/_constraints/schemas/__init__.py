@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llamavision._constraints.schemas.sets import without_repeats
-from llamavision._constraints.schemas.tightening import tighten
+from llamavision._constraints.schemas.sets import has_sets, without_repeats
+from llamavision._constraints.schemas.tightening import simplify, tighten
 from llamavision._constraints.source import ConstraintSource
 from llamavision.errors import PromptError
 
@@ -39,8 +39,8 @@ def parse_schema(schema: Any) -> tuple[dict[str, Any], ReplyParser]:
     """The JSON Schema to enforce, and the parser for what fits it."""
     described = describe(schema)
     if isinstance(schema, Mapping):
-        text = ConstraintSource.from_schema(described).text
-        return described, ReplyParser(with_sets=json.loads(text) if '"uniqueItems":true' in text else None)
+        copy = simplify(json.loads(ConstraintSource.from_schema(described).text))
+        return copy, ReplyParser(with_sets=copy if has_sets(copy) else None)
     return tighten(described), ReplyParser(schema)
 
 

@@ -4,9 +4,13 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from llamavision._constraints.schemas.tightening import Schema, follow, is_pointer
+from llamavision._constraints.schemas.tightening import Schema, follow, is_pointer, subschemas
 
 _ABOUT_LISTS = {"items", "prefixItems", "uniqueItems", "minItems"}
+
+
+def has_sets(schema: Any) -> bool:
+    return any(part.get("uniqueItems") is True for part in subschemas(schema))
 
 
 def without_repeats(value: Any, root: Schema) -> Any:

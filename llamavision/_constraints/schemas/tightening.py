@@ -97,21 +97,55 @@ def tighten(root: Schema) -> Schema:
     return root
 
 
+def simplify(root: Schema) -> Schema:
+    """Rewrites what other programs put in a JSON Schema, so that it can be enforced. It allows the same."""
+    for part in subschemas(root):
+        # By the standard, an unknown format is only a note.
+        if isinstance(name := part.get("format"), str) and name not in _FORMATS and name not in _PATTERNS:
+            del part["format"]
+        # No value fits this option, which zod writes for an optional value.
+        if isinstance(options := part.get("anyOf"), list):
+            part["anyOf"] = [option for option in options if option != {"not": {}}]
+        if "propertyNames" in part:
+            _simplify_names(part, root)
+    return root
+
+
+def _simplify_names(part: Schema, root: Schema) -> None:
+    """Turns a single rule for an object's keys into a pattern. Anything more is left to be refused."""
+    match names := part["propertyNames"]:
+        case {"$ref": str(reference), **others} if is_pointer(reference) and not others:
+            names = follow(reference, root)
+    if not isinstance(names, dict):
+        return
+    rules = {
+        word: value
+        for word, value in names.items()
+        if word not in ("title", "description") and (word, value) != ("type", "string")
+    }
+    match list(rules.items()):
+        case []:
+            del part["propertyNames"]
+            return
+        case [("enum", [*keys])]:
+            is_single = bool(keys) and all(isinstance(key, str) for key in keys)
+        case [("const" | "pattern", str(text))]:
+            is_single = bool(text)
+        case listed:
+            is_single = all(word in ("minLength", "maxLength") and type(n) is int for word, n in listed)
+    if is_single and part.keys().isdisjoint(["properties", "patternProperties"]):
+        del part["propertyNames"]
+        part["patternProperties"] = {_key_pattern(rules, root): part.get("additionalProperties", {})}
+        part["additionalProperties"] = False
+
+
 def tighten_parameters(root: Schema) -> Schema:
     """Narrows the JSON Schema in a tool's definition. Whatever fits the result also fits the original."""
-    parts = list(subschemas(root))
+    parts = list(subschemas(simplify(root)))
     # Where schemas are combined, an object's keys may be listed in several places, so other keys stay
     # allowed.
     is_combined = any(map(_combines_schemas, parts))
     for part in parts:
-        # By the standard, an unknown format is only a note.
-        if isinstance(name := part.get("format"), str) and name not in _FORMATS:
-            del part["format"]
-        # These restrict nothing, and zod writes them for records and for optional values.
-        if part.get("propertyNames") == {"type": "string"}:
-            del part["propertyNames"]
-        if isinstance(options := part.get("anyOf"), list):
-            part["anyOf"] = [option for option in options if option != {"not": {}}]
         # Small models would make up other keys, which the tool does not take.
         keys, required = part.get("properties"), part.get("required", [])
         if isinstance(keys, dict) and isinstance(required, list) and (keys or part is root):
@@ -127,6 +161,9 @@ def for_llguidance(root: Schema) -> Schema:
         # Its own formats allow any 29 February, and a leap second in any minute.
         if start := _REAL_DATE_STARTS.get(str(part.get("format"))):
             _add_pattern(part, f"^{start}")
+        # In a class's schema, these formats have become patterns by now. In any other, they are only notes.
+        if str(part.get("format")) in _PATTERNS.keys() - _FORMATS:
+            del part["format"]
         # A set drops repeats as it is parsed, so they matter only if it needs several items.
         if part.get("minItems", 0) in (0, 1):
             part.pop("uniqueItems", None)

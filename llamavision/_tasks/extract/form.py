@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from llamavision._constraints.schemas import ReplyParser, describe
+from llamavision._constraints.schemas.tightening import simplify
 from llamavision._constraints.source import ConstraintSource
 from llamavision._tasks.extract import fields
 from llamavision._tasks.extract.fields import MAX_QUESTIONS, Field
@@ -24,6 +25,8 @@ class Form:
         self.parse = ReplyParser(
             schema if isinstance(schema, type) or hasattr(schema, "__origin__") else None
         )
+        if not self.parse.kind:
+            simplify(described)
         # The shapes whose values only a constraint can check.
         self.constrained: list[Shape] = []
         self._n_fields = 0

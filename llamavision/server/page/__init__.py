@@ -10,14 +10,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 import llamavision as lv
-from llamavision.server.body import Json, read_struct
+from llamavision.server.body import Fields, Json, read_struct
 from llamavision.server.endpoint import Call, post_route
-from llamavision.server.protocols.common import Strict
-from llamavision.server.query import Attachment, as_data_url
+from llamavision.server.query import Attachment, AttachmentReader, as_data_url
 from llamavision.server.service import Service
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
-_FILES = ("index.html", "page.css", "page.js", "server.js", "transcript.js", "webcam.js")
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -28,12 +26,13 @@ _HEADERS = {
 _PREVIEW_SIZE = (640, 640)
 
 
-class _Upload(Strict):
+class _Upload(Fields):
     file: str
 
 
 def file_routes() -> list[Route]:
-    return list(map(_file_route, _FILES))
+    names = [file.name for file in resources.files(__package__).iterdir()]
+    return [_file_route(name) for name in names if name.rpartition(".")[2] in _MEDIA_TYPES]
 
 
 def routes(service: Service) -> list[Route]:
@@ -52,11 +51,11 @@ def _file_route(name: str) -> Route:
 async def _preview(call: Call) -> None:
     """Checks a file and makes its thumbnail, which a browser cannot do for a HEIC, a TIFF or a PDF."""
     file = Attachment("file", as_data_url(read_struct(call.take_fields(), _Upload).file), "document")
-    await call.send_json(await call.service.decode(call.ticket, [file], _describe))
+    await call.send_json(await call.service.read(call.ticket, [file], _describe))
 
 
-def _describe(files: list[lv.ImageLike]) -> Json:
-    (document,) = files
+def _describe(reader: AttachmentReader) -> Json:
+    (document,) = reader.decode()
     assert isinstance(document, lv.Document)
     picture, jpeg = Image.fromarray(lv.read_image(document[0])), io.BytesIO()
     picture.thumbnail(_PREVIEW_SIZE)

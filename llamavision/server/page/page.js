@@ -1,105 +1,32 @@
-// The controls: attaching files, asking, stopping, and saying what went wrong.
+// The controls: asking, watching the webcam, and stopping.
 
+import * as connection from "./connection.js";
+import { clearProblem, clearRefusals, hasRefusals } from "./notices.js";
 import * as server from "./server.js";
-import { Turn, count, showFile, userMessage } from "./transcript.js";
+import { Turn, userMessage } from "./transcript.js";
+import * as tray from "./tray.js";
 import * as webcam from "./webcam.js";
 
 const $ = (id) => document.getElementById(id);
 const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
 
-const RECONNECT_SECONDS = 2;
 const DEFAULT_QUESTION = $("question").defaultValue;
+const CUT_SHORT = { length: "Cut short at the token limit", repetition: "Stopped, as it began to repeat itself" };
+// The server has checked each file alone, so an invalid image here means too many pixels in all.
+const TOO_MUCH = ["context_length_exceeded", "too_many_images", "request_too_large", "invalid_image"];
 
-let model = null; // the server's description of its model
-let attached = []; // the files for the next question
-let attaching = Promise.resolve(); // files are added one at a time, in order
 let running = null; // the AbortController of the question or live loop under way
-let reconnecting = null; // a timer
-
-// The server
-
-// This runs before each question and on each focus, as the server may have been restarted with another model.
-async function refreshModel() {
-  clearTimeout(reconnecting);
-  try {
-    model = await server.describeModel();
-    $("model").textContent = `${model.id} · ${model.device} · ${count(model.context_size)} tokens of context`;
-    $("key-form").hidden = true;
-    if (["unreachable", "invalid_api_key"].includes($("problem").dataset.kind)) clearProblem();
-  } catch (error) {
-    model = null;
-    $("model").textContent = "Not connected";
-    if (error.kind !== "invalid_api_key") reconnecting = setTimeout(refreshQuietly, RECONNECT_SECONDS * 1000);
-    throw error;
-  }
-}
-
-const refreshQuietly = () => refreshModel().catch((error) => error.kind === "invalid_api_key" && showProblem(error));
-
-function showProblem(error) {
-  const isFull = ["context_length_exceeded", "too_many_images", "request_too_large"].includes(error.kind);
-  const advice = isFull && Turn.all.length ? " Earlier turns count too, so a new conversation may help." : "";
-  Object.assign($("problem"), { textContent: error.message + advice, hidden: false });
-  $("problem").dataset.kind = error.kind;
-  if (error.kind === "unreachable") refreshQuietly();
-  if (error.kind === "invalid_api_key") {
-    $("key-form").hidden = false;
-    $("key").focus();
-  }
-}
-
-function clearProblem() {
-  $("problem").hidden = true;
-  delete $("problem").dataset.kind;
-}
-
-// Files
-
-const readAsDataURL = (file) =>
-  new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error("It cannot be opened."));
-    reader.readAsDataURL(file);
-  });
-
-function attach(files) {
-  const given = [...files];
-  attaching = attaching.then(async () => {
-    clearProblem();
-    const refusals = [];
-    for (const file of given) {
-      try {
-        const url = await readAsDataURL(file);
-        const { preview, format, pages } = await server.preview(url);
-        setAttached([...attached, { name: file.name, url, preview, pages: format === "PDF" || pages > 1 ? pages : 0 }]);
-        if (webcam.isOpen()) stop();
-      } catch (error) {
-        // The server's message for a file that is not a picture is meant for programmers.
-        const isNoPicture = error.message.startsWith("Cannot find a picture");
-        const reason = isNoPicture ? "It is not a picture or a PDF." : error.message.replace("the data URL", "it");
-        refusals.push(`${file.name} was not added. ${reason}`);
-        showProblem(new server.Failure(refusals.join("\n"), error.kind));
-      }
-    }
-  });
-}
-
-function setAttached(files) {
-  attached = files;
-  const remove = (file) => () => setAttached(attached.filter((other) => other !== file));
-  $("tray").replaceChildren(...files.map((file) => showFile(file, remove(file))));
-}
 
 // Asking
-
-const CUT_SHORT = { length: "Cut short at the token limit", repetition: "Stopped, as it began to repeat itself" };
 
 function settings() {
   // The field may be blank, or half typed while the live loop runs.
   const limit = $("length").validity.valid && Number($("length").value);
-  return { max_tokens: limit || null, reasoning_effort: $("think").checked ? "medium" : "none" };
+  const thinks = $("think").checked && !$("think-label").hidden;
+  return { model: connection.chosenModel().id, max_tokens: limit || null, reasoning_effort: thinks ? "medium" : "none" };
 }
+
+const waitingState = (usual) => (connection.chosenModel().status.value === "loaded" ? usual : "Loading the model…");
 
 // Streams an answer into `turn`, and returns its finish reason. Calls `onFirstWords` just before any text is shown.
 async function answer(turn, messages, signal, onFirstWords) {
@@ -119,39 +46,72 @@ async function answer(turn, messages, signal, onFirstWords) {
 
 async function ask(signal) {
   // Wait for the files that are being added. If one is refused, the question must not be sent without it.
-  await attaching;
-  if (!$("problem").hidden) return;
-  await refreshModel();
+  clearRefusals();
+  await tray.checked;
+  if (hasRefusals()) return;
+  await connection.refresh();
   signal.throwIfAborted();
-  const question = { files: attached, text: $("question").value.trim(), detail: $("detail").value };
+  const question = { files: tray.files, text: $("question").value.trim(), detail: $("detail").value };
   // With no picture, a model describes one that it has made up.
-  if (model.vision_device && !attached.length && !Turn.all.length) throw new Error("Add a picture or a PDF first.");
-  if (!question.text && !attached.length) throw new Error("Type a question first.");
-
-  const messages = [...Turn.all.flatMap((turn) => turn.messages), userMessage(question)];
-  const turn = new Turn(question);
-  setAttached([]);
+  const needsPicture = connection.chosenModel().vision_device && !Turn.history.length;
+  if (needsPicture && !question.files.length) throw new Error("Add a picture or a PDF first.");
+  if (!question.text && !question.files.length) throw new Error("Type a question first.");
   $("question").value = "";
-  turn.showState("Looking…", true);
+  await send(question, signal);
+}
+
+function retry(turn) {
+  $("question").focus();
+  run(async (signal) => {
+    await connection.refresh();
+    signal.throwIfAborted();
+    turn.remove();
+    await send(turn.question, signal);
+  });
+}
+
+async function send(question, signal) {
+  const history = Turn.history;
+  const turn = new Turn(question);
+  tray.take(question.files);
+  turn.showState(waitingState("Looking…"), true);
   try {
-    const reason = await answer(turn, messages, signal, () => turn.showState("", true));
+    const reason = await answer(turn, [...history, userMessage(question)], signal, () => turn.showState("", true));
     turn.showState(CUT_SHORT[reason] ?? "");
   } catch (error) {
     turn.showState(signal.aborted ? "Stopped" : "Broken off");
-    // A question that got no answer goes back to where it was typed.
-    if (!turn.answer && !turn.reasoning && Turn.all.includes(turn)) {
-      turn.remove();
-      setAttached([...question.files, ...attached]);
-      $("question").value ||= question.text;
-    }
-    throw error;
+    // An answer that the visitor has stopped is kept, as far as it goes.
+    if (Turn.all.includes(turn) && !(signal.aborted && turn.answer)) giveUp(turn, signal.aborted);
+    const isHistorysFault = history.length && TOO_MUCH.includes(error.kind) && (await fitsAlone(question, signal));
+    if (!isHistorysFault) throw error;
+    throw new Error("The earlier turns leave no room for this question. Ask it in a new conversation.");
   }
 }
 
-// Each frame is asked about on its own. The last one stays in the conversation, with its answer.
+// The model will not see this turn, so its files go back to the tray, for the next question.
+function giveUp(turn, wasStopped) {
+  tray.putBack(turn.question.files);
+  // A question that was refused goes back to be mended, unless the next one is being typed.
+  if (!wasStopped && !turn.answer && !turn.reasoning && !$("question").value) {
+    $("question").value = turn.question.text;
+    turn.remove();
+  } else {
+    turn.leaveOut(() => retry(turn));
+  }
+}
+
+// Throws the server's error if the question is over a limit even without the earlier turns.
+async function fitsAlone(question, signal) {
+  const counted = await server.countTokens({ messages: [userMessage(question)], ...settings() }, signal);
+  return counted.input_tokens < counted.context_size;
+}
+
+// Each frame is asked about on its own. The last whole answer stays in the conversation, with its frame.
 async function watch(signal) {
   let turn = null;
+  let lastWhole = null;
   try {
+    await connection.refresh();
     await webcam.open(stop);
     $("webcam").textContent = "Stop the webcam";
     $("question").value ||= DEFAULT_QUESTION;
@@ -164,17 +124,26 @@ async function watch(signal) {
       }
       const question = { files: [frame], text: $("question").value, detail: $("detail").value };
       turn ??= new Turn(question);
-      turn.showState("Watching", true);
-      // A frame and its answer stay up until the next answer has words.
-      await answer(turn, [userMessage(question)], signal, () => turn.begin(question)).catch((error) =>
-        error.kind === "server_busy" ? pause(1) : Promise.reject(error),
-      );
+      turn.showState(lastWhole ? "Watching" : waitingState("Watching"), true);
+      try {
+        // A frame and its answer stay up until the next answer has words.
+        await answer(turn, [userMessage(question)], signal, () => turn.begin(question));
+        lastWhole = { question, delta: { content: turn.answer, reasoning_content: turn.reasoning } };
+      } catch (error) {
+        if (error.kind !== "server_busy") throw error;
+        await pause(1);
+      }
     }
   } finally {
     webcam.close();
     $("webcam").textContent = "Start the webcam";
-    turn?.showState("Stopped");
-    if (turn && !turn.answer && !turn.reasoning) turn.remove();
+    if (lastWhole) {
+      turn.begin(lastWhole.question);
+      turn.add(lastWhole.delta);
+      turn.showState("Stopped");
+    } else {
+      turn?.remove();
+    }
   }
 }
 
@@ -187,7 +156,7 @@ async function run(task) {
     // Stop takes effect at once, whatever the task is waiting for.
     await Promise.race([task(signal), new Promise((resolve) => (signal.onabort = resolve))]);
   } catch (error) {
-    if (!signal.aborted) showProblem(error);
+    if (!signal.aborted) connection.report(error);
   }
   running = null;
   showRunning();
@@ -201,10 +170,13 @@ function showRunning(task) {
   $("ask").disabled = Boolean(running);
   $("stop").disabled = !running;
   $("webcam").disabled = Boolean(running) && task !== watch;
+  document.body.classList.toggle("running", Boolean(running));
   if (hadFocus) $("question").focus();
 }
 
 // Controls
+
+const attach = (files) => tray.attach(files, () => webcam.isOpen() && stop());
 
 $("choose").onclick = $("hint").onclick = () => $("file").click();
 $("webcam").onclick = () => (webcam.isOpen() ? stop() : run(watch));
@@ -214,6 +186,7 @@ $("restart").onclick = () => {
   for (const turn of Turn.all) turn.remove();
   $("question").value ||= DEFAULT_QUESTION;
   clearProblem();
+  clearRefusals();
 };
 $("file").onchange = ({ target }) => {
   attach(target.files);
@@ -222,15 +195,6 @@ $("file").onchange = ({ target }) => {
 $("form").onsubmit = (event) => {
   event.preventDefault();
   run(ask);
-};
-$("key-form").onsubmit = async (event) => {
-  event.preventDefault();
-  try {
-    server.setKey($("key").value);
-    await refreshModel();
-  } catch (error) {
-    showProblem(error);
-  }
 };
 $("question").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -254,8 +218,7 @@ document.ondrop = (event) => {
   event.preventDefault();
   document.body.classList.remove("dragging");
   if (event.dataTransfer.files.length) attach(event.dataTransfer.files);
-  else showProblem(new Error("That was no file. Copy the picture and paste it, or save it first."));
+  else connection.report(new Error("That was no file. Copy the picture and paste it, or save it first."));
 };
-window.onfocus = refreshQuietly;
 
-refreshModel().catch(showProblem);
+connection.refresh().catch(connection.report);

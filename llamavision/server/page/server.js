@@ -40,7 +40,16 @@ async function call(path, body, signal) {
 // An error's message begins with the name of the request's field, which means nothing to a visitor.
 const failureOf = ({ message, param, code }) => new Failure(message.replace(`${param}: `, ""), code);
 
-export const describeModel = async () => (await (await call("v1/models")).json()).data[0];
+// The models that write answers. A server that has closed its model still lists it, so health is asked first.
+export async function listModels() {
+  await call("health");
+  const { data } = await (await call("v1/models")).json();
+  const models = data.filter(({ capabilities }) => capabilities.includes("completion"));
+  if (!models.length) throw new Failure("This server has only an embedder, which writes no answers.", "no_model");
+  return models;
+}
+
+export const countTokens = async (body, signal) => (await call("v1/chat/completions/input_tokens", body, signal)).json();
 
 export const preview = async (file) => (await call("page/preview", { file })).json();
 

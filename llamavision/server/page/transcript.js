@@ -55,6 +55,7 @@ export function userMessage({ files, text, detail }) {
 export class Turn {
   static all = [];
   #article = fromTemplate("turn-template");
+  #isLeftOut = false;
 
   constructor(question) {
     this.begin(question);
@@ -96,9 +97,20 @@ export class Turn {
     this.#find(".answer").ariaBusy = isBusy;
   }
 
-  get messages() {
-    const answer = { role: "assistant", content: this.answer, reasoning_content: this.reasoning };
-    return [userMessage(this.question), answer];
+  // The turn stays in view, with a button to ask it again, but later questions are sent without it.
+  leaveOut(retry) {
+    this.#isLeftOut = true;
+    Object.assign(this.#find(".retry"), { hidden: false, onclick: retry });
+  }
+
+  // The messages that go before a new question.
+  static get history() {
+    return Turn.all
+      .filter((turn) => !turn.#isLeftOut)
+      .flatMap(({ question, answer, reasoning }) => [
+        userMessage(question),
+        { role: "assistant", content: answer, reasoning_content: reasoning },
+      ]);
   }
 
   remove() {

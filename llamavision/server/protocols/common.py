@@ -8,13 +8,14 @@ from itertools import starmap
 from typing import Annotated, Any, Literal, cast
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 from starlette.routing import Route
 
 import llamavision as lv
-from llamavision.server.body import Json
-from llamavision.server.endpoint import CLIENT_FIELDS, Call, Responder, post_route
+from llamavision.server.body import Fields, Json
+from llamavision.server.endpoint import Call, Responder, post_route
 from llamavision.server.errors import APIError, invalid, to_json, unsupported
+from llamavision.server.models import ServedModel
 from llamavision.server.query import Attachment, Query, as_data_url
 from llamavision.server.service import Service
 
@@ -25,33 +26,61 @@ ShortText = Annotated[str, Meta(max_length=1000)]
 Stop = ShortText | Annotated[list[ShortText], Meta(max_length=64)]
 MAX_MESSAGES = 10_000
 
-_Reader = Callable[[Json], tuple[Query, Responder]]
+_Reader = Callable[[Json], tuple[ServedModel, Query, Responder]]
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _SAMPLING = {name: spec for name, spec in lv.OPTIONS.items() if spec.sampling}
+# For these options, Ollama and llama-server take numbers below our range to mean that the option is off.
+_OTHER_MINIMUMS = {"top_k": -math.inf, "repeat_penalty": 0}
+_PENALTIES_OFF: lv.Options = {"repeat_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
+
+# llama-server honours these in both of OpenAI's APIs. Each has the values that turn it off.
+LLAMA_SERVER_FIELDS: dict[str, list[object]] = {
+    **{name: [0] for name in ("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range")},
+    **{name: [0] for name in ("n_probs", "n_indent")},
+    **{name: [-1] for name in ("adaptive_target", "reasoning_budget_tokens", "thinking_budget_tokens")},
+    **{name: [-1, 0] for name in ("top_n_sigma", "t_max_predict_ms")},
+    **{name: [1] for name in ("typical_p", "n_cmpl")},
+    **{name: [False] for name in ("ignore_eos", "post_sampling_probs", "grammar_lazy", "echo")},
+    **{name: [[]] for name in ("samplers", "lora")},
+    "add_generation_prompt": [True],
+    "continue_final_message": [False],
+    "reasoning_format": ["auto", "deepseek"],
+}
 
 
-class Strict(Struct, forbid_unknown_fields=True):
+class Typed(Fields, tag_field="type"):
     pass
 
 
-class Typed(Strict, tag_field="type"):
-    pass
+def _sampling_field(name: str, spec: lv.OptionSpec) -> tuple[str, Any, None]:
+    low, high = _OTHER_MINIMUMS.get(name, spec.minimum), spec.maximum
+    limits = Meta(ge=low if math.isfinite(low) else None, le=high if math.isfinite(high) else None)
+    return name, Annotated[spec.number, limits] | None, None
 
 
-def sampling_struct(**ranges: tuple[float, float]) -> Any:
-    """A base class with a field for each sampling option. `ranges` override the library's limits."""
-
-    def field(name: str, spec: lv.OptionSpec) -> tuple[str, Any, None]:
-        low, high = ranges.get(name, (spec.minimum, spec.maximum))
-        limits = Meta(ge=low if math.isfinite(low) else None, le=high if math.isfinite(high) else None)
-        return name, Annotated[spec.number, limits] | None, None
-
-    return msgspec.defstruct("Sampling", starmap(field, _SAMPLING.items()), kw_only=True)
+# A base class with a field for each sampling option.
+Sampling: Any = msgspec.defstruct(
+    "Sampling",
+    [*starmap(_sampling_field, _SAMPLING.items()), ("repeat_last_n", int, -1)],
+    bases=(Fields,),
+    kw_only=True,
+)
 
 
-def sampling_options(request: object) -> lv.Options:
-    return cast(lv.Options, {name: getattr(request, name) for name in _SAMPLING})
+def sampling_options(request: Any, prefix: str = "") -> lv.Options:
+    """Each is None unless the request sets it."""
+    options = cast(lv.Options, {name: getattr(request, name) for name in _SAMPLING})
+    options["top_k"] = request.top_k and max(request.top_k, 0)
+    options["seed"] = None if request.seed == -1 else request.seed
+    options["repeat_penalty"] = 1 if request.repeat_penalty == 0 else request.repeat_penalty
+    if request.repeat_last_n == 0:
+        return options | _PENALTIES_OFF
+    has_penalty = any(options.get(name) not in (None, off) for name, off in _PENALTIES_OFF.items())
+    # 64 is Ollama's default, which clients send without meaning it.
+    if has_penalty and request.repeat_last_n not in (-1, 64):
+        raise unsupported(f"{prefix}repeat_last_n", "Penalties count the whole answer, so send -1.")
+    return options
 
 
 def stop_strings(stop: str | list[str]) -> list[str]:
@@ -76,26 +105,11 @@ def logprob_json(entry: lv.TokenLogprob, *, with_top: bool = True) -> Json:
 
 
 Detail = Literal["low", "auto", "high", "original"] | Count | None
-Sampling: Any = sampling_struct(temperature=(0, 2), frequency_penalty=(-2, 2), presence_penalty=(-2, 2))
-
-# These fields never change the answer. The first set is OpenAI's, and the second is other servers' hints.
-IGNORED = {
-    *("metadata", "service_tier", "store", "prompt_cache_options", "prompt_cache_retention"),
-    *CLIENT_FIELDS,
-} | {
-    "cache_prompt",
-    "id_slot",
-    "keep_alive",
-    "priority",
-    "request_id",
-    "return_progress",
-    "timings_per_token",
-}
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-class File(Strict):
+class File(Fields):
     file_data: str | None = None
     file_url: str | None = None
     file_id: str | None = None
@@ -105,21 +119,25 @@ class File(Strict):
     password: ShortText | None = None
 
 
-class Function(Strict):
+class Function(Fields):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class _CalledFunction(Struct):
+class _CalledFunction(msgspec.Struct):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class ToolCall(Struct):
+class ToolCall(msgspec.Struct):
     function: _CalledFunction
     id: str | None = None
+
+
+class Reasoning(Fields):
+    effort: Effort | None = None
 
 
 class AnyText(Typed, tag="text"):
@@ -161,9 +179,10 @@ def openai_routes(service: Service, path: str, read: _Reader) -> list[Route]:
     """Two routes: `path` answers a request, and `path`/input_tokens counts its tokens."""
 
     async def count_tokens(call: Call) -> None:
-        prompt = await service.prepare(call.ticket, read(call.take_fields())[0])
+        served, query, _ = read(call.take_fields())
+        prompt = await service.prepare(call.ticket, served, query)
         counts = {"input_tokens": prompt.n_tokens, "image_tokens": prompt.image_tokens}
-        counts["context_size"] = service.model.context_size
+        counts["context_size"] = served.profile.context_size
         await call.send_json({"object": "response.input_tokens", **counts})
 
     answer = post_route(service, path, lambda call: call.answer(*read(call.take_fields())))

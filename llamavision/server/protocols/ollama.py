@@ -1,57 +1,39 @@
-"""Ollama's API."""
+"""Ollama's API for answers."""
 
-import hashlib
-import math
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
-from msgspec import Meta, Struct
-from starlette import requests, responses
+from msgspec import Meta
 from starlette.routing import Route
 
 import llamavision as lv
 from llamavision._tasks.ask import is_cut
-from llamavision.server.body import Json, read_struct, without_nulls
-from llamavision.server.endpoint import CLIENT_FIELDS, Call, Responder, post_route
-from llamavision.server.errors import APIError, json_response, to_json
+from llamavision.server.answers import Piece
+from llamavision.server.body import Fields, Json, read_struct, tidy_messages, without_nulls
+from llamavision.server.endpoint import Call, Responder, post_route
+from llamavision.server.errors import APIError, to_json
+from llamavision.server.models import find_model
 from llamavision.server.protocols import common
-from llamavision.server.protocols.common import Effort, Strict
+from llamavision.server.protocols.common import Effort
 from llamavision.server.query import Attachment, Query, as_data_url, text_part
-from llamavision.server.service import Piece, Service
+from llamavision.server.service import Service, Ticket
 
-_IGNORED = {"keep_alive", "shift", "truncate", *CLIENT_FIELDS}
-_NEUTRAL: dict[str, list[object]] = {"context": [[]], "raw": [False], "suffix": [""], "template": [""]}
-# Ollama loads the model again when these options change. They are ignored here, as the server's flags decide.
-_LOAD_OPTIONS = {
-    *("num_ctx", "num_batch", "num_gpu", "num_keep", "num_thread", "main_gpu", "low_vram", "numa"),
-    *("f16_kv", "use_mlock", "use_mmap", "mirostat_eta", "mirostat_tau"),
-}
-_NEUTRAL_OPTIONS: dict[str, list[object]] = {
-    "mirostat": [0],
-    "penalize_newline": [True],
-    "repeat_last_n": [-1, 64],  # 64 is Ollama's default, which clients send without meaning it
-    "tfs_z": [1],
-    "typical_p": [1],
-}
-
-_Sampling: Any = common.sampling_struct(top_k=(-math.inf, lv.OPTIONS["top_k"].maximum))
-
-# The release of Ollama whose API this follows. Clients compare it to decide what they may send.
-_API_VERSION = "0.12.11"
-_DETAILS = {"format": "gguf", "family": "", "families": [], "parameter_size": "", "quantization_level": ""}
+# The values of keep_alive that ask for a model to be unloaded.
+_AT_ONCE = (0, "0", "0s", "0m", "0h")
 
 
-class _Options(_Sampling):  # type: ignore[misc]
+class _Options(common.Sampling):  # type: ignore[misc]
     num_predict: int | None = None
     stop: common.Stop = ""
 
+    refused: ClassVar = {"typical_p": [1]}
 
-class _Message(Strict):
-    role: Literal["system", "user", "assistant", "tool"]
+
+class _Message(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     images: list[str] = msgspec.field(default_factory=list)
     thinking: str = ""
@@ -61,11 +43,12 @@ class _Message(Strict):
     name: str = ""
 
 
-class _Tool(Struct):
-    function: dict[str, Any]
+class _Tool(Fields):
+    function: common.Function
+    type: str = "function"
 
 
-class Request(Struct, kw_only=True):
+class Request(Fields, kw_only=True):
     model: str = ""
     stream: bool = True
     format: Literal["", "json"] | dict[str, Any] = ""
@@ -73,6 +56,7 @@ class Request(Struct, kw_only=True):
     think: bool | Effort | None = None
     logprobs: bool = False
     top_logprobs: common.TopLogprobs = 0
+    keep_alive: Any = None
 
 
 class Chat(Request):
@@ -81,22 +65,27 @@ class Chat(Request):
     )
     tools: list[_Tool] = msgspec.field(default_factory=list)
 
+    # Pictures belong in a message. Without them, the model would make its answer up.
+    refused: ClassVar = {"images": [[]]}
+
 
 class Generate(Request):
     prompt: str = ""
     system: str = ""
     images: list[str] = msgspec.field(default_factory=list)
 
+    refused: ClassVar = {"context": [[]], "raw": [False], "suffix": [""], "template": [""]}
+
 
 def read_chat(fields: Json) -> tuple[Request, Query]:
-    fields["messages"] = without_nulls(fields.get("messages"))
-    chat = read_struct(fields, Chat, ignored=_IGNORED)
+    fields["messages"] = tidy_messages(fields.get("messages"))
+    chat = read_struct(fields, Chat)
     messages = [_read_message(message, f"messages[{turn}].") for turn, message in enumerate(chat.messages)]
     return chat, _to_query(chat, messages, [_read_tool(tool) for tool in chat.tools])
 
 
 def read_generate(fields: Json) -> tuple[Request, Query]:
-    request = read_struct(fields, Generate, ignored=_IGNORED, neutral=_NEUTRAL)
+    request = read_struct(fields, Generate)
     turns = [_Message("system", request.system)] if request.system else []
     turns = (
         [*turns, _Message("user", request.prompt, request.images)] if request.prompt or request.images else []
@@ -105,14 +94,9 @@ def read_generate(fields: Json) -> tuple[Request, Query]:
 
 
 def _to_query(request: Request, messages: list[Json], tools: list[Json]) -> Query:
-    given = read_struct(
-        request.options, _Options, ignored=_LOAD_OPTIONS, neutral=_NEUTRAL_OPTIONS, prefix="options."
-    )
-    # In Ollama's options, a number below the useful range turns the setting off.
-    options = common.sampling_options(given) | {
+    given = read_struct(request.options, _Options, "options.")
+    options = common.sampling_options(given, "options.") | {
         "max_tokens": max(given.num_predict or 0, 0) or None,
-        "top_k": max(given.top_k or 0, 0),
-        "seed": None if given.seed == -1 else given.seed,
         "stop": common.stop_strings(given.stop),
         "logprobs": request.top_logprobs if request.logprobs else None,
         "schema": _read_format(request.format),
@@ -154,10 +138,10 @@ def _read_tool(tool: _Tool) -> Json:
 
     Clients send unused keywords as null, and Ollama's own client writes a union as "string, integer".
     """
-    parameters = without_nulls(tool.function.get("parameters"))
+    parameters = without_nulls(tool.function.parameters)
     if isinstance(parameters, dict) and isinstance(properties := parameters.get("properties"), dict):
         parameters["properties"] = {name: _read_property(schema) for name, schema in properties.items()}
-    return tool.function | {"parameters": parameters}
+    return msgspec.structs.asdict(tool.function) | {"parameters": parameters}
 
 
 def _read_property(schema: Any) -> Any:
@@ -174,21 +158,20 @@ def _read_property(schema: Any) -> Any:
 class Response(Responder):
     stream_type = "application/x-ndjson"
 
-    def __init__(self, model_name: str, request: Request) -> None:
+    def __init__(self, model_name: str, request: Request, ticket: Ticket) -> None:
+        self._ticket = ticket
         self.is_streamed = request.stream
         self._model_name = model_name
         self._is_chat = isinstance(request, Chat)
         self._n_calls = 0
 
-    def loaded(self) -> Json:
-        """The answer to a request with no prompt, which asks only that the model be loaded."""
-        return self._object() | {"done": True, "done_reason": "load"}
+    def without_prompt(self, *, is_loaded: bool) -> Json:
+        return self._object() | {"done": True, "done_reason": "load" if is_loaded else "unload"}
 
     def whole(self, replies: list[lv.Reply]) -> Json:
         (reply,) = replies
-        return self._object(reply.text, reply.reasoning, reply.tool_calls, reply.logprobs or ()) | _ending(
-            reply
-        )
+        content = self._object(reply.text, reply.reasoning, reply.tool_calls, reply.logprobs or ())
+        return content | _ending(reply, self._ticket.load_seconds)
 
     def piece(self, piece: Piece) -> bytes:
         event = piece.event
@@ -198,7 +181,8 @@ class Response(Responder):
             [event.call] if isinstance(event, lv.ToolCallEvent) else [],
             piece.logprobs,
         )
-        return to_json(line | (_ending(event) if isinstance(event, lv.Reply) else {})) + b"\n"
+        ending = _ending(event, self._ticket.load_seconds) if isinstance(event, lv.Reply) else {}
+        return to_json(line | ending) + b"\n"
 
     def failure(self, error: APIError) -> bytes:
         return to_json(error_body(error)) + b"\n"
@@ -236,11 +220,15 @@ def timestamp() -> str:
     return datetime.now(timezone.utc).isoformat().replace("+00:00", "Z")
 
 
-def _ending(reply: lv.Reply) -> Json:
+def durations(**seconds: float) -> Json:
+    return {f"{name}_duration": round(value * 1e9) for name, value in seconds.items()}
+
+
+def _ending(reply: lv.Reply, load_seconds: float) -> Json:
     timings = reply.timings
     seconds = {
-        "total": timings.total,
-        "load": 0,
+        "total": load_seconds + timings.total,
+        "load": load_seconds,
         "prompt_eval": timings.first_token,
         "eval": timings.generate,
     }
@@ -249,55 +237,28 @@ def _ending(reply: lv.Reply) -> Json:
         "done_reason": reply.finish_reason if is_cut(reply) else "stop",
         "prompt_eval_count": reply.usage.prompt_tokens,
         "eval_count": reply.usage.completion_tokens,
-        **{f"{name}_duration": round(value * 1e9) for name, value in seconds.items()},
+        **durations(**seconds),
     }
 
 
 def routes(service: Service) -> list[Route]:
-    size, started = _size_on_disk(service.model.files), timestamp()
-    # Clients use the digest only to tell models apart, and hashing the weights would delay the start.
-    digest = hashlib.sha256(ascii((service.name, size)).encode()).hexdigest()
-    card = {"modified_at": started, "details": _DETAILS}
-    listed = card | {"name": service.name, "model": service.name, "size": size, "digest": digest}
-
-    async def tags(request: requests.Request) -> responses.Response:
-        return json_response({"models": [listed]})
-
-    async def version(request: requests.Request) -> responses.Response:
-        return json_response({"version": _API_VERSION, "llamavision": lv.__version__})
-
-    async def show(call: Call) -> None:
-        # Clients find the context's size under the architecture's name.
-        info = {
-            "general.architecture": "llamavision",
-            "llamavision.context_length": service.model.context_size,
-        }
-        await call.send_json(card | {"model_info": info, "capabilities": _capabilities(service.model)})
-
     return [
         post_route(service, "/api/chat", partial(_answer, read_chat)),
         post_route(service, "/api/generate", partial(_answer, read_generate)),
-        post_route(service, "/api/show", show),
-        Route("/api/tags", tags),
-        Route("/api/version", version),
     ]
 
 
-def _answer(read: Callable[[Json], tuple[Request, Query]], call: Call) -> Awaitable[None]:
-    request, query = read(call.take_fields())
-    response = Response(call.service.name, request)
-    return call.answer(query, response) if query.messages else call.send_json(response.loaded())
-
-
-def _capabilities(model: lv.Model) -> list[str]:
-    can_think = model.thinks_by_default
-    with suppress(lv.PromptError):  # the model has no chat template, or one that needs variables
-        on, off = (model.prepare("?", thinking=thinking).tokens.tolist() for thinking in (True, False))
-        can_think |= on != off
-    has = {"completion": True, "tools": True, "vision": model.vision_device, "thinking": can_think}
-    return [name for name in has if has[name]]
-
-
-def _size_on_disk(files: lv.ModelFiles) -> int:
-    """Skips missing files, as a model keeps running after its files are deleted."""
-    return sum(path.stat().st_size for path in {*files.shards, files.mmproj} if path and path.exists())
+async def _answer(read: Callable[[Json], tuple[Request, Query]], call: Call) -> None:
+    """A request with no prompt asks only that the model be loaded, or unloaded."""
+    service, (request, query) = call.service, read(call.take_fields())
+    served = find_model(service.models, request.model, "completion" if query.messages else None)
+    response, unloads = Response(served.name, request, call.ticket), request.keep_alive in _AT_ONCE
+    del request  # it holds the pictures' base64
+    if query.messages:
+        return await call.answer(served, query, response)
+    if unloads:
+        await service.pool.unload_if_idle(served)
+    else:
+        async with service.use(call.ticket, served):
+            pass
+    return await call.send_json(response.without_prompt(is_loaded=served.loaded is not None))

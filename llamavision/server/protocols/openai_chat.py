@@ -5,48 +5,35 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
-from starlette.requests import Request
-from starlette.responses import Response
 from starlette.routing import Route
 
 import llamavision as lv
 from llamavision._tasks.ask import is_cut
-from llamavision.server.body import Json, read_struct, without_nulls
+from llamavision.server.answers import Piece, total_usage
+from llamavision.server.body import Fields, Json, read_struct, tidy_messages
 from llamavision.server.endpoint import Responder
-from llamavision.server.errors import APIError, invalid, json_response
+from llamavision.server.errors import APIError, invalid
+from llamavision.server.models import ServedModel, find_model
 from llamavision.server.protocols import common
-from llamavision.server.protocols.common import AnyText, Count, Detail, Effort, File, Function, Strict, Typed
+from llamavision.server.protocols.common import AnyText, Count, Detail, Effort, File, Function, Typed
 from llamavision.server.query import Attachment, Query, text_part
-from llamavision.server.service import Piece, Service, total_usage
-
-# These fields are refused, except with the values here, which ask for nothing and which many clients send.
-_NEUTRAL: dict[str, list[object]] = {
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "modalities": [["text"]],
-    "verbosity": ["medium"],
-}
+from llamavision.server.service import Service
 
 
-class _Part(Typed, kw_only=True):
-    prompt_cache_breakpoint: Any = None
-    cache_control: Any = None
-
-
-class _TextPart(_Part, tag="text"):
+class _TextPart(Typed, tag="text"):
     text: str
 
 
-class _ImageUrl(Strict):
+class _ImageUrl(Fields):
     url: str
     detail: Detail = None
 
 
-class _ImagePart(_Part, tag="image_url"):
+class _ImagePart(Typed, tag="image_url"):
     image_url: _ImageUrl | str
 
 
@@ -54,15 +41,15 @@ class _VideoUrl(_ImageUrl):
     max_frames: Count | None = None
 
 
-class _VideoPart(_Part, tag="video_url"):
+class _VideoPart(Typed, tag="video_url"):
     video_url: _VideoUrl | str
 
 
-class _FilePart(_Part, tag="file"):
+class _FilePart(Typed, tag="file"):
     file: File
 
 
-class _Message(Strict):
+class _Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_TextPart | _ImagePart | _VideoPart | _FilePart] | None = None
     reasoning_content: str | None = None
@@ -70,23 +57,21 @@ class _Message(Strict):
     name: str | None = None
     tool_calls: list[common.ToolCall] = msgspec.field(default_factory=list)
     tool_call_id: str | None = None
-    # These fields are accepted and unused, because clients send an earlier answer back whole.
-    annotations: Any = None
-    parsed: Any = None
-    provider_specific_fields: Any = None
+
+    # This is where Ollama's API has a message's pictures. Without them, the model would make its answer up.
+    refused: ClassVar = {"images": [[]]}
 
 
-class _Tool(Strict):
+class _Tool(Fields):
     function: Function
     type: Literal["function"] = "function"
-    cache_control: Any = None
 
 
 class _JsonObject(Typed, tag="json_object"):
     schema: dict[str, Any] | None = None  # as llama.cpp's servers take it
 
 
-class _NamedSchema(Strict):
+class _NamedSchema(Fields):
     schema: dict[str, Any]
     name: str | None = None
     description: str | None = None
@@ -101,9 +86,8 @@ class _Prediction(Struct):
     content: str | list[_TextPart]
 
 
-class _StreamOptions(Strict):
+class _StreamOptions(Fields):
     include_usage: bool | None = None
-    include_obfuscation: bool | None = None
 
 
 class Chat(common.Sampling):  # type: ignore[misc]
@@ -114,24 +98,30 @@ class Chat(common.Sampling):  # type: ignore[misc]
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
+    n_predict: int | None = None  # llama-server's name
     repetition_penalty: Annotated[float, Meta(gt=0)] | None = None  # vLLM's name
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = msgspec.field(default_factory=dict)
     stop: common.Stop = ""
     logprobs: bool = False
     top_logprobs: common.TopLogprobs = 0
     response_format: AnyText | _JsonObject | _JsonSchema | None = None
+    json_schema: dict[str, Any] | None = None  # llama-server's, as is the next
+    grammar: str = ""
     tools: list[_Tool] = msgspec.field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    reasoning: common.Reasoning = msgspec.field(default_factory=common.Reasoning)  # Ollama's
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     skip_special_tokens: bool = False
     prediction: Any = None
 
+    refused: ClassVar = common.LLAMA_SERVER_FIELDS
+
 
 def read_chat(fields: Json) -> Chat:
-    fields["messages"] = without_nulls(fields.get("messages"))
-    return read_struct(fields, Chat, ignored=common.IGNORED, neutral=_NEUTRAL)
+    fields["messages"] = tidy_messages(fields.get("messages"))
+    return read_struct(fields, Chat)
 
 
 def to_query(chat: Chat, vocab_size: int) -> Query:
@@ -148,17 +138,17 @@ def _read_options(chat: Chat, vocab_size: int) -> lv.Options:
         raise invalid("top_logprobs", "It needs logprobs to be true.")
     if not all(re.fullmatch("[0-9]{1,9}", key) and int(key) < vocab_size for key in chat.logit_bias):
         raise invalid("logit_bias", f"Its keys are token ids, from 0 to {vocab_size - 1}.")
-    max_tokens = _either(chat, "max_tokens", "max_completion_tokens")
+    name, max_tokens = _one_of(chat, "max_tokens", "max_completion_tokens", "n_predict")
     if max_tokens is not None and max_tokens < 1 and max_tokens != -1:
-        name = "max_completion_tokens" if chat.max_tokens is None else "max_tokens"
         raise invalid(name, "It is from 1 up, or -1 for no limit.")
+    _, chat.repeat_penalty = _one_of(chat, "repetition_penalty", "repeat_penalty")
     options: lv.Options = {
         "max_tokens": None if max_tokens == -1 else max_tokens,
-        "repeat_penalty": _either(chat, "repetition_penalty", "repeat_penalty"),
         "logit_bias": {int(key): bias for key, bias in chat.logit_bias.items()},
         "stop": common.stop_strings(chat.stop),
         "logprobs": chat.top_logprobs if chat.logprobs else None,
         "schema": _schema(chat),
+        "grammar": chat.grammar or None,
         "parallel_tool_calls": chat.parallel_tool_calls,
         "prediction": _prediction(chat),
         "skip_special_tokens": chat.skip_special_tokens,
@@ -166,12 +156,14 @@ def _read_options(chat: Chat, vocab_size: int) -> lv.Options:
     return common.sampling_options(chat) | options
 
 
-def _either(chat: Chat, name: str, other_name: str) -> Any:
-    """The value of a field that has two names."""
-    values = {getattr(chat, name), getattr(chat, other_name)} - {None}
-    if len(values) > 1:
-        raise invalid(name, f"It differs from {other_name}. Send only one of them.")
-    return next(iter(values), None)
+def _one_of(chat: Chat, *names: str) -> tuple[str, Any]:
+    """For a field that has several names, the one that the request uses, and its value."""
+    given = [(name, value) for name in names if (value := getattr(chat, name)) is not None]
+    first_name, first = given[0] if given else (names[0], None)
+    for name, value in given:
+        if value != first:
+            raise invalid(first_name, f"It differs from {name}. Send only one of them.")
+    return first_name, first
 
 
 def _read_message(message: _Message, param: str) -> Json:
@@ -209,8 +201,9 @@ def _read_part(part: _TextPart | _ImagePart | _VideoPart | _FilePart, param: str
 def _read_thinking(chat: Chat) -> tuple[bool | None, Json]:
     """Like `common.read_effort`, but also reads chat_template_kwargs, which may hold the same settings."""
     variables = dict(chat.chat_template_kwargs)
-    effort = variables.pop("reasoning_effort", chat.reasoning_effort)
-    if chat.reasoning_effort not in (None, effort):
+    own_effort = chat.reasoning.effort or chat.reasoning_effort
+    effort = variables.pop("reasoning_effort", own_effort)
+    if own_effort not in (None, effort):
         raise invalid("reasoning_effort", "It differs from the one in chat_template_kwargs. Send only one.")
     thinking, for_effort = common.read_effort(effort)
     if (
@@ -232,7 +225,7 @@ def _schema(chat: Chat) -> Json | None:
             return schema
         case _JsonObject():
             return {"type": "object"}
-    return None
+    return chat.json_schema
 
 
 def _prediction(chat: Chat) -> str | None:
@@ -350,22 +343,9 @@ def _usage(usage: lv.Usage) -> Json:
 
 
 def routes(service: Service) -> list[Route]:
-    model = service.model
-    card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "llamavision"}
-    card |= {"context_size": model.context_size, "max_model_len": model.context_size}  # vLLM's name for it
-    card |= {"device": model.device, "vision_device": model.vision_device}
-
-    async def list_models(request: Request) -> Response:
-        return json_response({"object": "list", "data": [card]})
-
-    async def show_model(request: Request) -> Response:
-        if request.path_params["name"] != service.name:
-            raise APIError(404, "model_not_found", f"This server's one model is {service.name!r}.", "model")
-        return json_response(card)
-
-    def read(fields: Json) -> tuple[Query, Responder]:
+    def read(fields: Json) -> tuple[ServedModel, Query, Responder]:
         chat = read_chat(fields)
-        return to_query(chat, model.vocab_size), Completion(service.name, chat)
+        served = find_model(service.models, chat.model, "completion")
+        return served, to_query(chat, served.profile.vocab_size), Completion(served.name, chat)
 
-    described = Route("/v1/models", list_models), Route("/v1/models/{name:path}", show_model)
-    return [*common.openai_routes(service, "/v1/chat/completions", read), *described]
+    return common.openai_routes(service, "/v1/chat/completions", read)

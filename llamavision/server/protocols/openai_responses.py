@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import count
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,18 +12,16 @@ from starlette.routing import Route
 
 import llamavision as lv
 from llamavision._tasks.ask import is_cut
-from llamavision.server.body import Json, read_struct, without_nulls
+from llamavision.server.answers import Event, Piece
+from llamavision.server.body import Fields, Json, read_struct, tidy_messages
 from llamavision.server.endpoint import Responder
-from llamavision.server.errors import APIError, invalid, unsupported
+from llamavision.server.errors import APIError, invalid, log_ignored, unsupported
+from llamavision.server.models import ServedModel, find_model
 from llamavision.server.protocols import common
-from llamavision.server.protocols.common import AnyText, Count, Detail, Effort, File, Function, Strict, Typed
+from llamavision.server.protocols.common import AnyText, Count, Detail, File, Function, Typed
 from llamavision.server.query import Attachment, Query, text_part
-from llamavision.server.service import Event, Piece, Service
+from llamavision.server.service import Service
 
-# max_tool_calls applies only to OpenAI's built-in tools. Input that does not fit gets an error, whatever
-# truncation says.
-_IGNORED = common.IGNORED | {"max_tool_calls", "stream_options", "truncation"}
-_NEUTRAL: dict[str, list[object]] = {"background": [False]}
 _NEED_STATE = ("previous_response_id", "conversation", "prompt")
 
 # An event's type, after "response.", and its fields.
@@ -32,10 +30,9 @@ _Change: TypeAlias = tuple[str, Json]
 
 class _InputText(Typed, tag="input_text"):
     text: str
-    prompt_cache_breakpoint: Any = None
 
 
-class _OutputText(Struct, tag_field="type", tag="output_text"):
+class _OutputText(Typed, tag="output_text"):
     text: str
 
 
@@ -43,32 +40,28 @@ class _InputImage(Typed, tag="input_image"):
     image_url: str | None = None
     file_id: str | None = None
     detail: Detail = None
-    prompt_cache_breakpoint: Any = None
 
 
 class _InputFile(File, tag_field="type", tag="input_file"):
-    prompt_cache_breakpoint: Any = None
+    pass
 
 
 _Content = str | list[_InputText | _OutputText | _InputImage | _InputFile]
 
 
-class _Item(Typed, kw_only=True):
-    id: str = ""
-    status: str = ""
+class _Item(Typed):
+    pass
 
 
 class _Message(_Item, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
     content: _Content
-    phase: str = ""
 
 
 class _FunctionCall(_Item, tag="function_call"):
     call_id: str
     name: str
     arguments: str
-    parsed_arguments: Any = None
 
 
 class _FunctionCallOutput(_Item, tag="function_call_output"):
@@ -83,8 +76,6 @@ class _ReasoningText(Struct):
 
 class _ReasoningItem(_Item, tag="reasoning"):
     content: list[_ReasoningText] = msgspec.field(default_factory=list)
-    summary: Any = None
-    encrypted_content: Any = None
 
 
 class _Tool(Function, tag_field="type", tag="function"):
@@ -102,17 +93,8 @@ class _JsonSchema(Typed, tag="json_schema"):
     strict: bool | None = None
 
 
-class _Text(Strict):
+class _Text(Fields):
     format: AnyText | _JsonObject | _JsonSchema | None = None
-    verbosity: Literal["medium"] | None = None
-
-
-class _Reasoning(Strict):
-    effort: Effort | None = None
-    # These fields are unused: reasoning is returned whole, and the chat template decides which turns keep it.
-    summary: Any = None
-    generate_summary: Any = None
-    context: Any = None
 
 
 _Items = list[_Message | _FunctionCall | _FunctionCallOutput | _ReasoningItem]
@@ -128,10 +110,19 @@ class Request(common.Sampling):  # type: ignore[misc]
     tools: list[_Tool] = msgspec.field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
-    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    reasoning: common.Reasoning = msgspec.field(default_factory=common.Reasoning)
     include: list[str] = msgspec.field(default_factory=list)
     top_logprobs: common.TopLogprobs = 0
     metadata: dict[str, str] = msgspec.field(default_factory=dict)
+
+    # llama-server takes the fields of chat completions here too.
+    refused: ClassVar = common.LLAMA_SERVER_FIELDS | {
+        **{name: [-1] for name in ("max_tokens", "max_completion_tokens", "n_predict")},
+        **{name: [] for name in ("response_format", "json_schema", "grammar", "reasoning_effort")},
+        **{name: [{}] for name in ("logit_bias", "chat_template_kwargs")},
+        "stop": [[]],
+        "n": [1],
+    }
 
     @property
     def has_logprobs(self) -> bool:
@@ -141,9 +132,20 @@ class Request(common.Sampling):  # type: ignore[misc]
 def read_request(fields: Json) -> Request:
     if stateful := [name for name in _NEED_STATE if fields.get(name) is not None]:
         raise unsupported(stateful[0], "It stores nothing, so send the whole conversation as input.")
-    if isinstance(items := without_nulls(fields.get("input")), list):
+    if isinstance(items := tidy_messages(fields.get("input")), list):
         fields["input"] = [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
-    return read_struct(fields, Request, ignored=_IGNORED, neutral=_NEUTRAL)
+    if isinstance(tools := fields.get("tools"), list):
+        fields["tools"] = [tool for tool in tools if not _is_skipped(tool)]
+    return read_struct(fields, Request)
+
+
+def _is_skipped(tool: object) -> bool:
+    """As llama-server does, this shows the model only the functions, and not a tool such as web search."""
+    match tool:
+        case {"type": str(kind)} if kind != "function":
+            log_ignored("a tool of the type", kind)
+            return True
+    return False
 
 
 def to_query(request: Request) -> Query:
@@ -251,9 +253,9 @@ class _TextItem:
 
 
 class Response(Responder):
-    def __init__(self, model_name: str, request: Request) -> None:
+    def __init__(self, model_name: str, request: Request, options: lv.Options) -> None:
         self.is_streamed = request.stream
-        self._head = _head(model_name, request)
+        self._head = _head(model_name, request, options)
         self._numbers = count()
         self._output: list[Json] = []
         self._item: _TextItem | None = None
@@ -350,11 +352,10 @@ def error_body(error: APIError) -> Json:
     return {"error": body["error"] | {"param": "input"}} if error.param == "messages" else body
 
 
-def _head(model_name: str, request: Request) -> Json:
+def _head(model_name: str, request: Request, options: lv.Options) -> Json:
     """A response repeats its request's settings."""
     names = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice", "tools")
     settings = {name: msgspec.to_builtins(getattr(request, name)) for name in names}
-    sampling = {name: getattr(request, name) for name in ("temperature", "top_p")}
     return {
         "id": common.new_id("resp_"),
         "object": "response",
@@ -365,7 +366,7 @@ def _head(model_name: str, request: Request) -> Json:
         "store": False,
         "reasoning": {"effort": request.reasoning.effort, "summary": None},
         "text": {"format": msgspec.to_builtins(request.text.format) or {"type": "text"}},
-        **{name: lv.OPTIONS[name].default if value is None else value for name, value in sampling.items()},
+        **{name: options.get(name, lv.OPTIONS[name].default) for name in ("temperature", "top_p")},
         **settings,
     }
 
@@ -385,8 +386,9 @@ def _usage(usage: lv.Usage) -> Json:
 
 
 def routes(service: Service) -> list[Route]:
-    def read(fields: Json) -> tuple[Query, Responder]:
+    def read(fields: Json) -> tuple[ServedModel, Query, Responder]:
         request = read_request(fields)
-        return to_query(request), Response(service.name, request)
+        served, query = find_model(service.models, request.model, "completion"), to_query(request)
+        return served, query, Response(served.name, request, query.options_for(served.profile))
 
     return common.openai_routes(service, "/v1/responses", read)
