@@ -1,4 +1,4 @@
-"""Many callers on one model: the server's throughput, and what a large request costs a small one."""
+"""Many callers at once: the server's throughput, the wait behind a large request, and two busy models."""
 
 import sys
 import time
@@ -97,4 +97,38 @@ def waiting(run):
     run.expect(behind.median <= 3 * alone.median, "at most 3 times as long behind a large request")
 
 
-PARTS = [server, waiting]
+def two_models(run):
+    sources, numbers = [run.model, run.size("smolvlm-500m", quick=run.model)], count(1000)
+    with lv.load(run.model) as model:
+        no_end = dict.fromkeys(map(str, model.end_tokens), -100)
+    pictures, text = (workload[:2] for workload in WORKLOADS.values())
+    # Each model's request, answer's tokens and number of requests, which keep both busy for about as long.
+    mixes = {
+        "Text": [(*text, 24), (*text, 10)],
+        "Pictures": [(*pictures, 8), (*pictures, 6)],
+        "Pictures for the first, text for the second": [(*pictures, 6), (*text, 12)],
+    }
+
+    def keep_busy(name, make_request, n_tokens, n_requests):
+        ask = partial(chat, url, model=name, max_tokens=n_tokens, logit_bias=no_end)
+        with ThreadPoolExecutor(2) as clients:
+            list(
+                clients.map(ask, [make_request(next(numbers)) for _ in range(run.size(n_requests, quick=1))])
+            )
+
+    def finish(mix, n_at_once):
+        with ThreadPoolExecutor(n_at_once) as models:
+            return seconds(lambda: list(models.map(keep_busy, "ab", *zip(*mix, strict=True))))
+
+    command = [sys.executable, "-m", "llamavision", "serve", "--device", "cpu"]
+    table("Seconds for two models' requests", "In turn", "At once", "Work at once, as a share of in turn")
+    with serving([*command, "-m", sources[0], "--name", "a", "-m", sources[1], "--name", "b"]) as url:
+        for name, mix in mixes.items():
+            ways = {"in turn": partial(finish, mix, 1), "at once": partial(finish, mix, 2)}
+            in_turn, at_once = run.interleave(ways, rounds=5).values()
+            share = in_turn.median / at_once.median
+            row(name, f"{in_turn:.1f}", f"{at_once:.1f}", f"{share:.0%}")
+            run.expect(share >= 0.85, "together, at least 85% of the work that they do in turn")
+
+
+PARTS = [server, waiting, two_models]

@@ -134,7 +134,8 @@ def test_examples_run(page, clone):
         stack.callback(namespace.clear)
         url = SERVER_URL
         if page.name == "serve.md":
-            url = stack.enter_context(in_process(lv.download(SMOLVLM))).url
+            others = "--name", "any", "-m", "google/siglip2-base-patch16-224", "--name", "siglip"
+            url = stack.enter_context(in_process(lv.download(SMOLVLM), *others)).url
         for example in examples(page, url):
             exec(example, namespace)
 

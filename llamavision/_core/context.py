@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from llamavision._core.cores import AbortedError
 from llamavision._core.logs import failure, forward_logs, last_error, logger, native_call
 from llamavision._core.native import Handle, Pointer, ffi, lib
+from llamavision._core.placement import AbortedError
 from llamavision._core.resources import MemoryUse, available_memory
 from llamavision._core.weights import Weights
 from llamavision.errors import ModelError

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamavision._core.context import Floats, Integers
-from llamavision._core.cores import AbortedError
 from llamavision._core.logs import failure, forward_logs, last_error, native_call
 from llamavision._core.native import Handle, Pointer, ffi, lib, path_bytes
-from llamavision._core.placement import Placement
+from llamavision._core.placement import AbortedError, Placement
 from llamavision._core.weights import Weights
 from llamavision.errors import ImageError, ModelError
 

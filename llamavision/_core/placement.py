@@ -1,15 +1,12 @@
 """Where the language model or the vision encoder runs: its device, threads and kernels."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import count, takewhile
 
 from llamavision._core.backends.devices import device_pointers
-from llamavision._core.cores import CoreClaim
 from llamavision._core.logs import last_error, native_call
 from llamavision._core.native import Handle, Pointer, ffi, from_c_string, lib
-from llamavision._core.resources import default_threads
 from llamavision.errors import DeviceError, ModelError
 
 
@@ -43,17 +40,18 @@ class Accelerator(Handle):
         return int(lib.lv_accelerator_operations(self.pointer))
 
 
+class AbortedError(Exception):
+    """A computation ended early because its `abort_flag` was set."""
+
+
 class CpuRuntime:
     """One model's thread pool and accelerators, which its language model and vision encoder share."""
 
-    def __init__(self, threads: int | None, *, accelerate: bool, takes_turns: bool = True) -> None:
-        """A model that is wholly on a GPU does not keep the cores busy, so it need not take turns on them."""
+    def __init__(self, threads: int, *, accelerate: bool) -> None:
         device_pointers()  # loads the CPU backend, which makes the pool
-        n_cores = default_threads()
-        self.threads = threads = threads or n_cores
+        self.threads = threads
         # Any thread may set `abort_flag.requested` to abort the current computation.
-        self.abort_flag = flag = ffi.new("lv_abort_flag *")
-        self._claim = CoreClaim(threads / n_cores, lambda: bool(flag.requested)) if takes_turns else None
+        self.abort_flag = ffi.new("lv_abort_flag *")
         with native_call():
             if not (pool := lib.lv_threadpool_new(threads)):
                 raise ModelError(
@@ -66,10 +64,6 @@ class CpuRuntime:
             Accelerator(kernels, pool, threads, self.abort_flag, int8=int8) if kernels else None
             for int8 in (False, True)
         )
-
-    def turn(self) -> AbstractContextManager[None]:
-        """Surrounds a computation, which first waits for any other model that has the cores."""
-        return self._claim.turn() if self._claim else nullcontext()
 
     def pointers(self) -> list[Pointer]:
         """What must outlive anything that computes on these threads."""

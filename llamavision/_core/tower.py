@@ -6,10 +6,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from llamavision._core.context import Floats
-from llamavision._core.cores import AbortedError
 from llamavision._core.logs import failure, forward_logs, native_call
 from llamavision._core.native import Handle, Pointer, ffi, lib
-from llamavision._core.placement import Placement
+from llamavision._core.placement import AbortedError, Placement
 from llamavision._core.weights import TENSOR_TYPES
 
 _TYPE_IDS = {name: kind for kind, (name, *_) in TENSOR_TYPES.items()}

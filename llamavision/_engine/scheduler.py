@@ -38,8 +38,7 @@ class Scheduler:
         self._encoder = encoder
         self._kv_cache = kv_cache
         self._encoder_cache = encoder_cache
-        self._cpu = context.weights.placement.cpu
-        self._abort_flag = self._cpu.abort_flag
+        self._abort_flag = context.weights.placement.cpu.abort_flag
         # This is a SimpleQueue because finalizers post to it, and no other queue is safe for them.
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._jobs: list[Job[Any]] = []
@@ -101,7 +100,7 @@ class Scheduler:
         weights = self._context.weights
         for handle in filter(None, [self._context, self._encoder, weights]):
             handle.close()
-        self._cpu.close()
+        weights.placement.cpu.close()
 
     def _step(self) -> None:
         self._run_posted()
@@ -177,10 +176,7 @@ class Scheduler:
     def _compute(
         self, shares: Mapping[Job[Any], float], work: Callable[[], object], *, may_abort: bool = True
     ) -> tuple[float, Exception | None]:
-        """Runs `work`, of which each job has a share. Returns its seconds and any error.
-
-        The seconds leave out any wait for another model, which would mislead the planning of drafts.
-        """
+        """Runs `work`, of which each job has a share. Returns its seconds and any error."""
         jobs, started, failure = list(shares), time.perf_counter(), None
         self._set_clocks(shares)
         self._abort_flag.requested = False
@@ -189,9 +185,7 @@ class Scheduler:
             if self.closing or all(job.done for job in jobs):
                 raise AbortedError
             try:
-                with self._cpu.turn():
-                    started = time.perf_counter()
-                    work()
+                work()
             finally:  # nothing may be used that was computed from another file's weights
                 self._context.weights.check_unchanged()
         except Exception as error:

@@ -126,8 +126,7 @@ class ModelLoader:
 
     def plan(self) -> LoadPlan:
         settings, (header, projector) = self._settings, check_files(self.files)
-        uses_cpu = "cpu" in (self._text_device, self._image_device) or settings.gpu_layers is not None
-        cpu = _core.CpuRuntime(settings.threads, accelerate=settings.accelerate, takes_turns=uses_cpu)
+        cpu = _core.CpuRuntime(settings.threads or _core.default_threads(), accelerate=settings.accelerate)
         placement = place_model(header, self._text_device, cpu)
         context = context_settings(
             header, settings.context_size, settings.max_sequences, speculate=bool(settings.speculate)

@@ -45,7 +45,7 @@ def load_embedder(
     file = read_embedder(
         download_embedder(DEFAULT_EMBEDDER if source is None else source, revision, progress)
     )
-    cpu = _core.CpuRuntime(threads, accelerate=accelerate, takes_turns=chosen_device == "cpu")
+    cpu = _core.CpuRuntime(threads or _core.default_threads(), accelerate=accelerate)
     return Embedder(Siglip(file, chosen_device, cpu, precision))
 
 

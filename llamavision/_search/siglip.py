@@ -164,7 +164,7 @@ class Siglip:
         while embeddings is None:
             self._cpu.abort_flag.requested = False
             check_cancelled()
-            with suppress(_core.AbortedError), self._cpu.turn():
+            with suppress(_core.AbortedError):
                 embeddings = self.towers[name].run(inputs, self.width)
         lengths: Floats = np.linalg.norm(embeddings, axis=1, keepdims=True)
         if not (np.isfinite(lengths) & (lengths > 0)).all():

@@ -18,6 +18,7 @@ import llamavision as lv
 from tests.cases import seeds
 from tests.engine.tools import paused
 from tests.generation.random_schemas import random_schema
+from tests.pictures import noise
 
 VALIDATOR = jsonschema.Draft202012Validator
 PAIR = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
@@ -62,6 +63,30 @@ def test_a_json_schema_gives_plain_data(tiny):
 def test_properties_imply_an_object(tiny):
     schema = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
     assert tiny.generate("?", schema=schema, logit_bias={ord("5"): 100}).parsed == {"a": 1}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [{"enum": ["a.b", "c"]}, {"const": "x"}, {"pattern": "^[0-9]{2}$"}, {"minLength": 1, "maxLength": 2}],
+)
+def test_a_rule_for_an_objects_keys_is_enforced(tiny, names):
+    pairs = {"type": "array", "items": {"type": "boolean"}, "uniqueItems": True, "maxItems": 5}
+    schema = {"type": "object", "propertyNames": names, "additionalProperties": pairs}
+    replies = [
+        tiny.generate("?", schema=schema, temperature=2, seed=seed, max_tokens=200) for seed in range(20)
+    ]
+    values = [reply.parsed for reply in replies if reply.finish_reason == "stop"]
+    assert any(values)
+    for value in values:
+        jsonschema.validate(value, schema)
+
+
+def test_an_unknown_format_is_only_a_note(tiny):
+    entity = {"type": "string", "format": "entity_id", "enum": ["light.hall", "light.door"]}
+    schema = {"properties": {"format": entity}, "required": ["format"], "additionalProperties": False}
+    assert tiny.generate("?", schema=schema).parsed["format"] in entity["enum"]
+    assert tiny.extract(noise(0), schema=schema).value["format"] in entity["enum"]
+    assert entity["format"] == "entity_id"
 
 
 def test_a_dataclass_or_pydantic_model_gives_an_instance(tiny):
@@ -122,6 +147,7 @@ def test_a_regex_or_grammar_is_followed_whatever_the_sampling(load_tiny, family,
         {"schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}},
         {"schema": {"$ref": "#/$defs/missing"}},
         {"schema": {"$ref": "other.json"}},
+        {"schema": {"type": "object", "propertyNames": {"pattern": "^a", "maxLength": 2}}},
         {"schema": {"name": "string", "age": "integer"}},
         {"schema": {"type": "array", "items": {"type": "object", "minProperties": 2}}},
         {"schema": {"enum": [1, 2**64 + 1]}},

@@ -6,7 +6,6 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from llamavision._core.cores import CoreClaim
 from llamavision.server import body as limits
 from llamavision.server import create_app
 from tests.documents.samples import endless, helpers
@@ -123,9 +122,9 @@ def test_a_client_that_leaves_cancels_the_drawing_of_its_page(serve_all, route):
 
 
 @pytest.mark.parametrize("route", ["/v1/embeddings", "/api/embed", "/api/embeddings"])
-def test_a_client_that_leaves_gives_up_its_wait_for_the_embedder(serve_all, route):
+def test_a_client_that_leaves_gives_up_its_wait_for_the_embedder(serve_all, embedder, route):
     server = serve_all()
-    with CoreClaim(1, lambda: False).turn():  # as when another model has every core
+    with embedder._siglip._turn:  # as while it computes for another request
         with server.send_raw(json.dumps(VALID[route]).encode(), route=route):
             wait_until(lambda: server.metric("model_requests", model="vectors") == 1)
         wait_until(lambda: server.metric("requests_total", status="499") == 1)

@@ -12,7 +12,7 @@ from llamavision.server import create_app
 from tests.extract.canned import by_words, findings
 from tests.pictures import receipt
 from tests.scripted import END
-from tests.server.running import CHAT, COUNT, Sighting, about, data_url, picture, png, refusal
+from tests.server.running import CHAT, COUNT, HELLO, Sighting, about, data_url, picture, png, refusal
 
 
 def request(schema, messages=None, **fields):
@@ -149,3 +149,22 @@ def test_openais_client_gets_a_receipt_from_a_real_model(serve, smolvlm, text):
     assert answer.choices[0].message.parsed == Receipt(
         date=datetime.date(2024, 11, 23), total=15.55, lines=lines
     )
+
+
+LETTERS = fields(tags={"type": "array", "items": {"enum": [*"ab"]}, "uniqueItems": True})
+
+
+def test_a_set_has_no_repeats_in_an_answer_or_in_a_call(serve, scripted):
+    repeated, expected = json.dumps({"tags": [*"aba"]}), {"tags": [*"ab"]}
+    server, asked = serve(scripted([repeated, END])), request(LETTERS, HELLO, reasoning_effort="none")
+    assert content(server.http.post(CHAT, json=asked)) == expected
+    chunks = server.client().chat.completions.create(model="any", stream=True, **asked)
+    assert json.loads("".join(chunk.choices[0].delta.content or "" for chunk in chunks)) == expected
+
+    call = f'\n{{"name": "tag", "arguments": {repeated}}}\n</tool_call>'
+    tools = [{"type": "function", "function": {"name": "tag", "parameters": LETTERS}}]
+    response = serve(scripted(["<tool_call>", call, END])).ask(
+        tools=tools, reasoning_effort="none", max_tokens=9
+    )
+    (made,) = response.json()["choices"][0]["message"]["tool_calls"]
+    assert json.loads(made["function"]["arguments"]) == expected

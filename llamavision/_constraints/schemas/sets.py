@@ -43,7 +43,10 @@ def _with_their_members(schemas: Iterable[Any], root: Schema) -> list[Schema]:
 
 
 def _property(part: Schema, key: str) -> Any:
-    return part.get("properties", {}).get(key, part.get("additionalProperties"))
+    others, by_pattern = part.get("additionalProperties"), part.get("patternProperties", {})
+    if others is False and len(by_pattern) == 1:  # then every unlisted key fits that one pattern
+        (others,) = by_pattern.values()
+    return part.get("properties", {}).get(key, others)
 
 
 def _item(part: Schema, index: int) -> Any:
