@@ -92,6 +92,8 @@ class Siglip:
         check_not_forked(self._process, "embedder")
         if self._is_closed:
             raise ModelError("The embedder is closed.")
+        if self._contents.has_changed():
+            raise _core.changed_file_error(self._contents.name)
 
     def fit(self, image: ImageSource) -> Pixels:
         """Reads a picture, and squeezes it into the tower's square."""

@@ -2,16 +2,21 @@
 
 import asyncio
 import math
+import os
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from functools import cache
+from typing import TypeVar
 
 import llamavision as lv
 from llamavision._profiles import Loaded, free_memory
 from llamavision.server.errors import APIError, log
 from llamavision.server.metrics import Metrics
 from llamavision.server.models import ServedModel
+
+Result = TypeVar("Result")
 
 _GIB = 1 << 30
 
@@ -41,8 +46,6 @@ class Pool:
         self._leaving: list[ServedModel] = []
         self._worker: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
-        # All loading and unloading is on one thread, so a load never begins before the memory is free.
-        self._thread = ThreadPoolExecutor(1, "llamavision-load")
 
     @asynccontextmanager
     async def use(self, served: ServedModel) -> AsyncIterator[Loaded]:
@@ -104,7 +107,7 @@ class Pool:
                 else:
                     assert served.load
                     started = time.perf_counter()
-                    served.loaded = await asyncio.wrap_future(self._thread.submit(served.load))
+                    served.loaded = await _in_order(served.load)
                     self._metrics.loads.labels(served.name).inc()
                     log.info("Loaded %s in %.2f s.", served.name, time.perf_counter() - started)
                     return
@@ -115,7 +118,7 @@ class Pool:
         loaded, served.loaded = served.loaded, None
         if loaded:
             log.info("Unloading %s.", served.name)
-            await asyncio.shield(asyncio.wrap_future(self._thread.submit(loaded.close)))
+            await asyncio.shield(_in_order(loaded.close))
 
     def _in_the_way(self, served: ServedModel) -> list[ServedModel]:
         """The models to unload so that this one fits. Idle ones go first, the longest idle first of all."""
@@ -127,11 +130,23 @@ class Pool:
             unspent = self._budgets[device] - sum(one.profile.memory.get(device, 0) for one in loaded)
             lacking[device] = needed - min(unspent, _free_bytes(device))
         leaving = []
-        for one in sorted(loaded, key=lambda one: (bool(one.users), one.last_used)):
+        # A busy model that has been chosen stays chosen, or two could take turns and neither would finish.
+        for one in sorted(loaded, key=lambda one: (bool(one.users), one not in self._leaving, one.last_used)):
             if any(lacking.get(device, 0) > 0 for device in one.profile.memory):
                 leaving.append(one)
                 lacking = {device: n - one.profile.memory.get(device, 0) for device, n in lacking.items()}
         return leaving
+
+
+def _in_order(work: Callable[[], Result]) -> asyncio.Future[Result]:
+    """All loading and unloading is on one thread, so a load never begins before the memory is free."""
+    return asyncio.wrap_future(_loading_thread(os.getpid()).submit(work))
+
+
+@cache
+def _loading_thread(process: int) -> ThreadPoolExecutor:
+    """Each process has its own, because a fork leaves threads behind."""
+    return ThreadPoolExecutor(1, "llamavision-load")
 
 
 def _is_usable(served: ServedModel) -> bool:

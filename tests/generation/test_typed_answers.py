@@ -81,6 +81,30 @@ def test_a_rule_for_an_objects_keys_is_enforced(tiny, names):
         jsonschema.validate(value, schema)
 
 
+def test_an_object_ends_when_its_listed_keys_run_out(tiny):
+    schema = {"propertyNames": {"enum": [*"kl"]}, "required": [*"kl"], "additionalProperties": {"const": 1}}
+    for seed in range(10):
+        reply = tiny.generate("?", schema=schema | {"type": "object"}, temperature=2, seed=seed)
+        assert reply.parsed == {"k": 1, "l": 1}
+
+
+@pytest.mark.parametrize(
+    ("first", "place"),
+    [
+        ({"anyOf": [{"not": {}}, {"const": "cat"}, {"const": 7}]}, "anyOf/1"),
+        (
+            {"propertyNames": {"pattern": "^a$"}, "additionalProperties": {"const": "cat"}},
+            "additionalProperties",
+        ),
+        ({"type": "object", "propertyNames": {"const": "cat"}}, "propertyNames"),
+    ],
+)
+def test_a_reference_still_finds_a_part_that_is_rewritten(tiny, first, place):
+    properties = {"y": {"$ref": f"#/properties/x/{place}"}, "x": first}
+    schema = {"type": "object", "properties": properties, "required": ["y"]}
+    assert re.match(r'{ ?"y": ?"cat"', tiny.generate("?", schema=schema, max_tokens=20).text)
+
+
 def test_an_unknown_format_is_only_a_note(tiny):
     entity = {"type": "string", "format": "entity_id", "enum": ["light.hall", "light.door"]}
     schema = {"properties": {"format": entity}, "required": ["format"], "additionalProperties": False}

@@ -1,5 +1,7 @@
 """The embedder's vectors, through the official clients."""
 
+import shutil
+
 import numpy as np
 import ollama
 import pytest
@@ -37,9 +39,10 @@ def test_both_clients_get_the_librarys_vectors(serve, embedder):
 def test_pictures_and_texts_keep_their_order(serve, embedder):
     cat, coffee = (path.read_bytes() for path in (CAT, COFFEE))
     part = {"type": "image_url", "image_url": {"url": data_url(cat)}}
-    inputs = [data_url(cat), "a cat", {"image": encoded(coffee)}, {"text": str(CAT)}, part, str(CAT)]
+    unlabelled = f" DATA:application/octet-stream;base64,{encoded(cat)}"
+    inputs = [unlabelled, "data: a cat", {"image": encoded(coffee)}, {"text": str(CAT)}, part, str(CAT)]
     answer = serve(embedder).http.post("/api/embed", json={"input": inputs}).json()
-    pictures, texts = embedder.embed_images([CAT, COFFEE]), embedder.embed_texts(["a cat", str(CAT)])
+    pictures, texts = embedder.embed_images([CAT, COFFEE]), embedder.embed_texts(["data: a cat", str(CAT)])
     assert_same(answer["embeddings"], [pictures[0], texts[0], pictures[1], texts[1], pictures[0], texts[1]])
 
 
@@ -61,6 +64,7 @@ def test_a_long_text_is_cut_only_where_the_client_expects_that(serve, embedder, 
         ({"input": [[1, 2]]}, "input[0]", "not token ids"),
         ({"input": ["a"] * 2049}, "input", "2048"),
         ({"input": {"text": "a", "image": "AAAA"}}, "input[0]", "only one of these"),
+        ({"input": {"type": "image_url", "image_url": "a", "text": "a"}}, "input[0]", "only one of these"),
         ({"input": {"image": str(CAT)}}, "input[0]", "base64"),
         ({"input": ["a", data_url(b"text")]}, "input[1]", "Cannot find a picture"),
         ({"input": {"image": encoded(numbered(2))}}, "input[0]", "2 pages"),
@@ -96,3 +100,14 @@ def test_an_embedders_file_is_loaded_and_unloaded_like_any_model(serve, twin, ti
         assert_same(api.embed("vectors", TEXTS).embeddings, embedder.embed_texts(TEXTS))
         assert api.generate("vectors", keep_alive=0).done_reason == "unload"
     assert server.metric("model_loads_total", model="vectors") == 2
+
+
+def test_an_embedder_is_loaded_again_if_its_file_is_written_over(
+    serve, twin, tiny_embedder_file, load_tiny_embedder, tmp_path
+):
+    path = shutil.copy(tiny_embedder_file(), tmp_path / "vectors.gguf")
+    api = ollama.Client(serve([twin, path]).url, trust_env=False)
+    for seed in range(2):
+        shutil.copy(tiny_embedder_file("F32", seed), path)
+        found = api.embed("vectors", data_url(CAT.read_bytes())).embeddings
+        assert_same(found, load_tiny_embedder(seed=seed).embed_images([CAT]))

@@ -31,3 +31,23 @@ def test_a_forked_worker_gives_the_librarys_advice(tiny_files):
     assert "loaded before a fork" in messages[0]
     assert "Load the model in the child" in messages[0]
     assert "stopping" not in messages[0]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_worker_loads_its_own_copy_of_a_model_that_the_app_loads(tiny_files):
+    source = """
+        import os, signal, sys
+        from llamavision.server import create_app
+        from tests.server.running import in_thread
+
+        app = create_app({name: {"source": sys.argv[1], "threads": 1} for name in "ab"})
+        with in_thread(app) as server:
+            print(server.ask(model="a").status_code, flush=True)
+        if os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        signal.alarm(30)
+        with in_thread(app) as server:
+            print(*(server.ask(model=name).status_code for name in "ab"))
+    """
+    result = run_python(source, tiny_files().model)
+    assert (result.returncode, result.stdout.split()) == (0, ["200"] * 3), result.stderr

@@ -76,8 +76,8 @@ def endless(server, name):
     return server.send_raw(json.dumps(ENDLESS | {"model": name, "max_tokens": 100_000}).encode())
 
 
-def wait_until_used(server, name):
-    wait_until(lambda: server.metric("model_requests", model=name) == 1)
+def wait_until_used(server, name, count=1):
+    wait_until(lambda: server.metric("model_requests", model=name) == count)
 
 
 def test_all_are_listed_and_each_is_loaded_when_it_is_asked_for(with_room, files):
@@ -150,6 +150,25 @@ def test_a_request_waits_for_room_and_later_ones_cannot_keep_it_out(with_room):
             assert (loaded(server), waiting.done()) == ("a", False)
         assert waiting.result().json()["model"] == "b"
         wait_until(lambda: server.metric("model_loads_total", model="a") == 2)
+
+
+def test_two_busy_models_cannot_keep_a_third_out(with_room):
+    server = with_room(2)
+    with ThreadPoolExecutor(1) as thread, ExitStack() as clients:
+        oldest = []
+        for name, count in zip("aabb", [1, 2, 1, 2], strict=True):
+            oldest.append(clients.enter_context(endless(server, name)))
+            wait_until_used(server, name, count)
+        text_of(server.ask(model="b"))
+        waiting = thread.submit(server.ask, model="c")
+        wait_until(lambda: server.metric("pending_requests") == 5)
+        # "a" is to make room. As its first request ends, it becomes the model that was used last.
+        oldest[0].close()
+        wait_until_used(server, "a")
+        clients.enter_context(endless(server, "a"))
+        wait_until(lambda: server.metric("pending_requests") == 5)
+        oldest[1].close()
+        assert waiting.result(30).json()["model"] == "c"
 
 
 def test_a_client_that_stops_waiting_for_room_holds_no_one_up(with_room):
@@ -273,7 +292,7 @@ def test_a_thousand_mixed_requests_with_memory_for_two_models(files, model_gib):
             outcomes = Counter(clients.map(send, seeds))
         wait_until(lambda: server.metric("pending_requests") == 0)
         for name in NAMES:
-            server.http.post("/api/generate", json={"model": name, "keep_alive": 0})
+            server.http.post("/api/generate", json={"model": name, "keep_alive": "0ms"})
         assert loaded(server) == ""
         process = psutil.Process(server.process.pid)
         assert [one.path for one in process.memory_maps() if one.path.endswith(".gguf")] == []

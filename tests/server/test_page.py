@@ -322,6 +322,17 @@ def test_a_choice_of_model_offers_reasoning_only_where_it_can_be_had(
     expect(page.locator("dl:visible")).to_have_count(2)
 
 
+def test_a_model_that_reads_only_text_says_so_of_earlier_pictures(page, serve, twin, load_tiny):
+    open_page(page, serve({"eyes": twin, "blind": load_tiny("text")}), CAT)
+    ask(page)
+    page.get_by_label("Model").select_option("blind")
+    page.fill("#question", "Why?")
+    page.click("#ask")
+    expect(page.get_by_role("alert")).to_contain_text("this conversation has pictures")
+    page.get_by_role("button", name="Start the webcam").click()
+    expect(page.get_by_role("alert")).to_contain_text("cannot be shown pictures")
+
+
 def test_a_server_with_only_an_embedder_says_so(page, serve, embedder):
     page.goto(serve(embedder).url)
     expect(page.get_by_role("alert")).to_contain_text("only an embedder")

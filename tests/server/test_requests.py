@@ -20,6 +20,7 @@ JSON = {"content-type": "application/json"}
         ({"n": 33}, "n"),
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
         ({"mirostat": 2}, "mirostat"),
+        ({"images": ["AAAA"]}, "images"),
         ({"ignore_eos": True}, "ignore_eos"),
         ({"repeat_penalty": 1.2, "repeat_last_n": 8}, "repeat_last_n"),
         ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
@@ -107,7 +108,8 @@ def test_other_servers_fields(serve, load_tiny):
     assert plain != ours == theirs
     assert server.ask(max_tokens=40, repeat_penalty=9, repeat_last_n=0).json()["choices"] == plain
     assert server.ask(max_tokens=None, n_predict=3).json()["usage"]["completion_tokens"] == 3
-    for constraint in ({"grammar": 'root ::= "17"'}, {"json_schema": {"const": 17}}):
+    schema, as_json = {"json_schema": {"const": 17}}, {"response_format": {"type": "json_object"}}
+    for constraint in ({"grammar": 'root ::= "17"'}, schema, schema | as_json):
         assert server.ask(max_tokens=9, **constraint).json()["choices"][0]["message"]["content"] == "17"
 
 

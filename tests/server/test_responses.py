@@ -125,6 +125,7 @@ def test_an_empty_answer_is_still_a_message(serve, scripted):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"stop": ["."]}, "stop"),
+        ({"input": [{"role": "user", "content": "?", "images": ["AAAA"]}]}, "input[0].images"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
         ({"input": asking({"type": "input_image", "file_id": "a"})}, "input[0].content[0].file_id"),
         ({"input": asking({"type": "input_file", "file_url": "/etc/hostname"})}, "input[0].content[0]"),

@@ -7,6 +7,7 @@ the parsers do: the year 0, any 29 February and leap seconds.
 import json
 import re
 from collections.abc import Iterator
+from itertools import count
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
@@ -80,6 +81,7 @@ _HOLD_SCHEMAS = {
     *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
     *("anyOf", "oneOf", "allOf"),
 }
+_THROUGH_MOVED_PART = re.compile(r"#/(.*/)?(anyOf|additionalProperties|propertyNames)(/|$)")
 # The formats that llguidance enforces.
 _FORMATS = {"date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"}
 
@@ -99,7 +101,15 @@ def tighten(root: Schema) -> Schema:
 
 def simplify(root: Schema) -> Schema:
     """Rewrites what other programs put in a JSON Schema, so that it can be enforced. It allows the same."""
-    for part in subschemas(root):
+    parts = list(subschemas(root))
+    # The rewriting below moves parts of the schema, so a reference must not find them by their place.
+    defined: dict[int, str] = {}
+    for part in parts:
+        if isinstance(reference := part.get("$ref"), str) and _THROUGH_MOVED_PART.match(unquote(reference)):
+            if id(target := follow(reference, root)) not in defined:
+                defined[id(target)] = _define(target, root)
+            part["$ref"] = defined[id(target)]
+    for part in parts:
         # By the standard, an unknown format is only a note.
         if isinstance(name := part.get("format"), str) and name not in _FORMATS and name not in _PATTERNS:
             del part["format"]
@@ -111,8 +121,17 @@ def simplify(root: Schema) -> Schema:
     return root
 
 
+def _define(schema: Any, root: Schema) -> str:
+    """Adds a schema to the root's definitions, and returns a reference to it."""
+    if not isinstance(definitions := root.setdefault("$defs", {}), dict):
+        raise PromptError("The schema cannot be enforced: its $defs is not an object.")
+    name = next(name for number in count(len(definitions)) if (name := f"part{number}") not in definitions)
+    definitions[name] = schema
+    return f"#/$defs/{name}"
+
+
 def _simplify_names(part: Schema, root: Schema) -> None:
-    """Turns a single rule for an object's keys into a pattern. Anything more is left to be refused."""
+    """Turns a single rule for an object's keys into a list or a pattern. Any more is left to be refused."""
     match names := part["propertyNames"]:
         case {"$ref": str(reference), **others} if is_pointer(reference) and not others:
             names = follow(reference, root)
@@ -123,19 +142,25 @@ def _simplify_names(part: Schema, root: Schema) -> None:
         for word, value in names.items()
         if word not in ("title", "description") and (word, value) != ("type", "string")
     }
+    if rules and part.keys() & {"properties", "patternProperties"}:
+        return
+    if "const" in rules and "enum" not in rules:
+        rules["enum"] = [rules.pop("const")]
+    values = part.get("additionalProperties", {})
     match list(rules.items()):
         case []:
-            del part["propertyNames"]
+            pass
+        case [("enum", [*keys])] if all(isinstance(key, str) for key in keys):
+            reference = _define(values, root)
+            part["properties"] = {key: {"$ref": reference} for key in keys}
+        case [("pattern", str(pattern))] if pattern:
+            part["patternProperties"] = {pattern: values}
+        case listed if all(word in ("minLength", "maxLength") and type(n) is int for word, n in listed):
+            part["patternProperties"] = {_key_pattern(rules, root): values}
+        case _:
             return
-        case [("enum", [*keys])]:
-            is_single = bool(keys) and all(isinstance(key, str) for key in keys)
-        case [("const" | "pattern", str(text))]:
-            is_single = bool(text)
-        case listed:
-            is_single = all(word in ("minLength", "maxLength") and type(n) is int for word, n in listed)
-    if is_single and part.keys().isdisjoint(["properties", "patternProperties"]):
-        del part["propertyNames"]
-        part["patternProperties"] = {_key_pattern(rules, root): part.get("additionalProperties", {})}
+    del part["propertyNames"]
+    if rules:
         part["additionalProperties"] = False
 
 

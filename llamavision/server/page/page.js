@@ -12,6 +12,7 @@ const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds 
 
 const DEFAULT_QUESTION = $("question").defaultValue;
 const CUT_SHORT = { length: "Cut short at the token limit", repetition: "Stopped, as it began to repeat itself" };
+const READS_ONLY_TEXT = "This model reads only text, so it cannot be shown pictures.";
 // The server has checked each file alone, so an invalid image here means too many pixels in all.
 const TOO_MUCH = ["context_length_exceeded", "too_many_images", "request_too_large", "invalid_image"];
 
@@ -56,8 +57,17 @@ async function ask(signal) {
   const needsPicture = connection.chosenModel().vision_device && !Turn.history.length;
   if (needsPicture && !question.files.length) throw new Error("Add a picture or a PDF first.");
   if (!question.text && !question.files.length) throw new Error("Type a question first.");
+  checkCanSee(question.files);
   $("question").value = "";
   await send(question, signal);
+}
+
+function checkCanSee(files) {
+  if (connection.chosenModel().vision_device) return;
+  if (files.length) throw new Error(READS_ONLY_TEXT);
+  if (Turn.history.some(({ role, content }) => role === "user" && content.length > 1)) {
+    throw new Error("This model reads only text, and this conversation has pictures. Start a new one.");
+  }
 }
 
 function retry(turn) {
@@ -65,6 +75,7 @@ function retry(turn) {
   run(async (signal) => {
     await connection.refresh();
     signal.throwIfAborted();
+    checkCanSee(turn.question.files);
     turn.remove();
     await send(turn.question, signal);
   });
@@ -112,6 +123,7 @@ async function watch(signal) {
   let lastWhole = null;
   try {
     await connection.refresh();
+    if (!connection.chosenModel().vision_device) throw new Error(READS_ONLY_TEXT);
     await webcam.open(stop);
     $("webcam").textContent = "Stop the webcam";
     $("question").value ||= DEFAULT_QUESTION;

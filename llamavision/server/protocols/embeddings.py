@@ -1,6 +1,7 @@
 """The embedder's vectors for texts and pictures, in OpenAI's API and in Ollama's."""
 
 import base64
+import re
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,8 @@ from llamavision.server.service import Service
 _MAX_INPUTS = 2048  # as OpenAI's API has it
 # This many decimals keep all that matters of a float32 in a unit vector, in half of the text.
 _DECIMALS = 9
+# Any media type will do, as it is often wrong. A text that only begins with "data:" does not match.
+_DATA_URL = re.compile(r"\s*data:(image/|[^\s,]{0,200};base64,)", re.IGNORECASE)
 
 
 class _Request(Fields):
@@ -32,8 +35,8 @@ class _Request(Fields):
     truncate: bool | None = None
     encoding_format: Literal["float", "base64"] = "float"
 
-    # Other servers take pictures in these fields. Without them, the vector would be only the text's.
-    refused: ClassVar = {"images": [[]], "messages": [[]], "modality": ["text"]}
+    # Other servers take pictures in the first three, and llama-server scales its vectors by the last.
+    refused: ClassVar = {"images": [[]], "messages": [[]], "modality": ["text"], "embd_normalize": [2]}
 
 
 class _OneText(Fields):
@@ -120,13 +123,15 @@ def _read_input(given: object, param: str) -> str | Attachment:
     """A picture's data URL may stand in place of a text, since most clients can send only strings."""
     match given:
         case str(text):
-            return Attachment(param, text, "document") if text.startswith("data:image/") else text
+            return Attachment(param, text.strip(), "document") if _DATA_URL.match(text) else text
         case {"text": str(text), **others} if not any(others[name] for name in others if name != "type"):
             return text
         case {"image": str(url), **others} if not any(others.values()):
             is_address = url.startswith(("http://", "https://"))
             return Attachment(param, url if is_address else as_data_url(url), "document")
-        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}, **others} if not any(
+            others.values()
+        ):
             return Attachment(param, url, "document")
         case int() | [int(), *_]:
             raise invalid(

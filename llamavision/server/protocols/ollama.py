@@ -1,5 +1,6 @@
 """Ollama's API for answers."""
 
+import re
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from functools import partial
@@ -21,8 +22,8 @@ from llamavision.server.protocols.common import Effort
 from llamavision.server.query import Attachment, Query, as_data_url, text_part
 from llamavision.server.service import Service, Ticket
 
-# The values of keep_alive that ask for a model to be unloaded.
-_AT_ONCE = (0, "0", "0s", "0m", "0h")
+# A keep_alive of zero, in any unit, asks for the model to be unloaded.
+_ZERO_DURATION = re.compile(r"0(\.0*)?[a-z]*")
 
 
 class _Options(common.Sampling):  # type: ignore[misc]
@@ -56,7 +57,7 @@ class Request(Fields, kw_only=True):
     think: bool | Effort | None = None
     logprobs: bool = False
     top_logprobs: common.TopLogprobs = 0
-    keep_alive: Any = None
+    keep_alive: float | str = ""
 
 
 class Chat(Request):
@@ -252,7 +253,8 @@ async def _answer(read: Callable[[Json], tuple[Request, Query]], call: Call) -> 
     """A request with no prompt asks only that the model be loaded, or unloaded."""
     service, (request, query) = call.service, read(call.take_fields())
     served = find_model(service.models, request.model, "completion" if query.messages else None)
-    response, unloads = Response(served.name, request, call.ticket), request.keep_alive in _AT_ONCE
+    response = Response(served.name, request, call.ticket)
+    unloads = _ZERO_DURATION.fullmatch(str(request.keep_alive))
     del request  # it holds the pictures' base64
     if query.messages:
         return await call.answer(served, query, response)

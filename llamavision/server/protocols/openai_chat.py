@@ -116,7 +116,7 @@ class Chat(common.Sampling):  # type: ignore[misc]
     skip_special_tokens: bool = False
     prediction: Any = None
 
-    refused: ClassVar = common.LLAMA_SERVER_FIELDS
+    refused: ClassVar = common.LLAMA_SERVER_FIELDS | _Message.refused
 
 
 def read_chat(fields: Json) -> Chat:
@@ -224,7 +224,7 @@ def _schema(chat: Chat) -> Json | None:
         case _JsonSchema(json_schema=_NamedSchema(schema=schema)) | _JsonObject(schema=dict(schema)):
             return schema
         case _JsonObject():
-            return {"type": "object"}
+            return chat.json_schema or {"type": "object"}
     return chat.json_schema
 
 

@@ -57,6 +57,8 @@ class _Message(_Item, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
     content: _Content
 
+    refused: ClassVar = {"images": [[]]}  # as a chat's message does
+
 
 class _FunctionCall(_Item, tag="function_call"):
     call_id: str
@@ -120,7 +122,7 @@ class Request(common.Sampling):  # type: ignore[misc]
         **{name: [-1] for name in ("max_tokens", "max_completion_tokens", "n_predict")},
         **{name: [] for name in ("response_format", "json_schema", "grammar", "reasoning_effort")},
         **{name: [{}] for name in ("logit_bias", "chat_template_kwargs")},
-        "stop": [[]],
+        **{name: [[]] for name in ("stop", "images")},
         "n": [1],
     }
 
