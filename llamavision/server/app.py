@@ -57,8 +57,8 @@ def create_app(
     """An ASGI app that serves one model or several. A bad argument raises ValueError.
 
     model: a model, a list of them, or a dict from name to model. A loaded Model or Embedder stays the
-        caller's to close. In its place, give a source, or a dict of `load`'s keywords. The app then fetches
-        the files now, and loads and unloads the model as requests need it.
+        caller's to close. If a model is given as a source, or as a dict of `load`'s keywords, the app fetches
+        its files now, and loads and unloads it as requests need it.
     name: what clients see a single model called; by default, its alias, its repo or its file's name.
     api_key: needed as a bearer token by every route but the page's files and /health.
     allowed_hosts: the names that the server answers to, besides local names and IP addresses; or "*".
