@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, get_args
 
 from llamavision import _core
@@ -111,8 +112,9 @@ class ModelLoader:
     def __init__(self, settings: LoadSettings) -> None:
         self._settings = settings
         # The devices are checked before the download, which may be long.
-        device, vision_device = _core.choose_device(settings.device), settings.vision_device
-        self._image_device = device if vision_device is None else _core.choose_device(vision_device)
+        choose = partial(_core.choose_device, stacklevel=4)
+        device = choose(settings.device)
+        self._image_device = device if settings.vision_device is None else choose(settings.vision_device)
         if settings.gpu_layers and device == "cpu":
             raise DeviceError(
                 f"gpu_layers={settings.gpu_layers} needs a GPU, and this would run on the CPU. "

@@ -50,8 +50,11 @@ def device_pointers() -> dict[str, Pointer]:
     return _devices_of(os.getpid())
 
 
-def choose_device(wanted: object) -> str:
-    """The full name of the device that `wanted` means: "auto", "cpu", "gpu", "cuda", "cuda:1"..."""
+def choose_device(wanted: object, *, stacklevel: int = 3) -> str:
+    """The full name of the device that `wanted` means: "auto", "cpu", "gpu", "cuda", "cuda:1"...
+
+    `stacklevel` makes a warning name the user's own line. The default suits a call from a public function.
+    """
     if not isinstance(wanted, str):
         raise DeviceError(f"A device is a name such as 'auto', 'cpu' or 'cuda:0', not {wanted!r:.60}.")
     wanted, origin, pointers = wanted.lower(), "", device_pointers()
@@ -62,8 +65,7 @@ def choose_device(wanted: object) -> str:
         return gpus[0]
     if wanted == "auto":
         if problems := _problems("gpu"):
-            # The stack level is that of `load`'s caller.
-            warnings.warn(f"Running on the CPU. {problems}", RuntimeWarning, stacklevel=3)
+            warnings.warn(f"Running on the CPU. {problems}", RuntimeWarning, stacklevel=stacklevel)
         return "cpu"
     for name in pointers:
         if wanted in (name, name.partition(":")[0]):
