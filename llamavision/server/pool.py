@@ -10,6 +10,8 @@ from contextlib import asynccontextmanager, suppress
 from functools import cache
 from typing import TypeVar
 
+import anyio
+
 import llamavision as lv
 from llamavision._profiles import Loaded, free_memory
 from llamavision.server.errors import APIError, log
@@ -46,6 +48,7 @@ class Pool:
         self._leaving: list[ServedModel] = []
         self._worker: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
+        self._loading = anyio.Lock()
 
     @asynccontextmanager
     async def use(self, served: ServedModel) -> AsyncIterator[Loaded]:
@@ -69,8 +72,10 @@ class Pool:
             self._changed.set()
 
     async def unload_if_idle(self, served: ServedModel) -> None:
-        if served.load and not served.users:
-            await self._unload(served)
+        """It first waits for a load that is under way, which may be this model's."""
+        async with self._loading:
+            if served.load and not served.users:
+                await self._unload(served)
 
     def _enqueue(self, served: ServedModel, admitted: asyncio.Future[None]) -> None:
         self._waiting.setdefault(served, set()).add(admitted)
@@ -107,7 +112,8 @@ class Pool:
                 else:
                     assert served.load
                     started = time.perf_counter()
-                    served.loaded = await _in_order(served.load)
+                    async with self._loading:
+                        served.loaded = await _in_order(served.load)
                     self._metrics.loads.labels(served.name).inc()
                     log.info("Loaded %s in %.2f s.", served.name, time.perf_counter() - started)
                     return

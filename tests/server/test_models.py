@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from threading import Event
 
 import psutil
 import pytest
@@ -181,6 +182,26 @@ def test_a_client_that_stops_waiting_for_room_holds_no_one_up(with_room):
     assert (loaded(server), server.metric("model_loads_total")) == ("a", 1)
 
 
+def test_a_model_that_is_still_loading_for_a_client_who_left_can_be_unloaded(with_room, monkeypatch):
+    server, begun, may_load, in_order = with_room(1), Event(), Event(), pool._in_order
+
+    def held_back(work):
+        begun.set()
+        return in_order(lambda: may_load.wait(30) and work())
+
+    monkeypatch.setattr(pool, "_in_order", held_back)
+    with endless(server, "a"):
+        assert begun.wait(30)
+    wait_until(lambda: server.metric("pending_requests") == 0)
+    with ThreadPoolExecutor(1) as thread:
+        unloading = thread.submit(server.http.post, "/api/generate", json={"model": "a", "keep_alive": 0})
+        wait_until(lambda: unloading.done() or server.metric("pending_requests") == 1)
+        may_load.set()
+        assert unloading.result().json()["done_reason"] == "unload"
+    wait_until(lambda: server.metric("model_loads_total") == 1)
+    assert loaded(server) == ""
+
+
 def test_a_model_whose_file_has_gone_fails_alone_and_comes_back(serve, files, tmp_path):
     copy = lv.ModelFiles(shutil.copy(files["b"].model, tmp_path / "b.gguf"), files["b"].mmproj)
     server = serve({"a": files["a"], "b": copy})
@@ -298,7 +319,9 @@ def test_a_thousand_mixed_requests_with_memory_for_two_models(files, model_gib):
         assert [one.path for one in process.memory_maps() if one.path.endswith(".gguf")] == []
         return outcomes, process.memory_info().rss / 2**20, process.num_threads()
 
-    with in_process(files["a"], "--name", "a", *flags_for(files, "bc"), *limits) as server:
+    flags = ["--name", "a", *flags_for(files, "bc"), *limits]
+    # glibc gives threads arenas of their own, and how much those hold back depends on how the threads race.
+    with in_process(files["a"], *flags, MALLOC_ARENA_MAX="1") as server:
         _, first_mib, first_threads = run(range(-100, 0))
         outcomes, last_mib, last_threads = run(range(1000))
         loads = server.metric("model_loads_total")
@@ -311,5 +334,5 @@ def test_a_thousand_mixed_requests_with_memory_for_two_models(files, model_gib):
     )
     assert outcomes["left"] > 150
     assert loads > 100
-    assert last_mib - first_mib < 10
+    assert last_mib - first_mib < 5
     assert last_threads <= first_threads + 2
