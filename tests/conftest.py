@@ -212,3 +212,13 @@ def fill(tmp_path):
         return tmp_path / "photos"
 
     return fill
+
+
+@pytest.fixture
+def one_malloc_arena(monkeypatch):
+    """Makes the memory use of the test's child processes repeatable.
+
+    By default glibc gives threads separate heaps, called arenas. The amount of freed memory that those keep
+    varies from run to run.
+    """
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")

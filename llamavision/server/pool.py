@@ -72,7 +72,7 @@ class Pool:
             self._changed.set()
 
     async def unload_if_idle(self, served: ServedModel) -> None:
-        """It first waits for a load that is under way, which may be this model's."""
+        """Waits for any load in progress, because this model may be the one that is being loaded."""
         async with self._loading:
             if served.load and not served.users:
                 await self._unload(served)

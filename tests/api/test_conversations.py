@@ -18,9 +18,9 @@ def roles(chat):
 
 
 @pytest.mark.parametrize("family", MEMORY_KINDS)
+@pytest.mark.usefixtures("untimed")
 def test_earlier_turns_are_not_computed_again(load_tiny, family):
-    # A wrong draft at the end of an answer undoes a recurrent model's last pass, which the next turn repeats.
-    model = load_tiny(family, cache_bytes=0, speculate=family not in ("hybrid", "lfm2-vl"))
+    model = load_tiny(family, cache_bytes=0)
     chat, done = model.chat("Be brief."), 0
     # SmolVLM's template puts a space before each answer, as the real model does.
     digits = {"regex": " [0-9]{6}"} if family == "smolvlm-fast" else dict(DIGITS)

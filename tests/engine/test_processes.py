@@ -92,10 +92,9 @@ def test_a_forked_child_is_told_to_load_its_own_model(tiny_files):
 
 
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.real)], ids=["tiny", "real"])
-def test_twenty_rounds_of_load_answer_and_close_leak_nothing(tiny_files, monkeypatch, real):
+@pytest.mark.usefixtures("one_malloc_arena")
+def test_twenty_rounds_of_load_answer_and_close_leak_nothing(tiny_files, real):
     """Five rounds come first, because the allocator takes four to reach its working size."""
-    # glibc gives threads arenas of their own, and how much those hold back depends on how the threads race.
-    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
     result = run_python(ROUNDS, SMOLVLM if real else tiny_files().model, CAT)
     assert result.returncode == 0, result.stderr
     memory, threads, last_memory, last_threads = json.loads(result.stdout)

@@ -62,6 +62,10 @@ def loaded(server):
     return "".join(one["name"] for one in server.http.get("/api/ps").json()["models"])
 
 
+def unload(server, name, keep_alive=0):
+    return server.http.post("/api/generate", json={"model": name, "keep_alive": keep_alive})
+
+
 def text_of(response):
     assert response.status_code == 200, response.text
     return response.json()["choices"][0]["message"]["content"]
@@ -134,7 +138,7 @@ def test_a_model_in_use_stays_although_it_was_asked_for_first(with_room):
         for name in "bcb":
             text_of(server.ask(model=name))
             assert loaded(server) == f"a{name}"
-        unloading = server.http.post("/api/generate", json={"model": "a", "keep_alive": 0})
+        unloading = unload(server, "a")
         assert (unloading.json()["done_reason"], loaded(server)) == ("load", "ab")
         assert server.metric("model_requests", model="a") == 1
 
@@ -194,7 +198,7 @@ def test_a_model_that_is_still_loading_for_a_client_who_left_can_be_unloaded(wit
         assert begun.wait(30)
     wait_until(lambda: server.metric("pending_requests") == 0)
     with ThreadPoolExecutor(1) as thread:
-        unloading = thread.submit(server.http.post, "/api/generate", json={"model": "a", "keep_alive": 0})
+        unloading = thread.submit(unload, server, "a")
         wait_until(lambda: unloading.done() or server.metric("pending_requests") == 1)
         may_load.set()
         assert unloading.result().json()["done_reason"] == "unload"
@@ -218,7 +222,7 @@ def test_the_callers_own_model_is_never_unloaded(serve, tiny, files, model_gib):
     server, own = serve(listed, max_memory_gib=1.5 * model_gib), tiny.files.model.stem
     for name in (own, "a", "b"):
         text_of(server.ask(model=name))
-    server.http.post("/api/generate", json={"model": own, "keep_alive": 0})
+    unload(server, own)
     assert (loaded(server), len(tiny.generate("?", max_tokens=2).tokens)) == (f"{own}b", 2)
 
 
@@ -289,6 +293,7 @@ def post_and_read(server, route, name, messages, stream):
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("one_malloc_arena")
 def test_a_thousand_mixed_requests_with_memory_for_two_models(files, model_gib):
     questions = [about(*map(picture, range(n % 3)), text=f"What is {n}?") for n in range(6)]
     expected = {name: [own_answer(files[name], question) for question in questions] for name in NAMES}
@@ -313,15 +318,13 @@ def test_a_thousand_mixed_requests_with_memory_for_two_models(files, model_gib):
             outcomes = Counter(clients.map(send, seeds))
         wait_until(lambda: server.metric("pending_requests") == 0)
         for name in NAMES:
-            server.http.post("/api/generate", json={"model": name, "keep_alive": "0ms"})
+            unload(server, name, "0ms")
         assert loaded(server) == ""
         process = psutil.Process(server.process.pid)
         assert [one.path for one in process.memory_maps() if one.path.endswith(".gguf")] == []
         return outcomes, process.memory_info().rss / 2**20, process.num_threads()
 
-    flags = ["--name", "a", *flags_for(files, "bc"), *limits]
-    # glibc gives threads arenas of their own, and how much those hold back depends on how the threads race.
-    with in_process(files["a"], *flags, MALLOC_ARENA_MAX="1") as server:
+    with in_process(files["a"], "--name", "a", *flags_for(files, "bc"), *limits) as server:
         _, first_mib, first_threads = run(range(-100, 0))
         outcomes, last_mib, last_threads = run(range(1000))
         loads = server.metric("model_loads_total")
