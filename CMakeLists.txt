@@ -1,9 +1,10 @@
 cmake_minimum_required(VERSION 3.26)
 project(llamavision LANGUAGES NONE)
 
-set(LLAMAVISION_BACKEND auto CACHE STRING "cpu, cuda, metal or vulkan; auto is metal on Apple silicon and cpu elsewhere")
+set(LLAMAVISION_BACKEND "" CACHE STRING "auto, cpu, cuda, metal, opencl or vulkan; by default that of the last install")
 set(LLAMAVISION_CORE "" CACHE PATH "A checkout of llama.cpp to build in place of the pinned one")
 set(LLAMAVISION_COMPANION "" CACHE STRING "Build this companion wheel in place of the package; the recipes in wheels/ set it")
+set(LLAMAVISION_WINDOWS_PYTHON "" CACHE PATH "The folder of a Python for Windows, to compile against from another system")
 option(LLAMAVISION_PORTABLE "Build every CPU variant, as a release wheel does, instead of this processor's" OFF)
 
 include(cmake/core-source.cmake)
@@ -16,6 +17,7 @@ if(MSVC)
   # With the default, /EHsc, a function with C linkage is taken never to throw, and the handlers around it are dropped.
   string(REPLACE "/EHsc" "/EHs" CMAKE_CXX_FLAGS "${CMAKE_CXX_FLAGS}")
 endif()
+include(cmake/backend.cmake)
 include(cmake/core-build.cmake)
 if(LLAMAVISION_COMPANION)
   include(cmake/companion.cmake)

@@ -1,40 +1,5 @@
 # Adds libllama, libmtmd and ggml with loadable backends. Sets core_libraries and core_backends.
 
-if(LLAMAVISION_BACKEND STREQUAL "auto")
-  if(APPLE AND CMAKE_SYSTEM_PROCESSOR STREQUAL "arm64")
-    set(LLAMAVISION_BACKEND metal)
-  else()
-    set(LLAMAVISION_BACKEND cpu)
-  endif()
-endif()
-
-if(LLAMAVISION_BACKEND STREQUAL "cuda")
-  set(GGML_CUDA ON)
-elseif(LLAMAVISION_BACKEND STREQUAL "metal")
-  if(NOT APPLE)
-    message(FATAL_ERROR "LLAMAVISION_BACKEND=metal needs macOS")
-  endif()
-  set(GGML_METAL ON)
-elseif(LLAMAVISION_BACKEND STREQUAL "vulkan")
-  set(GGML_VULKAN ON)
-elseif(NOT LLAMAVISION_BACKEND STREQUAL "cpu")
-  message(FATAL_ERROR "LLAMAVISION_BACKEND is '${LLAMAVISION_BACKEND}'; use cpu, cuda, metal or vulkan. "
-    "For ggml's other backends pass its own flag, as in CMAKE_ARGS=-DGGML_HIP=ON.")
-endif()
-
-if(GGML_CUDA)
-  include("${CMAKE_CURRENT_LIST_DIR}/cuda.cmake")
-endif()
-
-if(GGML_VULKAN)
-  find_package(Vulkan QUIET COMPONENTS glslc)
-  if(NOT Vulkan_FOUND OR NOT Vulkan_glslc_FOUND)
-    message(FATAL_ERROR
-      "A Vulkan build needs Vulkan's headers and loader, SPIR-V's headers and glslc. Install them "
-      "(on Ubuntu 24.04: sudo apt install libvulkan-dev spirv-headers glslc), or set VULKAN_SDK to LunarG's SDK.")
-  endif()
-endif()
-
 # Upstream's options give way to the plain variables set here.
 set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
 set(CMAKE_POLICY_DEFAULT_CMP0126 NEW)
@@ -81,6 +46,10 @@ endif()
 
 if(GGML_CUDA)
   set_property(TARGET ggml-cuda PROPERTY JOB_POOL_COMPILE cuda)
+  if(MSVC)
+    # Destructors must run for the exception of a failed allocation, although Clang's C++ library throws it.
+    target_compile_options(ggml-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=/EHa>")
+  endif()
 endif()
 
 set(core_libraries mtmd llama ggml ggml-base)
@@ -91,7 +60,10 @@ get_target_property(core_backends ggml MANUALLY_ADDED_DEPENDENCIES)
 foreach(library IN LISTS core_libraries)
   set_target_properties(${library} PROPERTIES OUTPUT_NAME llamavision-${library})
 endforeach()
-if(LINUX)
+if(WIN32)
+  # MinGW would add "lib" to the names, and a backend that MSVC has built would then not find them.
+  set_target_properties(${core_libraries} ${core_backends} PROPERTIES PREFIX "")
+elseif(LINUX)
   set(exports "${CMAKE_CURRENT_LIST_DIR}/exports.map")
   set_property(TARGET llama mtmd APPEND PROPERTY LINK_OPTIONS "LINKER:--version-script=${exports}")
   set_property(TARGET llama mtmd APPEND PROPERTY LINK_DEPENDS "${exports}")

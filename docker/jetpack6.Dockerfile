@@ -14,7 +14,8 @@ RUN python3 -m venv /opt/venv \
     && LLAMAVISION_BACKEND=cuda pip install --no-cache-dir "/src[${EXTRAS}]" \
     && rm -rf /src/vendor/llama.cpp/upstream /src/vendor/llama.cpp/patched
 
-# The GPU's and the cameras' devices belong to the group video.
+# The GPU's and the cameras' devices belong to the groups video and render. The number of render differs from host to
+# host, so run with: --group-add $(getent group render | cut -d: -f3)
 RUN useradd --create-home --groups video app && install -d -o app /home/app/.cache
 USER app
 WORKDIR /home/app

@@ -1,16 +1,17 @@
 """Advice on installing an extra. llamavision is on no package index, so pip must be given the checkout."""
 
-from importlib.util import find_spec
-from pathlib import Path
+import sys
 
 
 def extra_advice(extra: str) -> str:
-    """The advice names the installed GPU backend, as pip rebuilds the package and would leave it out."""
-    native = find_spec("llamavision._native")
-    libraries = Path(str(native and native.origin)).with_name("lib")
-    backends = (name for name in ("cuda", "vulkan") if any(libraries.glob(f"libggml-{name}.so")))
-    setting = next((f"LLAMAVISION_BACKEND={name} " for name in backends), "")
-    return f'In llamavision\'s checkout, run: {setting}pip install ".[{extra}]"'
+    return f'In llamavision\'s checkout, run: pip install ".[{extra}]"'
+
+
+def build_command(backend: str) -> str:
+    """The command that builds a GPU's backend. On Windows it is for PowerShell."""
+    if sys.platform == "win32":
+        return f'`$env:LLAMAVISION_BACKEND="{backend}"; pip install .`'
+    return f"`LLAMAVISION_BACKEND={backend} pip install .`"
 
 
 def companion_command(extra: str) -> str:

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from errno import EAGAIN, EMFILE, ENFILE, ENOMEM
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 from llamavision._cancellation import poll, wait_until
 from llamavision.errors import BusyError
@@ -32,6 +32,7 @@ Ready: TypeAlias = Callable[[float], object]
 
 # How many helpers are tried for one call, if each is killed before it answers.
 ATTEMPTS = 3
+_MEMORY_CHECK_SECONDS = 0.02
 
 # A helper skips the package's `__init__` in order to start sooner.
 _BOOTSTRAP = """
@@ -63,7 +64,12 @@ class HelperLostError(BusyError):
 
 
 class HelperCrashError(Exception):
-    """The request crashed a helper, or took it past a limit. The message is the exit status."""
+    """The request crashed a helper, or took it past a limit. The message is the exit status, or the limit."""
+
+
+class Usage(NamedTuple):
+    memory: int = 0  # the bytes that the process has committed
+    cpu_seconds: float = 0
 
 
 def cannot_start(reason: object) -> BusyError:
@@ -141,6 +147,9 @@ class Helper(ABC):
     def wait(self, ready: Ready) -> None:
         wait_until(ready)
 
+    def has_replied(self, seconds: float) -> bool:
+        return self.channel.poll(seconds)
+
     def call(self, *request: object) -> Any:
         """Sends a request and returns the answer, or raises it if it is an error. Errors end the helper."""
         is_at_work = False
@@ -176,7 +185,7 @@ class Helper(ABC):
         return HelperLostError(f"A helper process was killed ({status}), perhaps to free memory.")
 
     def _receive(self) -> Any:
-        self.wait(self.channel.poll)
+        self.wait(self.has_replied)
         if isinstance(reply := self.channel.recv(), Exception):
             raise reply
         return reply
@@ -184,6 +193,9 @@ class Helper(ABC):
 
 class PythonHelper(Helper):
     """Runs `function(channel, *arguments)` in a new Python."""
+
+    # A helper that goes past this is ended from here. That serves where `limit_resources` cannot.
+    max_memory: int | None = None
 
     def __init__(self, module: str, function: str, *arguments: str | Path) -> None:
         command = [*_helper_command(), module.removeprefix("llamavision."), function]
@@ -199,6 +211,30 @@ class PythonHelper(Helper):
         except OSError as error:
             is_passing = error.errno in (EAGAIN, ENOMEM, EMFILE, ENFILE)
             raise (cannot_start if is_passing else NoHelperError)(error) from error
+        if sys.platform == "win32":
+            from llamavision._windows import end_with_this_process
+
+            with suppress(OSError):  # it has exited already, which the first call will report
+                end_with_this_process(self.process.pid)
+
+    def has_replied(self, seconds: float) -> bool:
+        if not self.max_memory:
+            return super().has_replied(seconds)
+        is_done = super().has_replied(min(seconds, _MEMORY_CHECK_SECONDS))
+        if self.usage().memory > self.max_memory:
+            raise HelperCrashError("out of memory")
+        return is_done
+
+    def usage(self) -> Usage:
+        """All zeros before the helper has greeted, and after it has ended."""
+        import psutil  # it is a dependency only on Windows
+
+        # On Windows, `self.process` may be only a virtual environment's launcher.
+        if self.pid:
+            with suppress(psutil.Error):
+                process = psutil.Process(self.pid)
+                return Usage(process.memory_info().vms, sum(process.cpu_times()[:2]))
+        return Usage()
 
     def kill(self) -> None:
         """Ends the processes that it has forked too."""
@@ -247,7 +283,8 @@ def _helper_command() -> list[str]:
     if Path(sys.executable or "").name.lower().startswith("python"):
         return [sys.executable, "-c", bootstrap]
     # The executable is a program that embeds Python, such as uWSGI. That Python's own may be installed too.
-    if (python := Path(sys.exec_prefix, "bin", "python{}.{}".format(*sys.version_info))).exists():
+    name = "python.exe" if sys.platform == "win32" else "bin/python{}.{}".format(*sys.version_info)
+    if (python := Path(sys.exec_prefix, name)).exists():
         return [str(python), "-c", bootstrap]
     raise NoHelperError("this program has no Python executable")
 
@@ -261,7 +298,9 @@ def _inheritable_channel() -> Iterator[tuple[Channel, int, dict[str, Any]]]:
         ours, theirs = Pipe()
         os.set_handle_inheritable(handle := theirs.fileno(), True)
         startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})
-        options = {"stdin": subprocess.DEVNULL, "startupinfo": startup}
+        # A helper has its own hidden console, so that Ctrl-C does not reach it, and no window opens for it.
+        flags = subprocess.CREATE_NO_WINDOW
+        options = {"stdin": subprocess.DEVNULL, "startupinfo": startup, "creationflags": flags}
     else:
         ours, theirs = channel_pair()
         handle, options = 0, {"stdin": theirs}

@@ -51,6 +51,8 @@ bool lv_guard_mappings(const struct llama_model * model);
 bool lv_has_lost_mapping(const struct llama_model * model);
 void lv_free_model(struct llama_model * model);
 struct llama_context * lv_context_new(struct llama_model * model, struct llama_context_params params);
+// Whether attention reads only a sequence's own cells of the KV cache. Otherwise it scans every cell that is in use.
+bool llama_lists_cells(const struct llama_context * context);
 struct llama_adapter_lora * lv_load_adapter(struct llama_model * model, const char * path);
 bool lv_set_adapters(struct llama_context * context, struct llama_adapter_lora ** adapters, float * scales, size_t count);
 struct llama_batch_ext * lv_batch_new(struct llama_context * context);

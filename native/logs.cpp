@@ -57,7 +57,8 @@ void on_failed_assertion(const char * message) {
     const std::string text = message, file = text.substr(0, text.find(':', 2));  // after any drive's letter
     const size_t name = file.find_last_of("/\\") + 1, folder = file.find_last_of("/\\", name - 2) + 1;
     if (text.compare(folder, 5, "ggml-") != 0 || lv_is_out_of_memory()) throw std::runtime_error(text.substr(name));
-    std::fprintf(stderr, "%s\n", message);
+    // Python will not get to read the log, and it holds the reason: the message may be only "CUDA error".
+    std::fprintf(stderr, "%s%s\n", errors.c_str(), message);
 }
 
 }  // namespace

@@ -15,8 +15,8 @@ from llamavision._tasks.keywords import task_for
 from llamavision._tasks.task import BatchTask
 
 _LOAD_FLAGS = (
-    *("mmproj", "lora", "revision", "device", "vision_device", "gpu_layers"),
-    *("context_size", "max_sequences", "threads", "accelerate", "precision", "speculate", "chat_template"),
+    *("mmproj", "lora", "revision", "device", "vision_device", "gpu_layers", "context_size"),
+    *("max_sequences", "kv_cache_type", "threads", "accelerate", "precision", "speculate", "chat_template"),
 )
 _NUMBER_FLAGS = ("max_tokens", *(name for name, spec in lv.OPTIONS.items() if spec.sampling), "timeout")
 
@@ -53,6 +53,9 @@ def add_model_arguments(parser: ArgumentParser, action: str | type[Action] = "st
     group.add_argument("--gpu-layers", type=int, metavar="N", help="put only this many layers on the GPU")
     group.add_argument("--context-size", type=int, metavar="N", help="in tokens (default: up to 8192)")
     group.add_argument("--max-sequences", type=int, metavar="N", help="how many requests run at once")
+    group.add_argument(
+        "--kv-cache-type", choices=("f16", "q8_0"), default="f16", help="q8_0 halves the context's memory"
+    )
     group.add_argument(
         "--no-speculate",
         dest="speculate",

@@ -1,6 +1,6 @@
 """The binding to llama.cpp: the only code that touches cffi."""
 
-from llamavision._core.backends.cuda import jetpack
+from llamavision._core.backends.cuda import jetpack, jetson_linux
 from llamavision._core.backends.devices import (
     Device,
     choose_device,
@@ -17,6 +17,7 @@ from llamavision._core.context import (
     Floats,
     Integers,
     InvalidBatchError,
+    KVCacheType,
     Segment,
     parse_rope,
 )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from llamavision.errors import ModelError
 
 Floats: TypeAlias = NDArray[np.float32]
 Integers: TypeAlias = NDArray[np.int32]
+KVCacheType: TypeAlias = Literal["f16", "q8_0"]
 
 MAX_SEQUENCES = 256  # llama.cpp's own limit
 BACKUP_SEQUENCE = 0  # the id of the sequence that saves a recurrent state while a draft is checked
@@ -28,6 +29,7 @@ _FIRST_STATES_BYTES, _FEWEST_FIRST_STATES = 256 << 20, 4
 _RESERVED_LOGITS = 64
 _ABORTED, _INVALID = 2, -1
 _LOWER = "Lower context_size or max_sequences."
+_LOWER_OR_QUANTISE = 'Lower context_size or max_sequences, or use kv_cache_type="q8_0".'
 
 _ROPE_TYPES = {
     None: lib.LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED,
@@ -61,6 +63,7 @@ class ContextSettings:
     max_sequences: int | None = None
     state_bytes: int = 0  # about what each sequence takes for its recurrent state
     speculate: bool = False
+    kv_cache_type: KVCacheType = "f16"
 
     @property
     def first_sequences(self) -> int:
@@ -102,8 +105,12 @@ class Context(Handle):
         params.n_outputs_max = max(_RESERVED_LOGITS, self._max_sequences + self.has_backup)
         params.n_threads = params.n_threads_batch = cpu.threads
         params.kv_unified = params.swa_full = True
-        params.flash_attn_type = placement.flash_attention
-        params.type_k = params.type_v = lib.GGML_TYPE_F32 if placement.exact else lib.GGML_TYPE_F16
+        if settings.kv_cache_type == "q8_0":
+            params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_AUTO  # only flash attention can read it
+            params.type_k = params.type_v = lib.GGML_TYPE_Q8_0
+        else:
+            params.flash_attn_type = placement.flash_attention
+            params.type_k = params.type_v = lib.GGML_TYPE_F32 if placement.exact else lib.GGML_TYPE_F16
         params.abort_callback = ffi.addressof(lib, "lv_should_abort")
         params.abort_callback_data = cpu.abort_flag
         for name, value in (rope or {}).items():
@@ -168,7 +175,12 @@ class Context(Handle):
         weights, cpu = self.weights, self.weights.placement.cpu
         with native_call():
             if not (context := lib.lv_context_new(weights.pointer, self._params)):
-                raise failure(f"Could not make a context of {self.size:,} tokens", _LOWER)
+                has_8_bits = self._params.type_k == lib.GGML_TYPE_Q8_0
+                summary = f"Could not make a context of {self.size:,} tokens"
+                raise failure(
+                    summary + ' with kv_cache_type="q8_0"' * has_8_bits,
+                    weights.placement.memory_remedy(_LOWER if has_8_bits else _LOWER_OR_QUANTISE),
+                )
             super().__init__(context, lib.llama_free, weights.pointer)
             if not lib.llama_get_memory(context):
                 raise ModelError("The model keeps no context, so it cannot generate text.")
@@ -180,6 +192,8 @@ class Context(Handle):
         lib.llama_attach_threadpool(context, cpu.pool.pointer, cpu.pool.pointer)
         self._batch = Handle(batch, lib.llama_batch_ext_free, self.pointer)
         self.max_batch_tokens: int = lib.llama_n_ubatch(context)
+        # On Vulkan, and on CUDA before Turing, attention scans every sequence's cells of the KV cache.
+        self.scans_whole_cache = not weights.placement.on_cpu and not lib.llama_lists_cells(context)
 
     def close(self) -> None:
         self._batch.close()

@@ -21,7 +21,7 @@ class MappedFile:
     """Holds the file open, so that it can still be read and checked after it is renamed or deleted."""
 
     def __init__(self, path: Path) -> None:
-        self.name = path.name
+        self.path, self.name = path.absolute(), path.name
         try:
             self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
             self.close = weakref.finalize(self, os.close, self.descriptor)

@@ -94,7 +94,7 @@ class MtmdEncoder(Handle):
             params.cb_eval_user_data = placement.cpu.abort_flag
         with native_call():
             if not (encoder := lib.mtmd_init_from_file(path_bytes(path), weights.pointer, params)):
-                remedy = 'Use a smaller type of projector, or vision_device="cpu".'
+                remedy = placement.memory_remedy("Use a smaller type of projector.", 'vision_device="cpu"')
                 raise failure(f"Could not load the projector {path}", remedy)
         super().__init__(encoder, lib.mtmd_free, weights.pointer)
         if not lib.mtmd_support_vision(encoder):

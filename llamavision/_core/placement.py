@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass
 from itertools import count, takewhile
 
-from llamavision._core.backends.devices import device_pointers
+from llamavision._core.backends.cuda import jetson_memory_advice
+from llamavision._core.backends.devices import device_pointers, shares_host_memory
 from llamavision._core.logs import last_error, native_call
 from llamavision._core.native import Handle, Pointer, ffi, from_c_string, lib
 from llamavision.errors import DeviceError, ModelError
@@ -107,3 +108,10 @@ class Placement:
     @property
     def flash_attention(self) -> int:
         return int(lib.LLAMA_FLASH_ATTN_TYPE_DISABLED if self.exact else lib.LLAMA_FLASH_ATTN_TYPE_AUTO)
+
+    def memory_remedy(self, shrink: str, move: str = "") -> str:
+        """What to do after a failed allocation. `move` is the setting that moves the work to the CPU."""
+        if shares_host_memory(self.device):
+            shared = "This GPU shares the system's memory, so closing other programs helps too."
+            return f"{shrink} {shared} {jetson_memory_advice()}".strip()
+        return f"{shrink} Or use {move}." if move and not self.on_cpu else shrink

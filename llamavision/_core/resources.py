@@ -37,7 +37,7 @@ def available_memory(device: str, *, swap: bool = True) -> int | None:
     """The bytes that could be allocated now; None if the device does not say."""
     described = describe_device(device)
     if device == "cpu":
-        return host_memory(swap=swap) or described.total_memory
+        return host_memory(swap=swap) or (described.total_memory if swap else described.free_memory)
     if shares_host_memory(device):
         # Swap is left out, as a GPU cannot use it. The driver's figure may be the larger one, because the
         # firmware can set aside memory that the system does not see.
@@ -77,6 +77,11 @@ def _usable_cores(root: Path) -> int:
         # Each step waits for its slowest thread, so the efficiency cores would hold the others back.
         with suppress(OSError, ValueError, subprocess.CalledProcessError):
             return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]))
+    if sys.platform == "win32":
+        import psutil
+
+        n_cpus = len(psutil.Process().cpu_affinity())
+        return min(n_cpus, max(psutil.cpu_count(logical=False) or n_cpus, _FEW_CPUS))
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     # Two threads of a core share its vector units; the second only helps on a small machine.
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"

@@ -27,7 +27,7 @@ class Tower(Handle):
 
     # What errors call the tower, and what they advise when memory runs out.
     _title: str
-    _remedy: str
+    _remedies: tuple[str, str]  # the arguments of `Placement.memory_remedy`
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Tower(Handle):
         epsilon: float,
     ) -> None:
         cpu, names = placement.cpu, [ffi.new("char[]", name.encode()) for name in weights]
-        self._abort_flag = cpu.abort_flag
+        self._abort_flag, self._remedy = cpu.abort_flag, placement.memory_remedy(*self._remedies)
         listed = [
             (name, _TYPE_IDS[weight.type], *(*weight.shape, 1)[:2])
             for name, weight in zip(names, weights.values(), strict=True)
@@ -70,7 +70,7 @@ class Tower(Handle):
 
 
 class SiglipTower(Tower):
-    _title, _remedy = "embedder", 'Use a smaller embedder, or device="cpu".'
+    _title, _remedies = "embedder", ("Use a smaller embedder.", 'device="cpu"')
 
     def run(self, inputs: Floats, width: int) -> Floats:
         """`inputs` is shaped inputs x positions x values. The result has a row of `width` for each input."""
@@ -90,7 +90,7 @@ class MllamaPicture(NamedTuple):
 
 
 class MllamaTower(Tower):
-    _title, _remedy = "vision encoder", 'Free some memory, or use vision_device="cpu".'
+    _title, _remedies = "vision encoder", ("Use a smaller type of projector.", 'vision_device="cpu"')
 
     def run(self, picture: MllamaPicture, width: int) -> Floats:
         fields = [_pointer(field) if isinstance(field, np.ndarray) else field for field in picture]

@@ -80,7 +80,7 @@ class Weights(LlamaModel):
             if model:
                 super().__init__(model, devices, *parents)
             if not model or not lib.lv_guard_mappings(model):
-                raise failure(f"Could not load {path}", "Use a smaller model or type, or fewer gpu_layers.")
+                raise failure(f"Could not load {path}", self._memory_remedy())
 
         if lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model):
             raise ModelError(f"{path} is not a decoder-only language model, which llamavision needs.")
@@ -93,7 +93,7 @@ class Weights(LlamaModel):
         """Loads a LoRA adapter for the contexts that are made afterwards. It is freed with the weights."""
         with native_call():
             if not (adapter := lib.lv_load_adapter(self.pointer, path_bytes(path))):
-                raise failure(f"Could not load the adapter {path.name}", "Use fewer gpu_layers.")
+                raise failure(f"Could not load the adapter {path.name}", self._memory_remedy())
         self.adapters.append((adapter, scale))
 
     def check_unchanged(self) -> None:
@@ -112,6 +112,9 @@ class Weights(LlamaModel):
         super().close()
         for file in self.files:
             file.close()
+
+    def _memory_remedy(self) -> str:
+        return self.placement.memory_remedy("Use a smaller model or type.", "fewer gpu_layers")
 
 
 def can_skip_repacking(types: Iterable[str]) -> bool:

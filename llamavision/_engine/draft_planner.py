@@ -17,10 +17,11 @@ Doubles: TypeAlias = NDArray[np.float64]
 MAX_ROWS = 48
 
 # The log2 of a pass's time is a weighted sum of its features. The first is whether it has another size than
-# the last pass, for which llama.cpp builds a new graph. The others are how far it is through each doubling of
-# the rows: from 1 to 2, from 2 to 4, and so on.
-_FIRST_WEIGHTS = np.array([0.12, 0.15, 0.2, 0.3, 0.5, 0.7, 0.8])
-_FIRST_COVARIANCE = np.diag([0.1, *[0.3] * 6]) ** 2
+# the last pass, for which llama.cpp builds a new graph. The second is whether it is the first to keep a new
+# size, which is when CUDA captures that graph. The others are how far it is through each doubling of the
+# rows: from 1 to 2, from 2 to 4, and so on.
+_FIRST_WEIGHTS = np.array([0.12, 0, 0.15, 0.2, 0.3, 0.5, 0.7, 0.8])
+_FIRST_COVARIANCE = np.diag([0.3] * 8) ** 2
 _DOUBLINGS = np.clip(np.log2([1, *range(1, MAX_ROWS + 1)])[:, None] - np.arange(6), 0, 1)  # by rows, from 0
 _MEASUREMENT_VARIANCE = 0.25**2
 # What was learnt slowly fades, because a cost so high that it stops all drafts would never be measured again.
@@ -32,11 +33,12 @@ class _Pass:
     slots: Set[int] = frozenset()
     n_rows: int = 0
     is_resized: bool = False
+    is_captured: bool = False
     seconds: float = 0
 
     @property
     def features(self) -> Doubles:
-        return np.concatenate([[self.is_resized], _DOUBLINGS[self.n_rows]])
+        return np.concatenate([[self.is_resized, self.is_captured], _DOUBLINGS[self.n_rows]])
 
 
 class PassCosts:
@@ -55,18 +57,21 @@ class PassCosts:
         """The relative costs of the next pass with `n_rows`, and with each further row."""
         self._weights += _FORGETTING_RATE * (_FIRST_WEIGHTS - self._weights)
         self._covariance += _FORGETTING_RATE * (_FIRST_COVARIANCE - self._covariance)
-        exponents = _DOUBLINGS[n_rows : n_rows + max_extra_rows + 1] @ self._weights[1:]
+        resizing, capturing, *doublings = self._weights
+        exponents = _DOUBLINGS[n_rows : n_rows + max_extra_rows + 1] @ doublings
         # Extra rows cost one change of size, as the following pass must shrink again. They cost a second if
-        # this pass would otherwise have kept the size of the last.
-        exponents[1:] += self._weights[0] * (2 if n_rows == self._last.n_rows else 1)
+        # this pass would otherwise have kept the size of the last, and a capture unless one is due anyway.
+        exponents[1:] += resizing
+        if n_rows == self._last.n_rows:
+            exponents[1:] += resizing + capturing * (not self._last.is_resized)
         costs: Doubles = np.exp2(exponents)
         return costs
 
     def record(self, slots: Set[int], n_rows: int, seconds: float) -> None:
-        last = self._last
-        self._last = this = _Pass(slots, n_rows, n_rows != last.n_rows, seconds)
+        last, is_resized = self._last, n_rows != self._last.n_rows
+        self._last = this = _Pass(slots, n_rows, is_resized, last.is_resized and not is_resized, seconds)
         is_comparable = slots == last.slots and 0 < n_rows <= MAX_ROWS and seconds and last.seconds
-        if self._timed and is_comparable and (this.is_resized or last.is_resized):
+        if self._timed and is_comparable and (this.is_resized or last.is_resized or last.is_captured):
             self._learn(this.features - last.features, math.log2(seconds / last.seconds))
 
     def _learn(self, features: Doubles, measured: float) -> None:

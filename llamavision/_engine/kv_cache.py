@@ -11,6 +11,8 @@ Key: TypeAlias = int | bytes
 
 # A checkpoint splits a batch in two, which costs more than computing a few tokens again.
 _MIN_CHECKPOINT_GAP = 16
+# Where attention scans the whole cache, idle prefixes slow every pass. Beyond the newest, these few are kept.
+_MAX_SCANNED_IDLE_TOKENS = 1024
 
 
 def keys_of(content: Content) -> list[Key]:
@@ -202,6 +204,8 @@ class KVCache:
         self._idle.append(slot)
         if not slot.blocks or any(self._covers(other, slot) for other in self._idle[:-1]):
             self._evict(-1)
+        while self._context.scans_whole_cache and self._older_idle_tokens() > _MAX_SCANNED_IDLE_TOKENS:
+            self._evict()
 
     def append(self, slot: Slot, item: Item) -> None:
         """Allocates the cells of an item that is about to be computed."""
@@ -277,6 +281,11 @@ class KVCache:
             return False
         oldest_needed = max(0, slot.position(n_items) - weights.sliding_window)
         return not weights.sliding_window or 0 <= self._context.first_position(slot.id) <= oldest_needed
+
+    def _older_idle_tokens(self) -> int:
+        """The tokens that neither an active slot nor the newest idle one holds."""
+        newest = (block for slot in self._idle[-1:] for block in slot.blocks if not block.active_ref_count)
+        return self._used_tokens - self.used_by_active - sum(block.n_tokens for block in newest)
 
     def _backed_up_items(self, slot: Slot) -> int | None:
         """How many items the slot had when it was backed up, or None if the backup is not this slot's."""

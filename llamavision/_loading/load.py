@@ -1,7 +1,7 @@
 """`load`: from a name to a running model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -36,6 +36,7 @@ def load(
     gpu_layers: int | None = None,
     context_size: int | None = None,
     max_sequences: int | None = None,
+    kv_cache_type: _core.KVCacheType = "f16",
     threads: int | None = None,
     chat_template: str | None = None,
     rope: Mapping[str, Any] | None = None,
@@ -55,6 +56,7 @@ def load(
     gpu_layers: how many of the language model's layers go on the GPU; all of them by default.
     context_size: the tokens that all requests share. By default the model's own, up to 8,192.
     max_sequences: the requests and sequences that run at once. By default 64, or 16 with recurrent memory.
+    kv_cache_type: how the context is stored: "f16", or "q8_0", which takes about half the memory.
     threads: by default the cores that this process may use.
     chat_template: Jinja source or a format's name, in place of the model's own.
     rope: position scaling, such as {"type": "yarn", "factor": 4}.
@@ -83,6 +85,7 @@ class LoadSettings:
     gpu_layers: int | None
     context_size: int | None
     max_sequences: int | None
+    kv_cache_type: _core.KVCacheType
     threads: int | None
     chat_template: str | None
     rope: Mapping[str, Any] | None
@@ -104,6 +107,8 @@ class LoadSettings:
         if not isinstance(template := self.chat_template, str | None):
             raise ModelError(f"chat_template is Jinja source or a format's name, not {template!r:.60}.")
         check_precision(self.precision)
+        if not isinstance(kind := self.kv_cache_type, str) or kind not in get_args(_core.KVCacheType):
+            raise ModelError(f'kv_cache_type is "f16" or "q8_0", not {kind!r:.60}.')
 
 
 class ModelLoader:
@@ -133,6 +138,7 @@ class ModelLoader:
         context = context_settings(
             header, settings.context_size, settings.max_sequences, speculate=bool(settings.speculate)
         )
+        context = replace(context, kv_cache_type=settings.kv_cache_type)
         return LoadPlan(header, projector, placement, self._image_device, settings.gpu_layers, context)
 
     def chat_template(self, header: GgufHeader) -> str | None:

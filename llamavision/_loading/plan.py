@@ -1,7 +1,7 @@
 """Decides from a model's headers how it is to run: its kernels, its context, and whether it fits."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from llamavision import _core
@@ -88,6 +88,7 @@ class LoadPlan:
     def _refusal(self, device: str, use: MemoryUse, available: int) -> str:
         remedies = []
         if use.weights < available:
+            remedies += self._quantized_cache_remedy(device)
             remedies.append(f"a context_size below {self.settings.size:,}")
             remedies += ["a smaller max_sequences"] * bool(self.settings.state_bytes)
         if device != "cpu" and not _core.shares_host_memory(device):
@@ -99,6 +100,15 @@ class LoadPlan:
             f"{', '.join([*remedies, 'a smaller model or type'])}. "
             "LLAMAVISION_SKIP_MEMORY_CHECK=1 loads it anyway."
         )
+
+    def _quantized_cache_remedy(self, device: str) -> list[str]:
+        """Offers the 8-bit cache, unless it is in use already or this model cannot have it."""
+        quantized = replace(self, settings=replace(self.settings, kv_cache_type="q8_0"))
+        try:
+            saved = self.estimate_memory()[device].total - quantized.estimate_memory()[device].total
+        except ModelError:
+            return []
+        return [f'kv_cache_type="q8_0" (which saves {_gib(saved)})'] if saved > 0 else []
 
 
 def _gib(n_bytes: int) -> str:

@@ -39,6 +39,7 @@ from llamavision.errors import ImageError, ModelError
 # Together, the layouts of these sizes have every delimiter token and the largest tile.
 _PROBE_SIZES = [(64, 64), (4096, 4096), (4096, 3072), (4096, 1024), (4096, 41)]
 _PASS_TOKENS = 1024  # libmtmd's own limit
+_GPU_OVERFLOW = 'the GPU\'s 16-bit sums may have overflowed. Try vision_device="cpu", or a BF16 projector.'
 _NO_PIXELS = np.zeros((1, 1, 3), np.uint8)
 
 
@@ -62,6 +63,7 @@ class ImageEncoder:
     ) -> None:
         path = mmproj.path
         self.family = family
+        self._on_cpu = placement.on_cpu
         if family.unsupported:
             raise ModelError(f"The projector {path} is not supported: {family.unsupported}.")
         # Quantising a file that holds both halves leaves its encoder, and so its encodings, as they were.
@@ -155,9 +157,8 @@ class ImageEncoder:
         for one, embeddings in zip(inputs, results, strict=False):
             one.drop_normalized()
             if not np.isfinite(embeddings).all():
-                raise ModelError(
-                    "The vision encoder gave numbers that are not finite; its file may be damaged."
-                )
+                cause = "its file may be damaged." if self._on_cpu else _GPU_OVERFLOW
+                raise ModelError(f"The vision encoder gave numbers that are not finite; {cause}")
             embeddings.flags.writeable = False
         return results
 

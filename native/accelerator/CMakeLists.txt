@@ -19,8 +19,8 @@ function(add_kernels folder name)
   endif()
 endfunction()
 
-# The kernels use GCC's and Clang's vector operators.
-if(WIN32)
+# The kernels use GCC's and Clang's vector operators. On Windows, GCC misaligns their values on the stack.
+if(WIN32 AND (MSVC OR NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang"))
   return()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)

@@ -248,11 +248,13 @@ Match match_norm(const Kernels & kernels, Fusion fusion) {
     return found;
 }
 
-bool is_supported_attention(const ggml_tensor * node) {
+bool is_supported_attention(const ggml_tensor * node, bool int8) {
     const ggml_tensor *mask = node->src[3], *sinks = node->src[4];
     const float alibi = ggml_get_op_params_f32(node, 1), softcap = ggml_get_op_params_f32(node, 2);
-    return has_contiguous_rows(node->src[0], {GGML_TYPE_F32}) && has_contiguous_rows(node->src[1], {GGML_TYPE_F16}) &&
-           has_contiguous_rows(node->src[2], {GGML_TYPE_F16}) && is_contiguous_f32(node) && !sinks && !alibi && !softcap &&
+    // Only a KV cache is quantised, and only an encoder runs in int8.
+    const ggml_type type = node->src[1]->type == GGML_TYPE_Q8_0 && !int8 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
+    return has_contiguous_rows(node->src[0], {GGML_TYPE_F32}) && has_contiguous_rows(node->src[1], {type}) &&
+           has_contiguous_rows(node->src[2], {type}) && is_contiguous_f32(node) && !sinks && !alibi && !softcap &&
            (!mask || (has_contiguous_rows(mask, {GGML_TYPE_F16}) && mask->ne[2] == 1)) &&
            node->src[1]->ne[2] == node->src[2]->ne[2] && node->src[1]->ne[3] == node->src[2]->ne[3];
 }
@@ -276,7 +278,7 @@ Match match(const Kernels & kernels, bool int8, const ggml_cgraph & graph, int i
         case GGML_OP_GATED_DELTA_NET: return {is_supported_delta_net(node) ? kernels.delta_net : nullptr};
         case GGML_OP_NORM:
         case GGML_OP_RMS_NORM: return match_norm(kernels, {graph, index});
-        case GGML_OP_FLASH_ATTN_EXT: return {!is_supported_attention(node) ? nullptr : int8 ? kernels.int8_attention : kernels.attention};
+        case GGML_OP_FLASH_ATTN_EXT: return {!is_supported_attention(node, int8) ? nullptr : int8 ? kernels.int8_attention : kernels.attention};
         case GGML_OP_CPY: return {is_cast_to_f16(node) ? kernels.cast : nullptr};
         default: return {};
     }

@@ -23,7 +23,7 @@ void ggml_backend_unload(ggml_backend_reg_t);
 
 // ggml: tensor types. A type must be below GGML_TYPE_COUNT.
 
-enum ggml_type { GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_Q8_1, GGML_TYPE_Q8_K, GGML_TYPE_COUNT, ... };
+enum ggml_type { GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_Q8_0, GGML_TYPE_Q8_1, GGML_TYPE_Q8_K, GGML_TYPE_COUNT, ... };
 
 const char * ggml_type_name(enum ggml_type);
 int64_t ggml_blck_size(enum ggml_type);

@@ -136,9 +136,10 @@ ggml_tensor * random_mask(Case & c, int64_t n_keys, int64_t n_queries, int64_t s
     return mask;
 }
 
-template <bool int8, bool decoding = false>
+template <bool int8, bool decoding = false, ggml_type type = GGML_TYPE_F16>
 ggml_tensor * attention(Case & c) {
-    const int64_t key_size = c.between(1, c.chance(5) ? 260 : 80), value_size = c.chance(2) ? key_size + 7 : c.between(8, 140);
+    const int64_t key_size = GGML_PAD(c.between(1, c.chance(5) ? 260 : 80), ggml_blck_size(type));
+    const int64_t value_size = GGML_PAD(c.chance(2) ? key_size + 7 : c.between(8, 140), ggml_blck_size(type));
     const int64_t n_queries = int8 || decoding ? c.between(1, !c.chance(2) ? 5 : int8 ? 110 : 48) : c.between(49, 110);
     const int64_t kv_heads = c.between(1, 2), slices = c.between(1, 2);
     const int64_t n_cells = c.between(1, decoding ? 700 : 400), heads = kv_heads * c.between(1, 3);
@@ -154,9 +155,9 @@ ggml_tensor * attention(Case & c) {
     for (int layer = 0; layer < 3; layer++) {
         if (masked && (layer < 2 || c.chance(3))) mask = random_mask(c, n_keys, n_queries, slices, n_listed, decoding && !c.chance(3));
         ggml_tensor * q = c.noise(GGML_TYPE_F32, {key_size, n_queries, heads, slices}, {3, true, 2, 3});
-        ggml_tensor * k = c.noise(GGML_TYPE_F16, {key_size, n_cells, kv_heads, listed ? 1 : slices}, {1, true, 4, 2, bad_key ? NAN : 0});
+        ggml_tensor * k = c.noise(type, {key_size, n_cells, kv_heads, listed ? 1 : slices}, {1, true, 4, 2, bad_key ? NAN : 0});
         // In int8 the values lose their mean, which a huge one would set.
-        ggml_tensor * v = c.noise(GGML_TYPE_F16, {value_size, n_cells, kv_heads, listed ? 1 : slices},
+        ggml_tensor * v = c.noise(type, {value_size, n_cells, kv_heads, listed ? 1 : slices},
                                   {1, true, 30, int8 ? 3.0f : 1e4f, bad_key ? 0 : INFINITY});
         const float scale = 1 / std::sqrt(key_size);
         ggml_tensor * node = c.counted(listed ? ggml_flash_attn_ext_rows(c.ctx, q, k, v, mask, cells, scale, 0, 0)
@@ -206,6 +207,8 @@ const std::map<std::string, ggml_tensor * (*)(Case &)> operations = {
     {"int8-matmul", int8_matmul},
     {"attention", attention<false>},
     {"decode-attention", attention<false, true>},
+    {"q8_0-attention", attention<false, false, GGML_TYPE_Q8_0>},
+    {"q8_0-decode-attention", attention<false, true, GGML_TYPE_Q8_0>},
     {"int8-attention", attention<true>},
     {"convolution", convolution},
     {"delta-net", delta_net},

@@ -28,12 +28,12 @@ _QUANTISED = [
 ]
 # The largest relative error of any row, against F32. The stock GELU rounds to F16.
 TOLERANCES = {
-    **dict.fromkeys(["f16", "bf16", "attention"], 2e-3),
+    **dict.fromkeys(["f16", "bf16", "attention", "q8_0-attention"], 2e-3),
     **dict.fromkeys(_QUANTISED, 1e-2),
     "converted": 2e-2,  # the weights are rounded to 8 bits too
     "experts": 2e-2,  # a gated product of two matmuls has the rounding of both
     **dict.fromkeys(["int8-matmul", "int8-attention"], 5e-2),
-    **dict.fromkeys(["decode-attention", "convolution", "delta-net"], 1e-4),
+    **dict.fromkeys(["decode-attention", "q8_0-decode-attention", "convolution", "delta-net"], 1e-4),
     "norm": 1e-5,
     "cast": 0,
 }

@@ -30,6 +30,7 @@ def run_doctor(arguments: Namespace) -> int:
         "python": platform.python_version(),
         "system": platform.platform(),
         "jetpack": _core.jetpack(),
+        "jetson_linux": _core.jetson_linux(),
         "cpu_variant": backends[-1].variant,
         "cpu_features": " ".join(_core.cpu_features()),
         "kernels": _core.kernel_name() or "none for this processor; the stock ones are used",

@@ -8,23 +8,45 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from llamavision._extras import companion_command
+from llamavision._extras import build_command, companion_command
 from llamavision.errors import DeviceError
 
 Version: TypeAlias = tuple[int, int]
 
-FROM_SOURCE = "build from a checkout with `LLAMAVISION_BACKEND=cuda pip install .`"
+FROM_SOURCE = f"build from a checkout with {build_command('cuda')}"
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_MANAGEMENT_LIBRARY = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
 _CAPABILITY_ATTRIBUTES = (75, 76)
 _NO_DEVICE = 100
-_FIRST_DRIVERS = {12: "525", 13: "580"}
+# The first driver for each version of CUDA that a build may need.
+_FIRST_DRIVERS = {(12, 0): "525", (12, 4): "550", (13, 0): "580"}
+# An older driver cannot unpack kernels that were compressed for size, as the wheels' are.
+_FIRST_TO_DECOMPRESS = (12, 4)
 # As CMake spells them: 86-real is machine code, 90-virtual is PTX, and 90 is both.
 _ARCHITECTURE = re.compile(r"([0-9]+)([0-9])([af]?)(?:-(real|virtual))?")
 
 RELEASE_FILE = Path("/etc/nv_tegra_release")
 # The first release of Jetson Linux (L4T) in each JetPack.
 _FIRST_RELEASES = {4: 0, 5: 34, 6: 36, 7: 38}
+_JETSON_GROUPS = (
+    "On a Jetson the user must be in the groups video and render. "
+    "For a container, add `--group-add $(getent group render | cut -d: -f3)` to `docker run`."
+)
+_RELEASE_THAT_REFUSES_MEMORY = "36.4.7"
+
+
+@dataclass(frozen=True)
+class Build:
+    """What a CUDA backend was compiled with, and for."""
+
+    toolkit: Version
+    architectures: list[str]
+    is_compressed: bool = False
+
+    @property
+    def oldest_driver(self) -> Version:
+        return max((self.toolkit[0], 0), _FIRST_TO_DECOMPRESS if self.is_compressed else (0, 0))
 
 
 @dataclass(frozen=True)
@@ -50,13 +72,16 @@ def find_driver() -> Driver:
         ) from error
 
     def call(function: str, *arguments: object) -> None:
-        if (status := getattr(library, function)(*arguments)) == _NO_DEVICE:
-            raise DeviceError("The NVIDIA driver sees no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES.")
-        if status:
-            raise DeviceError(
+        if not (status := getattr(library, function)(*arguments)):
+            return
+        if status == _NO_DEVICE:
+            problem = "The NVIDIA driver sees no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+        else:
+            problem = (
                 f"The NVIDIA driver failed ({function} gave CUDA error {status}). Check `nvidia-smi`. "
                 "A process that was forked after its parent used CUDA must be spawned instead."
             )
+        raise DeviceError(f"{problem} {_JETSON_GROUPS}" if jetpack() else problem)
 
     def ask(function: str, *arguments: int) -> int:
         answer = ctypes.c_int()
@@ -77,14 +102,36 @@ def find_driver() -> Driver:
     return Driver((version // 1000, version % 1000 // 10), gpus)
 
 
-def unsupported_gpus(toolkit: Version, architectures: list[str], driver: Driver) -> dict[int, str]:
+def find_gpu_name() -> str | None:
+    """The name of an NVIDIA GPU that this process may use, or None.
+
+    It asks NVIDIA's management library, because once CUDA has started, a forked child can no longer use it.
+    """
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if jetpack():
+        return "This Jetson's GPU"
+    try:
+        library = ctypes.CDLL(_MANAGEMENT_LIBRARY)
+    except OSError:
+        return None
+    if library.nvmlInit_v2():
+        return None
+    gpu, name = ctypes.c_void_p(), ctypes.create_string_buffer(256)
+    if not library.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(gpu)):
+        library.nvmlDeviceGetName(gpu, name, len(name))
+    library.nvmlShutdown()
+    return name.value.decode(errors="replace") or None
+
+
+def unsupported_gpus(build: Build, driver: Driver) -> dict[int, str]:
     """Why each GPU, by index, cannot run this build. Raises DeviceError if none can."""
-    if driver.cuda[0] < toolkit[0]:
+    if driver.cuda < build.oldest_driver:
         raise DeviceError(
-            f"It was built for CUDA {toolkit[0]}, and the NVIDIA driver has CUDA {_dotted(driver.cuda)}. "
-            + _remedy_for_old_driver(toolkit, driver)
+            f"It needs a driver for CUDA {_dotted(build.oldest_driver)}, and the NVIDIA driver has CUDA "
+            f"{_dotted(driver.cuda)}. {_remedy_for_old_driver(build, driver)}"
         )
-    reasons = (_why_unsupported(gpu, toolkit, architectures, driver.cuda) for gpu in driver.gpus)
+    reasons = (_why_unsupported(gpu, build, driver.cuda) for gpu in driver.gpus)
     unsupported = {index: reason for index, reason in enumerate(reasons) if reason}
     if unsupported and len(unsupported) == len(driver.gpus):
         raise DeviceError(" ".join(dict.fromkeys(unsupported.values())))
@@ -95,21 +142,25 @@ def how_to_install() -> str:
     version = jetpack()
     if sys.platform == "darwin":
         return "A Mac has no CUDA; Apple silicon has 'metal'."
-    if sys.platform == "win32" or (version and version < 6):
-        return f"For CUDA here, {FROM_SOURCE}"
-    command = companion_command("jetpack6" if version == 6 else "cuda")
-    return f"For CUDA here, {FROM_SOURCE}, or with its wheel run {command}."
+    toolkit = "run `sudo apt install nvidia-jetpack`" if version else "install NVIDIA's CUDA toolkit"
+    from_source = f"For CUDA here, {toolkit} and {FROM_SOURCE}"
+    if version and version < 6:
+        return from_source
+    return (
+        f"{from_source}, or with its wheel run {companion_command('jetpack6' if version == 6 else 'cuda')}."
+    )
 
 
-def _remedy_for_old_driver(toolkit: Version, driver: Driver) -> str:
-    first = _FIRST_DRIVERS.get(toolkit[0])
+def _remedy_for_old_driver(build: Build, driver: Driver) -> str:
+    first = _FIRST_DRIVERS.get(build.oldest_driver)
     update = f"Update the driver to {first} or later" if first else "Update the driver"
-    if driver.cuda[0] in _FIRST_DRIVERS:
+    if driver.cuda >= _FIRST_TO_DECOMPRESS:
         return f"{update}, or run {companion_command(f'cuda{driver.cuda[0]}')}."
-    return f"{update}."
+    return f"{update}, or with the toolkit for CUDA {driver.cuda[0]} {FROM_SOURCE}"
 
 
-def _why_unsupported(gpu: Gpu, toolkit: Version, architectures: list[str], driver: Version) -> str | None:
+def _why_unsupported(gpu: Gpu, build: Build, driver: Version) -> str | None:
+    toolkit, architectures = build.toolkit, build.architectures
     parsed = [match for name in architectures if (match := _ARCHITECTURE.fullmatch(name))]
     # "native" and "all" do not say which architectures were built, so they cannot be checked.
     if len(parsed) < len(architectures):
@@ -148,10 +199,26 @@ def jetpack() -> int | None:
         if not (version := re.fullmatch(r"([0-9]{1,2})(\.[0-9]+)*", override)):
             raise DeviceError(f"LLAMAVISION_JETPACK is a version such as 6, not {override!r:.60}.")
         return int(version[1])
+    if not (release := jetson_linux()):
+        return None
+    major = int(release.partition(".")[0])
+    return max(version for version, first in _FIRST_RELEASES.items() if first <= major)
+
+
+def jetson_linux() -> str | None:
+    """The release of Jetson Linux, such as "36.4.7", or None elsewhere."""
     try:
-        release = re.match(r"# R([0-9]+) ", RELEASE_FILE.read_text(errors="replace"))
+        text = RELEASE_FILE.read_text(errors="replace")
     except OSError:
         return None
-    if not release:
-        return None
-    return max(version for version, first in _FIRST_RELEASES.items() if first <= int(release[1]))
+    release = re.match(r"# R([0-9]+) (?:\(release\), REVISION: ([0-9.]+))?", text)
+    return ".".join(filter(None, release.groups())) if release else None
+
+
+def jetson_memory_advice() -> str:
+    if jetson_linux() != _RELEASE_THAT_REFUSES_MEMORY:
+        return ""
+    return (
+        f"Jetson Linux {_RELEASE_THAT_REFUSES_MEMORY} can refuse the GPU memory that is free. "
+        "Restart the Jetson, or update JetPack."
+    )

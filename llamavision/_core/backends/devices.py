@@ -10,11 +10,11 @@ from functools import cache
 from llamavision._core.backends import cuda
 from llamavision._core.backends.loader import Backend, load_backends
 from llamavision._core.native import Pointer, ffi, from_c_string, lib
-from llamavision._extras import companion_command
+from llamavision._extras import build_command, companion_command
 from llamavision.errors import DeviceError
 
 _GPU_TYPES = (lib.GGML_BACKEND_DEVICE_TYPE_GPU, lib.GGML_BACKEND_DEVICE_TYPE_IGPU)
-_BUILT_BY_FLAG = ("hexagon", "hip", "opencl", "sycl")
+_BUILT_BY_FLAG = ("hexagon", "hip", "sycl")
 # Drivers that imitate a GPU on the CPU, far slower than the CPU itself. ggml reports them as GPUs.
 _SOFTWARE = re.compile(r"llvmpipe|lavapipe|SwiftShader|Basic Render Driver", re.IGNORECASE)
 _FORKED = (
@@ -64,7 +64,7 @@ def choose_device(wanted: object, *, stacklevel: int = 3) -> str:
     if wanted in ("auto", "gpu") and gpus:
         return gpus[0]
     if wanted == "auto":
-        if problems := _problems("gpu"):
+        if problems := f"{_problems('gpu')} {unused_gpu_advice() or ''}".strip():
             warnings.warn(f"Running on the CPU. {problems}", RuntimeWarning, stacklevel=stacklevel)
         return "cpu"
     for name in pointers:
@@ -87,15 +87,12 @@ def shares_host_memory(name: str) -> bool:
     return _is_integrated(device_pointers()[name])
 
 
+@cache
 def unused_gpu_advice() -> str | None:
     """Advice, if there is an NVIDIA GPU and no backend for it is installed."""
-    if any(backend.name == "cuda" for backend in installed_backends()):
+    if any(backend.name == "cuda" for backend in installed_backends()) or not (gpu := cuda.find_gpu_name()):
         return None
-    try:
-        gpus = cuda.find_driver().gpus
-    except DeviceError:
-        return None
-    return f"{gpus[0].name} has no CUDA backend to run it. {cuda.how_to_install()}" if gpus else None
+    return f"{gpu} has no CUDA backend to run it. {cuda.how_to_install()}"
 
 
 def cpu_features() -> list[str]:
@@ -130,9 +127,11 @@ def _remedy(kind: str) -> str:
         return "Metal needs a Mac with Apple silicon, and an arm64 Python."
     if kind == "vulkan":
         return (
-            "Build from a checkout with `LLAMAVISION_BACKEND=vulkan pip install .`, "
-            f"or with its wheel run {companion_command('vulkan')}."
+            f"Build from a checkout with {build_command(kind)}, "
+            f"or with its wheel run {companion_command(kind)}."
         )
+    if kind == "opencl":
+        return f"Build from a checkout with {build_command(kind)}"
     if kind in _BUILT_BY_FLAG:
         return f"Build from a checkout with `CMAKE_ARGS=-DGGML_{kind.upper()}=ON pip install .`"
     if kind == "gpu" and len(device_pointers()) > 1:

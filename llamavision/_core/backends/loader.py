@@ -19,22 +19,34 @@ from llamavision.errors import DeviceError
 # The htp files are skipped, as they are programs for Hexagon's NPU and not backends.
 _MODULE = re.compile(r"(?:lib)?ggml-(?!htp-)(.+)\.(?:so|dll)")
 
+# Why these backends may find no device. They give no reason that a user could act on.
+_NO_DEVICE = {
+    "vulkan": "It found no GPU with a driver for Vulkan 1.2. Install one (on Linux for AMD and Intel, "
+    "mesa-vulkan-drivers), and check it with `vulkaninfo --summary`.",
+    "opencl": "It found no GPU that it supports. It needs a Qualcomm Adreno or an Intel GPU, with its "
+    "OpenCL driver. `clinfo -l` lists what this machine has.",
+}
+
 
 class Companion(NamedTuple):
     backend: str
     nvidia_libraries: tuple[str, ...] = ()  # what it takes from NVIDIA's wheels, in loading order
 
 
+def _nvidia_libraries(major: int, runtime_package: str, blas_package: str) -> tuple[str, ...]:
+    """The paths of CUDA's runtime and of cuBLAS, within the folder that NVIDIA's wheels share."""
+    pattern = "{}/lib/lib{}.so.{}"
+    if sys.platform == "win32":
+        pattern = "{}/bin/{}64_{}.dll" if major == 12 else "{}/bin/x86_64/{}64_{}.dll"
+    libraries = (runtime_package, "cudart"), (blas_package, "cublasLt"), (blas_package, "cublas")
+    return tuple(pattern.format(package, name, major) for package, name in libraries)
+
+
 # The companion wheels, by the name of the extra that installs each, best first.
 COMPANIONS = {
     "jetpack6": Companion("cuda"),
-    "cuda13": Companion(
-        "cuda", ("cu13/lib/libcudart.so.13", "cu13/lib/libcublasLt.so.13", "cu13/lib/libcublas.so.13")
-    ),
-    "cuda12": Companion(
-        "cuda",
-        ("cuda_runtime/lib/libcudart.so.12", "cublas/lib/libcublasLt.so.12", "cublas/lib/libcublas.so.12"),
-    ),
+    "cuda13": Companion("cuda", _nvidia_libraries(13, "cu13", "cu13")),
+    "cuda12": Companion("cuda", _nvidia_libraries(12, "cuda_runtime", "cublas")),
     "vulkan": Companion("vulkan"),
 }
 
@@ -126,12 +138,8 @@ def _register(name: str, library: Path) -> list[Pointer]:
     before = lib.ggml_backend_dev_count()
     with native_call():
         is_loaded, after = lib.lv_load_backend(path_bytes(library)), lib.ggml_backend_dev_count()
-        # With no driver, this backend fails to load, and gives no reason.
-        if name == "vulkan" and after == before:
-            raise DeviceError(
-                "It found no GPU with a driver for Vulkan 1.2. Install one (for AMD and Intel, "
-                "mesa-vulkan-drivers), and check it with `vulkaninfo --summary`."
-            )
+        if after == before and name in _NO_DEVICE:
+            raise DeviceError(_NO_DEVICE[name])
         if not is_loaded:
             raise DeviceError(f"ggml refused it ({last_error()}). Reinstall it.")
         if after == before:
@@ -141,8 +149,9 @@ def _register(name: str, library: Path) -> list[Pointer]:
 
 def find_companions() -> dict[str, Path]:
     """The library of each installed companion, by its extra, best first."""
+    file_name = "ggml-{}.dll" if sys.platform == "win32" else "libggml-{}.so"
     found = {
-        extra: find_installed(f"llamavision_{extra}/libggml-{companion.backend}.so")
+        extra: find_installed(f"llamavision_{extra}/{file_name.format(companion.backend)}")
         for extra, companion in COMPANIONS.items()
     }
     return {extra: library for extra, library in found.items() if library}
@@ -159,11 +168,11 @@ def _prepare(backend: str, library: Path, extra: str | None) -> dict[int, str]:
         if backend != "cuda":
             return {}
         major, minor, *_ = map(int, manifest["toolkit"].split("."))
-        architectures = list(map(str, manifest["architectures"]))
+        build = cuda.Build((major, minor), list(map(str, manifest["architectures"])), manifest["compressed"])
 
     if extra:
         _check_jetpack(extra)
-    unsupported = cuda.unsupported_gpus((major, minor), architectures, cuda.find_driver())
+    unsupported = cuda.unsupported_gpus(build, cuda.find_driver())
     # What pip did not install is left to the system's loader.
     for name in COMPANIONS[extra].nvidia_libraries if extra else ():
         if path := find_installed(f"nvidia/{name}"):

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import sys
 import threading
 from contextlib import closing, suppress
 from functools import cache
@@ -15,6 +16,7 @@ from llamavision._threads import start_thread
 PdfFile: TypeAlias = tuple[str | bytes, str | None]
 
 MAX_SECONDS = 60
+MAX_MEMORY = 4 << 30
 # There are two helpers, so that one slow page does not hold up every other caller.
 _MAX_HELPERS = 2
 
@@ -49,6 +51,8 @@ def call(file: PdfFile, key: object, *request: Any, max_seconds: float | None = 
 
 class _Helper(_isolation.TimedHelper):
     """A helper ends after any error. Otherwise pdfium would report that error again for the next file."""
+
+    max_memory = MAX_MEMORY if sys.platform == "win32" else None
 
     def __init__(self) -> None:
         super().__init__(f"{__package__}.pdfium_reader", "run_helper")

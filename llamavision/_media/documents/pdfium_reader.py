@@ -15,8 +15,8 @@ from pypdfium2 import raw
 
 from llamavision import _isolation
 from llamavision._media.documents import pdfium_text
+from llamavision._media.documents.pdfium_helpers import MAX_MEMORY
 
-_MAX_MEMORY = 4 << 30
 _IDLE_SECONDS = 3
 # pdfium keeps what it has parsed, scans included, until the file is closed.
 _PAGES_BEFORE_REOPENING = 32
@@ -162,6 +162,6 @@ def run_helper(channel: _isolation.Channel) -> NoReturn:
             return inbox.get(timeout=_IDLE_SECONDS)
         os._exit(0)
 
-    _isolation.limit_resources("RLIMIT_DATA", _MAX_MEMORY)
+    _isolation.limit_resources("RLIMIT_DATA", MAX_MEMORY)
     threading.Thread(target=receive, daemon=True).start()
     _isolation.serve(channel, Reader().answer, next_request)

@@ -1,6 +1,7 @@
 // The arguments of ggml's FLASH_ATTN_EXT node, shared by decode attention and tiled attention.
 #pragma once
 
+#include "tensor_rows.h"
 #include "vector_math.h"
 
 namespace lv {
@@ -29,10 +30,18 @@ struct Attention {
         return row_at<char>(cache, 0, kv_head, seq / (n_seqs / cache->ne[3]));
     }
 
+    bool is_quantized() const { return k->type == GGML_TYPE_Q8_0; }
     int64_t kv_head(int64_t head) const { return head / (n_heads / n_kv_heads); }
     const f16 * mask_row(int64_t query, int64_t seq) const { return row_at<f16>(mask, query, 0, seq % mask->ne[3]); }
     float * out_row(int64_t query, int64_t head, int64_t seq) const { return row_at<float>(out, head, query, seq); }
 };
+
+// One vector of a cached key or value, from column `at` on. Lanes from `n` on are zeros.
+LV_INLINE Vec load_cached(const f16 * row, int64_t at, int64_t n) { return load(row + at, n); }
+LV_INLINE Vec load_cached(const Q8_0::Block * row, int64_t at, int64_t n) {
+    const Q8_0::Block * block = row + size_t(at) / group_size;
+    return n > 0 ? load(block->quants + size_t(at) % group_size) * low_f16(broadcast_word(block->scale.bits)) : Vec{};
+}
 
 LV_INLINE unsigned tail_bits(int64_t n) { return n <= 0 ? 0 : (1u << min(n, lanes)) - 1; }
 

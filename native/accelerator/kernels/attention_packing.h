@@ -102,10 +102,11 @@ struct PackedKV {
     }
 
     // Reads a row, less its mean. Returns whether it is finite.
+    template <typename Element>
     static LV_INLINE bool read_centred(const char * row, int64_t n, const float * mean, float * values) {
         Vec zeros = {};
         for (int64_t at = 0; at < padded_size(n); at += lanes) {
-            const Vec x = load(reinterpret_cast<const f16 *>(row) + at, n - at);
+            const Vec x = load_cached(reinterpret_cast<const Element *>(row), at, n - at);
             zeros += x - x;
             store(values + at, centred ? x - load(mean + at) : x);
         }
@@ -156,11 +157,14 @@ struct PackedKV {
         const Block block = packed.block(head, index);
         const Means means = packed.means(head);
         const char *keys = op.head_of(op.k, kv_head, seq), *values = op.head_of(op.v, kv_head, seq);
+        auto read = [&](auto... arguments) LV_LAMBDA {
+            return op.is_quantized() ? read_centred<Q8_0::Block>(arguments...) : read_centred<f16>(arguments...);
+        };
         auto pack_key = [&](int64_t key, Word * words) {
             const int64_t cell = mask.is_seen(seq, index, key) ? op.cell(seq, index * block_keys + key) : -1;
             float * value = buffers.values + key * packed.value_padded;
-            if (cell >= 0 && read_centred(keys + cell * op.k->nb[1], op.key_size, means.key, buffers.key) &&
-                read_centred(values + cell * op.v->nb[1], op.value_size, means.value, value)) {
+            if (cell >= 0 && read(keys + cell * op.k->nb[1], op.key_size, means.key, buffers.key) &&
+                read(values + cell * op.v->nb[1], op.value_size, means.value, value)) {
                 const float size = ValueFormat::scaled ? abs_max(value, packed.value_width) + smallest_f16 : 1;
                 block.inverse_sizes[key] = 1 / size;
                 block.key_shifts[key] = __builtin_log2f(size) + (centred ? packed.rotate_key(op, means, buffers.key) : 0);

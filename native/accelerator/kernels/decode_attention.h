@@ -37,7 +37,8 @@ struct Buffers {
     }
 };
 
-// One head's keys or values in a chunk.
+// One head's keys or values in a chunk. An element is an F16 value or a block of Q8_0.
+template <typename Element>
 struct CacheRows {
     const char * head;
     size_t stride;
@@ -46,16 +47,22 @@ struct CacheRows {
     int64_t count;
 
     // An index past the end gives the last row.
-    LV_INLINE const f16 * operator[](int64_t i) const { return reinterpret_cast<const f16 *>(head + cells[min(i, count - 1)] * stride); }
+    LV_INLINE const Element * operator[](int64_t i) const { return reinterpret_cast<const Element *>(head + cells[min(i, count - 1)] * stride); }
+
+    LV_INLINE void prefetch_row(int64_t i) const {
+        const int64_t n_elements = sizeof(Element) == sizeof(f16) ? size : size / group_size;
+        prefetch(reinterpret_cast<const char *>((*this)[i]), n_elements * sizeof(Element));
+    }
 };
 
 // Transposes `panel_width` keys, so that a lane is a key. It also prefetches later keys and these keys' values, as a
 // head's cells are too far apart for the hardware prefetcher.
-void pack_keys(const CacheRows & keys, const CacheRows & values, int64_t first, const Buffers & buffers) {
+template <typename Element>
+void pack_keys(const CacheRows<Element> & keys, const CacheRows<Element> & values, int64_t first, const Buffers & buffers) {
     for (int v = 0; v < tile_vectors; v++, first += lanes) {
         for (int i = 0; i < lanes; i++) {
-            prefetch(keys[first + i + 32], keys.size);
-            prefetch(values[first + i], values.size);
+            keys.prefetch_row(first + i + 32);
+            values.prefetch_row(first + i);
             widen_row(keys[first + i], keys.size, buffers.keys + i * buffers.stride);
         }
         for (int64_t at = 0; at < keys.size; at += 8) {
@@ -79,14 +86,14 @@ void exponentiate(float * scores, int64_t count, const Partial & out) {
     out.maximum = maximum, out.total = hsum(total);
 }
 
-template <int n_rows, int n_vectors>
-LV_NOINLINE void add_values(const float * weights, CacheRows values, int64_t n_common, int64_t column, float * const * out) {
+template <int n_rows, int n_vectors, typename Element>
+LV_NOINLINE void add_values(const float * weights, CacheRows<Element> values, int64_t n_common, int64_t column, float * const * out) {
     Vec sums[n_rows][n_vectors] = {};
     const int64_t n_last = values.size - column - (n_vectors - 1) * lanes;
     auto add = [&](int64_t i, bool may_be_masked, int64_t n_last) LV_LAMBDA {
-        const f16 * value = reinterpret_cast<const f16 *>(values.head + values.cells[i] * values.stride) + column;
+        const auto * value = reinterpret_cast<const Element *>(values.head + values.cells[i] * values.stride);
         Vec parts[n_vectors];
-        LV_UNROLL for (int v = 0; v < n_vectors; v++) parts[v] = load(value + v * lanes, v + 1 < n_vectors ? lanes : n_last);
+        LV_UNROLL for (int v = 0; v < n_vectors; v++) parts[v] = load_cached(value, column + v * lanes, v + 1 < n_vectors ? lanes : n_last);
         LV_UNROLL for (int row = 0; row < n_rows; row++) {
             const float weight = weights[row * chunk_keys + i];
             if (may_be_masked && weight == 0) continue;  // a masked key's value may not be finite
@@ -114,6 +121,7 @@ int64_t count_chunks(const Operation & operation, Scratch scratch) {
     return *QueryGroups(op, mask).n_chunks * op.n_kv_heads;
 }
 
+template <typename Element>
 void attend(const Operation & operation, Scratch scratch, int64_t item) {
     const Attention op(operation.node);
     Arena mask = {scratch.mask}, local = {scratch.local};
@@ -123,12 +131,12 @@ void attend(const Operation & operation, Scratch scratch, int64_t item) {
     const int64_t kv_head = item % op.n_kv_heads, n_heads = op.n_heads / op.n_kv_heads, n_rows = group.n_queries * n_heads;
     const int64_t first = chunk.index * chunk_keys, count = min(chunk_keys, group.n_keys - first);
     const int64_t n_common = max(0, min(count, group.n_common - first));
-    const CacheRows keys = {op.head_of(op.k, kv_head, group.seq), op.k->nb[1], op.key_size, group.cells + first, count};
-    const CacheRows values = {op.head_of(op.v, kv_head, group.seq), op.v->nb[1], op.value_size, group.cells + first, count};
+    const CacheRows<Element> keys = {op.head_of(op.k, kv_head, group.seq), op.k->nb[1], op.key_size, group.cells + first, count};
+    const CacheRows<Element> values = {op.head_of(op.v, kv_head, group.seq), op.v->nb[1], op.value_size, group.cells + first, count};
     auto query_of = [&](int64_t row) { return group.first_query + row / n_heads; };
     auto head_of = [&](int64_t row) { return kv_head * n_heads + row % n_heads; };
 
-    for (int64_t i = 0; i < 32; i++) prefetch(keys[i], keys.size);
+    for (int64_t i = 0; i < 32; i++) keys.prefetch_row(i);
     for (int64_t row = 0; row < n_rows; row++) {
         const float * query = row_at<float>(op.q, query_of(row), head_of(row), group.seq);
         float * scaled = buffers.queries + row * buffers.stride;
@@ -190,7 +198,8 @@ Schedule schedule(const Attention & op) {
     Buffers(op, local);
     QueryGroups(op, mask);
     const int64_t n_queries = op.n_seqs * op.n_queries, max_chunks = n_queries * ceil_div(op.n_keys, chunk_keys);
-    return {{{QueryGroups::fill, 1}, {attend, max_chunks * op.n_kv_heads, count_chunks}, {merge, n_queries}},
+    const auto attend_to_chunk = op.is_quantized() ? attend<Q8_0::Block> : attend<f16>;
+    return {{{QueryGroups::fill, 1}, {attend_to_chunk, max_chunks * op.n_kv_heads, count_chunks}, {merge, n_queries}},
             max_chunks * op.n_heads * Partial::n_floats(op) * sizeof(float), local.size, mask.size, op.mask};
 }
 

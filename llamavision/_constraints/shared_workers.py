@@ -1,0 +1,117 @@
+"""Follows constraints in a few long-lived processes, for Windows, which cannot fork.
+
+A process takes about a second to start and to read the vocabulary, so it serves one request after another.
+Once there are `MAX_PROCESSES`, requests share them. If one ends its process, the others start again.
+"""
+
+import threading
+from collections import defaultdict
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+from typing import Any, NoReturn
+
+from llamavision._cancellation import wait_until
+from llamavision._constraints.matchers import Matchers
+from llamavision._constraints.workers import MAX_CPU_SECONDS, MAX_MEMORY_BYTES, ServedConstraint, Worker
+from llamavision._core import MappedFile, Vocab, load_vocab_only
+from llamavision._isolation import Channel, HelperCrashError, HelperLostError, PythonHelper, serve
+from llamavision.errors import Error
+
+MAX_PROCESSES = 4
+
+
+class SharedWorkers:
+    is_crowded = False  # a waiting request holds no process of its own
+
+    def __init__(self, model: MappedFile) -> None:
+        self._model = model
+        self._processes: list[_Process] = []
+        self._numbers = count()
+
+    def start(self, kind: str) -> Worker:
+        self._processes = [one for one in self._processes if one.process.poll() is None]
+        if all(one.constraints for one in self._processes) and len(self._processes) < MAX_PROCESSES:
+            # Windows lets no one move or delete a file that is open, so the path still leads to the model.
+            self._processes.append(_Process(self._model.path))
+        process = min(self._processes, key=lambda one: (one.is_slow, len(one.constraints)))
+        return _Share(process, next(self._numbers), kind)
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+
+
+class _Process(PythonHelper):
+    def __init__(self, model: Path) -> None:
+        super().__init__(__name__, run_shared_worker.__name__, model)
+        self.constraints: set[int] = set()  # their numbers
+        self.is_slow = False  # whether a step is taking long
+        self._lock = threading.Lock()
+        self._prepared_kinds: set[str] = set()
+        self._prepared_bytes = 0  # the memory that no constraint is charged for
+        self._step_started: float | None = None  # by the process's own clock
+
+    def step(self, number: int, kind: str, request: tuple[object, ...]) -> Any:
+        with ExitStack() as turn:
+
+            def take_turn(seconds: float) -> bool:
+                if is_ours := self._lock.acquire(timeout=seconds):
+                    turn.callback(self._lock.release)
+                return is_ours
+
+            wait_until(take_turn)
+            if self.process.poll() is not None:
+                raise HelperLostError("A helper process was killed, or was ended by another request.")
+            self._prepare(kind)
+            self.max_memory = self._prepared_bytes + MAX_MEMORY_BYTES * max(1, len(self.constraints))
+            self.is_slow, self._step_started = False, None
+            (answer,) = self.call(self.constraints.copy(), number, *request)
+            self.is_slow = False
+        if isinstance(answer, Error):
+            raise answer
+        return answer
+
+    def has_replied(self, seconds: float) -> bool:
+        if not (is_done := super().has_replied(seconds)) and self.max_memory:
+            now = self.usage().cpu_seconds
+            self.is_slow, self._step_started = True, self._step_started or now
+            if now - self._step_started > MAX_CPU_SECONDS:
+                raise HelperCrashError("out of time")
+        return is_done
+
+    def _prepare(self, kind: str) -> None:
+        if kind not in self._prepared_kinds:
+            self.max_memory, before = None, self.usage().memory
+            self.call(self.constraints.copy(), None, "prepare", kind)
+            self._prepared_bytes += self.usage().memory - before
+            self._prepared_kinds.add(kind)
+
+
+class _Share:
+    """One constraint's share of a process."""
+
+    def __init__(self, process: _Process, number: int, kind: str) -> None:
+        self._process, self._number, self._kind = process, number, kind
+        process.constraints.add(number)
+
+    def call(self, *request: object) -> Any:
+        return self._process.step(self._number, self._kind, request)
+
+    def kill(self) -> None:
+        """If a step is running, its caller ends the process once it sees that its request has ended."""
+        self._process.constraints.discard(self._number)
+
+
+def run_shared_worker(channel: Channel, model: str) -> NoReturn:
+    with Path(model).open("rb") as file:
+        matchers = Matchers(Vocab(load_vocab_only(file)))
+    constraints = defaultdict[int | None, ServedConstraint](lambda: ServedConstraint(matchers))
+
+    def answer(wanted: set[int], number: int | None, method: str, *arguments: object) -> tuple[object]:
+        for ended in constraints.keys() - wanted:
+            del constraints[ended]
+        # The answer is wrapped, because a bare error would make the caller end this process.
+        return (constraints[number].answer(method, *arguments),)
+
+    serve(channel, answer, channel.recv)
