@@ -16,6 +16,10 @@ enable_language(C CXX)
 if(MSVC)
   # With the default, /EHsc, a function with C linkage is taken never to throw, and the handlers around it are dropped.
   string(REPLACE "/EHsc" "/EHs" CMAKE_CXX_FLAGS "${CMAKE_CXX_FLAGS}")
+  if(LLAMAVISION_COMPANION)
+    # Python does not bring MSVC's C++ library, so the backend holds its own copy.
+    set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded)
+  endif()
 endif()
 include(cmake/backend.cmake)
 include(cmake/core-build.cmake)

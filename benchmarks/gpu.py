@@ -1,4 +1,4 @@
-"""An answer on a GPU, against libmtmd's own helper, on 2 GB of random weights."""
+"""An answer on a GPU, against libmtmd's own helper and with drafts off, on 2 GB of random weights."""
 
 import time
 from contextlib import ExitStack
@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+import llamavision as lv
 from benchmarks.support.full_width import PAIRS, pair_files
 from benchmarks.support.harness import Sample, load_uncached, row, table
 from llamavision import _core
@@ -91,4 +92,27 @@ def answers(run):
         compare(run, name)
 
 
-PARTS = [answers]
+def drafts(run):
+    """Random weights write nothing like prose, so each answer is drawn at random from a few tokens."""
+    table("Answer", "With drafts, seconds", "Without", "The speed with drafts")
+    for name in PAIRS:
+        load = partial(
+            lv.load, pair_files(run, name), device=run.size(run.device, quick="auto"), progress=False
+        )
+        with load(speculate=True) as drafting, load(speculate=False) as plain:
+            for kind, n_words in {"seldom repeats": 60, "always repeats": 1}.items():
+                models = {"with": drafting, "without": plain}
+                contestants = {
+                    side: partial(seconds_to_write, run, one, n_words) for side, one in models.items()
+                }
+                fast, slow = run.interleave(contestants, 5).values()
+                row(f"{name}, {kind}", f"{fast:.3f}", f"{slow:.3f}", f"{slow.median / fast.median:.2f}")
+
+
+def seconds_to_write(run, model, n_words):
+    bias = dict.fromkeys(range(40, 40 + n_words), 1000)
+    options = {"temperature": 50, "top_k": n_words, "seed": 0, "logit_bias": bias}
+    return model.generate("Hi", max_tokens=run.size(512, quick=16), **options).timings.generate
+
+
+PARTS = [answers, drafts]

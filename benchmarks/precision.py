@@ -1,4 +1,4 @@
-"""What our kernels cost in accuracy: image embeddings against F32, and 100 questions with known answers."""
+"""What our kernels and the 8-bit cache cost in accuracy: embeddings against F32, and 100 known answers."""
 
 import random
 from functools import partial
@@ -81,20 +81,32 @@ def draw_questions():
         yield image, "Apart from the white background, what colour is used?", [colour]
 
 
-def questions(run):
+def compare_answers(run, heading, loaders):
+    """Prints how many questions each model gets right, and returns the most that any loses to the first."""
     cases = list(islice(draw_questions(), run.size(100, quick=6)))
 
     def is_right(model, image, text, answers):
         reply = model.generate(text, [image], max_tokens=24)
         return any(answer in reply.text.lower() for answer in answers)
 
-    table("Encoder", f"Right, of {len(cases)}", "Lost against the first", "Gained")
-    first = None
-    for name, load in ENCODERS.items():
+    table(heading, f"Right, of {len(cases)}", "Lost against the first", "Gained")
+    first, most_lost = None, 0
+    for name, load in loaders.items():
         with load(run.model) as model:
             right = np.array([is_right(model, *case) for case in cases])
         first = right if first is None else first
-        row(name, right.sum(), (first & ~right).sum(), (right & ~first).sum())
+        row(name, right.sum(), lost := (first & ~right).sum(), (right & ~first).sum())
+        most_lost = max(most_lost, lost)
+    return most_lost
 
 
-PARTS = [embeddings, questions]
+def questions(run):
+    compare_answers(run, "Encoder", ENCODERS)
+
+
+def kv_cache(run):
+    caches = {kind: partial(lv.load, kv_cache_type=kind, device="cpu") for kind in ("f16", "q8_0")}
+    run.expect(compare_answers(run, "KV cache", caches) <= 2, "the 8-bit cache loses at most two questions")
+
+
+PARTS = [embeddings, questions, kv_cache]

@@ -34,6 +34,7 @@ def tile(run):
 
 def language(run):
     models = {"stock": load_uncached(run.model, accelerate=False), "llamavision": load_uncached(run.model)}
+    models["llamavision, 8-bit cache"] = load_uncached(run.model, kv_cache_type="q8_0")
     start_table()
     for work, measure in {
         f"Prefill of {PROMPT_TOKENS}": partial(prefill_rate, n_tokens=PROMPT_TOKENS),

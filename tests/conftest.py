@@ -13,6 +13,7 @@ from llamavision._engine.draft_planner import PassCosts
 from tests.pictures import SMOLVLM, noise
 from tests.scripted import REASONED, write_scripted
 from tests.tiny import build_family, write_family
+from tests.tiny.files import write_pair
 from tests.tiny.siglip import write_siglip
 
 # A test with one of these marks is in a slow tier, and gets the mark `long` too.
@@ -31,6 +32,7 @@ MAX_WORKERS = 8
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the slow tiers, which are marked long")
     parser.addoption("--device", default="cpu", help="where a model runs if its test names no device")
+    parser.addoption("--kv-cache-type", default="f16", help="a model's KV cache, if its test names no type")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -48,6 +50,7 @@ def pytest_cmdline_main(config):
 def pytest_configure(config):
     # Most tests expect the CPU's rounding. This names it for them, and for the processes that they start.
     os.environ["LLAMAVISION_DEVICE"] = config.getoption("--device")
+    lv.load.__kwdefaults__["kv_cache_type"] = config.getoption("--kv-cache-type")
     # Hundreds of tests start a Python, which without cached bytecode would compile the whole checkout.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # A background job starts with SIGINT ignored, and the tests of Ctrl-C need it.
@@ -116,9 +119,7 @@ def write_sliding(folder, dtype):
     for name, tensor in model.tensors.items():
         if "post_ffw_norm" in name:
             tensor[:] = 0
-    return lv.ModelFiles(
-        model.write(folder / "model.gguf", dtype), projector.write(folder / "mmproj.gguf", dtype)
-    )
+    return write_pair(folder, model, projector, dtype)
 
 
 @pytest.fixture(scope="session")
@@ -222,3 +223,12 @@ def one_malloc_arena(monkeypatch):
     varies from run to run.
     """
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+
+
+@pytest.fixture
+def set_available(monkeypatch):
+    def set_available(n_bytes):
+        for module in ("_core", "_core.context"):
+            monkeypatch.setattr(f"llamavision.{module}.available_memory", lambda _: n_bytes)
+
+    return set_available

@@ -30,7 +30,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, macos-15-intel, windows-2025]
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, macos-15-intel]
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v6
@@ -61,6 +61,72 @@ jobs:
       - run: for tool in abi3audit auditwheel uv; do pipx install "$tool"; done
       - run: python3 -m pip wheel --no-deps --wheel-dir peer llama-cpp-python
       - run: python3 wheels/check.py wheelhouse/*.whl --python 3.10 3.14 --peer peer/*.whl
+
+  # MSVC cannot compile our kernels, so the Windows wheel is built on Linux. The Vulkan backend throws exceptions
+  # that the package must catch, so it takes the same compiler.
+  windows:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v6
+      - uses: mamba-org/setup-micromamba@v2
+      - run: sudo apt-get update && sudo apt-get install -y glslc
+      - run: wheels/windows/build.sh && wheels/windows/build.sh vulkan
+        shell: bash -el {0}
+      - uses: actions/upload-artifact@v7
+        with:
+          name: base-windows
+          path: wheelhouse/llamavision-*.whl
+      - uses: actions/upload-artifact@v7
+        with:
+          name: companion-vulkan-windows
+          path: wheelhouse/llamavision_vulkan-*.whl
+
+  check-windows:
+    needs: windows
+    runs-on: windows-2025
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: actions/download-artifact@v8
+        with:
+          name: base-windows
+          path: wheelhouse
+      - name: Unpack llama.cpp, as some tests read its templates
+        run: pip install scikit-build-core && python vendor/llama.cpp/fetch.py
+      - run: pip install "$(echo wheelhouse/*.whl)[test]" && python -m pytest
+      - name: Build from source with MSVC
+        run: pip install --force-reinstall --no-deps . && python -m wheels.probe
+
+  cuda-windows:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { companion: cuda12, toolkit: "12.8" }
+          - { companion: cuda13, toolkit: "13.0" }
+    runs-on: windows-2022
+    steps:
+      - uses: actions/checkout@v6
+      - uses: ilammy/msvc-dev-cmd@v1
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: cuda
+          init-shell: powershell
+          create-args: >-
+            python=3.11 ninja cuda-version=${{ matrix.toolkit }}
+            cuda-nvcc-impl cuda-cudart-dev cuda-nvml-dev libcublas-dev
+      - run: python -m pip wheel --no-deps --wheel-dir wheelhouse ./wheels/${{ matrix.companion }}
+        env:
+          CMAKE_GENERATOR: Ninja
+      - uses: actions/upload-artifact@v7
+        with:
+          name: companion-${{ matrix.companion }}-windows
+          path: wheelhouse/*.whl
 
   cuda:
     strategy:
@@ -111,7 +177,7 @@ jobs:
   # Each name has its own environment, as PyPI takes only one pending publisher for each.
   publish-companions:
     if: github.ref_type == 'tag'
-    needs: [sdist, check, cuda, jetpack6, vulkan]
+    needs: [sdist, check, check-windows, cuda, cuda-windows, jetpack6, vulkan]
     strategy:
       fail-fast: false
       matrix:

@@ -20,22 +20,39 @@ extern const Kernels neon_dotprod_kernels, neon_i8mm_kernels;
 // Each version of find_kernels lists the best set first.
 #if defined(LV_AVX2)
 
+// CPUID is read directly, as __builtin_cpu_supports finds nothing in the Windows wheel, and Clang before 18 cannot ask
+// it about AVX-VNNI.
+struct Cpuid {
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    explicit Cpuid(unsigned leaf, unsigned subleaf = 0) { __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx); }
+};
+
+static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// The registers that the system saves when it switches between threads.
+static unsigned saved_registers() {
+    unsigned low, high;
+    asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+}
+
 static std::vector<const Kernels *> find_kernels() {
-    // Every processor with AVX2 and FMA has F16C, which Clang cannot ask about.
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
+    constexpr unsigned avx_registers = 0x06, avx_vnni = 1 << 4;
+    const Cpuid extended(7);
+    if (!has_all(Cpuid(1).ecx, bit_OSXSAVE | bit_FMA | bit_F16C) || !has_all(extended.ebx, bit_AVX2) ||
+        !has_all(saved_registers(), avx_registers)) return {};
     std::vector<const Kernels *> found = {&avx2_kernels};
-    // CPUID is read directly, as Clang before 18 cannot ask about AVX-VNNI.
-    unsigned eax, ebx, ecx, edx;
-    [[maybe_unused]] const bool has_avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
+    [[maybe_unused]] const bool has_avx_vnni = has_all(Cpuid(7, 1).eax, avx_vnni);
 #ifdef LV_AVX_VNNI
     if (has_avx_vnni) found.insert(found.begin(), &avx_vnni_kernels);
 #endif
 #ifdef LV_AVX512
-    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
-        !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512vnni")) return found;
+    constexpr unsigned avx512_registers = 0xe0;
+    if (!has_all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) ||
+        !has_all(extended.ecx, bit_AVX512VNNI) || !has_all(saved_registers(), avx512_registers)) return found;
     found.insert(found.begin(), &avx512_kernels);
     // Any processor with AVX-512 could run this set, but only AMD's have the spare adders. Zen 5 is their first with AVX-VNNI.
-    if (__builtin_cpu_is("amd") && has_avx_vnni) found.insert(found.begin(), &avx512_zen5_kernels);
+    if (Cpuid(0).ebx == signature_AMD_ebx && has_avx_vnni) found.insert(found.begin(), &avx512_zen5_kernels);
 #endif
     return found;
 }

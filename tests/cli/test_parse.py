@@ -192,7 +192,7 @@ def test_neither_stdin_nor_a_batchs_results_are_replaced(parse, command, fill, t
     assert ((tmp_path / "a.jsonl").read_bytes(), scan.read_bytes()) == (before, noisy_tiff(1))
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, 9])
 def test_a_stopped_run_keeps_its_pages_and_goes_on(parse, tmp_path, asked, stop):
     (tmp_path / "a.pdf").write_bytes(rivers(50))
     output, journal = tmp_path / "a.json", tmp_path / ".a.json.pages"

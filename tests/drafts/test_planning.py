@@ -51,6 +51,20 @@ def test_lengths_come_near_the_best_for_what_rows_cost(cost_of, hit_rate):
     assert speed_up(cost_of, [0, hit_rate]) > max(0.97, 0.85 * sum(tokens) / sum(costs))
 
 
+@pytest.mark.parametrize(("hit_rate", "lowest"), [(0.4, 0.98), (0.9, 1.8)], ids=["prose", "copying"])
+def test_drafts_allow_for_the_graph_that_cuda_captures_after_a_change_of_size(hit_rate, lowest):
+    """A pass of a new size runs with no graph, the next captures one, and later passes replay it."""
+    planner, chance, sizes, n_tokens, cost = DraftPlanner(), random.Random(0), [1, 1], 0, 0
+    for _ in range(2000):
+        one = request(hit_rate if chance.random() < 0.25 else 0)
+        (one.n_drafted,) = planner.plan([one])
+        *_, before, last, this = sizes = [*sizes[-2:], 1 + one.n_drafted]
+        seconds = (0.97 + 0.03 * this) * (1.4 if this != last else 1.6 if last != before else 1)
+        planner.record([one], seconds * chance.uniform(0.9, 1.1))
+        n_tokens, cost = n_tokens + 1 + sum(one.draft.chances[: one.n_drafted]), cost + seconds
+    assert n_tokens / cost > lowest
+
+
 def test_the_likeliest_tokens_get_a_batch_s_rows_and_a_full_batch_gets_none():
     good, poor = DraftPlanner().plan([request(0.95), request(0.3)])
     assert good > 5 > poor

@@ -15,7 +15,15 @@ from llamavision._cli import main
 from llamavision._core import OutOfMemoryError
 from llamavision._core.resources import host_memory
 from llamavision._store.hub.sources import ALIASES, MEMORY_GIB
-from tests.engine.tools import MEMORY_KINDS, TOLERANCE, assert_fresh, assert_idle, fresh_logits, paused
+from tests.engine.tools import (
+    MEMORY_KINDS,
+    TOLERANCE,
+    assert_fresh,
+    assert_idle,
+    context_of,
+    fresh_logits,
+    paused,
+)
 from tests.pictures import noise
 from tests.tiny import build_family, vocabulary
 from tests.tiny.files import Gguf
@@ -24,23 +32,10 @@ from tests.tiny.language import LAYERS, WIDTH, llama
 MIB = 1 << 20
 
 
-def context_of(model):
-    return model._engine._scheduler._context
-
-
 @pytest.fixture
 def large_states(monkeypatch):
     """A tiny model's recurrent states count as large, as Qwen3.5's do."""
     monkeypatch.setattr("llamavision._core.context._FIRST_STATES_BYTES", 1)
-
-
-@pytest.fixture
-def set_available(monkeypatch):
-    def set_available(n_bytes):
-        for module in ("_core", "_core.context"):
-            monkeypatch.setattr(f"llamavision.{module}.available_memory", lambda _: n_bytes)
-
-    return set_available
 
 
 def test_logits_are_not_reserved_for_a_whole_batch(tmp_path):

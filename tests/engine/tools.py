@@ -60,6 +60,10 @@ def paused(model):
         released.set()
 
 
+def context_of(model):
+    return model._engine._scheduler._context
+
+
 def assert_idle(model):
     """Nothing is left running or held. Cancelled work is freed a moment after its caller is told."""
 

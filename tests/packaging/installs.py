@@ -45,7 +45,8 @@ class Install:
     def add_driver(self, gpus="90", cuda=13000):
         folder = self.site.with_name("driver")
         folder.mkdir()
-        shutil.copy(self.stand_in("driver"), folder / "libcuda.so.1")
+        for name in "libcuda.so.1", "libnvidia-ml.so.1":
+            shutil.copy(self.stand_in("driver"), folder / name)
         self.environment |= {
             "LD_LIBRARY_PATH": str(folder),
             "STAND_IN_GPUS": gpus,
@@ -57,7 +58,7 @@ class Install:
         folder = folder or self.site / f"llamavision_{extra}"
         folder.mkdir(exist_ok=True)
         manifest = json.loads((self.lib / "build.json").read_text())
-        manifest |= {"toolkit": "13.0.88", "architectures": ["90-real"]} | changes
+        manifest |= {"toolkit": "13.0.88", "architectures": ["90-real"], "compressed": True} | changes
         (folder / "cuda.json").write_text(json.dumps(manifest))
         return Path(shutil.copy(self.stand_in(library), folder / "libggml-cuda.so"))
 

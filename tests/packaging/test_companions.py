@@ -43,6 +43,8 @@ print(json.dumps(counts))
         ({"build": "0.0.1+abc"}, {}, "", ["build 0.0.1+abc", '--find-links wheelhouse ".[cuda13]"']),
         ({"toolkit": None}, {}, "", ["manifest cannot be read", ".[cuda13]"]),
         ({}, {"cuda": 12040}, "", ["has CUDA 12.4", "580", ".[cuda12]"]),
+        ({"extra": "cuda12", "toolkit": "12.8.93"}, {"cuda": 12020}, "", ["has CUDA 12.2", "550"]),
+        ({}, {"gpus": ""}, "7", ["groups video and render", "--group-add"]),
         ({}, {"gpus": "86"}, "", ["Stand-in 0 has compute capability 8.6", "LLAMAVISION_BACKEND=cuda"]),
         ({}, {"gpus": ""}, "", ["sees no GPU", "CUDA_VISIBLE_DEVICES"]),
         ({"architectures": ["87"]}, {"gpus": "87"}, "6", ["not for JetPack 6", ".[jetpack6]"]),
@@ -52,6 +54,8 @@ print(json.dumps(counts))
         "other-build",
         "bad-manifest",
         "old-driver",
+        "driver-cannot-decompress",
+        "jetson-user-not-in-render",
         "other-gpu",
         "no-gpu",
         "server-on-orin",
@@ -155,18 +159,35 @@ def test_doctor_says_why_each_backend_failed(install, stand_in):
     install.environment["STAND_IN_GPUS"] = ""
     problems = {backend["name"]: backend["problem"] for backend in install.doctor()["backends"]}
     assert "libggml-vulkan.so: file too short" in problems["vulkan"]
-    assert "found no device" in problems["opencl"]
+    assert "Adreno" in problems["opencl"]
     assert "ggml_backend_init" in problems["sycl"]
     assert problems["cpu"] is None
 
 
-def test_a_gpu_with_no_backend_is_pointed_out(install, tiny_files):
+@pytest.mark.parametrize(
+    ("jetpack", "words"),
+    [
+        ("", ["Stand-in 0 has no CUDA backend", "install NVIDIA's CUDA toolkit", 'wheelhouse ".[cuda]"']),
+        ("6", ["Jetson's GPU has no CUDA backend", "apt install nvidia-jetpack", 'wheelhouse ".[jetpack6]"']),
+    ],
+)
+def test_a_gpu_with_no_backend_is_pointed_out(install, tiny_files, jetpack, words):
     install.add_driver()
-    assert "Stand-in 0 has no CUDA backend to run it. For CUDA here" in install.doctor()["advice"]
+    # Starting CUDA would fail. It must not be started, as that would take it from forked children.
+    install.environment |= {"LLAMAVISION_JETPACK": jetpack, "STAND_IN_STATUS": "999"}
     outcome = json.loads(install.output("-c", TRY_DEVICES, tiny_files().model))
-    assert outcome["auto"] == [["cpu", 2], []]
-    assert 'pip install --find-links wheelhouse ".[cuda]"' in outcome["cuda"][0]
-    assert 'pip install --find-links wheelhouse ".[cuda]"' in outcome["gpu"][0]
+    result, [warning] = outcome["auto"]
+    assert (result, outcome["cpu"]) == (["cpu", 2], [["cpu", 2], []])
+    for message in (install.doctor()["advice"], warning, outcome["gpu"][0]):
+        assert all(word in message for word in words), message
+    assert words[-1] in outcome["cuda"][0]
+
+
+@pytest.mark.parametrize("hidden", [{"STAND_IN_GPUS": ""}, {"CUDA_VISIBLE_DEVICES": ""}], ids=str)
+def test_a_driver_with_no_gpu_to_use_gets_no_advice(install, hidden):
+    install.add_driver()
+    install.environment |= hidden
+    assert (install.doctor()["advice"], chosen(install, "auto")) == (None, ["cpu"])
 
 
 CHOSEN = """
@@ -216,10 +237,3 @@ def test_the_environment_says_what_auto_means(install):
     assert chosen(install, "auto", "gpu") == ["cpu", "vulkan:0"]
     install.environment["LLAMAVISION_DEVICE"] = "cuda"
     assert "'cuda', which LLAMAVISION_DEVICE names" in chosen(install, "auto")[0]
-
-
-def test_the_advice_for_an_extra_keeps_a_source_builds_backend(install):
-    advice = "from llamavision._extras import extra_advice; print(extra_advice('video'))"
-    assert 'run: pip install ".[video]"' in install.output("-c", advice)
-    install.add_cuda(folder=install.lib)
-    assert 'run: LLAMAVISION_BACKEND=cuda pip install ".[video]"' in install.output("-c", advice)

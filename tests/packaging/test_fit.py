@@ -3,9 +3,10 @@
 import pytest
 
 import llamavision as lv
+from llamavision._cli import main
 from llamavision._core import choose_device
 from llamavision._core.backends import cuda
-from llamavision._core.backends.cuda import Driver, Gpu, unsupported_gpus
+from llamavision._core.backends.cuda import Build, Driver, Gpu, unsupported_gpus
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,7 @@ from llamavision._core.backends.cuda import Driver, Gpu, unsupported_gpus
     ],
 )
 def test_which_gpus_a_cuda_12_8_build_runs_on(architectures, gpu, driver, refusal):
-    arguments = (12, 8), architectures.split(), Driver(driver, [Gpu("A GPU", gpu)])
+    arguments = Build((12, 8), architectures.split()), Driver(driver, [Gpu("A GPU", gpu)])
     if refusal:
         with pytest.raises(lv.DeviceError, match=refusal):
             unsupported_gpus(*arguments)
@@ -64,6 +65,18 @@ def test_jetpack_is_read_from_the_release_file(tmp_path, monkeypatch, release, o
     if release is not None:
         cuda.RELEASE_FILE.write_text(release)
     assert cuda.jetpack() == expected
+
+
+@pytest.mark.parametrize(("revision", "is_faulty"), [("4.7", True), ("4.4", False)])
+def test_the_whole_release_is_shown_and_a_faulty_one_is_named(
+    tmp_path, monkeypatch, capsys, revision, is_faulty
+):
+    monkeypatch.setattr(cuda, "RELEASE_FILE", tmp_path / "nv_tegra_release")
+    cuda.RELEASE_FILE.write_text(f"# R36 (release), REVISION: {revision}, GCID: 1, BOARD: generic")
+    monkeypatch.setattr("llamavision._cli.commands.doctor.unused_gpu_advice", lambda: None)
+    assert main(["doctor"]) == 0
+    assert f"jetson linux      36.{revision}\n" in capsys.readouterr().out
+    assert ("update JetPack" in cuda.jetson_memory_advice()) == is_faulty
 
 
 def test_a_wrong_jetpack_override_is_an_error(monkeypatch):

@@ -63,5 +63,7 @@ class Gguf:
         return path
 
 
-def write_pair(folder, model, projector):
-    return lv.ModelFiles(model.write(folder / "model.gguf"), projector.write(folder / "mmproj.gguf"))
+def write_pair(folder, model, projector, dtype="F32"):
+    return lv.ModelFiles(
+        model.write(folder / "model.gguf", dtype), projector.write(folder / "mmproj.gguf", dtype)
+    )

@@ -1,18 +1,33 @@
 #!/usr/bin/env bash
-# Builds the Windows wheel on Linux, into wheelhouse/. It needs Python, and micromamba to fetch Windows' Python.
+# Builds a wheel for Windows on Linux, into wheelhouse/. It needs Python, and micromamba to fetch Windows' packages.
+#
+#   wheels/windows/build.sh           the package
+#   wheels/windows/build.sh vulkan    its Vulkan companion, which also needs glslc and a C++ compiler
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 work=$PWD/build/windows
 
-if [ ! -e "$work/python/python.exe" ]; then
-  micromamba create --yes --quiet --prefix "$work/python" --platform win-64 --channel conda-forge python=3.11
+# Usage: fetch FOLDER PACKAGE...
+fetch() {
+  if [ ! -d "$work/$1/conda-meta" ]; then
+    micromamba create --yes --quiet --platform win-64 --channel conda-forge --prefix "$work/$1" "${@:2}"
+  fi
+}
+
+if [ "${1:-}" = vulkan ]; then
+  fetch vulkan libvulkan-headers libvulkan-loader spirv-headers
+  project=./wheels/vulkan
+  defines=(CMAKE_PREFIX_PATH="$work/vulkan/Library" Vulkan_LIBRARY="$work/vulkan/Library/lib/vulkan-1.lib")
+else
+  fetch python python=3.11
   rm -rf "$work/python/lib"  # it holds pip, laid out for Linux, and would hide the folder Lib from Wine
+  project=.
+  defines=(LLAMAVISION_WINDOWS_PYTHON="$work/python" LLAMAVISION_PORTABLE=ON)
 fi
+
 python3 -m venv "$work/tools"
 "$work/tools/bin/pip" install --quiet ziglang==0.17.1
-
-ZIG=$(echo "$work"/tools/lib/*/site-packages/ziglang/zig)
-export ZIG _PYTHON_HOST_PLATFORM=win-amd64 LLAMAVISION_PORTABLE=ON
-"$work/tools/bin/pip" wheel --no-deps --wheel-dir wheelhouse . \
-  --config-settings cmake.toolchain-file=wheels/windows/toolchain.cmake \
-  --config-settings cmake.define.LLAMAVISION_WINDOWS_PYTHON="$work/python"
+ZIG=$(echo "$work"/tools/lib/*/site-packages/ziglang/zig) _PYTHON_HOST_PLATFORM=win-amd64 \
+  "$work/tools/bin/pip" wheel --no-deps --wheel-dir wheelhouse "$project" \
+  --config-settings=cmake.toolchain-file="$PWD/wheels/windows/toolchain.cmake" \
+  "${defines[@]/#/--config-settings=cmake.define.}"

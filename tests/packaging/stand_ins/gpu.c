@@ -1,6 +1,8 @@
 // A ggml backend of integrated "GPUs", one for each in STAND_IN_GPUS, with memory of their own.
 // They compute with the CPU backend's kernels, and count and time the graphs that they are given.
-// STAND_IN_MEMORY makes them discrete, with so many bytes. STAND_IN_FAULT is "wrong" or "crash".
+// STAND_IN_MEMORY makes them discrete, with so many bytes. STAND_IN_FAULT is "wrong", "crash", "error", or one
+// of these two habits of real GPUs: "f16 sums" and "no lists of cells".
+#include <math.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -25,6 +27,7 @@ static ggml_backend_dev_t cpu;
 static pid_t loading_process;
 static enum ggml_status (*cpu_compute)(ggml_backend_t, struct ggml_cgraph *);
 
+static bool has_fault(const char * fault) { return !strcmp(getenv("STAND_IN_FAULT") ?: "", fault); }
 static const char * name(ggml_backend_dev_t device) { return names[device - devices]; }
 static const char * memory_name(ggml_backend_buffer_type_t memory) { return name(memory->device); }
 static const char * backend_name(ggml_backend_t backend) { return name(backend->device); }
@@ -39,7 +42,10 @@ static enum ggml_backend_dev_type type(ggml_backend_dev_t device) {
 }
 static ggml_backend_buffer_type_t memory(ggml_backend_dev_t device) { return &memories[device - devices]; }
 static bool owns(ggml_backend_dev_t device, ggml_backend_buffer_type_t other) { return other == memory(device); }
-static bool can(ggml_backend_dev_t device, const struct ggml_tensor * op) { return cpu->iface.supports_op(cpu, op); }
+static bool can(ggml_backend_dev_t device, const struct ggml_tensor * op) {
+    if (has_fault("no lists of cells") && op->op == GGML_OP_FLASH_ATTN_EXT && op->src[5]) return false;
+    return cpu->iface.supports_op(cpu, op);
+}
 static ggml_backend_dev_t device_at(ggml_backend_reg_t unused, size_t index) { return &devices[index]; }
 static size_t count(ggml_backend_reg_t unused) { return (strlen(getenv("STAND_IN_GPUS")) + 1) / 3; }
 
@@ -66,9 +72,28 @@ static double thread_seconds(void) {
     return now.tv_sec + now.tv_nsec * 1e-9;
 }
 
+// As in cuBLAS, a product with F16 weights overflows at F16's limit, unless the node asks for wider sums.
+static enum ggml_status compute_with_f16_sums(ggml_backend_t backend, struct ggml_cgraph * graph) {
+    for (int i = 0; i < graph->n_nodes; i++) {
+        struct ggml_tensor * node = graph->nodes[i];
+        struct ggml_cgraph one = *graph;
+        one.nodes += i, one.n_nodes = 1;
+        cpu_compute(backend, &one);
+        if (node->op != GGML_OP_MUL_MAT || node->src[0]->type != GGML_TYPE_F16 || node->op_params[0]) continue;
+        for (float *sum = node->data, *end = sum + ggml_nelements(node); sum < end; sum++) {
+            if (fabsf(*sum) > 65504) *sum = INFINITY;
+        }
+    }
+    return GGML_STATUS_SUCCESS;
+}
+
 static enum ggml_status compute(ggml_backend_t backend, struct ggml_cgraph * graph) {
-    const char * fault = getenv("STAND_IN_FAULT") ?: "";
-    if (!strcmp(fault, "crash")) raise(SIGKILL);
+    if (has_fault("crash")) raise(SIGKILL);
+    if (has_fault("f16 sums")) return compute_with_f16_sums(backend, graph);
+    if (has_fault("error")) {
+        GGML_LOG_ERROR("CUDA error: no kernel image is available\n");
+        ggml_abort("src/ggml-cuda/ggml-cuda.cu", 1, "CUDA error");
+    }
     if (runs_out(&graphs_left)) ggml_abort("src/ggml-cuda/ggml-cuda.cu", 1, "CUDA error");
     graphs_computed++;
     seconds_computing -= thread_seconds();
@@ -76,7 +101,7 @@ static enum ggml_status compute(ggml_backend_t backend, struct ggml_cgraph * gra
     if (canned_result) memcpy(last->data, canned_result, ggml_nbytes(last));
     const enum ggml_status status = canned_result ? GGML_STATUS_SUCCESS : cpu_compute(backend, graph);
     seconds_computing += thread_seconds();
-    if (!strcmp(fault, "wrong")) memset(last->data, 0, ggml_nbytes(last) / 8);
+    if (has_fault("wrong")) memset(last->data, 0, ggml_nbytes(last) / 8);
     return status;
 }
 
