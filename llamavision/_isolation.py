@@ -196,6 +196,7 @@ class PythonHelper(Helper):
 
     # A helper that goes past this is ended from here. That serves where `limit_resources` cannot.
     max_memory: int | None = None
+    _next_memory_check = 0.0
 
     def __init__(self, module: str, function: str, *arguments: str | Path) -> None:
         command = [*_helper_command(), module.removeprefix("llamavision."), function]
@@ -221,8 +222,10 @@ class PythonHelper(Helper):
         if not self.max_memory:
             return super().has_replied(seconds)
         is_done = super().has_replied(min(seconds, _MEMORY_CHECK_SECONDS))
-        if self.usage().memory > self.max_memory:
-            raise HelperCrashError("out of memory")
+        if not is_done or time.monotonic() > self._next_memory_check:
+            self._next_memory_check = time.monotonic() + _MEMORY_CHECK_SECONDS
+            if self.usage().memory > self.max_memory:
+                raise HelperCrashError("out of memory")
         return is_done
 
     def usage(self) -> Usage:

@@ -61,7 +61,7 @@ class _Process(PythonHelper):
                 return is_ours
 
             wait_until(take_turn)
-            if self.process.poll() is not None:
+            if self.process.returncode is not None:
                 raise HelperLostError("A helper process was killed, or was ended by another request.")
             self._prepare(kind)
             self.max_memory = self._prepared_bytes + MAX_MEMORY_BYTES * max(1, len(self.constraints))

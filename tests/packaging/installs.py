@@ -12,6 +12,7 @@ from llamavision._core import LIBRARY_DIR
 
 ROOT = Path(__file__).parents[2]
 GGML = ROOT / "vendor/llama.cpp/upstream/ggml"
+CUDA_HEADERS = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
 
 
 def compile_stand_in(name, folder):
@@ -21,6 +22,8 @@ def compile_stand_in(name, folder):
     if name == "gpu":
         command += [f"-I{GGML}/include", f"-I{GGML}/src", f"-L{LIBRARY_DIR}"]
         command += ["-lllamavision-ggml", "-lllamavision-ggml-base"]
+    if name == "runtime":
+        command += [f"-I{CUDA_HEADERS}"]
     subprocess.run(command, check=True)
     return library
 

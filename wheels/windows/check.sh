@@ -24,7 +24,7 @@ $python -m pip install --quiet --no-compile "$wheel$([ "${1:-}" != --tests ] || 
 
 # With -P, Python leaves the checkout out of its path, so the answer comes from the wheel alone.
 $python -P -m llamavision doctor --check
-answer=$($python -P -m llamavision ask -m smolvlm-256m --detail low examples/photos/cat.png "What animal is this?")
+answer=$($python -P -m llamavision ask examples/photos/cat.png "What animal is this?")
 echo "$answer"
 [ "${answer%$'\r'}" = "This is a cat." ]
 
