@@ -4,13 +4,18 @@ import io
 import json
 import os
 import shutil
+import sys
 import tempfile
+import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llamavision.errors import BusyError
+
+# Windows replaces no file that is open. A virus scanner or a viewer usually lets go within these waits.
+_REPLACE_WAITS = (0.01, 0.03, 0.1, 0.3, 0.5, 1, 0)
 
 
 @contextmanager
@@ -72,7 +77,27 @@ def move_into_place(finished: Path, target: Path) -> None:
     with suppress(OSError):  # there may be no old file, or no permissions on this file system
         if not target.is_symlink():
             shutil.copymode(target, finished)
-    finished.replace(target)
+    _when_not_in_use(target, lambda: finished.replace(target))
+
+
+def check_replaceable(target: Path) -> None:
+    """Raises what `move_into_place` would for a file in use. Only Windows refuses to rename one."""
+    if sys.platform == "win32" and target.exists():
+        _when_not_in_use(target, lambda: target.rename(target))
+
+
+def _when_not_in_use(target: Path, change: Callable[[], object]) -> None:
+    for seconds in _REPLACE_WAITS:
+        try:
+            change()
+            return
+        except PermissionError:
+            if sys.platform != "win32":
+                raise
+            time.sleep(seconds)
+    raise BusyError(
+        f"{target} cannot be replaced, as it is open in a program or is read-only. Close it, and try again."
+    )
 
 
 def has_contents(path: Path) -> bool:

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from errno import EAGAIN, EMFILE, ENFILE, ENOMEM
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
 from llamavision._cancellation import poll, wait_until
 from llamavision.errors import BusyError
@@ -65,11 +65,6 @@ class HelperLostError(BusyError):
 
 class HelperCrashError(Exception):
     """The request crashed a helper, or took it past a limit. The message is the exit status, or the limit."""
-
-
-class Usage(NamedTuple):
-    memory: int = 0  # the bytes that the process has committed
-    cpu_seconds: float = 0
 
 
 def cannot_start(reason: object) -> BusyError:
@@ -224,20 +219,19 @@ class PythonHelper(Helper):
         is_done = super().has_replied(min(seconds, _MEMORY_CHECK_SECONDS))
         if not is_done or time.monotonic() > self._next_memory_check:
             self._next_memory_check = time.monotonic() + _MEMORY_CHECK_SECONDS
-            if self.usage().memory > self.max_memory:
+            if self.memory() > self.max_memory:
                 raise HelperCrashError("out of memory")
         return is_done
 
-    def usage(self) -> Usage:
-        """All zeros before the helper has greeted, and after it has ended."""
+    def memory(self) -> int:
+        """The bytes that the helper has committed. It is 0 before it has greeted, and after it has ended."""
         import psutil  # it is a dependency only on Windows
 
         # On Windows, `self.process` may be only a virtual environment's launcher.
         if self.pid:
             with suppress(psutil.Error):
-                process = psutil.Process(self.pid)
-                return Usage(process.memory_info().vms, sum(process.cpu_times()[:2]))
-        return Usage()
+                return int(psutil.Process(self.pid).memory_info().vms)
+        return 0
 
     def kill(self) -> None:
         """Ends the processes that it has forked too."""

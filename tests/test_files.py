@@ -8,6 +8,7 @@ import pytest
 
 import llamavision as lv
 from llamavision._files import atomically, read_text
+from tests.systems import windows_lacks
 
 
 def contents(folder):
@@ -38,7 +39,7 @@ def test_two_writers_do_not_mix(tmp_path):
     assert contents(tmp_path) == {"a": "slow"}
 
 
-@pytest.mark.skipif(os.name != "posix", reason="it needs links and permissions")
+@windows_lacks("permission bits")
 def test_permissions_are_kept_and_a_link_is_not_followed(tmp_path):
     (blob := tmp_path / "blob").write_text("weights")
     (private := tmp_path / "private").touch(0o600)

@@ -1,6 +1,7 @@
 """The `llamavision` command."""
 
 import argparse
+import errno
 import gc
 import importlib
 import io
@@ -54,16 +55,22 @@ def main(argv: Sequence[str] | None = None) -> int:
             logging.basicConfig(format="%(message)s")
             logging.getLogger("llamavision").setLevel(logging.DEBUG)
         return arguments.run(arguments) or 0
-    except BrokenPipeError:
-        # Python would complain again as it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _PIPE_CLOSED
     except (lv.Error, OSError) as error:
+        if _is_closed_pipe(error):
+            # Python would complain again as it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return _PIPE_CLOSED
         print(f"llamavision: {' '.join(str(error).split())}", file=sys.stderr)
         return _FAILED
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return _INTERRUPTED
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows reports a write to a closed pipe as an invalid argument."""
+    is_invalid = isinstance(error, OSError) and error.errno == errno.EINVAL and not error.filename
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and is_invalid)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

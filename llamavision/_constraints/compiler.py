@@ -12,7 +12,7 @@ from llamavision._cancellation import check_cancelled, when_ended
 from llamavision._constraints.matchers import Matchers
 from llamavision._constraints.schemas import ReplyParser, parse_schema
 from llamavision._constraints.source import CallSource, Constraint, ConstraintSource, TokenMask
-from llamavision._constraints.workers import MAX_CPU_SECONDS, MAX_MEMORY_BYTES, Worker, Workers
+from llamavision._constraints.workers import MAX_MEMORY_BYTES, MAX_STEP_SECONDS, Worker, Workers
 from llamavision._core import MappedFile, Vocab
 from llamavision.errors import ModelError, PromptError
 
@@ -122,7 +122,7 @@ class _IsolatedConstraint:
             if isinstance(error, _isolation.HelperCrashError):
                 raise PromptError(
                     f"The {self._source.kind} is too costly to enforce: one step needs more than "
-                    f"{MAX_MEMORY_BYTES >> 20} MiB or {MAX_CPU_SECONDS} s of processor time. The usual "
+                    f"{MAX_MEMORY_BYTES >> 20} MiB or {MAX_STEP_SECONDS} seconds. The usual "
                     "causes are left recursion, and many repeats of what may be empty."
                 ) from None
             if attempts == 1 or not isinstance(error, _isolation.HelperLostError):

@@ -14,7 +14,7 @@ from typing import NoReturn
 from llamavision import _isolation
 from llamavision._cancellation import wait_until
 from llamavision._constraints.matchers import Matchers
-from llamavision._constraints.workers import MAX_CPU_SECONDS, MAX_MEMORY_BYTES, ServedConstraint, Worker
+from llamavision._constraints.workers import MAX_MEMORY_BYTES, MAX_STEP_SECONDS, ServedConstraint, Worker
 from llamavision._core import MappedFile, Vocab, load_vocab_only
 from llamavision._isolation import Channel, Helper, PythonHelper, Ready
 
@@ -163,7 +163,7 @@ def _run_worker(matchers: Matchers, channel: Channel) -> NoReturn:
     constraint = ServedConstraint(matchers)
 
     def answer(method: str, *arguments: object) -> object:
-        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, MAX_STEP_SECONDS)
         return constraint.answer(method, *arguments)
 
     _isolation.serve(channel, answer, channel.recv)

@@ -5,6 +5,7 @@ Once there are `MAX_PROCESSES`, requests share them. If one ends its process, th
 """
 
 import threading
+import time
 from collections import defaultdict
 from contextlib import ExitStack
 from itertools import count
@@ -13,12 +14,14 @@ from typing import Any, NoReturn
 
 from llamavision._cancellation import wait_until
 from llamavision._constraints.matchers import Matchers
-from llamavision._constraints.workers import MAX_CPU_SECONDS, MAX_MEMORY_BYTES, ServedConstraint, Worker
+from llamavision._constraints.workers import MAX_MEMORY_BYTES, MAX_STEP_SECONDS, ServedConstraint, Worker
 from llamavision._core import MappedFile, Vocab, load_vocab_only
 from llamavision._isolation import Channel, HelperCrashError, HelperLostError, PythonHelper, serve
 from llamavision.errors import Error
 
 MAX_PROCESSES = 4
+# New requests keep away from a process whose step has taken longer than this.
+_QUICK_SECONDS = 0.2
 
 
 class SharedWorkers:
@@ -46,11 +49,14 @@ class _Process(PythonHelper):
     def __init__(self, model: Path) -> None:
         super().__init__(__name__, run_shared_worker.__name__, model)
         self.constraints: set[int] = set()  # their numbers
-        self.is_slow = False  # whether a step is taking long
         self._lock = threading.Lock()
         self._prepared_kinds: set[str] = set()
         self._prepared_bytes = 0  # the memory that no constraint is charged for
-        self._step_started: float | None = None  # by the process's own clock
+        self._step_started: float | None = None
+
+    @property
+    def is_slow(self) -> bool:
+        return self._step_seconds() > _QUICK_SECONDS
 
     def step(self, number: int, kind: str, request: tuple[object, ...]) -> Any:
         with ExitStack() as turn:
@@ -65,26 +71,26 @@ class _Process(PythonHelper):
                 raise HelperLostError("A helper process was killed, or was ended by another request.")
             self._prepare(kind)
             self.max_memory = self._prepared_bytes + MAX_MEMORY_BYTES * max(1, len(self.constraints))
-            self.is_slow, self._step_started = False, None
+            self._step_started = time.monotonic()
             (answer,) = self.call(self.constraints.copy(), number, *request)
-            self.is_slow = False
+            self._step_started = None
         if isinstance(answer, Error):
             raise answer
         return answer
 
     def has_replied(self, seconds: float) -> bool:
-        if not (is_done := super().has_replied(seconds)) and self.max_memory:
-            now = self.usage().cpu_seconds
-            self.is_slow, self._step_started = True, self._step_started or now
-            if now - self._step_started > MAX_CPU_SECONDS:
-                raise HelperCrashError("out of time")
+        if not (is_done := super().has_replied(seconds)) and self._step_seconds() > MAX_STEP_SECONDS:
+            raise HelperCrashError("out of time")
         return is_done
+
+    def _step_seconds(self) -> float:
+        return time.monotonic() - started if (started := self._step_started) else 0
 
     def _prepare(self, kind: str) -> None:
         if kind not in self._prepared_kinds:
-            self.max_memory, before = None, self.usage().memory
+            self.max_memory, before = None, self.memory()
             self.call(self.constraints.copy(), None, "prepare", kind)
-            self._prepared_bytes += self.usage().memory - before
+            self._prepared_bytes += self.memory() - before
             self._prepared_kinds.add(kind)
 
 

@@ -10,7 +10,7 @@ from llamavision._constraints.matchers import Matchers
 from llamavision.errors import Error, ModelError
 
 MAX_MEMORY_BYTES = 512 << 20
-MAX_CPU_SECONDS = 20  # to compile, or for one token
+MAX_STEP_SECONDS = 20  # to compile, or for one token
 
 
 class Worker(Protocol):

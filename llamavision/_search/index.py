@@ -200,6 +200,8 @@ def _resolve(path: object) -> bytes:
     try:
         if not isinstance(path, str | os.PathLike) or not (name := os.fsencode(path)) or b"\0" in name:
             raise ValueError
+        if sys.platform == "win32":
+            name.decode()  # SQLite would open another file, if the name is not valid Unicode
     except ValueError:
         raise PromptError(f"This is not the path of a file or a folder: {path!r:.80}.") from None
     given = absolute(os.fsdecode(name))

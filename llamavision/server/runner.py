@@ -88,9 +88,8 @@ class Connections:
         if transport in self._requests:
             self._requests[transport] -= 1
             if not self._requests[transport]:
-                # The client needs time to take its answer, or to send the rest of a body that was refused.
-                unfinished = still_sending or transport.get_write_buffer_size()
-                self._start_idle(transport, body.CLIENT_SECONDS if unfinished else body.HEADER_SECONDS)
+                # The client needs time to send the rest of a body that was refused.
+                self._start_idle(transport, body.CLIENT_SECONDS if still_sending else body.HEADER_SECONDS)
 
     def abort_stalled(self) -> None:
         """Drops the clients that are not taking their answers."""
@@ -99,10 +98,18 @@ class Connections:
                 transport.abort()
 
     def _start_idle(self, transport: asyncio.Transport, seconds: float) -> None:
-        self._idle[transport] = (
-            time.monotonic(),
-            asyncio.get_running_loop().call_later(seconds, transport.abort),
-        )
+        loop, started = asyncio.get_running_loop(), time.monotonic()
+
+        def expire() -> None:
+            # A client that is still taking its answer gets longer. That is not known as the request ends,
+            # since on Windows even a short answer is then still in the buffer.
+            if transport.get_write_buffer_size():
+                timer = loop.call_later(body.CLIENT_SECONDS - seconds, transport.abort)
+                self._idle[transport] = started, timer
+            else:
+                transport.abort()
+
+        self._idle[transport] = started, loop.call_later(seconds, expire)
 
     def _end_idle(self, transport: asyncio.Transport) -> None:
         if idle := self._idle.pop(transport, None):

@@ -10,6 +10,7 @@ from PIL import Image
 import llamavision as lv
 from tests.engine.tools import ENDLESS, assert_fresh, assert_idle, paused, wait_until
 from tests.pictures import CAT, noise
+from tests.systems import needs_fifos
 
 
 def test_every_request_gets_its_own_answer_under_its_index(tiny):
@@ -21,7 +22,7 @@ def test_every_request_gets_its_own_answer_under_its_index(tiny):
         assert_fresh(tiny, tiny.prepare("What?", noise(index)), reply)
 
 
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="it needs a named pipe")
+@needs_fifos
 def test_a_slow_request_does_not_hold_back_the_others(tiny, tmp_path):
     os.mkfifo(pipe := tmp_path / "slow.png")
     results = tiny.generate_each([("What?", pipe), "Hi"], max_tokens=1)
@@ -78,7 +79,7 @@ def test_a_deadline_passes_even_while_the_model_is_busy(tiny):
         next(tiny.generate_each(["Hi"], timeout=0.02))
 
 
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="it needs a named pipe")
+@needs_fifos
 def test_a_slow_image_uses_up_no_other_requests_time(tiny, tmp_path):
     os.mkfifo(pipe := tmp_path / "slow.png")
     threading.Timer(3, pipe.write_bytes, [CAT.read_bytes()]).start()

@@ -10,6 +10,7 @@ import llamavision as lv
 from tests.engine.tools import paused, wait_until
 from tests.media.samples import saved
 from tests.pictures import noise
+from tests.systems import needs_fifos
 
 N_WAITING = 6  # more than there are turns
 
@@ -23,7 +24,7 @@ def fill_the_queue(model):
     return asyncio.run(start())
 
 
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@needs_fifos
 def test_pipes_may_be_written_in_any_order(tiny, tmp_path):
     pipes = [tmp_path / str(number) for number in range(N_WAITING)]
     for pipe in pipes:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 import threading
 import time
 from contextlib import closing
@@ -24,6 +23,7 @@ from tests.engine.tools import wait_until
 from tests.media.cameras import HttpCamera, RawCamera, RtspCamera, SnapshotCamera
 from tests.media.videos import counting_video, distinct, number_of, numbered
 from tests.pictures import CAT, COFFEE
+from tests.systems import needs_linux_cameras
 
 PERSON = {"properties": {"person": {"type": "boolean"}}}
 # With a single option, every answer is sure of it.
@@ -317,7 +317,7 @@ def test_a_camera_can_be_waited_for(tiny):
             assert next_edges(events, 2) == [("offline", False), ("here", True)]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="this is Linux's device")
+@needs_linux_cameras
 def test_an_unplugged_camera_can_be_waited_for(tiny):
     with tiny.watch(9999, "?", wait_for_camera=True, **ALWAYS).events() as events:
         assert next_edges(events, 1) == [("offline", True)]

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import signal
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ import pytest
 import llamavision as lv
 from tests.pictures import CAT, COFFEE, SMOLVLM
 from tests.scripted import LOOP, write_scripted
+from tests.systems import OWN_CONSOLE, press_ctrl_c
 
 SCHEMA = {
     "type": "object",
@@ -23,7 +23,7 @@ TEMPLATE = "{% for m in messages %}\n[{{ m.content }}]\n{% endfor %}"
 
 def start(*arguments):
     command = [sys.executable, "-m", "llamavision", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **OWN_CONSOLE)
 
 
 @pytest.mark.smoke
@@ -149,12 +149,11 @@ def test_a_mistake_is_one_line_and_a_failure(command, tmp_path, monkeypatch, arg
     assert words in outcome.err
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX signals")
 @pytest.mark.parametrize(("how", "status"), [("ctrl-c", 130), ("closed pipe", 141)])
 def test_an_interrupted_answer_leaves_no_traceback(tiny_files, how, status):
     with start("ask", "What?", "-m", tiny_files().model, "--max-tokens", 8000, "--threads", 1) as process:
         assert process.stdout.read(1)
-        process.send_signal(signal.SIGINT) if how == "ctrl-c" else process.stdout.close()
+        press_ctrl_c(process) if how == "ctrl-c" else process.stdout.close()
         assert (process.stderr.read().strip(), process.wait()) == (b"", status)
 
 

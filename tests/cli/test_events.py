@@ -4,7 +4,6 @@ import base64
 import json
 import re
 import shlex
-import signal
 import subprocess
 import sys
 import threading
@@ -20,6 +19,7 @@ from tests.cli.receivers import MOSQUITTO, Broker, Webhook, without_repeats
 from tests.engine.tools import wait_until
 from tests.media.cameras import HttpCamera
 from tests.media.videos import counting_video, number_of, numbered
+from tests.systems import OWN_CONSOLE, needs_sigterm, press_ctrl_c
 
 # With a single option, every answer is sure of it.
 ALWAYS = ["Is it here?", "--option", "here"]
@@ -120,9 +120,11 @@ def test_a_source_that_cannot_be_opened_stops_the_others_if_it_is_not_waited_for
     assert [is_beginning for *_, is_beginning in edges(lines)] in ([], [True, False])
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it sends signals")
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
-def test_a_dead_camera_stops_no_other_and_a_signal_ends_every_event(model_flags, number, status):
+@pytest.mark.parametrize(
+    ("stop", "status"),
+    [pytest.param(subprocess.Popen.terminate, 0, marks=needs_sigterm), (press_ctrl_c, 130)],
+)
+def test_a_dead_camera_stops_no_other_and_a_signal_ends_every_event(model_flags, stop, status):
     with HttpCamera() as dead:
         pass
     with HttpCamera() as camera, Webhook() as webhook:
@@ -134,11 +136,12 @@ def test_a_dead_camera_stops_no_other_and_a_signal_ends_every_event(model_flags,
             f"{webhook.url}/hunter2",
         ]
         command = [sys.executable, "-m", "llamavision", "watch", *words, *model_flags]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, **pipes, **OWN_CONSOLE) as process:
             try:
                 lines = [json.loads(process.stdout.readline()) for _ in range(2)]
             finally:
-                process.send_signal(number)
+                stop(process)
             lines += map(json.loads, process.stdout)
             assert "hunter2" not in process.stderr.read()
     assert process.returncode == status
@@ -243,7 +246,7 @@ def test_a_slow_webhook_gets_an_event_once():
     assert len(webhook.events) == 1
 
 
-@pytest.mark.skipif(not MOSQUITTO, reason="Mosquitto is not installed")
+@pytest.mark.skipif(not MOSQUITTO, reason="this system lacks Mosquitto")
 def test_a_broker_gets_every_event_although_it_restarts(tmp_path, caplog):
     with Broker(tmp_path) as broker:
         log = EventLog(None, [broker.url])

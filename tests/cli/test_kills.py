@@ -1,18 +1,19 @@
 """A command that is killed leaves every earlier output whole, and can be run again."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.systems import needs_fork
+
 SEED, KILLS = 7, 50
 
 
 @pytest.mark.fuzz
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+@needs_fork
 @pytest.mark.parametrize("command", ["parse", "batch", "convert", "quantize"])
 def test_a_kill_at_any_point_leaves_earlier_outputs_whole(command, tmp_path):
     words = [sys.executable, "-m", "tests.cli.killing", command, tmp_path, str(SEED), str(KILLS)]

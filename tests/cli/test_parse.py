@@ -2,7 +2,7 @@
 
 import json
 import os
-import signal
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +28,7 @@ from tests.documents.samples import (
 from tests.engine.tools import wait_until
 from tests.pictures import CAT, ROCKET
 from tests.scripted import write_scripted
+from tests.systems import NO_SUCH_FILE, OWN_CONSOLE, kill, needs_links, only_linux_has, press_ctrl_c
 
 
 @pytest.fixture
@@ -132,24 +133,27 @@ def test_a_failed_page_is_marked_and_only_it_is_tried_again(parse, tmp_path, ask
 
 
 @pytest.mark.filterwarnings("ignore:Page")
-@pytest.mark.parametrize("name", ["a.md", "link.md"])
+@pytest.mark.parametrize("name", ["a.md", pytest.param("link.md", marks=needs_links)])
 @pytest.mark.parametrize("source", ["b.pdf", "-"])
 def test_an_output_is_replaced_only_by_a_complete_result(parse, tmp_path, asked, source, name):
-    (tmp_path / "link.md").symlink_to(output := tmp_path / "a.md")
+    output = tmp_path / "a.md"
+    if name != output.name:
+        (tmp_path / name).symlink_to(output)
     assert parse("a.pdf", "-o", name).status == 0
     output.chmod(0o600)
+    private = output.stat().st_mode
     (tmp_path / "b.pdf").write_bytes(broken := with_broken_page(2, 2, rivers))
     for _ in range(2):
         outcome = parse(source, "-o", name, stdin=broken)
         (waiting,) = tmp_path.glob("a.partial-*.md")
         assert (outcome.status, waiting.name in outcome.err, output.read_text()) == (1, True, markdown(3))
         assert waiting.read_text() == f"{MARKDOWN}\n\n<!-- Page 2 is incomplete. -->\n"
-    assert waiting.stat().st_mode & 0o777 == 0o600
+    assert waiting.stat().st_mode == private
     assert parse(source, "-o", name, "--pages", 1, stdin=broken).status == 0
-    assert ((tmp_path / name).read_text(), output.stat().st_mode & 0o777) == (markdown(1), 0o600)
+    assert ((tmp_path / name).read_text(), output.stat().st_mode) == (markdown(1), private)
     assert (waiting.exists(), asked) == (False, [[1, 2, 3], [1, 2], [2]])
     (earlier,) = tmp_path.glob("a.earlier-*.md")  # as --pages made the new output an excerpt
-    assert (earlier.read_text(), earlier.stat().st_mode & 0o777) == (markdown(3), 0o600)
+    assert (earlier.read_text(), earlier.stat().st_mode) == (markdown(3), private)
 
 
 @pytest.mark.parametrize(("event", "status", "kept"), [("ctrl-c", 130, "earlier"), ("edit", 1, "edited!!")])
@@ -172,7 +176,7 @@ def test_a_rerun_that_is_disturbed_says_where_its_pages_are(
     assert (output.read_text(), waiting.read_text()) == (kept, markdown(3))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/fd")
+@only_linux_has("/dev/fd")
 def test_a_stream_that_the_shell_appends_to_keeps_its_text(parse, tmp_path):
     with (tmp_path / "log").open("a") as log:
         print("earlier", file=log, flush=True)
@@ -192,16 +196,18 @@ def test_neither_stdin_nor_a_batchs_results_are_replaced(parse, command, fill, t
     assert ((tmp_path / "a.jsonl").read_bytes(), scan.read_bytes()) == (before, noisy_tiff(1))
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, 9])
+@pytest.mark.parametrize("stop", [press_ctrl_c, kill])
 def test_a_stopped_run_keeps_its_pages_and_goes_on(parse, tmp_path, asked, stop):
     (tmp_path / "a.pdf").write_bytes(rivers(50))
     output, journal = tmp_path / "a.json", tmp_path / ".a.json.pages"
     words = ["a.pdf", "-o", "a.json", "-q"]
     with subprocess.Popen(
-        [sys.executable, "-m", "llamavision", "parse", *words, "--threads", "1"], env=checkout()
+        [sys.executable, "-m", "llamavision", "parse", *words, "--threads", "1"],
+        env=checkout(),
+        **OWN_CONSOLE,
     ) as run:
         wait_until(lambda: output.exists() and output.read_text().count("Rivers") > 10, seconds=120)
-        run.send_signal(stop)
+        stop(run)
     kept = {one["number"] for one in json.loads(output.read_text()) if not one["error"]}
     assert 5 < len(kept) < 50
     with journal.open("a") as file:
@@ -267,7 +273,7 @@ def test_two_runs_cannot_share_an_output(parse, tmp_path, source):
     assert not (tmp_path / "a.md").exists()
 
 
-@pytest.mark.skipif(os.name != "posix", reason="it needs links")
+@needs_links
 def test_a_link_is_written_through(parse, tmp_path):
     (tmp_path / "link.json").symlink_to("real")
     assert parse("a.pdf", "-o", "link.json").status == 0
@@ -277,7 +283,7 @@ def test_a_link_is_written_through(parse, tmp_path):
 @pytest.mark.parametrize(
     ("words", "why"),
     [
-        (["missing.pdf"], "No such file"),
+        (["missing.pdf"], NO_SUCH_FILE),
         (["a.pdf", "--pages", "4"], "no page 4"),
         (["a.pdf", "--max-tokens", "0"], "max_tokens"),
         (["a.pdf", "-o", "./a.pdf"], "an input of this command"),
@@ -290,7 +296,7 @@ def test_a_link_is_written_through(parse, tmp_path):
 def test_mistakes_come_before_the_model_and_destroy_nothing(parse, tmp_path, words, why):
     (tmp_path / "a.md").write_text("earlier")
     outcome = parse("-o", "a.md", "-m", "./no-such.gguf", *words)
-    assert (outcome.status, why in outcome.err) == (1, True)
+    assert (outcome.status, bool(re.search(why, outcome.err))) == (1, True)
     assert ((tmp_path / "a.md").read_text(), (tmp_path / "a.pdf").read_bytes()) == ("earlier", rivers(3))
 
 

@@ -1,6 +1,7 @@
 """PDFs and TIFFs for tests, and what a scripted document model writes."""
 
 import io
+import queue
 import random
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ from reportlab.pdfgen.canvas import Canvas
 from reportlab.platypus import Paragraph, SimpleDocTemplate, Table
 
 import llamavision as lv
+from llamavision._media.documents import pdfium_helpers
 from tests.engine.tools import descendants
 from tests.pictures import noise
 from tests.scripted import END
@@ -109,8 +111,10 @@ UNDRAWABLE = "\ud56d\uad6c \uacf5\uc9c0"  # Korean
 
 def write_undrawable(canvas):
     """The test is skipped where an installed font stands in for the missing one."""
-    if shutil.which("fc-list") is None or subprocess.check_output(["fc-list", ":lang=ko"]):
-        pytest.skip("this machine may have a Korean font")
+    if shutil.which("fc-list") is None:
+        pytest.skip("this system lacks fontconfig, to tell whether it has a Korean font")
+    if subprocess.check_output(["fc-list", ":lang=ko"]):
+        pytest.skip("this machine has a Korean font")
     registerFont(UnicodeCIDFont("HYSMyeongJo-Medium"))
     canvas.setFont("HYSMyeongJo-Medium", 14)
     canvas.drawString(60, 500, UNDRAWABLE)
@@ -200,6 +204,25 @@ def tiff(*pages):
 
 def noisy_tiff(n_pages):
     return tiff(*(Image.fromarray(noise(seed)) for seed in range(n_pages)))
+
+
+def note_drawings(monkeypatch):
+    """Returns a queue that gets a helper's id once it has been asked to draw a page."""
+    drawings, helper_class = queue.SimpleQueue(), pdfium_helpers._Helper
+    ask, wait = helper_class.ask, helper_class.wait
+
+    def ask_and_note(helper, file, key, request, max_seconds):
+        helper.is_to_draw = request[0] == "render"
+        return ask(helper, file, key, request, max_seconds)
+
+    def note_and_wait(helper, ready):
+        if helper.pid and vars(helper).pop("is_to_draw", False):
+            drawings.put(helper.pid)
+        wait(helper, ready)
+
+    monkeypatch.setattr(helper_class, "ask", ask_and_note)
+    monkeypatch.setattr(helper_class, "wait", note_and_wait)
+    return drawings
 
 
 def helpers():

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import math
+import os
 import pickle
 import signal
 import sys
@@ -28,6 +29,7 @@ from tests.documents.samples import (
     edited,
     endless,
     helpers,
+    note_drawings,
     numbered,
     report,
     rotated,
@@ -36,6 +38,7 @@ from tests.documents.samples import (
     write_undrawable,
 )
 from tests.engine.tools import has_ended, paused, run_python, wait_until
+from tests.systems import NO_SUCH_FILE, crash, needs_fork, windows_lacks
 
 PDF = numbered(5)
 
@@ -129,7 +132,7 @@ def no_pages():
         (PDF[: len(PDF) // 2], "cut short"),
         (PDF[:-30], "cut short"),
         (no_pages(), "no pages"),
-        ("missing.pdf", "No such file"),
+        ("missing.pdf", NO_SUCH_FILE),
         (np.zeros((4, 4)), "not ndarray"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -233,7 +236,7 @@ def test_a_file_that_changes_is_refused(tmp_path):
     with pytest.raises(lv.ImageError, match="has changed"):
         lv.read_image(document[0])
     path.unlink()
-    with pytest.raises(lv.ImageError, match="No such file"):
+    with pytest.raises(lv.ImageError, match=NO_SUCH_FILE):
         lv.read_image(document[0])
 
 
@@ -306,34 +309,41 @@ def test_requests_that_wait_for_a_turn_do_not_hold_the_helpers(number):
             turn.set()
 
 
-def busy_helper():
-    """Waits for one that is drawing `endless()`."""
-
-    def seconds(helper):
-        with suppress(psutil.NoSuchProcess):  # an idle one may leave at any moment
-            return helper.cpu_times().user - before.get(helper, 0)
-        return 0
-
-    before = {}
-    before |= {helper: seconds(helper) for helper in helpers()}
-    wait_until(lambda: any(seconds(one) > 1 for one in helpers()), interval=0.05)
-    return max(helpers(), key=seconds)
-
-
-def test_a_crash_in_pdfium_is_an_error():
+def test_a_crash_in_pdfium_is_an_error(monkeypatch):
+    drawings = note_drawings(monkeypatch)
     with ThreadPoolExecutor() as pool:
         drawing = pool.submit(lv.read_image, lv.Document(endless()))
-        busy_helper().send_signal(signal.SIGSEGV)
+        crash(drawings.get(timeout=60))
         with pytest.raises(lv.ImageError, match="crashed"):
             drawing.result()
 
 
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGHUP", "SIGSEGV"])
-def test_a_helper_that_is_killed_while_idle_fails_no_page(name):
+def test_a_helper_that_takes_too_much_memory_is_ended_from_outside(monkeypatch):
+    """That is how Windows limits it."""
+    document = lv.Document(PDF, dpi=500)
+    with monkeypatch.context() as patch:
+        limit = max(helper.memory_info().vms for helper in helpers()) + (20 << 20)
+        patch.setattr(pdfium_helpers._Helper, "max_memory", limit)
+        assert document[0].text == "Page 1"
+        with pytest.raises(lv.ImageError, match="out of memory"):
+            lv.read_image(document[0])
+    assert document[1].text == "Page 2"
+
+
+def hang_up(pid):
+    os.kill(pid, signal.SIGHUP)
+
+
+def kill(pid):
+    psutil.Process(pid).kill()
+
+
+@pytest.mark.parametrize("end", [kill, pytest.param(hang_up, marks=windows_lacks("SIGHUP")), crash])
+def test_a_helper_that_is_killed_while_idle_fails_no_page(end):
     document = lv.Document(PDF)
     for helper in helpers():
-        with suppress(psutil.NoSuchProcess):
-            helper.send_signal(getattr(signal, name))
+        with suppress(psutil.NoSuchProcess, OSError):  # it may have left by itself
+            end(helper.pid)
         wait_until(lambda: has_ended(helper.pid))  # noqa: B023
     assert document[1].text == "Page 2"
 
@@ -345,7 +355,7 @@ def test_a_helper_that_is_killed_at_work_is_replaced_twice(monkeypatch, kills):
 
     def ask_while_stopped(helper, *arguments):
         if len(killed) < kills:
-            helper.process.send_signal(signal.SIGSTOP)
+            psutil.Process(helper.pid or helper.process.pid).suspend()
             killed.append(helper)
         return ask(helper, *arguments)
 
@@ -364,26 +374,26 @@ def test_a_helper_that_is_killed_at_work_is_replaced_twice(monkeypatch, kills):
 
 
 def test_a_helper_that_cannot_start_is_not_blamed_on_the_file(monkeypatch, tmp_path):
-    (failing := tmp_path / "python").write_text("#!/bin/sh\nexit 1\n")
-    failing.chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(failing))
+    monkeypatch.setenv("PYTHONHOME", str(tmp_path))
     pdfium_helpers._forget_helpers()
     with pytest.raises(lv.BusyError, match=r"could not start.*status 1"):
         lv.Document(PDF)
 
 
+@needs_fork
 def test_a_busy_helper_ends_when_its_program_is_killed_and_a_fork_lives_on():
     source = """
-        import os, threading, time
+        import os, pytest, threading, time
         import llamavision as lv
-        from tests.documents.test_pdf import busy_helper, endless
+        from tests.documents.samples import endless, note_drawings
+        drawings = note_drawings(pytest.MonkeyPatch())
         threading.Thread(target=lv.read_image, args=[lv.Document(endless())]).start()
-        helper = busy_helper()
+        helper = drawings.get()
         if not (fork := os.fork()):
             os.closerange(1, 3)
             time.sleep(300)
             os._exit(0)
-        print(helper.pid, fork, flush=True)
+        print(helper, fork, flush=True)
         os.kill(os.getpid(), 9)
     """
     helper, fork = map(int, run_python(source).stdout.split())

@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-import sys
 
 import numpy as np
 import psutil
@@ -25,6 +24,7 @@ from tests.engine.tools import (
     paused,
 )
 from tests.pictures import noise
+from tests.systems import only_linux_has
 from tests.tiny import build_family, vocabulary
 from tests.tiny.files import Gguf
 from tests.tiny.language import LAYERS, WIDTH, llama
@@ -47,7 +47,7 @@ def test_logits_are_not_reserved_for_a_whole_batch(tmp_path):
         assert reserved < 100 * 4 * model.vocab_size
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems write the zeros at once")
+@only_linux_has("pages that are zeroed only when used")
 def test_the_context_takes_memory_only_as_it_fills(load_tiny):
     before = psutil.Process().memory_info().rss
     model = load_tiny("text", context_size=1 << 19, device="cpu")
@@ -158,7 +158,8 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_read(tmp_path, set_avai
     with caplog.at_level(logging.DEBUG, "llamavision"), pytest.raises(lv.DeviceError) as raised:
         lv.load(path, context_size=1 << 22, device="cpu")
     assert re.search("1.00 GiB free.*a context_size below 4,194,304, a smaller model", str(raised.value))
-    assert re.findall(r"(?:model|KV) buffer size = +(\S+)", caplog.text) == ["0.00", "0.00"]
+    sizes = re.findall(r"(model|KV) buffer size = +(\S+)", caplog.text)
+    assert set(sizes) == {("model", "0.00"), ("KV", "0.00")}
 
 
 def test_a_table_that_stays_on_disk_does_not_count(tmp_path, set_available):

@@ -1,13 +1,13 @@
 """What can only be seen from outside: exits, forks and the process's memory."""
 
 import json
-import os
 
 import pytest
 
 from tests.devices import ON_CPU
 from tests.engine.tools import run_python
 from tests.pictures import CAT, SMOLVLM
+from tests.systems import needs_fork
 
 OPENING = """
 import asyncio, os, sys, threading
@@ -85,7 +85,7 @@ def test_leaving_the_interpreter_mid_generation_is_quiet(tiny_files):
     assert (result.returncode, result.stdout, result.stderr) == (7, "", "")
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@needs_fork
 def test_a_forked_child_is_told_to_load_its_own_model(tiny_files):
     result = run_python(OPENING + FORKING, tiny_files().model, 2)
     assert (result.stdout.split(), result.stderr) == (["True"] * 4 + ["3", "0", "5"], "")

@@ -6,6 +6,7 @@ import textwrap
 import threading
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -34,8 +35,10 @@ def descendants(word):
     """This process's living descendants with that in their command. Any may end while it is looked at."""
     found = []
     for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            found += [child] * (word in " ".join(child.cmdline()))
+        with suppress(psutil.Error, OSError):
+            # On Windows, a virtual environment's Python is a launcher that has the same command as its child.
+            is_launcher = Path(child.exe()).parent.name == "Scripts"
+            found += [child] * (word in " ".join(child.cmdline()) and not is_launcher)
     return found
 
 

@@ -28,7 +28,7 @@ def test_qwen2_vl_norms_have_their_epsilon(tmp_path):
     assert np.abs(logits(1e-6) - logits(0.5)).max() > 0.1
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it needs glibc's malloc")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="this system lacks glibc's malloc")
 def test_pixtral_reads_no_uninitialised_memory(tmp_path):
     vision.pixtral(projector := Gguf(0), WIDTH)
     model, mmproj = build_family("text")[0].write(tmp_path / "a.gguf"), projector.write(tmp_path / "b.gguf")

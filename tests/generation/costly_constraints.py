@@ -108,3 +108,7 @@ def random_constraint(random):
     ]
     kind, makers = random.choice([("schema", schemas), ("regex", regexes), ("grammar", grammars)])
     return {kind: random.choice(makers)()}
+
+
+# A step's cost grows with the square of the repeats. These take minutes, even on a fast processor.
+ENDLESS = {"grammar": "root ::= " + "part " * 30 + '\npart ::= ([a-z]* " "?){0,600}'}

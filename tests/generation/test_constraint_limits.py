@@ -25,20 +25,19 @@ from tests.engine.tools import (
     run_python,
     wait_until,
 )
-from tests.generation.costly_constraints import KNOWN, pattern_properties, random_constraint
+from tests.generation.costly_constraints import ENDLESS, KNOWN, pattern_properties, random_constraint
 from tests.pictures import noise
 from tests.store.samples import write_shards
+from tests.systems import only_linux_has
 
-needs_workers = pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory is Linux's")
+needs_workers = only_linux_has("forked workers with a limit on their address space")
 DIGITS = "[0-9]{3}"
-# A step's cost grows with the square of the repeats. These take minutes, even on a fast processor.
-ENDLESS = {"grammar": "root ::= " + "part " * 30 + '\npart ::= ([a-z]* " "?){0,600}'}
 OTHER_MODELS = set()  # their processes
 
 
 def helpers():
     """The fork server, and then its workers."""
-    return [child for child in descendants("run_fork_server") if child not in OTHER_MODELS]
+    return [child for child in descendants("_workers") if child not in OTHER_MODELS]
 
 
 @pytest.fixture(autouse=True)

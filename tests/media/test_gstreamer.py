@@ -28,7 +28,7 @@ line = line.replace("nvarguscamerasrc sensor-id=1", "{ORANGE} is-live=true num-b
 os.execv("{LAUNCHER}", ["gst-launch-1.0", *line.split()])
 """
 
-pytestmark = pytest.mark.skipif(not LAUNCHER, reason="it needs GStreamer's tools and good plugins")
+pytestmark = pytest.mark.skipif(not LAUNCHER, reason="this system lacks GStreamer's tools and good plugins")
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import sys
 import threading
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +10,7 @@ import pytest
 
 import llamavision as lv
 from llamavision._media import http_client
+from tests.systems import needs_second_loopback
 
 NOT_PUBLIC = """
     0.0.0.0 127.0.0.1 127.9.9.9 10.0.0.1 172.16.0.1 172.31.255.255 192.168.1.1 169.254.169.254 100.64.0.1
@@ -19,8 +19,6 @@ NOT_PUBLIC = """
     ::ffff:127.0.0.1 ::ffff:10.0.0.1 64:ff9b::10.0.0.1 64:ff9b:1::1 2002:a00:1:: 2001:0:808:808::1
 """
 PUBLIC = "8.8.8.8 172.32.0.1 100.128.0.1 2606:4700::1111 ::ffff:8.8.8.8 64:ff9b::8.8.8.8 2002:808:808::"
-
-two_addresses = pytest.mark.skipif(sys.platform != "linux", reason="it needs a second loopback address")
 
 
 def test_the_rule_itself():
@@ -92,7 +90,7 @@ def test_a_private_address_is_never_connected_to_however_it_is_spelt(site, name)
     assert inside.n_connections == 1
 
 
-@two_addresses
+@needs_second_loopback
 def test_each_redirect_is_judged(site, outside):
     inside, start = site(), f"http://{outside.host}/?"
     assert fetch(f"{start}http://{outside.host}/") == b"data"
@@ -100,7 +98,7 @@ def test_each_redirect_is_judged(site, outside):
     assert inside.n_connections == 0
 
 
-@two_addresses
+@needs_second_loopback
 def test_a_name_is_looked_up_once_and_only_its_public_addresses_are_tried(outside, monkeypatch):
     look_up, answers = socket.getaddrinfo, [["127.0.0.1", "127.0.0.2"], ["127.0.0.1"]]
 
@@ -114,7 +112,7 @@ def test_a_name_is_looked_up_once_and_only_its_public_addresses_are_tried(outsid
     assert_refused(url)
 
 
-@two_addresses
+@needs_second_loopback
 def test_a_proxy_is_no_way_around_the_rule(site, outside, monkeypatch):
     inside = site()
     monkeypatch.setenv("http_proxy", f"http://{outside.host}")

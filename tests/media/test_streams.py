@@ -3,7 +3,6 @@
 import functools
 import http.server
 import logging
-import sys
 import threading
 import time
 import traceback
@@ -22,6 +21,7 @@ from llamavision._media.video_reader import VideoInput, VideoReader
 from tests.engine.tools import wait_until
 from tests.media.cameras import HttpCamera, RtspCamera
 from tests.media.videos import counting_video, number_of, numbered
+from tests.systems import needs_linux_cameras
 
 PASSWORD = "hunter2"
 
@@ -33,7 +33,7 @@ def _no_proxy(monkeypatch):
     monkeypatch.delenv("http_proxy", raising=False)
 
 
-until = partial(wait_until, seconds=20, interval=0.01)
+until = partial(wait_until, seconds=60, interval=0.01)
 
 
 def first_showing(watching, number):
@@ -160,7 +160,7 @@ def test_a_recording_on_a_web_server_is_a_file(tiny, tmp_path):
             server.shutdown()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's devices")
+@needs_linux_cameras
 @pytest.mark.parametrize(
     ("source", "words"),
     [

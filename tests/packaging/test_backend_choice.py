@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from tests.packaging.installs import ROOT
+from tests.systems import windows_lacks
 
 pytestmark = [
     pytest.mark.packaging,
-    pytest.mark.skipif(os.name != "posix", reason="Windows has no shell for the stand-ins"),
+    windows_lacks("a shell for the stand-ins"),
 ]
 
 PROJECT = """

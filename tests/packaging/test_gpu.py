@@ -1,7 +1,6 @@
 """On each GPU that this install offers: the halves go where they are told, and agree with the CPU."""
 
 import logging
-import os
 import re
 
 import numpy as np
@@ -11,10 +10,12 @@ import llamavision as lv
 from tests.engine.tools import run_python
 from tests.pictures import CAT, SIGLIP_2, SMOLVLM, noise
 from tests.reference.test_siglip import cosines
+from tests.systems import needs_fork
 
 GPUS = [device.name for device in lv.devices() if device.name != "cpu"]
+NO_GPU = pytest.param(None, marks=pytest.mark.skip(reason="this machine lacks a GPU"))
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("gpu", GPUS)]
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("gpu", GPUS or [NO_GPU])]
 
 FORKING = """
 import os, sys, llamavision as lv
@@ -69,7 +70,7 @@ def test_auto_prefers_a_gpu(load_tiny, monkeypatch, gpu):
     assert load_tiny().device == ("cpu" if "llvmpipe" in lv.devices()[0].description else GPUS[0])
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@needs_fork
 def test_a_forked_child_is_told_that_it_has_no_gpu(tiny_files, gpu):
     result = run_python(FORKING, tiny_files().model, gpu)
     refusal, answer = result.stdout.splitlines()

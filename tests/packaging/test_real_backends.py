@@ -16,7 +16,8 @@ FAIL_A_CAPTURE = """
 import ctypes, faulthandler, sys, llamavision as lv
 faulthandler.dump_traceback_later(30, exit=True)
 runtime = ctypes.CDLL(sys.argv[1])
-should_fail, launched = (ctypes.c_int.in_dll(runtime, name) for name in ("should_fail_capture", "graphs_launched"))
+should_fail = ctypes.c_int.in_dll(runtime, "should_fail_capture")
+launched = ctypes.c_int.in_dll(runtime, "graphs_launched")
 model = lv.load(sys.argv[2], mmproj=False, device="cuda", speculate=False, kv_cache_type=sys.argv[3])
 should_fail.value = 1
 try:

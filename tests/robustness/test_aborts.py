@@ -5,7 +5,6 @@ Each must work, or raise a typed error and leave the model usable.
 
 import math
 import shutil
-import sys
 from dataclasses import astuple
 
 import numpy as np
@@ -318,7 +317,6 @@ def test_bad_settings_in_a_file(tmp_path, key, value, message):
     refuse(write_pair(tmp_path, model, projector), message)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="MSVC cannot throw through C")
 @pytest.mark.parametrize(
     ("family", "key", "value", "setting"),
     [

@@ -1,6 +1,5 @@
 """The net under our own checks: a failed assertion in llama.cpp is an error, and the process lives."""
 
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +13,6 @@ from tests.tiny import build_family
 from tests.tiny.files import write_pair
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="MSVC cannot throw through C")
 @pytest.mark.parametrize("tensor", ["v.blk.0.attn_q.weight", "v.blk.0.ln1.weight", "v.position_embd.weight"])
 def test_a_misshapen_projector_of_an_unlisted_family(load_tiny, tmp_path, monkeypatch, tensor):
     healthy = load_tiny()

@@ -12,6 +12,7 @@ from llamavision._prompt import builder
 from tests.engine.tools import run_python
 from tests.families.reference import last_logits
 from tests.pictures import noise
+from tests.systems import needs_address_space_limit
 
 _UNDER_A_CAP = """
 import resource, sys
@@ -42,7 +43,7 @@ print(len(model.generate("Hi", max_tokens=2).tokens))
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on address space")
+@needs_address_space_limit
 def test_refusals_under_a_memory_cap(tiny_files, tmp_path):
     command = [sys.executable, "-c", _UNDER_A_CAP, tiny_files().model, tmp_path / "vast.png"]
     child = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -1,7 +1,6 @@
 """A system that refuses a thread gives a typed error, and the process goes on."""
 
 import asyncio
-import sys
 import threading
 from contextlib import contextmanager
 
@@ -10,8 +9,9 @@ import pytest
 import llamavision as lv
 from tests.engine.tools import assert_idle, run_python
 from tests.pictures import noise
+from tests.systems import needs_address_space_limit
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on address space")
+pytestmark = needs_address_space_limit
 
 # Each thread's stack takes 8 MiB of address space, so only a few fit.
 UNDER_A_CAP = """

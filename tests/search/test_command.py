@@ -11,6 +11,7 @@ from llamavision._search.siglip import Siglip
 from tests.documents.samples import drawn
 from tests.media.videos import write_video
 from tests.pictures import patches
+from tests.systems import windows_lacks
 
 
 @pytest.fixture
@@ -21,10 +22,18 @@ def search(command, cache, tiny_embedder_file, tmp_path, monkeypatch):
     )
 
 
+def native(text):
+    return text.replace("/", os.sep)
+
+
 def test_it_prints_scores_and_paths_and_keeps_its_index_in_the_cache(search, album, cache):
     folder = album("1.png", "sub/2.png")
     result = search("album", "album/sub/2.png", "-n", 1)
-    assert (result.status, result.out, "Indexing" in result.err) == (0, "1.000\talbum/sub/2.png\n", True)
+    assert (result.status, result.out, "Indexing" in result.err) == (
+        0,
+        native("1.000\talbum/sub/2.png\n"),
+        True,
+    )
     assert sorted(path.name for path in folder.rglob("*")) == ["1.png", "2.png", "sub"]
     assert [path.suffix for path in (cache / "indexes").iterdir()] == [".sqlite"]
     assert sys.platform == "win32" or (cache / "indexes").stat().st_mode & 0o077 == 0
@@ -42,7 +51,9 @@ def test_only_the_text_tower_is_loaded_when_nothing_has_changed(search, album, m
     loaded, load = [], Siglip._load
     monkeypatch.setattr(Siglip, "_load", lambda self, name: loaded.append(name) or load(self, name))
     os.rename("album", "renamed")  # noqa: PTH104
-    assert search("renamed/sub", "a", "dog", "--min-score", -2).out.split("\t")[1] == "renamed/sub/2.png\n"
+    assert search("renamed/sub", "a", "dog", "--min-score", -2).out.split("\t")[1] == native(
+        "renamed/sub/2.png\n"
+    )
     with pytest.warns(UserWarning, match="Cannot find a picture in .*bad.jpg"):
         result = search("renamed", "a dog", "--min-score", -2)
     assert (loaded, result.status, len(result.out.splitlines())) == (["text", "text"], 0, 2)
@@ -54,7 +65,8 @@ def test_json_and_the_sheet_have_moments_and_pages(search, album):
     (folder / "doc.pdf").write_bytes(drawn("Apples", "Pears"))
     hits = json.loads(search("album", "album/1.png", "-n", 2, "--json", "--sheet", "album/out.png").out)
     assert [(*hit, hit["path"], hit["time"]) for hit in hits] == [
-        ("path", "score", "time", "page", *place) for place in [("album/1.png", None), ("album/clip.mp4", 65)]
+        ("path", "score", "time", "page", *place)
+        for place in [(native("album/1.png"), None), (native("album/clip.mp4"), 65)]
     ]
     sheet = lv.read_image(folder / "out.png").astype(int)
     for left in 12, 264:
@@ -63,10 +75,10 @@ def test_json_and_the_sheet_have_moments_and_pages(search, album):
     # The sheet is replaced, and is no hit.
     lines = search("album", "pears", "--min-score", -2, "--sheet", "album/out.png").out.splitlines()
     places = [line.split("\t")[1:] for line in lines]
-    assert (places[0], len(places)) == (["album/doc.pdf", "page 2"], 5)
-    assert ["album/clip.mp4", "1:05"] in places
+    assert (places[0], len(places)) == ([native("album/doc.pdf"), "page 2"], 5)
+    assert [native("album/clip.mp4"), "1:05"] in places
     assert lv.read_image(folder / "out.png").shape[1] > sheet.shape[1]
-    assert search("album/doc.pdf", "apples", "-n", 1).out.endswith("\talbum/doc.pdf\tpage 1\n")
+    assert search("album/doc.pdf", "apples", "-n", 1).out.endswith(native("\talbum/doc.pdf\tpage 1\n"))
 
 
 def test_no_hit_is_no_error(search, album, tmp_path):
@@ -77,7 +89,7 @@ def test_no_hit_is_no_error(search, album, tmp_path):
         assert (result.status, result.out, "nothing fits" in result.err) == (0, "[]\n", True)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses such a name")
+@windows_lacks("file names with control characters")
 def test_each_hit_is_one_line(search, album):
     album("1\n\x1b.png")
     assert search("album", "a", "--min-score", -2, "--sheet", "a.png").out.endswith(

@@ -19,6 +19,7 @@ from llamavision._media.images import read_reduced
 from tests.documents.samples import numbered
 from tests.engine.tools import run_python, wait_until
 from tests.pictures import CAT, COFFEE, ROCKET, patches
+from tests.systems import needs_fifos, needs_fork, needs_unlink_while_open
 from tests.tiny.siglip import CONFIG, SIDE, WIDTH, write_siglip
 
 
@@ -115,6 +116,7 @@ def test_classify_gives_probabilities_and_embeds_the_same_labels_once(embedder, 
     assert embedder.classify(COFFEE, labels, template="my {}") != found
 
 
+@needs_unlink_while_open
 def test_each_tower_is_loaded_when_it_is_needed_even_if_the_file_is_deleted(tiny_embedder_file, tmp_path):
     path = shutil.copy(tiny_embedder_file(), tmp_path / "copy.gguf")
     with lv.load_embedder(path) as embedder:
@@ -195,7 +197,7 @@ def test_a_dropped_embedder_is_freed(tiny_embedder_file):
     wait_until(lambda: gc.collect() >= 0 and not siglip.towers, 10)
 
 
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="there are no named pipes")
+@needs_fifos
 def test_a_deadline_and_ctrl_c_end_a_read_that_hangs(embedder, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe.png")
     with pytest.raises(lv.DeadlineError):
@@ -230,7 +232,7 @@ def test_aio_gives_the_same_and_cancelling_stops_the_work(embedder):
     asyncio.run(main())
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@needs_fork
 def test_a_fork_is_refused_and_a_process_may_exit_while_it_computes(tiny_embedder_file):
     code = """
         import itertools, os, sys, threading, time, numpy, llamavision as lv

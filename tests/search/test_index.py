@@ -19,12 +19,13 @@ from tests.documents.samples import drawn, noisy_tiff
 from tests.media.videos import with_noise, write_video
 from tests.pictures import CAT, COFFEE, PHOTOS, ROCKET, patches
 from tests.robustness.calls import JUNK
+from tests.systems import kill, needs_any_bytes_in_names, needs_links
 
 # Prints a line whenever it has stored some more, and waits for one in return.
 ADDING = """
 import sys, llamavision as lv
 from llamavision._search import update
-update._SECONDS_BETWEEN_COMMITS = 0
+update._SECONDS_BETWEEN_COMMITS = -1
 def pause(progress, seen=set()):
     if progress.done in (40, 70) and progress.done not in seen:
         seen.add(progress.done)
@@ -86,6 +87,7 @@ def test_an_unchanged_file_is_not_opened(index, album, settled, monkeypatch):
     assert add(index, folder) == (0, 1, 0, 0)
 
 
+@needs_links
 def test_a_renamed_folder_keeps_its_vectors_and_other_folders_are_left_alone(index, album):
     folder = album("a/1.png", "a b/2.png", "a0/3.png")
     add(index, list(folder.iterdir()))
@@ -114,6 +116,7 @@ def test_a_disk_that_is_not_mounted_loses_nothing(index, album, settled):
     assert (add(index, away.rename(folder)), found(index, 1)) == ((0, 2, 0, 0), ["1.png"])
 
 
+@needs_links
 def test_a_bad_file_is_recorded_and_the_rest_go_on(index, album, settled, monkeypatch):
     folder = album("1.png", "9.png")
     for name in "2.jpg", "3.pdf", "4.mp4":
@@ -166,6 +169,7 @@ def test_copies_are_embedded_once_and_each_bad_copy_has_its_own_error(index, alb
     assert [path.name in error for path, error in index.errors.items()] == [True] * 3
 
 
+@needs_links
 def test_files_that_the_listing_leaves_out_are_kept_right(index, album, settled):
     folder = album("year/1.png", ".private/2.png", "../target3.png")
     (folder / "link.png").symlink_to("../target3.png")
@@ -217,7 +221,7 @@ def test_a_damaged_video_is_recorded_and_its_moments_keep_their_times(index, tmp
         assert index.search(patches(second))[0].time == pytest.approx(second, abs=0.5)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+@needs_any_bytes_in_names
 def test_any_name_will_do(tmp_path, embedder, album):
     names = [os.fsdecode(b"caf\xe9 1.png"), "2 %?#'\n.PNG", "~3.png"]
     (album(*names) / os.fsdecode(b"\xff.png")).write_text("bad")
@@ -285,7 +289,7 @@ def test_searching_works_while_another_process_adds_and_after_it_is_killed(index
         while not found(index, 69):
             assert found(index, 39) == ["039.png"]
         assert adding.stdout.readline() == "70\n"
-        adding.kill()
+        kill(adding)
     assert add(index, folder) == (30, 70, 0, 0)
     assert [path.name for path in index._path.parent.glob("*index*")] == ["index.db"]
 

@@ -23,6 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.engine import tools
 from tests.pictures import noise
+from tests.systems import OWN_CONSOLE, kill
 
 CHAT = "/v1/chat/completions"
 COUNT = "/v1/chat/completions/input_tokens"
@@ -114,7 +115,8 @@ def in_process(files, *flags, **environment):
     """`llamavision serve`. Its `Server` also has `.process`, and `.log`, the path of its standard error."""
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
         command, env = serve_command(files, *flags), os.environ | environment
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=env) as process:
+        options = {"stdout": subprocess.PIPE, "stderr": log, "text": True, "env": env, **OWN_CONSOLE}
+        with subprocess.Popen(command, **options) as process:
             try:
                 address = re.search(r"http://[^/]+", process.stdout.readline())
                 assert address, Path(log.name).read_text()
@@ -123,7 +125,8 @@ def in_process(files, *flags, **environment):
                 with server.http:
                     yield server
             finally:
-                process.kill()
+                if process.poll() is None:
+                    kill(process)
 
 
 @contextmanager

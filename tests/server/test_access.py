@@ -15,7 +15,8 @@ PICTURE = png(noise(0, 64, 40))
 
 
 def test_it_listens_on_loopback_only(server):
-    connections = psutil.Process(server.process.pid).net_connections()
+    launched = psutil.Process(server.process.pid)
+    connections = [one for process in (launched, *launched.children()) for one in process.net_connections()]
     assert [c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
 
 

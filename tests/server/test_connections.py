@@ -5,7 +5,6 @@ import json
 import select
 import signal
 import socket
-import sys
 import threading
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -16,12 +15,12 @@ from llamavision.server import body as limits
 from llamavision.server import create_app, runner
 from tests.engine.tools import paused
 from tests.server.running import ENDLESS, HELLO, Server, about, in_process, wait_until
+from tests.systems import needs_sigterm, only_linux_has, press_ctrl_c
 
 BODY = json.dumps({"messages": HELLO, "max_tokens": 1}).encode()
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="limits another process's open files")
-with_signals = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM")
+on_linux = only_linux_has("a limit on another process's open files")
 
 
 @contextmanager
@@ -158,7 +157,7 @@ def test_with_no_file_left_it_says_so_once_and_goes_on_when_it_can(tiny_files):
     assert (log.count("Too many open files"), log.count("Traceback")) == (1, 0)
 
 
-@with_signals
+@needs_sigterm
 def test_sigterm_during_an_upload_is_a_503(tiny_files):
     with (
         in_process(tiny_files()) as server,
@@ -175,13 +174,12 @@ def test_sigterm_during_an_upload_is_a_503(tiny_files):
     assert (log.count(" 503 in "), log.count("Traceback")) == (2, 0)
 
 
-@with_signals
 def test_a_second_ctrl_c_is_a_503_too(tiny_files):
     with in_process(tiny_files()) as server, server.send_raw(b"{", length=100) as client:
         wait_until(lambda: server.metric("pending_requests") == 1)
-        server.process.send_signal(signal.SIGINT)
+        press_ctrl_c(server.process)
         wait_until(lambda: "Stopping" in server.log.read_text())
-        server.process.send_signal(signal.SIGINT)
+        press_ctrl_c(server.process)
         assert_stopping(client)
         assert server.process.wait(60) == 130
         assert "Traceback" not in server.log.read_text()

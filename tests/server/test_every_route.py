@@ -1,14 +1,14 @@
 """Every route has the same access rules and limits, and lets go of a client that leaves."""
 
 import json
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
 from llamavision.server import body as limits
 from llamavision.server import create_app
-from tests.documents.samples import endless, helpers
+from tests.documents.samples import endless, note_drawings
 from tests.server.routes import NEVER_ENDING, RESPONSES, VALID, error_of
 from tests.server.running import CHAT, COUNT, encoded, in_process, wait_until
 
@@ -99,24 +99,18 @@ def test_a_client_that_leaves_cancels_its_answer(serve, roomy, route, stream):
     assert 0 < server.metric("completion_tokens_total") < 30_000
 
 
-def is_busy(helper):
-    with suppress(psutil.NoSuchProcess):  # an idle one may leave at any moment
-        return helper.cpu_percent(0.1) > 50
-    return False
-
-
 @pytest.mark.parametrize(
     "route", [COUNT, f"{RESPONSES}/input_tokens", "/page/preview", "/v1/embeddings", "/api/embed"]
 )
-def test_a_client_that_leaves_cancels_the_drawing_of_its_page(serve_all, route):
-    server, file = serve_all(), encoded(endless())
+def test_a_client_that_leaves_cancels_the_drawing_of_its_page(serve_all, monkeypatch, route):
+    server, file, drawings = serve_all(), encoded(endless()), note_drawings(monkeypatch)
     body = {
         COUNT: {"messages": [{"role": "user", "content": [{"type": "file", "file": {"file_data": file}}]}]},
         "/page/preview": {"file": file},
         **{route: {"input": {"image": file}} for route in ("/v1/embeddings", "/api/embed")},
     }.get(route, {"input": [{"role": "user", "content": [{"type": "input_file", "file_data": file}]}]})
     with server.send_raw(json.dumps(body).encode(), route=route):
-        wait_until(lambda: any(map(is_busy, helpers())))
+        drawings.get(timeout=60)
     wait_until(lambda: server.metric("requests_total", status="499") == 1, seconds=20)
     assert server.metric("pending_requests") == 0
 

@@ -1,11 +1,8 @@
-import os
-
-import pytest
-
 from tests.engine.tools import run_python
+from tests.systems import needs_fork
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@needs_fork
 def test_a_forked_worker_gives_the_librarys_advice(tiny_files):
     source = """
         import os, sys
@@ -33,7 +30,7 @@ def test_a_forked_worker_gives_the_librarys_advice(tiny_files):
     assert "stopping" not in messages[0]
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@needs_fork
 def test_a_forked_worker_loads_its_own_copy_of_a_model_that_the_app_loads(tiny_files):
     source = """
         import os, signal, sys

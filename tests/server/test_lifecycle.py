@@ -30,6 +30,7 @@ from tests.server.running import (
     serve_command,
     wait_until,
 )
+from tests.systems import needs_sigterm
 
 
 @pytest.fixture
@@ -149,7 +150,7 @@ def test_a_failure_is_a_500_whose_text_stays_out_of_the_log(serve, tiny, monkeyp
     assert "zanzibar" not in caplog.text
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM")
+@needs_sigterm
 def test_sigterm_ends_cleanly_and_the_log_holds_no_prompt(tiny_files):
     url, body = picture(0), json.dumps({"messages": HELLO, "max_tokens": 1}).encode()
     with in_process(tiny_files(), "--context-size", "131072", "--verbose") as server:

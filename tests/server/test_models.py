@@ -29,6 +29,7 @@ from tests.server.running import (
     serve_command,
     wait_until,
 )
+from tests.systems import ON_WINDOWS, press_ctrl_c
 from tests.tiny import build_family
 from tests.tiny.files import write_pair
 
@@ -262,8 +263,9 @@ def test_each_m_of_the_command_has_its_own_flags(files):
         assert described == [("a", "cpu", 512), ("b", "cpu", 512), (files["c"].model.stem, None, 512)]
         asked = about(picture(0))
         assert text_of(server.ask(asked, model="b", max_tokens=6)) == own_answer(files["b"], asked)
-        server.process.terminate()
-        assert (server.process.wait(60), "Traceback" in server.log.read_text()) == (0, False)
+        press_ctrl_c(server.process) if ON_WINDOWS else server.process.terminate()
+        status = server.process.wait(60)
+        assert (status, "Traceback" in server.log.read_text()) == (130 if ON_WINDOWS else 0, False)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 
 import httpx2
 import pytest
@@ -11,6 +10,7 @@ from llamavision.server import create_app
 from tests.scripted import LOOP
 from tests.server.routes import RESPONSES
 from tests.server.running import CHAT, HELLO, about, in_process, picture, serve_command
+from tests.systems import needs_second_loopback
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_clients_that_name_themselves_share_no_cache(serve, model, field):
     assert_apart(two_turns(model, [(http, {"json": {field: name}}) for name in ("one", "two", None)]))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it needs a second loopback address")
+@needs_second_loopback
 def test_clients_at_two_addresses_share_no_cache_even_if_one_claims_to_be_the_other(serve, model):
     server = serve(model)
     with httpx2.Client(

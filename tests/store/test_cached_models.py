@@ -12,6 +12,7 @@ import llamavision as lv
 from llamavision._cli import main
 from llamavision._store.hub.sources import ALIASES
 from tests.store.samples import contents, write_smolvlm_checkpoint
+from tests.systems import needs_links
 
 FILES = {
     "m-Q4_K_M.gguf": b"4" * 400,
@@ -93,6 +94,7 @@ def test_a_tag_removes_one_type_with_its_shards(hub, monkeypatch):
     assert lv.remove("owner/m:q4_k_m") == 450
 
 
+@needs_links
 def test_a_blob_that_another_type_shares_stays(hub):
     hub.publish("owner/twins", {"m-Q4_0.gguf": b"same", "m-Q5_0.gguf": b"same"})
     kept, _ = lv.download("owner/twins:Q4_0"), lv.download("owner/twins:Q5_0")

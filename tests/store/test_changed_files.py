@@ -11,9 +11,10 @@ import llamavision as lv
 from tests.engine.tools import ENDLESS, paused, run_python
 from tests.pictures import noise
 from tests.store.samples import write_shards
+from tests.systems import needs_unlink_while_open
 from tests.tiny import write_family
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="Windows locks a file that is in use")
+pytestmark = needs_unlink_while_open
 CHANGED = "has been changed since it was loaded"
 
 

@@ -25,7 +25,7 @@ def out(tmp_path):
 
 def test_a_model_and_a_projector_are_replaced_only_with_overwrite(out, tmp_path):
     before, other = contents(out), write_smolvlm_checkpoint(tmp_path / "other/tiny", seed=1)
-    for quant, name in [("F16", "/tiny-F16.gguf"), ("Q8_0", "mmproj-tiny-F16.gguf")]:
+    for quant, name in [("F16", r"[/\\]tiny-F16.gguf"), ("Q8_0", "mmproj-tiny-F16.gguf")]:
         with pytest.raises(lv.ModelError, match=f"{name} exists.*overwrite=True"):
             convert(other, out, quant=quant)
     assert contents(out) == before

@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import queue
+import sys
 import threading
 from collections import Counter
 from contextlib import closing, suppress
@@ -25,12 +26,36 @@ _SIDEWAYS_SHARE = 0.8
 _MAX_STAMP_CHARACTERS = 500
 
 
+class _LentFile(io.RawIOBase):
+    """A file that is open only during a call. On Windows, no one can move or delete a file that is open."""
+
+    def __init__(self, path: str) -> None:
+        self._path = Path(path)
+        self._file: io.BufferedReader | None = None
+
+    def readinto(self, buffer: Any) -> int:
+        return self._opened().readinto(buffer)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._opened().seek(offset, whence)
+
+    def give_back(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
+
+    def _opened(self) -> io.BufferedReader:
+        self._file = self._file or self._path.open("rb")
+        return self._file
+
+
 class Reader:
     """Holds one PDF open. It is not thread-safe, as pdfium is not."""
 
     def __init__(self) -> None:
         self._file: tuple[str | bytes, str | None] = b"", None
         self._pdf: Any = None
+        self._lent: _LentFile | None = None
         self._pages_loaded = 0
 
     def answer(self, file: tuple[str | bytes, str | None] | None, method: str, *arguments: int) -> Any:
@@ -52,6 +77,9 @@ class Reader:
             return ValueError(reasons.get(error.err_code, "it is damaged or cut short"))
         except (OSError, MemoryError) as error:
             return ValueError(repr(error))
+        finally:
+            if self._lent:
+                self._lent.give_back()
 
     def count(self) -> int:
         return len(self._pdf)
@@ -124,11 +152,13 @@ class Reader:
     def _open(self, file: tuple[str | bytes, str | None]) -> None:
         self.close()
         self._file, self._pages_loaded = file, 0
+        location, password = file
+        self._lent = _LentFile(location) if isinstance(location, str) and sys.platform == "win32" else None
         try:
-            self._pdf = pdfium.PdfDocument(file[0])
+            self._pdf = pdfium.PdfDocument(self._lent or location)
         except pdfium.PdfiumError:
             # The password is tried second, as pdfium refuses a wrong one even for a file that needs none.
-            self._pdf = pdfium.PdfDocument(*file)
+            self._pdf = pdfium.PdfDocument(self._lent or location, password)
         self._pdf.init_forms()
 
     def _draw(self, page: Any, width: int, height: int, pixel_format: int) -> bytes:

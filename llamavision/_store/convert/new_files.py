@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from llamavision._files import locked, move_into_place, scratch_folder
+from llamavision._files import check_replaceable, locked, move_into_place, scratch_folder
 from llamavision._gguf.model_files import ModelFiles
 from llamavision._store.paths import writing_in
 from llamavision.errors import ModelError
@@ -48,6 +48,7 @@ class NewFiles:
                 f"{old} exists, and would be lost. "
                 "Choose another folder, or pass overwrite=True (--overwrite)."
             )
+        check_replaceable(old)
 
 
 @contextmanager

@@ -11,11 +11,10 @@ from llamavision._cli import main
 from llamavision._runs import folder_run, scan
 from tests.cli.batch.tools import records, texts, without_fingerprint, write_records
 from tests.pictures import noise
+from tests.systems import needs_unlink_while_open, windows_lacks
 
 NAMES = ["a.png", "b.png", "c.png", "d.png"]
 OPTIONS = ["--option", "yes", "--option", "no"]
-
-on_posix = pytest.mark.skipif(os.name != "posix", reason="Windows cannot move an open file")
 
 
 @pytest.fixture(params=["fresh", "settled"])
@@ -24,7 +23,7 @@ def age(request, monkeypatch):
     monkeypatch.setattr(scan, "_SETTLED_NANOSECONDS", -1 if request.param == "settled" else 10**18)
 
 
-@on_posix
+@windows_lacks("a file's time of change")
 def test_a_picture_replaced_with_the_same_size_and_date(tiny, fill, words, output, age, capsys):
     path = fill("a.png", "b.png") / "b.png"
     Image.fromarray(noise(1)).save(path, "BMP")
@@ -112,9 +111,11 @@ def cut(output):
     output.write_bytes(output.read_bytes()[:-9])
 
 
-@on_posix
 @pytest.mark.parametrize(("n_asked", "n_saved"), [(1, 3), (3, 4)], ids=["midway", "at the end"])
-@pytest.mark.parametrize("change", [Path.unlink, delete_its_folder, put_notes_there, cut])
+@pytest.mark.parametrize(
+    "change",
+    [Path.unlink, pytest.param(delete_its_folder, marks=needs_unlink_while_open), put_notes_there, cut],
+)
 def test_an_output_changed_during_a_run_is_left_alone_and_every_result_is_saved(
     fill, words, tmp_path, answer, meanwhile, capsys, change, n_asked, n_saved
 ):
@@ -148,7 +149,7 @@ def test_an_edit_that_keeps_the_size_outlasts_a_rewrite(fill, words, output, mea
     assert [line["finish_reason"] for line in records(output).values()] == ["edited", "length"]
 
 
-@on_posix
+@needs_unlink_while_open
 def test_a_run_that_lost_its_lock_to_another_stops(fill, words, output, meanwhile):
     command = words(fill(*NAMES))
     meanwhile(1, lambda: (output.with_name(".out.jsonl.lock").unlink(), main(command)))

@@ -7,6 +7,7 @@ import pytest
 
 from llamavision._cli import main
 from tests.cli.batch.tools import records, write_records
+from tests.systems import HAS_LINKS
 
 
 @pytest.fixture
@@ -154,7 +155,7 @@ def test_a_table_that_is_saved_or_wanted_during_the_run_is_kept(
 def test_no_input_is_replaced_even_with_overwrite(fill, words, tmp_path, tiny_files, capsys, flag):
     folder, link = fill("a.png"), tmp_path / "link.csv"
     (schema := tmp_path / "schema.json").write_text('{"type": "boolean"}')
-    link.symlink_to(folder / "a.png")
+    (link.symlink_to if HAS_LINKS else link.hardlink_to)(folder / "a.png")
     for target in (folder / "a.png", link, schema, tiny_files().mmproj):
         before = target.read_bytes()
         assert main(words(folder, "--schema", schema, flag, target, "--overwrite")) == 1

@@ -8,6 +8,7 @@ from llamavision._cli import main
 from tests.cli.batch.tools import records, texts
 from tests.pictures import noise
 from tests.scripted import END, write_scripted
+from tests.systems import needs_links
 
 NAMES = ["a.png", "b.png", "c.png"]
 
@@ -64,6 +65,7 @@ def test_a_retry_that_is_stopped_loses_nothing(fill, words, output, answer, mean
     assert texts(output) == expected
 
 
+@needs_links
 def test_a_rewritten_output_keeps_its_link_and_permissions(fill, words, output, tmp_path):
     (real := tmp_path / "real.jsonl").touch(0o600)
     output.symlink_to(real)

@@ -27,7 +27,7 @@ def test_a_folder_called_tilde_is_not_home(fill, words, output, answer, tmp_path
 def in_locale(request, tmp_path):
     """Gives an encoding, and a function that runs `llamavision` under a locale that has it."""
     if sys.platform != "linux":
-        pytest.skip("elsewhere, names do not depend on the locale")
+        pytest.skip("Windows and macOS lack file names that depend on the locale")
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     if request.param != "ascii":
         define = ["localedef", "-i", "POSIX", "-f", "ISO-8859-1", "-c", tmp_path / "latin"]

@@ -11,6 +11,7 @@ import pytest
 from llamavision._cli import main
 from tests.cases import DEPTH
 from tests.cli.batch.tools import records
+from tests.systems import ON_WINDOWS, needs_any_bytes_in_names
 from tests.tiny import write_family
 
 
@@ -31,7 +32,7 @@ def test_a_line_for_each_picture(tiny, fill, words, output, capsys):
     assert sorted(path.name for path in output.parent.iterdir()) == ["out.jsonl", "photos"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse some of these")
+@needs_any_bytes_in_names
 def test_odd_files(fill, words, output):
     odd = os.fsdecode(b"caf\xe9\n.png")
     folder = fill(odd, "folder.png/a.png")
@@ -120,7 +121,8 @@ def test_it_refuses_the_results_of_another_task(fill, words, output, tmp_path, c
         (b'{"version": 1, "image": "a"}\r{"version": 1, "image": "b"}\r', "not a result"),
         (b'{"version": "1.0", "name": ', "not a result"),
         ('{"version": 2, "image": "a", "task": {}}\r\n'.encode("utf-16"), "not UTF-8"),
-        (rb'{"version": 1, "image": "\ud800", "task": {}}', "not a result"),
+        # On Windows, this could be a file's name.
+        (rb'{"version": 1, "image": "\ud800", "task": {}}', "Line 1 of" if ON_WINDOWS else "not a result"),
         (b'{"version": 3}\n', "newer llamavision"),
     ],
 )

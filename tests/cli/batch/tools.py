@@ -15,7 +15,7 @@ def texts(output):
 
 
 def write_records(output, lines):
-    output.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    output.write_text("".join(json.dumps(line) + "\n" for line in lines), newline="\n")
 
 
 def without_fingerprint(line):
