@@ -229,7 +229,7 @@ class PythonHelper(Helper):
 
         # On Windows, `self.process` may be only a virtual environment's launcher.
         if self.pid:
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, OSError):
                 return int(psutil.Process(self.pid).memory_info().vms)
         return 0
 

@@ -16,7 +16,6 @@ from llamavision._core import LIBRARY_DIR
 from tests.documents.samples import drawn
 from tests.media.videos import write_video
 from tests.pictures import CAT, patches
-from tests.scripted import END, write_scripted
 from tests.store.samples import write_smolvlm_checkpoint
 from tests.systems import ON_WINDOWS
 
@@ -51,7 +50,10 @@ def test_every_path_may_be_beyond_ascii(tmp_path, tiny_embedder_file):
     assert Path(json.loads(in_home("doctor", "--json"))["backends"][-1]["library"]).parent == package / "lib"
     in_home("convert", write_smolvlm_checkpoint(home / f"{NAME} tiny"), home / "full", "-q", "F16")
     in_home("quantize", home / "full", home / "small", "-q", "Q8_0")
-    output, model = home / f"{NAME}.jsonl", ["-m", home / "small", "--threads", 1]
+    output, model = (
+        home / f"{NAME}.jsonl",
+        ["-m", home / "small", "--threads", 1, "--chat-template", "chatml"],
+    )
     in_home("batch", photos, "What?", "-o", output, "--csv", home / f"{NAME}.csv", "--regex", "é猫", *model)
     lines = map(json.loads, output.read_bytes().splitlines())
     assert {line["image"]: line["text"] for line in lines} == {f"{NAME}.png": "é猫", f"{NAME}.pdf": "é猫"}
@@ -60,9 +62,9 @@ def test_every_path_may_be_beyond_ascii(tmp_path, tiny_embedder_file):
     assert {Path(line.split("\t")[1].strip()) for line in hits.splitlines()} == set(photos.iterdir())
 
 
-def test_an_answer_is_printed_in_utf_8_whatever_the_code_page(tmp_path):
-    files = write_scripted(tmp_path, [NAME, END])
-    printed = run("ask", f"{NAME}?", "-m", files.model, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+def test_an_answer_is_printed_in_utf_8_whatever_the_code_page(tiny_files):
+    words = "ask", f"{NAME}?", "-m", tiny_files().model, "--regex", NAME
+    printed = run(*words, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
     assert printed.strip() == NAME
 
 

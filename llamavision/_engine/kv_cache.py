@@ -12,7 +12,7 @@ Key: TypeAlias = int | bytes
 # A checkpoint splits a batch in two, which costs more than computing a few tokens again.
 _MIN_CHECKPOINT_GAP = 16
 # Where attention scans the whole cache, idle prefixes slow every pass. Beyond the newest, these few are kept.
-_MAX_SCANNED_IDLE_TOKENS = 1024
+_MAX_SCANNED_IDLE_TOKENS = 2048
 
 
 def keys_of(content: Content) -> list[Key]:

@@ -38,7 +38,7 @@ from tests.documents.samples import (
     write_undrawable,
 )
 from tests.engine.tools import has_ended, paused, run_python, wait_until
-from tests.systems import NO_SUCH_FILE, crash, needs_fork, windows_lacks
+from tests.systems import NO_SUCH_FILE, ON_WINDOWS, crash, needs_fork, windows_lacks
 
 PDF = numbered(5)
 
@@ -355,6 +355,8 @@ def test_a_helper_that_is_killed_at_work_is_replaced_twice(monkeypatch, kills):
 
     def ask_while_stopped(helper, *arguments):
         if len(killed) < kills:
+            if ON_WINDOWS and not helper.pid:  # there, a kill before the greeting looks like a failed start
+                helper.pid = helper.channel.recv()
             psutil.Process(helper.pid or helper.process.pid).suspend()
             killed.append(helper)
         return ask(helper, *arguments)

@@ -142,7 +142,7 @@ class TestLargeRecurrentStates:
 
 @pytest.mark.parametrize("family", [*MEMORY_KINDS, "gemma4"])
 def test_the_estimate_has_the_context_that_is_then_allocated(load_tiny, set_available, monkeypatch, family):
-    options = {"dtype": "F16", "context_size": 1 << 20 if family == "smolvlm-fast" else 1 << 17}
+    options = {"dtype": "F16", "context_size": 1 << 20 if family == "smolvlm-fast" else 1 << 18}
     set_available(MIB)
     with pytest.raises(lv.DeviceError, match=r"needs about .* which has 0.00 GiB free") as raised:
         load_tiny(family, device="cpu", **options)

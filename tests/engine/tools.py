@@ -6,7 +6,6 @@ import textwrap
 import threading
 import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -33,13 +32,13 @@ def wait_until(condition, seconds=120, interval=0.001):
 
 def descendants(word):
     """This process's living descendants with that in their command. Any may end while it is looked at."""
-    found = []
+    parents = {}
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error, OSError):
-            # On Windows, a virtual environment's Python is a launcher that has the same command as its child.
-            is_launcher = Path(child.exe()).parent.name == "Scripts"
-            found += [child] * (word in " ".join(child.cmdline()) and not is_launcher)
-    return found
+            if word in " ".join(child.cmdline()):
+                parents[child] = child.ppid()
+    # On Windows, a virtual environment's Python is a launcher that has the same command as its child.
+    return [child for child in parents if sys.platform != "win32" or child.pid not in parents.values()]
 
 
 def has_ended(pid):

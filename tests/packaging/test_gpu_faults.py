@@ -30,7 +30,7 @@ except lv.DeviceError as error:
 COUNT_CACHED = """
 import json, sys, llamavision as lv
 model = lv.load(sys.argv[1], device="cuda", threads=1)
-prompts = [f"{number}" + " is" * 400 for number in range(6)]
+prompts = [f"{number}" + " is" * 800 for number in range(6)]
 for prompt in prompts:
     model.generate(prompt, max_tokens=1)
 usages = [model.generate(prompt, max_tokens=1).usage for prompt in reversed(prompts)]

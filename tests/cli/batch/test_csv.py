@@ -155,8 +155,9 @@ def test_a_table_that_is_saved_or_wanted_during_the_run_is_kept(
 def test_no_input_is_replaced_even_with_overwrite(fill, words, tmp_path, tiny_files, capsys, flag):
     folder, link = fill("a.png"), tmp_path / "link.csv"
     (schema := tmp_path / "schema.json").write_text('{"type": "boolean"}')
-    (link.symlink_to if HAS_LINKS else link.hardlink_to)(folder / "a.png")
-    for target in (folder / "a.png", link, schema, tiny_files().mmproj):
+    if HAS_LINKS:
+        link.symlink_to(folder / "a.png")
+    for target in (folder / "a.png", *[link] * HAS_LINKS, schema, tiny_files().mmproj):
         before = target.read_bytes()
         assert main(words(folder, "--schema", schema, flag, target, "--overwrite")) == 1
         assert (f"llamavision: {flag} w" in capsys.readouterr().err, target.read_bytes()) == (True, before)
