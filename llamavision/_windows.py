@@ -1,18 +1,22 @@
-"""Ties helper processes to this one on Windows, which has no process groups to kill."""
+"""The calls to Windows that Python has no function for."""
 
 import ctypes
+import msvcrt
+import os
 import sys
 from ctypes import wintypes
 from functools import cache
+from pathlib import Path
 
 assert sys.platform == "win32"
 
 _EXTENDED_LIMITS = 9
 _KILL_ON_CLOSE, _DIE_ON_FAULT = 0x2000, 0x400
 _SET_QUOTA_AND_TERMINATE = 0x101
+_READ, _SHARE_READ, _OPEN_EXISTING = 0x8000_0000, 1, 3
 
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
-_kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = wintypes.HANDLE
+_kernel.CreateFileW.restype = _kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = wintypes.HANDLE
 
 
 class _JobLimits(ctypes.Structure):
@@ -23,6 +27,14 @@ class _JobLimits(ctypes.Structure):
         ("flags", wintypes.DWORD),
         ("other_limits", ctypes.c_int64 * 15),
     )
+
+
+def open_unchangeable(path: Path) -> int:
+    """A descriptor for reading. While it is open, no one can write to the file, move it or delete it."""
+    handle = _kernel.CreateFileW(str(path), wintypes.DWORD(_READ), _SHARE_READ, None, _OPEN_EXISTING, 0, None)
+    if handle == wintypes.HANDLE(-1).value:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
 
 
 def end_with_this_process(pid: int) -> None:

@@ -94,3 +94,11 @@ def test_a_loaded_model_is_not_replaced_and_the_error_says_why(tmp_path):
         lv.convert(other, tmp_path / "out", overwrite=True, progress=False)
     assert (files.model.read_bytes(), files.mmproj.read_bytes()) == (before, projector)
     assert lv.convert(other, tmp_path / "out", overwrite=True, progress=False).model.read_bytes() != before
+
+
+@only_windows
+def test_a_loaded_model_cannot_be_written_to(tiny_files, tmp_path):
+    path = Path(shutil.copy(tiny_files().model, tmp_path))
+    with lv.load(path, mmproj=False, threads=1), pytest.raises(PermissionError):
+        path.open("r+b")
+    path.unlink()

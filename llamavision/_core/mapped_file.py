@@ -1,6 +1,7 @@
 """A file of weights that is still read after loading, by llama.cpp's mapping or by the embedder."""
 
 import os
+import sys
 import weakref
 import zlib
 from pathlib import Path
@@ -17,13 +18,21 @@ def changed_file_error(name: str) -> ModelError:
     )
 
 
+def _open(path: Path) -> int:
+    if sys.platform == "win32":
+        from llamavision._windows import open_unchangeable
+
+        return open_unchangeable(path)
+    return os.open(path, os.O_RDONLY)
+
+
 class MappedFile:
     """Holds the file open, so that it can still be read and checked after it is renamed or deleted."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.name = path.absolute(), path.name
         try:
-            self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+            self.descriptor = _open(path)
             self.close = weakref.finalize(self, os.close, self.descriptor)
             self._status = os.fstat(self.descriptor)
             self._checksum = self._sample()
@@ -40,6 +49,8 @@ class MappedFile:
             raise ModelError(f"Could not read {self.name}: {error.strerror}.") from error
 
     def has_changed(self) -> bool:
+        if sys.platform == "win32":  # it cannot have, while it is open
+            return False
         try:
             before, now = self._status, os.fstat(self.descriptor)
             if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
@@ -53,7 +64,7 @@ class MappedFile:
         return False
 
     def _sample(self) -> int:
-        if not hasattr(os, "pread"):  # Windows, which keeps no change time either
+        if sys.platform == "win32":
             return 0
         offsets = (self._status.st_size * number // _N_SAMPLES for number in range(_N_SAMPLES))
         return zlib.crc32(b"".join(os.pread(self.descriptor, _SAMPLE_BYTES, offset) for offset in offsets))

@@ -8,8 +8,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from llamavision._cancellation import check_cancelled
 from llamavision._checks import check_number
 from llamavision._core import Floats
@@ -142,13 +140,20 @@ def decode_batch(
         additions = {sequence: engine.preprocess(items) for sequence, items in additions.items()}
         contents = {sequence: [*sequence._content, *items] for sequence, items in additions.items()}
 
-        def decode(context: JobContext) -> Steps[list[Floats]]:
-            logits = {one: context.new_logits(added[one] if all_logits else 1) for one in added}
-            requests = [DecodeRequest(one._slot, contents[one], logits[one]) for one in added]
+        def decode(context: JobContext) -> Steps[Floats | list[Floats]]:
+            logits: Floats | list[Floats]
+            if all_logits:
+                logits = parts = [context.new_logits(n_tokens) for n_tokens in added.values()]
+            else:
+                logits = context.new_logits(len(added))
+                parts = list(logits[:, None])
+            requests = [
+                DecodeRequest(one._slot, contents[one], rows) for one, rows in zip(added, parts, strict=True)
+            ]
             yield from context.extend(requests, totals)
-            for rows in logits.values():
+            for rows in parts:
                 check_logits(rows)
-            return list(logits.values())
+            return logits
 
         try:
             logits = start(pipeline, Compute(decode, is_counted=True), blocking=True, group=group).result()
@@ -160,7 +165,7 @@ def decode_batch(
         for sequence, items in additions.items():
             sequence._content += items
             sequence._n_tokens = totals[sequence._slot]
-    return logits if all_logits else np.concatenate([np.empty((0, pipeline.vocab.size), np.float32), *logits])
+    return logits
 
 
 async def decode_batch_async(

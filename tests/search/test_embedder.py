@@ -127,6 +127,7 @@ def test_each_tower_is_loaded_when_it_is_needed_even_if_the_file_is_deleted(tiny
         assert embedder.embed_images(CAT).shape == embedder.embed_texts("b").shape
 
 
+@needs_unlink_while_open
 def test_a_file_that_is_written_to_is_not_read(tiny_embedder_file, tmp_path):
     with lv.load_embedder(path := shutil.copy(tiny_embedder_file(), tmp_path / "copy.gguf")) as embedder:
         embedder.embed_texts("a")

@@ -13,6 +13,14 @@
 #define LV_LAMBDA __attribute__((always_inline))
 #define LV_UNROLL _Pragma("GCC unroll 16")
 
+// Assembly for a product. Unless it is volatile, GCC puts off the products of a long unrolled block, and spills their
+// operands. If it is, Clang takes it to change memory, and loads every operand again.
+#ifdef __clang__
+#define LV_PRODUCT_ASM __asm__
+#else
+#define LV_PRODUCT_ASM __asm__ volatile
+#endif
+
 namespace lv {
 namespace {
 

@@ -75,18 +75,18 @@ LV_INLINE Ints pack_bytes(const Vec (&v)[4]) {
 #ifdef __AVXVNNI__
 // Without the {vex} prefix, the assembler would choose AVX-512's instructions of the same names.
 LV_INLINE Ints dot_i16(Ints sum, Ints a, Ints b) {
-    __asm__ volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    LV_PRODUCT_ASM("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
 }
 LV_INLINE Ints dot_u8_i8(Ints sum, Ints unsigned_bytes, Ints signed_bytes) {
-    __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
+    LV_PRODUCT_ASM("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
     return sum;
 }
 #else
 // Inline assembly, because compilers hoist the multiplies above the adds and then spill registers.
 LV_INLINE Ints dot_i16(Ints sum, Ints a, Ints b) {
     Ints pairs;
-    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=x"(pairs) : "x"(a), "x"(b));
+    LV_PRODUCT_ASM("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=x"(pairs) : "x"(a), "x"(b));
     return sum;
 }
 #endif

@@ -10,7 +10,7 @@ namespace {
 
 LV_INLINE Ints add_pairs(Ints sums, Ints unsigned_bytes, Ints signed_bytes) {
     Ints pairs;
-    __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=x"(pairs) : "x"(unsigned_bytes), "x"(signed_bytes));
+    LV_PRODUCT_ASM("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=x"(pairs) : "x"(unsigned_bytes), "x"(signed_bytes));
     return sums;
 }
 
@@ -101,9 +101,9 @@ struct ByteSum {
         if constexpr (max_weight > 127) {
             // Q8_0's weights are signed, so each one's sign moves to the input.
             Ints products;
-            __asm__ volatile("vpsignb %3, %2, %1\n\tvpmaddubsw %1, %4, %1\n\tvpmaddwd %5, %1, %1\n\tvpaddd %1, %0, %0"
-                             : "+x"(total), "=&x"(products)
-                             : "x"(input), "x"(weights), "x"(_mm256_abs_epi8(__m256i(weights))), "x"(broadcast_word(0x00010001)));
+            LV_PRODUCT_ASM("vpsignb %3, %2, %1\n\tvpmaddubsw %1, %4, %1\n\tvpmaddwd %5, %1, %1\n\tvpaddd %1, %0, %0"
+                           : "+x"(total), "=&x"(products)
+                           : "x"(input), "x"(weights), "x"(_mm256_abs_epi8(__m256i(weights))), "x"(broadcast_word(0x00010001)));
         } else {
             halves = word % run_words ? add_pairs(halves, weights, input) : Ints(_mm256_maddubs_epi16(__m256i(weights), __m256i(input)));
             if ((word + 1) % run_words == 0) total = dot_i16(total, halves, broadcast_word(0x00010001));

@@ -110,14 +110,13 @@ LV_INLINE Ints pack_bytes(const Vec (&v)[4]) {
     return Ints(_mm512_permutexvar_epi32(order, _mm512_packs_epi16(a, b)));
 }
 
-// Inline assembly, because GCC copies each sum to another register and back around the intrinsics. It is volatile, or
-// GCC would put off the products of a long unrolled block, and spill their operands.
+// Inline assembly, because GCC copies each sum to another register and back around the intrinsics.
 LV_INLINE Ints dot_i16(Ints sum, Ints a, Ints b) {
-    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    LV_PRODUCT_ASM("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 }
 LV_INLINE Ints dot_u8_i8(Ints sum, Ints unsigned_bytes, Ints signed_bytes) {
-    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+    LV_PRODUCT_ASM("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
     return sum;
 }
 
