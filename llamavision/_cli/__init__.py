@@ -69,8 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _is_closed_pipe(error: Exception) -> bool:
     """Windows reports a write to a closed pipe as an invalid argument."""
-    is_invalid = isinstance(error, OSError) and error.errno == errno.EINVAL and not error.filename
-    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and is_invalid)
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return not (error.filename or error.winerror)
+    return isinstance(error, BrokenPipeError)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

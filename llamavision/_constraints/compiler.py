@@ -12,7 +12,13 @@ from llamavision._cancellation import check_cancelled, when_ended
 from llamavision._constraints.matchers import Matchers
 from llamavision._constraints.schemas import ReplyParser, parse_schema
 from llamavision._constraints.source import CallSource, Constraint, ConstraintSource, TokenMask
-from llamavision._constraints.workers import MAX_MEMORY_BYTES, MAX_STEP_SECONDS, Worker, Workers
+from llamavision._constraints.workers import (
+    MAX_MEMORY_BYTES,
+    MAX_STEP_SECONDS,
+    Worker,
+    WorkerGoneError,
+    Workers,
+)
 from llamavision._core import MappedFile, Vocab
 from llamavision.errors import ModelError, PromptError
 
@@ -125,6 +131,7 @@ class _IsolatedConstraint:
                     f"{MAX_MEMORY_BYTES >> 20} MiB or {MAX_STEP_SECONDS} seconds. The usual "
                     "causes are left recursion, and many repeats of what may be empty."
                 ) from None
-            if attempts == 1 or not isinstance(error, _isolation.HelperLostError):
+            attempts -= not isinstance(error, WorkerGoneError)
+            if not attempts or not isinstance(error, _isolation.HelperLostError):
                 raise
-        return self._call(*request, attempts=attempts - 1)
+        return self._call(*request, attempts=attempts)

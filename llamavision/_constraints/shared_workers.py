@@ -6,17 +6,23 @@ Once there are `MAX_PROCESSES`, requests share them. If one ends its process, th
 
 import threading
 import time
+import weakref
 from collections import defaultdict
-from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
 
-from llamavision._cancellation import wait_until
+from llamavision._cancellation import poll, stepping_aside
 from llamavision._constraints.matchers import Matchers
-from llamavision._constraints.workers import MAX_MEMORY_BYTES, MAX_STEP_SECONDS, ServedConstraint, Worker
+from llamavision._constraints.workers import (
+    MAX_MEMORY_BYTES,
+    MAX_STEP_SECONDS,
+    ServedConstraint,
+    Worker,
+    WorkerGoneError,
+)
 from llamavision._core import MappedFile, Vocab, load_vocab_only
-from llamavision._isolation import Channel, HelperCrashError, HelperLostError, PythonHelper, serve
+from llamavision._isolation import Channel, HelperCrashError, PythonHelper, Ready, serve
 from llamavision.errors import Error
 
 MAX_PROCESSES = 4
@@ -59,24 +65,22 @@ class _Process(PythonHelper):
         return self._step_seconds() > _QUICK_SECONDS
 
     def step(self, number: int, kind: str, request: tuple[object, ...]) -> Any:
-        with ExitStack() as turn:
-
-            def take_turn(seconds: float) -> bool:
-                if is_ours := self._lock.acquire(timeout=seconds):
-                    turn.callback(self._lock.release)
-                return is_ours
-
-            wait_until(take_turn)
-            if self.process.returncode is not None:
-                raise HelperLostError("A helper process was killed, or was ended by another request.")
-            self._prepare(kind)
-            self.max_memory = self._prepared_bytes + MAX_MEMORY_BYTES * max(1, len(self.constraints))
-            self._step_started = time.monotonic()
-            (answer,) = self.call(self.constraints.copy(), number, *request)
-            self._step_started = None
-        if isinstance(answer, Error):
+        # The lock must be released before the request waits for its turn again. An exception would skip that
+        # wait, so errors are raised only after the block.
+        with stepping_aside():
+            poll(lambda seconds: self._lock.acquire(timeout=seconds))
+            try:
+                answer = self._step(number, kind, request)
+            except (Error, HelperCrashError) as error:
+                answer = error
+            finally:
+                self._lock.release()
+        if isinstance(answer, Exception):
             raise answer
         return answer
+
+    def wait(self, ready: Ready) -> None:
+        poll(ready)
 
     def has_replied(self, seconds: float) -> bool:
         if not (is_done := super().has_replied(seconds)) and self._step_seconds() > MAX_STEP_SECONDS:
@@ -86,12 +90,30 @@ class _Process(PythonHelper):
     def _step_seconds(self) -> float:
         return time.monotonic() - started if (started := self._step_started) else 0
 
+    def _step(self, number: int, kind: str, request: tuple[object, ...]) -> Any:
+        if self.process.returncode is not None:
+            raise WorkerGoneError("Another request has ended this one's helper process.")
+        self._prepare(kind)
+        self._limit_memory()
+        self._step_started = time.monotonic()
+        (answer,) = self.call(self.constraints.copy(), number, *request)
+        self._step_started = None
+        return answer
+
     def _prepare(self, kind: str) -> None:
         if kind not in self._prepared_kinds:
-            self.max_memory, before = None, self.memory()
+            limit, self.max_memory, before = self.max_memory, None, self.memory()
             self.call(self.constraints.copy(), None, "prepare", kind)
-            self._prepared_bytes += self.memory() - before
+            added = max(0, self.memory() - before)
+            self._prepared_bytes += added
+            self.max_memory = limit and limit + added
             self._prepared_kinds.add(kind)
+
+    def _limit_memory(self) -> None:
+        """The limit falls only once the memory of ended constraints is free, so no other is blamed for it."""
+        limit = self._prepared_bytes + MAX_MEMORY_BYTES * max(1, len(self.constraints))
+        if limit >= (self.max_memory or 0) or self.memory() < limit - MAX_MEMORY_BYTES // 2:
+            self.max_memory = limit
 
 
 class _Share:
@@ -100,13 +122,14 @@ class _Share:
     def __init__(self, process: _Process, number: int, kind: str) -> None:
         self._process, self._number, self._kind = process, number, kind
         process.constraints.add(number)
+        self._release = weakref.finalize(self, process.constraints.discard, number)
 
     def call(self, *request: object) -> Any:
         return self._process.step(self._number, self._kind, request)
 
     def kill(self) -> None:
         """If a step is running, its caller ends the process once it sees that its request has ended."""
-        self._process.constraints.discard(self._number)
+        self._release()
 
 
 def run_shared_worker(channel: Channel, model: str) -> NoReturn:

@@ -7,10 +7,15 @@ on time and memory, and can crash or be killed without harming the caller's proc
 from typing import Any, Protocol
 
 from llamavision._constraints.matchers import Matchers
+from llamavision._isolation import HelperLostError
 from llamavision.errors import Error, ModelError
 
 MAX_MEMORY_BYTES = 512 << 20
 MAX_STEP_SECONDS = 20  # to compile, or for one token
+
+
+class WorkerGoneError(HelperLostError):
+    """A shared process had ended before the call, so trying again does not count as another attempt."""
 
 
 class Worker(Protocol):

@@ -173,9 +173,9 @@ class Context(Handle):
 
     def _open(self) -> None:
         weights, cpu = self.weights, self.weights.placement.cpu
+        has_8_bits = self._params.type_k == lib.GGML_TYPE_Q8_0
         with native_call():
             if not (context := lib.lv_context_new(weights.pointer, self._params)):
-                has_8_bits = self._params.type_k == lib.GGML_TYPE_Q8_0
                 summary = f"Could not make a context of {self.size:,} tokens"
                 raise failure(
                     summary + ' with kv_cache_type="q8_0"' * has_8_bits,
@@ -192,8 +192,10 @@ class Context(Handle):
         lib.llama_attach_threadpool(context, cpu.pool.pointer, cpu.pool.pointer)
         self._batch = Handle(batch, lib.llama_batch_ext_free, self.pointer)
         self.max_batch_tokens: int = lib.llama_n_ubatch(context)
-        # On Vulkan, and on CUDA before Turing, attention scans every sequence's cells of the KV cache.
-        self.scans_whole_cache = not weights.placement.on_cpu and not lib.llama_lists_cells(context)
+        # On Vulkan, on OpenCL and on CUDA before Turing, attention scans every sequence's cells of the KV
+        # cache. A later CUDA GPU does not, but it converts all the cells of an 8-bit cache in every pass.
+        reads_own_cells = lib.llama_lists_cells(context) and not has_8_bits
+        self.scans_whole_cache = not weights.placement.on_cpu and not reads_own_cells
 
     def close(self) -> None:
         self._batch.close()

@@ -30,7 +30,7 @@ class MappedFile:
     """Holds the file open, so that it can still be read and checked after it is renamed or deleted."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.name = path.absolute(), path.name
+        self.path, self.name = path.resolve(), path.name
         try:
             self.descriptor = _open(path)
             self.close = weakref.finalize(self, os.close, self.descriptor)

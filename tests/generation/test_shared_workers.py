@@ -100,3 +100,27 @@ def test_a_busy_process_ends_when_its_program_is_killed(tiny_files):
     """
     orphan = int(run_python(source, tiny_files().model).stdout)
     wait_until(lambda: has_ended(orphan), seconds=10)
+
+
+def test_a_request_outlasts_any_number_of_neighbours_that_end_its_process(tiny, monkeypatch):
+    expected, step, n_ended = tiny.generate("?", regex="[a-z]{9}").text, shared_workers._Process.step, 0
+
+    def end_and_step(process, *arguments):
+        nonlocal n_ended
+        if (n_ended := n_ended + 1) <= 5:
+            process.close()
+        return step(process, *arguments)
+
+    monkeypatch.setattr(shared_workers._Process, "step", end_and_step)
+    assert tiny.generate("?", regex="[a-z]{9}").text == expected
+
+
+def test_a_constraint_is_not_blamed_for_the_memory_of_one_that_has_ended(tiny, monkeypatch):
+    monkeypatch.setattr(shared_workers, "MAX_PROCESSES", 1)
+    with paused(tiny):
+        streams = [tiny.stream("?", regex=DIGITS) for _ in range(2)]
+        (process,) = processes(tiny)
+        held = process.max_memory - (100 << 20)
+        monkeypatch.setattr(process, "memory", lambda: held)
+    assert all(stream.reply.text for stream in streams)
+    assert_constrains(tiny)

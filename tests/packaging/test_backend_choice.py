@@ -64,6 +64,7 @@ def configure(tmp_path):
         ({"LLAMAVISION_JETPACK": "6.2"}, ["CUDA", "87-real"]),
         ({"gpus": "6.1 8.9"}, ["CUDA", "89-real"]),
         ({"gpus": "12.0", "toolkit": "61 75 90"}, ["CUDA", "90-virtual"]),
+        ({"gpus": "8.6", "CUDACXX": "nvcc -allow-unsupported-compiler"}, ["CUDA", "86-real"]),
         ({"gpus": "6.1"}, []),
         ({"gpus": "8.6", "compiles": False}, []),
         ({"gpus": "8.6", "CUDACXX": "/nowhere/nvcc"}, []),
@@ -99,3 +100,8 @@ def test_the_next_install_keeps_the_backend_until_another_is_named(configure, tm
 def test_a_toolkit_that_is_installed_later_is_used(configure):
     assert configure(gpus="8.6", compiles=False) == []
     assert configure(gpus="8.6") == ["CUDA", "86-real"]
+
+
+def test_ggmls_own_flag_turns_cuda_off_for_later_installs_too(configure):
+    assert configure(gpus="8.6") == ["CUDA", "86-real"]
+    assert configure("-DGGML_CUDA=OFF", gpus="8.6") == configure(gpus="8.6") == []
