@@ -1,5 +1,6 @@
 """The one way to lock and to replace a file, and the one way to read a text file that a user saved."""
 
+import errno
 import io
 import json
 import os
@@ -95,9 +96,8 @@ def _when_not_in_use(target: Path, change: Callable[[], object]) -> None:
             if sys.platform != "win32":
                 raise
             time.sleep(seconds)
-    raise BusyError(
-        f"{target} cannot be replaced, as it is open in a program or is read-only. Close it, and try again."
-    )
+    reason = "The file is open in a program, or is read-only, so it cannot be replaced"
+    raise PermissionError(errno.EACCES, reason, str(target))
 
 
 def has_contents(path: Path) -> bool:

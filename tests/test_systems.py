@@ -90,7 +90,7 @@ def test_a_loaded_model_is_not_replaced_and_the_error_says_why(tmp_path):
     files = lv.convert(write_smolvlm_checkpoint(tmp_path / "tiny"), tmp_path / "out", progress=False)
     before, other = files.model.read_bytes(), write_smolvlm_checkpoint(tmp_path / "other/tiny", seed=1)
     projector = files.mmproj.read_bytes()
-    with lv.load(files, threads=1), pytest.raises(lv.BusyError, match="is open in a program"):
+    with lv.load(files, threads=1), pytest.raises(lv.ModelError, match="is open in a program"):
         lv.convert(other, tmp_path / "out", overwrite=True, progress=False)
     assert (files.model.read_bytes(), files.mmproj.read_bytes()) == (before, projector)
     assert lv.convert(other, tmp_path / "out", overwrite=True, progress=False).model.read_bytes() != before

@@ -5,6 +5,7 @@ import io
 import os
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -269,8 +270,13 @@ def test_a_batchs_timeout_counts_only_each_requests_own_work(tiny):
     requests = [
         tiny.prepare("What?", noise(seed), detail="high" if seed == 3 else "low") for seed in range(8)
     ]
-    with closing(tiny.generate_each(requests, timeout=45, max_tokens=2, return_exceptions=True)) as each:
-        results = dict(each)
+    each = tiny.generate_each(requests, timeout=45, max_tokens=2, return_exceptions=True)
+    # The clock leaps with each tile, so none is encoded while a request is still being submitted.
+    with closing(each), ThreadPoolExecutor() as pool:
+        with paused(tiny):
+            reading = pool.submit(dict, each)
+            wait_until(lambda: tiny.stats.pending == len(requests), seconds=20)
+        results = reading.result()
     assert [type(results[index]) for index in range(8)] == [lv.Reply] * 3 + [lv.DeadlineError] + [
         lv.Reply
     ] * 4

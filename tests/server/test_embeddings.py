@@ -10,6 +10,7 @@ from tests.documents.samples import numbered
 from tests.pictures import CAT, COFFEE
 from tests.server.routes import error_of
 from tests.server.running import data_url, encoded, refusal
+from tests.systems import needs_unlink_while_open
 
 EMBEDDINGS = "/v1/embeddings"
 TEXTS = ["a cat", "Hund", ""]
@@ -102,6 +103,7 @@ def test_an_embedders_file_is_loaded_and_unloaded_like_any_model(serve, twin, ti
     assert server.metric("model_loads_total", model="vectors") == 2
 
 
+@needs_unlink_while_open
 def test_an_embedder_is_loaded_again_if_its_file_is_written_over(
     serve, twin, tiny_embedder_file, load_tiny_embedder, tmp_path
 ):
