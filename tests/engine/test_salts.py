@@ -44,10 +44,13 @@ def test_each_salt_keeps_its_own_prefix_in_every_kind_of_memory(load_tiny, famil
     chats = {salt: model.chat() for salt in "ab"}
     firsts = [chat.ask(QUESTION, noise(0), max_tokens=1, cache_salt=salt) for salt, chat in chats.items()]
     assert [reply.usage.cached_tokens for reply in firsts] == [0, 0]
+    answered = []
     for (salt, chat), first in zip(chats.items(), firsts, strict=True):
         prompt = model.prepare([*chat.messages, {"role": "user", "content": "Why?"}])
-        reply = model.generate(prompt, max_tokens=2, logprobs=3, cache_salt=salt)
+        answered.append((prompt, reply := model.generate(prompt, max_tokens=2, logprobs=3, cache_salt=salt)))
         assert reply.usage.cached_tokens >= first.usage.image_tokens
+    # This check leaves a prefix of its own, so it comes last. Some GPUs keep only a few.
+    for prompt, reply in answered:
         assert_fresh(model, prompt, reply)
 
 
