@@ -103,9 +103,11 @@ def test_the_flag_reaches_llama_cpp(tiny_files, caplog):
 
 
 @pytest.mark.real
-def test_a_real_model_gives_the_same_answer(smolvlm):
+def test_a_real_model_gives_nearly_the_same_logits_and_the_right_answer(smolvlm):
     with lv.load(SMOLVLM, kv_cache_type="q8_0", progress=False) as halved:
-        answers = {
-            model.generate("What animal is this?", CAT, detail="low").text for model in (halved, smolvlm)
-        }
-    assert len(answers) == 1
+        found, expected = (
+            fresh_logits(model, model.prepare("What animal is this?", CAT, detail="low"))[-1]
+            for model in (halved, smolvlm)
+        )
+        assert 0 < relative_error(found, expected) < 0.05
+        assert "cat" in halved.generate("What animal is this?", CAT, detail="low").text

@@ -16,7 +16,7 @@ from llamavision._threads import start_thread
 PdfFile: TypeAlias = tuple[str | bytes, str | None]
 
 MAX_SECONDS = 60
-MAX_MEMORY = 4 << 30
+_MAX_MEMORY = 4 << 30
 # There are two helpers, so that one slow page does not hold up every other caller.
 _MAX_HELPERS = 2
 
@@ -52,10 +52,10 @@ def call(file: PdfFile, key: object, *request: Any, max_seconds: float | None = 
 class _Helper(_isolation.TimedHelper):
     """A helper ends after any error. Otherwise pdfium would report that error again for the next file."""
 
-    max_memory = MAX_MEMORY if sys.platform == "win32" else None
+    max_memory = _MAX_MEMORY if sys.platform == "win32" else None
 
     def __init__(self) -> None:
-        super().__init__(f"{__package__}.pdfium_reader", "run_helper")
+        super().__init__(f"{__package__}.pdfium_reader", "run_helper", str(_MAX_MEMORY))
         self._key: object = None
         try:
             start_thread("llamavision-pdf", lambda: self.process.wait())  # reaps a helper that exits idle

@@ -16,7 +16,6 @@ from pypdfium2 import raw
 
 from llamavision import _isolation
 from llamavision._media.documents import pdfium_text
-from llamavision._media.documents.pdfium_helpers import MAX_MEMORY
 
 _IDLE_SECONDS = 3
 # pdfium keeps what it has parsed, scans included, until the file is closed.
@@ -176,7 +175,7 @@ class Reader:
         return closing(self._pdf[index])
 
 
-def run_helper(channel: _isolation.Channel) -> NoReturn:
+def run_helper(channel: _isolation.Channel, max_memory: str) -> NoReturn:
     """The helper's main function. It exits after a few idle seconds, to free the file and the memory."""
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
@@ -192,6 +191,6 @@ def run_helper(channel: _isolation.Channel) -> NoReturn:
             return inbox.get(timeout=_IDLE_SECONDS)
         os._exit(0)
 
-    _isolation.limit_resources("RLIMIT_DATA", MAX_MEMORY)
+    _isolation.limit_resources("RLIMIT_DATA", int(max_memory))
     threading.Thread(target=receive, daemon=True).start()
     _isolation.serve(channel, Reader().answer, next_request)
