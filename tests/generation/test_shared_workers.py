@@ -60,11 +60,16 @@ def test_an_endless_step_is_ended_and_its_neighbour_goes_on(tiny, monkeypatch):
     monkeypatch.setattr(shared_workers, "MAX_STEP_SECONDS", 1)
     monkeypatch.setattr(shared_workers, "MAX_PROCESSES", 1)
     expected = tiny.generate("?", regex="[a-z]{200}").text
-    with paused(tiny):
-        neighbour = tiny.stream("?", regex="[a-z]{200}")
-        stuck = tiny.stream("?", **ENDLESS, logit_bias={ord("a"): 50, ord(" "): 40})
-    with pytest.raises(lv.PromptError, match="too costly to enforce"):
-        _ = stuck.reply
+
+    def start_both():
+        with paused(tiny):
+            streams.append(tiny.stream("?", regex="[a-z]{200}"))
+            return tiny.stream("?", **ENDLESS, logit_bias={ord("a"): 50, ord(" "): 40})
+
+    streams = []
+    with pytest.raises(lv.PromptError, match="too costly to enforce"):  # as it compiles, or at a token
+        _ = start_both().reply
+    (neighbour,) = streams
     assert neighbour.reply.text == expected
 
 
