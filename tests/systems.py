@@ -64,7 +64,7 @@ assert kernel.GenerateConsoleCtrlEvent(0, 0)
 
 def press_ctrl_c(process):
     if ON_WINDOWS:
-        # Its status is ignored, as it may be ended with the console. Each test checks the effect on `process`.
+        # Its status is ignored, as it may be ended with the console. Tests check the effect on `process`.
         subprocess.run([sys.executable, "-c", _PRESS_IN_CONSOLE, str(process.pid)], check=False)
     else:
         process.send_signal(signal.SIGINT)
